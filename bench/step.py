@@ -1,4 +1,4 @@
-"""Times a whole fp32 GPT-2 training step of build/train beside eager PyTorch, and prints a Markdown table.
+"""Times a whole fp32 training step of build/train beside eager PyTorch, and prints a Markdown table.
 
 The two take turns, each in a process of its own. A time is the median step of a side's best round, and memory is the
 largest peak resident size of its rounds. Run it on a quiet machine, with a Python that has PyTorch.
@@ -17,6 +17,9 @@ from typing import NamedTuple
 
 DEFAULT_SHAPES = ("4,128,4,256,64,12", "6,384,6,256,256,8", "12,768,12,50257,64,4", "12,768,12,50257,1024,1")
 UNTIMED_STEPS = 2
+SHAPE_HELP = "layers,width,heads,vocab,context,batch for GPT-2, and then kv_heads,hidden for Llama"
+
+Flags = dict[str, int | str]
 
 
 class Shape(NamedTuple):
@@ -28,11 +31,21 @@ class Shape(NamedTuple):
     vocab_size: int
     max_context_width: int
     train_batch_size: int
+    num_key_value_heads: int = 0  # these two make it a Llama with a tied head, and not GPT-2
+    intermediate_size: int = 0
+
+    def __str__(self) -> str:
+        return ", ".join(str(size) for size in self if size)
+
+    def flags(self) -> Flags:
+        family: Flags = {"model_type": "llama_v3", "tie_word_embeddings": 1} if self.intermediate_size else {}
+        return {name: size for name, size in self._asdict().items() if size} | family
 
     def flops(self) -> int:
         """Of the matrix products, forward and backward, with only the causal half of attention."""
         width, context = self.hidden_width, self.max_context_width
-        per_layer = 12 * width * width + context * width
+        kv_width = width // self.num_heads * self.num_key_value_heads or width
+        per_layer = width * (2 * width + 2 * kv_width + (3 * self.intermediate_size or 8 * width) + context)
         multiply_adds_per_token = self.num_layers * per_layer + width * self.vocab_size
         return 3 * 2 * multiply_adds_per_token * context * self.train_batch_size
 
@@ -44,12 +57,12 @@ class Result(NamedTuple):
 
 def parse_shape(text: str) -> Shape:
     sizes = text.split(",")
-    if len(sizes) != len(Shape._fields) or not all(size.isdecimal() and int(size) > 0 for size in sizes):
-        raise argparse.ArgumentTypeError(f"{text} is not layers,width,heads,vocab,context,batch")
+    if len(sizes) not in (6, 8) or not all(size.isdecimal() and int(size) > 0 for size in sizes):
+        raise argparse.ArgumentTypeError(f"{text} is not {SHAPE_HELP}")
     return Shape(*map(int, sizes))
 
 
-def run(program: list[str], flags: dict[str, int]) -> Result:
+def run(program: list[str], flags: Flags) -> Result:
     with tempfile.NamedTemporaryFile("r") as metrics:
         command = [*program, f"--metrics_file={metrics.name}", *(f"--{name}={value}" for name, value in flags.items())]
         quiet = [(os.POSIX_SPAWN_OPEN, 1, os.devnull, os.O_WRONLY, 0)]
@@ -61,7 +74,7 @@ def run(program: list[str], flags: dict[str, int]) -> Result:
     return Result(statistics.median(step["step_ms"] for step in steps), resident_bytes / 2**20)
 
 
-def compare(programs: list[list[str]], flags: dict[str, int], rounds: int) -> list[Result]:
+def compare(programs: list[list[str]], flags: Flags, rounds: int) -> list[Result]:
     history = [[run(program, flags) for program in programs] for _ in range(rounds)]
     return [
         Result(min(result.milliseconds for result in side), max(result.mebibytes for result in side))
@@ -80,7 +93,7 @@ def print_row(row: list[str]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("shapes", nargs="*", type=parse_shape, help="layers,width,heads,vocab,context,batch")
+    parser.add_argument("shapes", nargs="*", type=parse_shape, help=SHAPE_HELP)
     parser.add_argument("--build", type=Path, default=Path("build"), help="the folder that holds train and peak")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=3)
@@ -107,10 +120,10 @@ def main() -> None:
     print_row(["---", *["---:"] * (len(columns) + 1)])
     for shape in args.shapes or map(parse_shape, DEFAULT_SHAPES):
         timed_steps = min(200, max(3, round(args.seconds * peak / 2 * 1e9 / shape.flops())))
-        flags = {**shape._asdict(), "threads": args.threads, "max_steps": UNTIMED_STEPS + timed_steps}
+        flags = {**shape.flags(), "threads": args.threads, "max_steps": UNTIMED_STEPS + timed_steps}
         ours, theirs = compare(programs, flags, args.rounds)
         speed_up = f"{theirs.milliseconds / ours.milliseconds:.2f}x"
-        print_row([", ".join(map(str, shape)), *cells(ours, shape, peak), *cells(theirs, shape, peak), speed_up])
+        print_row([str(shape), *cells(ours, shape, peak), *cells(theirs, shape, peak), speed_up])
 
 
 if __name__ == "__main__":

@@ -19,7 +19,7 @@ TIMED_STEPS = 30
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("trainer", type=Path)
-    parser.add_argument("shapes", nargs="*", type=parse_shape, help="layers,width,heads,vocab,context,batch")
+    parser.add_argument("shapes", nargs="*", type=parse_shape, help=SHAPE_HELP)
     parser.add_argument("--rehearse", action="store_true", help="a tiny model, and PyTorch on the CPU")
     args = parser.parse_intermixed_args()
     peer = [sys.executable, str(Path(__file__).with_name("step_torch.py")), "--compile"]
@@ -30,12 +30,12 @@ def main() -> None:
     print_row(["step of layers, width, heads, vocab, context, batch", "by", "ms", "tokens/s", "TFLOP/s"])
     print_row(["---", "---", *["---:"] * 3])
     for shape in args.shapes or [REHEARSAL_SHAPE if args.rehearse else DEFAULT_SHAPE]:
-        flags = {**shape._asdict(), "max_steps": UNTIMED_STEPS + TIMED_STEPS}
+        flags = {**shape.flags(), "max_steps": UNTIMED_STEPS + TIMED_STEPS}
         tokens = shape.max_context_width * shape.train_batch_size
         for side, program in sides.items():
             seconds = run([*program, "--precision=bf16"], flags).milliseconds / 1e3
             figures = [f"{seconds * 1e3:.1f}", f"{tokens / seconds:.0f}", f"{shape.flops() / seconds / 1e12:.4g}"]
-            print_row([", ".join(map(str, shape)), side, *figures])
+            print_row([str(shape), side, *figures])
     print(f"beside PyTorch {importlib.metadata.version('torch')}")
 
 

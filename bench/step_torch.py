@@ -32,6 +32,11 @@ class Layer(nn.Module):
         return stream + self.mlp(stream)
 
 
+def tied_loss(features: Tensor, tokens: Tensor, window: Tensor) -> Tensor:
+    """The mean loss of predicting each id of [sample, context + 1] from those before it."""
+    return functional.cross_entropy(functional.linear(features.flatten(end_dim=1), tokens), window[:, 1:].reshape(-1))
+
+
 class Gpt(nn.Module):
     def __init__(self, sizes: argparse.Namespace) -> None:
         super().__init__()
@@ -41,16 +46,64 @@ class Gpt(nn.Module):
         self.norm = nn.LayerNorm(sizes.hidden_width)
 
     def forward(self, window: Tensor) -> Tensor:
-        """The mean loss of predicting each id of [sample, context + 1] from those before it."""
         stream = functional.embedding(window[:, :-1], self.tokens) + self.positions
-        features = self.norm(self.layers(stream)).flatten(end_dim=1)
-        return functional.cross_entropy(functional.linear(features, self.tokens), window[:, 1:].reshape(-1))
+        return tied_loss(self.norm(self.layers(stream)), self.tokens, window)
+
+
+def turned(x: Tensor, turns: Tensor) -> Tensor:
+    first, second = x.chunk(2, -1)
+    cos, sin = turns
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], -1).type_as(x)
+
+
+class LlamaLayer(nn.Module):
+    def __init__(self, sizes: argparse.Namespace) -> None:
+        super().__init__()
+        width, hidden = sizes.hidden_width, sizes.intermediate_size
+        self.heads = [sizes.num_heads, sizes.num_key_value_heads, sizes.num_key_value_heads]
+        projected = width // sizes.num_heads * sum(self.heads)
+        self.project = nn.Sequential(nn.RMSNorm(width, 1e-5), nn.Linear(width, projected, bias=False))
+        self.mix = nn.Linear(width, width, bias=False)
+        self.up = nn.Sequential(nn.RMSNorm(width, 1e-5), nn.Linear(width, 2 * hidden, bias=False))
+        self.down = nn.Linear(hidden, width, bias=False)
+
+    def forward(self, stream: Tensor, turns: Tensor) -> Tensor:
+        q, k, v = self.project(stream).unflatten(-1, (sum(self.heads), -1)).split(self.heads, 2)
+        by_head = [part.transpose(1, 2) for part in (turned(q, turns), turned(k, turns), v)]
+        attended = functional.scaled_dot_product_attention(*by_head, is_causal=True, enable_gqa=True)
+        stream = stream + self.mix(attended.transpose(1, 2).reshape_as(stream))
+        gate, up = self.up(stream).chunk(2, -1)
+        return stream + self.down(functional.silu(gate) * up)
+
+
+class Llama(nn.Module):
+    def __init__(self, sizes: argparse.Namespace) -> None:
+        super().__init__()
+        self.tokens = nn.Parameter(torch.empty(sizes.vocab_size, sizes.hidden_width))
+        self.layers = nn.ModuleList([LlamaLayer(sizes) for _ in range(sizes.num_layers)])
+        self.norm = nn.RMSNorm(sizes.hidden_width, 1e-5)
+        pairs = sizes.hidden_width // sizes.num_heads // 2
+        angles = torch.outer(torch.arange(sizes.max_context_width), 5e5 ** (-torch.arange(pairs) / pairs))[:, None]
+        self.turns = nn.Buffer(torch.stack([angles.cos(), angles.sin()]))
+
+    def forward(self, window: Tensor) -> Tensor:
+        stream = functional.embedding(window[:, :-1], self.tokens)
+        for layer in self.layers:
+            stream = layer(stream, self.turns)
+        return tied_loss(self.norm(stream), self.tokens, window)
+
+
+MODELS = {"gpt2": Gpt, "llama_v3": Llama}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     for name in SIZES.split():
         parser.add_argument(f"--{name}", type=int, required=True)
+    parser.add_argument("--model_type", choices=MODELS, default="gpt2")
+    parser.add_argument("--num_key_value_heads", type=int, help="of a Llama")
+    parser.add_argument("--intermediate_size", type=int, help="of a Llama")
+    parser.add_argument("--tie_word_embeddings", choices=["1"])
     parser.add_argument("--metrics_file", required=True)
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
@@ -60,7 +113,8 @@ def main() -> None:
 
     torch.set_num_threads(args.threads)
     torch.manual_seed(0)
-    model = Gpt(args).to(args.device)
+    with torch.device(args.device):
+        model = MODELS[args.model_type](args)
     matrices = [parameter for parameter in model.parameters() if parameter.ndim == 2]
     vectors = [parameter for parameter in model.parameters() if parameter.ndim == 1]
     for matrix in matrices:
