@@ -1888,9 +1888,9 @@ typedef struct tki_attention_args {
     float *workspace; /* backward: [samples, kv_heads, 2, tki_attention_sheet] */
 } tki_attention_args;
 
-/* Floats for one head's dk or dv with room for whole tiles, or for a number for each query that uses the head. */
+/* Floats for one head's dk or dv with room for whole tiles, or for two numbers for each query that uses the head. */
 static inline int64_t tki_attention_sheet(const tki_attention_args *args) {
-    return (args->length + 8) * tki_round_up(tki_max(args->head_size, args->heads / args->kv_heads), 32);
+    return (args->length + 8) * tki_round_up(tki_max(args->head_size, 2 * args->heads / args->kv_heads), 32);
 }
 
 /* y[heads, head_size] = softmax(scale q k^T) v for one query, which sees all the rows of k and v. */
@@ -2003,12 +2003,16 @@ typedef struct tki_totals {
     uint32_t largest; /* the bits of max |x|; those of infinity or above if some x is not finite */
 } tki_totals;
 
+/* Measuring and Adam take a list of up to this many runs of elements, which a GPU does in one launch. */
+enum { TKI_MOST_LISTED = 32 };
+
 /* Adds x[count] to the totals: |x / unit|^power to the sum, or x itself if power is 0. */
 typedef struct tki_measure_args {
     int64_t count;
     const float *x;
     double power, unit;
     tki_totals *totals;
+    const struct tki_measure_args *next; /* optional; it differs only in its count and x */
 } tki_measure_args;
 
 /* weights[i] = mean + deviation x draw number first + i under `key`: normal, or tki_flat_draw. */
@@ -2028,6 +2032,7 @@ typedef struct tki_adam_args {
     tki_weights weights;
     float *gradients, *m, *v;
     float gradient_scale, l2, one_minus_beta1, one_minus_beta2, shrink, rate, v_correction, epsilon;
+    const struct tki_adam_args *next; /* optional */
 } tki_adam_args;
 
 /* Every kernel, with the type of its arguments. */
@@ -4514,12 +4519,14 @@ static void tki_cpu_cross_entropy(tki_device *device, const tki_cross_entropy_ar
 
 static void tki_cpu_measure(tki_device *device, const tki_measure_args *args) {
     tki_totals runs[TKI_MOST_RUNS], *totals = args->totals;
-    tki_job job = tki_cut_flat(args, args->count);
-    job.results = runs;
-    for (int64_t i = 0, count = tki_cpu_run(device, tki_cpu_of(device)->isa->measure, job); i < count; i++) {
-        totals->sum += runs[i].sum;
-        totals->zeros += runs[i].zeros;
-        totals->largest = (uint32_t)tki_max(totals->largest, runs[i].largest);
+    for (; args; args = args->next) {
+        tki_job job = tki_cut_flat(args, args->count);
+        job.results = runs;
+        for (int64_t i = 0, count = tki_cpu_run(device, tki_cpu_of(device)->isa->measure, job); i < count; i++) {
+            totals->sum += runs[i].sum;
+            totals->zeros += runs[i].zeros;
+            totals->largest = (uint32_t)tki_max(totals->largest, runs[i].largest);
+        }
     }
 }
 
@@ -4543,7 +4550,7 @@ static void tki_cpu_init(tki_device *device, const tki_init_args *args) {
 }
 
 static void tki_cpu_adam(tki_device *device, const tki_adam_args *args) {
-    tki_cpu_run(device, tki_cpu_of(device)->isa->adam, tki_cut_flat(args, args->count));
+    for (; args; args = args->next) tki_cpu_run(device, tki_cpu_of(device)->isa->adam, tki_cut_flat(args, args->count));
 }
 
 #define TKI_CPU_ENTRY(name, type) tki_cpu_##name,
@@ -7219,7 +7226,7 @@ void tki_report_loss(tk_context *tk, const char *name, const float *terms, int64
     if (index >= TKI_MOST_LOSS_TERMS)
         tki_fail(&tk->env, "%s: a model has at most %d auxiliary losses", name, TKI_MOST_LOSS_TERMS);
     if (index < 0 || !terms || !tk_ok(tk)) return;
-    const tki_measure_args sum = {count, terms, 0, 1, frame->term_totals + index};
+    const tki_measure_args sum = {count, terms, 0, 1, frame->term_totals + index, NULL};
     tki_run_measure(tk->device, &sum);
 }
 
@@ -8172,11 +8179,13 @@ void tki_split_heads(tk_context *tk, const char *name, tk_tensor input, const in
 
 /* The output layer and its loss, as one op. */
 
-/* Each chunk of logits reads the table twice and rewrites its gradient, so it has to hold some hundreds of rows. */
-enum { TKI_LOGITS_CHUNK = 1 << 25 };
+/* Each chunk of logits reads the table twice and rewrites its gradient. That takes a CPU as long as the products of
+ * some tens of rows, and a GPU of 750. So a chunk is this many logits, or a quarter of a GPU's batch, up to some rows.
+ */
+enum { TKI_LOGITS_CHUNK = 1 << 25, TKI_MOST_CHUNK_ROWS = 8192 };
 
-/* The fp32 cross-entropy of the logits x[..., width] table[vocab, width]^T at each position. At most `most_logits`
- * of them, or one row, exist at a time. On a tape, each chunk is turned into gradients while it is at hand. */
+/* The fp32 cross-entropy of the logits x[..., width] table[vocab, width]^T at each position, a chunk at a time, where
+ * `most_logits` stands for TKI_LOGITS_CHUNK. On a tape, each chunk is turned into gradients while it is at hand. */
 TKI_API tk_tensor tki_head_loss(tk_context *tk, const char *name, tk_tensor x, tk_tensor table, tk_tensor targets,
                                 int64_t most_logits);
 
@@ -8208,7 +8217,7 @@ static tki_value *tki_losses(tk_context *tk, const char *name, tki_value *const 
     if (!x) return NULL;
     const int64_t rows = tki_rows(x), width = tki_columns(x), vocab = table->shape.size[0];
     const int64_t padded = tki_max(vocab, table->padded_rows);
-    const int64_t most = tki_max(1, most_logits / padded);
+    const int64_t most = tki_max(most_logits / padded, tki_min(tki_ceil_div(rows, 4), TKI_MOST_CHUNK_ROWS));
     tki_value *losses = tki_value_new(tk, TK_F32, targets->shape);
     const tki_node_desc shape = {&op, name, operands, &losses, 2, 1, 1, 0};
     tki_node *node = tki_record(tk, shape);
@@ -12563,15 +12572,30 @@ TKI_API void tki_update_scaler(tk_context *tk, tk_scaler *scaler, bool overflow)
 
 enum { TKI_INFINITY_BITS = 0x7F800000 };
 
+/* Measures the gradients that this rank counts, or else those of which it has copies. */
+static void tki_measure_params(const tk_params *params, bool counted, tki_measure_args args) {
+    tki_measure_args list[TKI_MOST_LISTED];
+    for (const tki_param *p = params->list, *end = p + params->count; p < end;) {
+        int listed = 0;
+        for (; p < end && listed < TKI_MOST_LISTED; p++) {
+            if (!tki_is_trained(p) || !p->count || p->counted != counted) continue;
+            args.count = p->count, args.x = p->gradients;
+            if (listed) list[listed - 1].next = &list[listed];
+            list[listed++] = args;
+        }
+        if (listed) tki_run_measure(params->object.tk->device, list);
+    }
+}
+
 static tki_totals tki_gradient_totals(tk_params *params, double power, double unit) {
     tk_context *tk = params->object.tk;
     tki_totals totals = TKI_ZERO, own[2] = {totals, totals}; /* of what this rank counts, and of its copies */
     tki_totals *running = (tki_totals *)params->totals->data;
     tki_settle_gradients(params);
     tki_zero(tk->device, running, sizeof own);
-    for (const tki_param *p = params->list; p < params->list + params->count; p++) {
-        const tki_measure_args args = {p->count, p->gradients, power, unit, running + !p->counted};
-        if (tki_is_trained(p) && p->count) tki_run_measure(tk->device, &args);
+    for (int i = 0; i < 2; i++) {
+        const tki_measure_args args = {0, NULL, power, unit, running + i, NULL};
+        tki_measure_params(params, i == 0, args);
     }
     tki_download(tk->device, own, running, sizeof own);
     if (own[1].largest >= TKI_INFINITY_BITS) own[0].largest = own[1].largest;
@@ -12768,16 +12792,22 @@ static void tki_adam_update(tk_optimizer *optimizer, double lr, double gradient_
     args.epsilon = (float)desc.epsilon;
     tki_weights_will_change(optimizer->params, NULL);
     tki_annotate(optimizer->object.tk->device, "adam");
-    for (int64_t i = 0; i < optimizer->params->count; i++) {
-        const tki_param *p = &optimizer->params->list[i];
-        const tki_adam_entry *entry = &optimizer->entries[i];
-        if (!tki_is_trained(p) || !p->count) continue;
-        args.count = p->count;
-        args.weights = p->weights, args.gradients = p->gradients, args.m = entry->m, args.v = entry->v;
-        args.l2 = (float)(desc.l2 ? entry->weight_decay : 0);
-        args.shrink = (float)(desc.l2 ? 1 : 1 - lr * entry->lr_scale * entry->weight_decay);
-        args.rate = (float)(lr * entry->lr_scale * m_correction);
-        tki_run_adam(optimizer->object.tk->device, &args);
+    tki_adam_args list[TKI_MOST_LISTED];
+    for (int64_t i = 0; i < optimizer->params->count;) {
+        int listed = 0;
+        for (; i < optimizer->params->count && listed < TKI_MOST_LISTED; i++) {
+            const tki_param *p = &optimizer->params->list[i];
+            const tki_adam_entry *entry = &optimizer->entries[i];
+            if (!tki_is_trained(p) || !p->count) continue;
+            args.count = p->count;
+            args.weights = p->weights, args.gradients = p->gradients, args.m = entry->m, args.v = entry->v;
+            args.l2 = (float)(desc.l2 ? entry->weight_decay : 0);
+            args.shrink = (float)(desc.l2 ? 1 : 1 - lr * entry->lr_scale * entry->weight_decay);
+            args.rate = (float)(lr * entry->lr_scale * m_correction);
+            if (listed) list[listed - 1].next = &list[listed];
+            list[listed++] = args;
+        }
+        if (listed) tki_run_adam(optimizer->object.tk->device, list);
     }
     tki_annotate(optimizer->object.tk->device, NULL);
 }
@@ -13807,8 +13837,8 @@ static void tki_forward_loss(tk_model *model, const tk_batch *micro) {
     if (losses && !losses->terminal)
         tki_fail(&tk->env, "the model was given targets, but did not return tk_head's losses");
     if (losses) {
-        const tki_measure_args sum = {tki_elements(losses->shape), (const float *)losses->data, 0, 1,
-                                      (tki_totals *)model->totals->data};
+        const tki_measure_args sum = {
+            tki_elements(losses->shape), (const float *)losses->data, 0, 1, (tki_totals *)model->totals->data, NULL};
         tki_run_measure(tk->device, &sum);
     }
     tki_unwind(tk, mark);

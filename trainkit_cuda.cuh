@@ -141,6 +141,138 @@ static __device__ __forceinline__ float tki_exp2(float x) {
 
 #endif /* TKI_CUDA_EMULATED */
 
+/* ======== cuda/hopper ============================================================================================= */
+
+/* The inline PTX of sm_90a: barriers in shared memory, the tile copier (TMA), and products by a warpgroup, which is
+ * four warps from a multiple of four. The tests' emulator supplies its own of each. */
+#include <cuda.h>
+#include <stdint.h>
+
+#ifndef TKI_CUDA_EMULATED
+
+/* Whether the device code is being built for sm_90a. Only then may it call the rest. */
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+#define TKI_HAS_HOPPER true
+#else
+#define TKI_HAS_HOPPER false
+#endif
+
+static __device__ __forceinline__ uint32_t tki_shared_address(const void *memory) {
+    return (uint32_t)__cvta_generic_to_shared(memory);
+}
+
+/* A barrier's phase ends when that many arrivals, and all expected bytes, have come. __syncthreads has to follow. */
+static __device__ __forceinline__ void tki_barrier_init(uint64_t *barrier, int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;\n"
+                 "fence.mbarrier_init.release.cluster;" ::"r"(tki_shared_address(barrier)),
+                 "r"(arrivals)
+                 : "memory");
+}
+
+static __device__ __forceinline__ void tki_barrier_arrive(uint64_t *barrier) {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(tki_shared_address(barrier)) : "memory");
+}
+
+/* Arrives, and makes the phase wait for copies of so many bytes. */
+static __device__ __forceinline__ void tki_barrier_expect(uint64_t *barrier, int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(tki_shared_address(barrier)), "r"(bytes)
+                 : "memory");
+}
+
+/* Waits while the number of the current phase has this parity. */
+static __device__ __forceinline__ void tki_barrier_wait(uint64_t *barrier, int parity) {
+    asm volatile("{\n.reg .pred ended;\n"
+                 "again: mbarrier.try_wait.parity.shared::cta.b64 ended, [%0], %1;\n"
+                 "@!ended bra again;\n}" ::"r"(tki_shared_address(barrier)),
+                 "r"(parity)
+                 : "memory");
+}
+
+/* Starts to copy the map's box from `corner`, with zeros for what is outside the tensor. */
+static __device__ __forceinline__ void tki_copy_box(void *shared, const CUtensorMap *map, int4 corner,
+                                                    uint64_t *barrier) {
+    asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4, "
+                 "%5}], [%6];"
+                 :
+                 : "r"(tki_shared_address(shared)), "l"(map), "r"(corner.x), "r"(corner.y), "r"(corner.z),
+                   "r"(corner.w), "r"(tki_shared_address(barrier))
+                 : "memory");
+}
+
+/* A warpgroup gives registers back to the block, or takes those. */
+template <int COUNT> static __device__ __forceinline__ void tki_lower_registers() {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
+}
+template <int COUNT> static __device__ __forceinline__ void tki_raise_registers() {
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
+}
+
+/* A batch of products goes between these two, and runs while the warpgroup goes on. */
+static __device__ __forceinline__ void tki_wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+static __device__ __forceinline__ void tki_wgmma_commit() {
+    asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
+/* Waits for all batches but the latest few. */
+template <int PENDING> static __device__ __forceinline__ void tki_wgmma_wait() {
+    asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+}
+
+/* Keeps the compiler from moving a register's other uses across the calls above. */
+static __device__ __forceinline__ void tki_pin(float &x) { asm volatile("" : "+f"(x)::"memory"); }
+static __device__ __forceinline__ void tki_pin(uint32_t &x) { asm volatile("" : "+r"(x)::"memory"); }
+
+/* An operand in shared memory is given as its address / 16. It lies in a panel of rows of 128 bytes that is aligned to
+ * 1024, where the 16 bytes number c of row r are at place c ^ r % 8. Its descriptor says so. */
+static __device__ __forceinline__ uint64_t tki_wgmma_descriptor(uint32_t operand) {
+    return (uint64_t)0x40000040 << 32 | (operand + (1024 / 16 << 16));
+}
+
+/* The sums of 64 columns, as operands of asm from piece n on, and their names as the first or second such. */
+#define TKI_PIECE(n) "+f"(d[n][0]), "+f"(d[n][1]), "+f"(d[n][2]), "+f"(d[n][3])
+#define TKI_SUMS(n)                                                                                                   \
+    TKI_PIECE(n), TKI_PIECE((n) + 1), TKI_PIECE((n) + 2), TKI_PIECE((n) + 3), TKI_PIECE((n) + 4), TKI_PIECE((n) + 5), \
+        TKI_PIECE((n) + 6), TKI_PIECE((n) + 7)
+#define TKI_FIRST                                                                                                     \
+    "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%" \
+    "30,%31"
+#define TKI_SECOND                                                                                                     \
+    "%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47,%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59," \
+    "%60,%61,%62,%63"
+#define TKI_WGMMA(shape, text, ...)                                                               \
+    if constexpr (BF16)                                                                           \
+        asm volatile("wgmma.mma_async.sync.aligned." shape ".f32.bf16.bf16 " text : __VA_ARGS__); \
+    else                                                                                          \
+        asm volatile("wgmma.mma_async.sync.aligned." shape ".f32.f16.f16 " text : __VA_ARGS__)
+
+/* d[64, N] = a[64, 16] b[N, 16]^T, or += with ADD. Each warp has 16 rows of d, in pieces as tki_mma holds them. */
+template <bool BF16, int N, bool ADD>
+static __device__ __forceinline__ void tki_wgmma_transposed(float (*d)[4], uint32_t a, uint32_t b) {
+    const uint64_t left = tki_wgmma_descriptor(a), right = tki_wgmma_descriptor(b);
+    if constexpr (N == 64) {
+        TKI_WGMMA("m64n64k16", "{" TKI_FIRST "}, %32, %33, %34, 1, 1, 0, 0;", TKI_SUMS(0)
+                  : "l"(left), "l"(right), "n"((int)ADD));
+    } else {
+        TKI_WGMMA("m64n128k16", "{" TKI_FIRST "," TKI_SECOND "}, %64, %65, %66, 1, 1, 0, 0;", TKI_SUMS(0), TKI_SUMS(8)
+                  : "l"(left), "l"(right), "n"((int)ADD));
+    }
+}
+
+/* d[64, 64] += a[64, 16] b[16, 64], with a as tki_mma holds it. Compute a just before: if a loop keeps it from one turn
+ * to the next, ptxas 13.0 may give its registers to another product's a. */
+template <bool BF16> static __device__ __forceinline__ void tki_wgmma(float (*d)[4], const uint32_t a[4], uint32_t b) {
+    TKI_WGMMA("m64n64k16", "{" TKI_FIRST "}, {%32,%33,%34,%35}, %36, 1, 1, 1, 1;", TKI_SUMS(0)
+              : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(tki_wgmma_descriptor(b)));
+}
+
+#undef TKI_WGMMA
+#undef TKI_SECOND
+#undef TKI_FIRST
+#undef TKI_SUMS
+#undef TKI_PIECE
+
+#endif /* TKI_CUDA_EMULATED */
+
 /* ======== cuda/device ============================================================================================= */
 
 /* One GPU: its stream, its memory, and the launch of kernels. */
@@ -157,6 +289,8 @@ struct tki_cuda {
     int ordinal;
     cudaStream_t stream;
     bool owns_stream, tf32;
+    int multiprocessors;
+    void *encode_tensor_map; /* the driver's function, if the kernels that run here were built for sm_90a */
 
     /* Uploads pass through a ring of pinned slots, so the host stages the next micro-batches while the GPU works. */
     char *staging;
@@ -193,7 +327,7 @@ TKI_API void tki_cuda_copy(tki_device *device, void *to, const void *from, int64
 TKI_API double tki_cuda_lap(tki_device *device);
 TKI_API void tki_cuda_annotate(tki_device *device, const char *name);
 
-/* Every kernel takes one struct and has a one-dimensional grid, whose size depends on the shapes alone. */
+/* Every kernel takes one struct and has a one-dimensional grid. No result depends on the size of the GPU. */
 struct tki_grid {
     const char *name;
     int64_t blocks;
@@ -249,25 +383,44 @@ int tki_cuda_devices(tki_device *device) {
     return 0;
 }
 
+static void tki_cuda_describe(tki_device *device, int ordinal, const cudaDeviceProp &gpu, const char *suffix) {
+    snprintf(device->description, sizeof device->description, "GPU %d (%.64s, sm_%d%.1s)", ordinal & 0xFFFF, gpu.name,
+             (10 * gpu.major + gpu.minor) & 0xFFFF, suffix);
+}
+
 /* Describes the GPU, or says why it cannot be used. */
-static bool tki_cuda_inspect(tki_device *device, int ordinal) {
+static bool tki_cuda_inspect(tki_device *device, int ordinal, cudaDeviceProp &gpu) {
     const int count = tki_cuda_devices(device);
     if (ordinal < 0 || ordinal >= count)
         return tki_fail(device->env, "there is no GPU number %d; CUDA finds %d", ordinal, count);
-    cudaDeviceProp gpu;
     if (!TKI_CUDA(device, cudaGetDeviceProperties, &gpu, ordinal)) return false;
-    snprintf(device->description, sizeof device->description, "GPU %d (%.64s, sm_%d)", ordinal & 0xFFFF, gpu.name,
-             (10 * gpu.major + gpu.minor) & 0xFFFF);
+    tki_cuda_describe(device, ordinal, gpu, "");
     return gpu.major >= 8 || tki_fail(device->env, "%s is too old: trainkit needs sm_80 or later", device->description);
 }
 
+static __global__ void tki_target_kernel(bool *has_hopper) { *has_hopper = TKI_HAS_HOPPER; }
+
+/* Only device code knows what it was built for. */
+static bool tki_cuda_find_hopper(tki_device *device) {
+    tki_cuda *cuda = tki_cuda_of(device);
+    bool built = false;
+    tki_launch(device, tki_target_kernel, {"the first kernel", 1, dim3(1), 0}, (bool *)cuda->block_totals);
+    tki_cuda_download(device, &built, cuda->block_totals, sizeof built);
+    return built &&
+           TKI_CUDA(device, cudaGetDriverEntryPointByVersion, "cuTensorMapEncodeTiled", &cuda->encode_tensor_map, 12000,
+                    cudaEnableDefault, NULL) &&
+           cuda->encode_tensor_map;
+}
+
 void tki_cuda_open_device(tki_device *device, tki_device_options options) {
-    if (!tki_cuda_inspect(device, options.ordinal)) return;
+    cudaDeviceProp gpu;
+    if (!tki_cuda_inspect(device, options.ordinal, gpu)) return;
     tki_cuda *cuda = (tki_cuda *)tki_alloc(device->env, 1, sizeof *cuda, "the CUDA backend");
     if (!cuda) return;
     device->state = cuda;
     cuda->ordinal = options.ordinal;
     cuda->tf32 = options.tf32;
+    cuda->multiprocessors = gpu.multiProcessorCount;
     cuda->stream = (cudaStream_t)options.stream;
     if (!tki_cuda_enter(device)) return;
     /* A blocking stream, so that work of the caller's on the default stream keeps its order with ours. */
@@ -278,6 +431,7 @@ void tki_cuda_open_device(tki_device *device, tki_device_options options) {
     for (cudaEvent_t &event : cuda->laps) TKI_CUDA(device, cudaEventCreate, &event);
     TKI_CUDA(device, cudaMallocHost, (void **)&cuda->staging, (size_t)TKI_STAGING_SLOTS * TKI_STAGING_SLOT_BYTES);
     cuda->block_totals = (tki_totals *)tki_cuda_allocate(device, TKI_MEASURE_BLOCKS * sizeof(tki_totals), "sums");
+    if (gpu.major == 9 && tki_cuda_find_hopper(device)) tki_cuda_describe(device, options.ordinal, gpu, "a");
 }
 
 void tki_cuda_close_device(tki_device *device) {
@@ -387,6 +541,8 @@ void tki_cuda_annotate(tki_device *device, const char *name) {
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 
+#include <initializer_list>
+
 #define TKI_DEVICE static __device__ __forceinline__
 
 enum {
@@ -397,6 +553,7 @@ enum {
     TKI_WARP_COLUMNS = TKI_WARP * TKI_PACK
 };
 #define TKI_ALL_LANES 0xFFFFFFFFU
+#define TKI_LOG2_E 1.44269504F
 #define TKI_EACH(i, count) _Pragma("unroll") for (int i = 0; i < (count); i++)
 
 struct tki_pack {
@@ -466,85 +623,95 @@ TKI_DEVICE void tki_put_floats(float *to, int64_t count, const tki_pack &x) {
         if (i < count) to[i] = x.v[i];
 }
 
-/* The pack at [row, column] of a view whose rows have `columns`. */
-TKI_DEVICE tki_pack tki_get(const tki_view &view, int64_t row, int64_t column, int64_t columns) {
-    const int64_t at = row * view.stride + column;
-    if (view.type == TK_F32) return tki_get_floats((const float *)view.data + at, columns - column);
-    const tki_halves pairs = tki_get_halves((const uint16_t *)view.data + at, columns - column);
+TKI_DEVICE tki_pack tki_widen_halves(tk_type type, const tki_halves &pairs) {
     tki_pack x;
-    if (view.type == TK_BF16)
-        TKI_EACH (i, TKI_PACK) x.v[i] = tki_widen_half(TK_BF16, pairs.v[i / 2] >> i % 2 * 16);
-    else
-        TKI_EACH (i, TKI_PACK) x.v[i] = tki_widen_half(TK_F16, pairs.v[i / 2] >> i % 2 * 16);
+    TKI_EACH (i, TKI_PACK) x.v[i] = tki_widen_half(type, pairs.v[i / 2] >> i % 2 * 16);
     return x;
+}
+
+TKI_DEVICE tki_halves tki_narrow_pack(tk_type type, const tki_pack &x) {
+    tki_halves pairs;
+    TKI_EACH (i, TKI_PACK / 2) pairs.v[i] = tki_narrow_pair(type, x.v[2 * i], x.v[2 * i + 1]);
+    return pairs;
+}
+
+/* A kernel is written over one of two kinds of packs, which supply, for a view whose rows have `columns`:
+ *     load     the pack at [row, column], as it is stored; a kernel has AT_ONCE rows' loads in flight before it uses
+ * one widen    its floats store    floats to [row, column], rounded within   whether element i of the pack at `column`
+ * is in the row These take any type, alignment and width. */
+struct tki_any_packs {
+    enum { AT_ONCE = 1 };
+    typedef tki_pack stored;
+
+    TKI_DEVICE stored load(const tki_view &view, int64_t row, int64_t column, int64_t columns) {
+        const int64_t at = row * view.stride + column;
+        if (view.type == TK_F32) return tki_get_floats((const float *)view.data + at, columns - column);
+        const tki_halves pairs = tki_get_halves((const uint16_t *)view.data + at, columns - column);
+        return view.type == TK_BF16 ? tki_widen_halves(TK_BF16, pairs) : tki_widen_halves(TK_F16, pairs);
+    }
+
+    TKI_DEVICE tki_pack widen(const stored &x) { return x; }
+
+    TKI_DEVICE void store(const tki_view &view, int64_t row, int64_t column, int64_t columns, const tki_pack &x) {
+        const int64_t at = row * view.stride + column;
+        if (view.type == TK_F32) return tki_put_floats((float *)view.data + at, columns - column, x);
+        tki_put_halves((uint16_t *)view.data + at, columns - column,
+                       view.type == TK_BF16 ? tki_narrow_pack(TK_BF16, x) : tki_narrow_pack(TK_F16, x));
+    }
+
+    TKI_DEVICE bool within(int64_t column, int i, int64_t columns) { return column + i < columns; }
+};
+
+/* These are whole, aligned and of one 16-bit type. With no branch around a load, several can be in flight. */
+template <tk_type TYPE> struct tki_whole_packs {
+    enum { AT_ONCE = 4 };
+    typedef uint4 stored;
+
+    TKI_DEVICE stored load(const tki_view &view, int64_t row, int64_t column, int64_t) {
+        return *(const uint4 *)((const uint16_t *)view.data + row * view.stride + column);
+    }
+
+    TKI_DEVICE tki_pack widen(const stored &x) { return tki_widen_halves(TYPE, {{x.x, x.y, x.z, x.w}}); }
+
+    TKI_DEVICE void store(const tki_view &view, int64_t row, int64_t column, int64_t, const tki_pack &x) {
+        const tki_halves pairs = tki_narrow_pack(TYPE, x);
+        *(uint4 *)((uint16_t *)view.data + row * view.stride + column) =
+            make_uint4(pairs.v[0], pairs.v[1], pairs.v[2], pairs.v[3]);
+    }
+
+    TKI_DEVICE bool within(int64_t, int, int64_t) { return true; }
+};
+
+typedef std::initializer_list<tki_view> tki_views;
+
+static bool tki_has_whole_packs(tk_type type, int64_t columns, tki_views views) {
+    for (const tki_view &view : views)
+        if (view.data && (view.type != type || view.stride % TKI_PACK || (uintptr_t)view.data % 16)) return false;
+    return columns % TKI_PACK == 0;
+}
+
+/* Calls launch(packs), with the fastest kind that suits all the views that are present. */
+template <class Launch> static void tki_with_packs(int64_t columns, tki_views views, Launch launch) {
+    if (tki_has_whole_packs(TK_BF16, columns, views)) return launch(tki_whole_packs<TK_BF16>());
+    if (tki_has_whole_packs(TK_F16, columns, views)) return launch(tki_whole_packs<TK_F16>());
+    launch(tki_any_packs());
+}
+
+template <class Packs = tki_any_packs>
+TKI_DEVICE tki_pack tki_get(const tki_view &view, int64_t row, int64_t column, int64_t columns) {
+    return Packs::widen(Packs::load(view, row, column, columns));
 }
 
 TKI_DEVICE void tki_add(tki_pack &x, const tki_pack &y) {
     TKI_EACH (i, TKI_PACK) x.v[i] += y.v[i];
 }
 
-TKI_DEVICE void tki_put(const tki_view &view, int64_t row, int64_t column, int64_t columns, const tki_pack &x) {
-    const int64_t at = row * view.stride + column;
-    if (view.type == TK_F32) return tki_put_floats((float *)view.data + at, columns - column, x);
-    tki_halves pairs;
-    if (view.type == TK_BF16)
-        TKI_EACH (i, TKI_PACK / 2) pairs.v[i] = tki_narrow_pair(TK_BF16, x.v[2 * i], x.v[2 * i + 1]);
-    else
-        TKI_EACH (i, TKI_PACK / 2) pairs.v[i] = tki_narrow_pair(TK_F16, x.v[2 * i], x.v[2 * i + 1]);
-    tki_put_halves((uint16_t *)view.data + at, columns - column, pairs);
-}
-
-/* tki_put to an output, which may be absent or accumulating. */
+/* Stores to an output, which may be absent or accumulating. */
+template <class Packs = tki_any_packs>
 TKI_DEVICE void tki_emit(const tki_view &view, int64_t row, int64_t column, int64_t columns, tki_pack x) {
     if (!view.data) return;
-    if (view.accumulate) tki_add(x, tki_get(view, row, column, columns));
-    tki_put(view, row, column, columns, x);
-}
-
-/* Returns activation(z), and its slope through `slope`. */
-TKI_DEVICE float tki_activation_at(tk_activation activation, float z, float &slope) {
-    if (activation == TK_RELU || activation == TK_RELU2) {
-        const float positive = z < 0 ? 0 : z;
-        slope = activation == TK_RELU ? (float)(z > 0) : 2 * positive;
-        return activation == TK_RELU ? positive : positive * positive;
-    }
-    if (activation == TK_GELU) {
-        const float density = TKI_DENSITY_AT_0 * __expf(-0.5F * z * z), t = __fdividef(1, 1 + TKI_TAIL_STEP * fabsf(z));
-        const float tail = density * TKI_TAIL_RATIO(t), below = z < 0 ? tail : 1 - tail;
-        slope = below + z * density;
-        return z * below;
-    }
-    const float a = tki_sigmoid_a(activation), b = tki_sigmoid_b(activation);
-    const float gate = __fdividef(1, 1 + __expf(-z * (a + b * z * z)));
-    slope = gate + gate * (1 - gate) * z * (a + 3 * b * z * z);
-    return z * gate;
-}
-
-TKI_DEVICE float tki_dropout_factor(const tki_dropout &dropout, uint64_t key, int64_t index) {
-    return tki_mask_bits(key, (uint32_t)index) < dropout.threshold ? 0 : dropout.scale;
-}
-
-/* Takes a pack of results through the epilogue, writes it, and returns it unrounded. */
-TKI_DEVICE tki_pack tki_finish(const tki_epilogue &then, int64_t row, int64_t column, int64_t columns, tki_pack x) {
-    float slope;
-    if (then.bias.data) tki_add(x, tki_get(then.bias, 0, column, columns));
-    if (then.keep_z.data) tki_put(then.keep_z, row, column, columns, x);
-    if (then.activation && then.slope_at.data) {
-        const tki_pack z = tki_get(then.slope_at, row, column, columns);
-        TKI_EACH (i, TKI_PACK) {
-            tki_activation_at(then.activation, z.v[i], slope);
-            x.v[i] *= slope;
-        }
-    } else if (then.activation) {
-        TKI_EACH (i, TKI_PACK) x.v[i] = tki_activation_at(then.activation, x.v[i], slope);
-    }
-    if (then.dropout.threshold) {
-        const uint64_t key = tki_dropout_row_key(&then.dropout, row);
-        TKI_EACH (i, TKI_PACK) x.v[i] *= tki_dropout_factor(then.dropout, key, column + i);
-    }
-    if (then.residual.data) tki_add(x, tki_get(then.residual, row, column, columns));
-    tki_emit(then.out, row, column, columns, x);
-    return x;
+    if (view.accumulate) tki_add(x, tki_get<Packs>(view, row, column, columns));
+    Packs::store(view, row, column, columns, x);
 }
 
 /* Reductions, always in one order. Every thread that takes part gets the result. */
@@ -574,18 +741,97 @@ template <class T, class Op> TKI_DEVICE T tki_reduce_block(T x, Op op) {
     return x;
 }
 
-/* In a block of TKI_WARP x TKI_WARPS, where each warp has its own sums of the same columns, a pack to a lane: writes
- * the total of the first `count` of those columns, or adds it. */
-TKI_DEVICE void tki_fold_columns(const tki_pack &sums, float *to, int64_t count, bool accumulate) {
-    __shared__ __align__(16) float of_warps[TKI_WARPS][TKI_WARP_COLUMNS];
-    __syncthreads();
-    tki_put_floats(&of_warps[threadIdx.y][threadIdx.x * TKI_PACK], TKI_PACK, sums);
-    __syncthreads();
-    const unsigned column = threadIdx.y * TKI_WARP + threadIdx.x;
-    if (column >= count) return;
-    float total = accumulate ? to[column] : 0;
-    TKI_EACH (warp, TKI_WARPS) total += of_warps[warp][column];
-    to[column] = total;
+/* The rows of a block have their own sums of the same columns, a pack to a thread. The first row writes the total of
+ * the first `count` of those columns, or adds it. */
+TKI_DEVICE void tki_fold_columns(tki_pack sums, float *to, int64_t count, bool accumulate) {
+    __shared__ __align__(16) tki_pack of_rows[TKI_BLOCK];
+    if (blockDim.y > 1) {
+        __syncthreads();
+        of_rows[threadIdx.y * blockDim.x + threadIdx.x] = sums;
+        __syncthreads();
+    }
+    const unsigned column = threadIdx.x * TKI_PACK;
+    if (threadIdx.y > 0 || column >= count) return;
+    for (unsigned row = 1; row < blockDim.y; row++) tki_add(sums, of_rows[row * blockDim.x + threadIdx.x]);
+    if (accumulate) tki_add(sums, tki_get_floats(to + column, count - column));
+    tki_put_floats(to + column, count - column, sums);
+}
+
+/* ======== cuda/epilogue =========================================================================================== */
+
+/* Activations, dropout and the rest of a tki_epilogue, a pack at a time. */
+
+/* Replaces z by activation(z), and returns its slope there. */
+TKI_DEVICE tki_pack tki_activate(tk_activation activation, tki_pack &pack) {
+    const float a = tki_sigmoid_a(activation), b = tki_sigmoid_b(activation);
+    tki_pack slope;
+    if (activation == TK_RELU || activation == TK_RELU2) {
+        TKI_EACH (i, TKI_PACK) {
+            const float z = pack.v[i], positive = z < 0 ? 0 : z;
+            slope.v[i] = activation == TK_RELU ? (float)(z > 0) : 2 * positive;
+            pack.v[i] = activation == TK_RELU ? positive : positive * positive;
+        }
+    } else if (activation == TK_GELU) {
+        TKI_EACH (i, TKI_PACK) {
+            const float z = pack.v[i], density = TKI_DENSITY_AT_0 * tki_exp2(-0.5F * TKI_LOG2_E * z * z);
+            const float t = __fdividef(1, 1 + TKI_TAIL_STEP * fabsf(z)), tail = density * TKI_TAIL_RATIO(t);
+            const float below = z < 0 ? tail : 1 - tail;
+            slope.v[i] = below + z * density;
+            pack.v[i] = z * below;
+        }
+    } else {
+        TKI_EACH (i, TKI_PACK) {
+            const float z = pack.v[i];
+            const float gate = __fdividef(1, 1 + tki_exp2(z * (-TKI_LOG2_E * a - TKI_LOG2_E * b * (z * z))));
+            slope.v[i] = gate + z * gate * (1 - gate) * (a + 3 * b * (z * z));
+            pack.v[i] = z * gate;
+        }
+    }
+    return slope;
+}
+
+TKI_DEVICE float tki_dropout_factor(const tki_dropout &dropout, uint64_t key, int64_t index) {
+    return tki_mask_bits(key, (uint32_t)index) < dropout.threshold ? 0 : dropout.scale;
+}
+
+/* What an epilogue reads at a pack, other than the bias. A kernel loads that along with its own inputs. */
+template <class Packs> struct tki_epilogue_inputs { typename Packs::stored z, residual; };
+
+template <class Packs>
+TKI_DEVICE tki_epilogue_inputs<Packs> tki_load_inputs(const tki_epilogue &then, int64_t row, int64_t column,
+                                                      int64_t columns) {
+    tki_epilogue_inputs<Packs> inputs = {};
+    if (then.slope_at.data) inputs.z = Packs::load(then.slope_at, row, column, columns);
+    if (then.residual.data) inputs.residual = Packs::load(then.residual, row, column, columns);
+    return inputs;
+}
+
+/* Takes a pack of results through the epilogue, writes it, and returns it unrounded. */
+template <class Packs>
+TKI_DEVICE tki_pack tki_finish(const tki_epilogue &then, int64_t row, int64_t column, int64_t columns, tki_pack x,
+                               const tki_epilogue_inputs<Packs> &inputs) {
+    if (then.bias.data) tki_add(x, tki_get<Packs>(then.bias, 0, column, columns));
+    if (then.keep_z.data) Packs::store(then.keep_z, row, column, columns, x);
+    if (then.activation && then.slope_at.data) {
+        tki_pack z = Packs::widen(inputs.z);
+        const tki_pack slope = tki_activate(then.activation, z);
+        TKI_EACH (i, TKI_PACK) x.v[i] *= slope.v[i];
+    } else if (then.activation) {
+        tki_activate(then.activation, x);
+    }
+    if (then.dropout.threshold) {
+        const uint64_t key = tki_dropout_row_key(&then.dropout, row);
+        TKI_EACH (i, TKI_PACK) x.v[i] *= tki_dropout_factor(then.dropout, key, column + i);
+    }
+    if (then.residual.data) tki_add(x, Packs::widen(inputs.residual));
+    tki_emit<Packs>(then.out, row, column, columns, x);
+    return x;
+}
+
+template <class Packs>
+TKI_DEVICE tki_pack tki_finish(const tki_epilogue &then, int64_t row, int64_t column, int64_t columns,
+                               const tki_pack &x) {
+    return tki_finish(then, row, column, columns, x, tki_load_inputs<Packs>(then, row, column, columns));
 }
 
 /* ======== cuda/elementwise ======================================================================================== */
@@ -596,8 +842,16 @@ TKI_API void tki_cuda_map(tki_device *device, const tki_map_args *args);
 TKI_API void tki_cuda_embed(tki_device *device, const tki_embed_args *args);
 TKI_API void tki_cuda_embed_backward(tki_device *device, const tki_embed_args *args);
 
-/* out[columns] = the sum of the rows of pieces[count, columns]. Nothing runs if `out` is absent. */
-TKI_API void tki_cuda_sum_pieces(tki_device *device, tki_view out, tki_view pieces, int64_t count, int64_t columns);
+/* Sums pieces[count, parts, columns] over its first axis, into out[part][columns]. An output may be absent. */
+struct tki_sum_job {
+    tki_view out[2];
+    const float *pieces;
+    int64_t count, parts, columns;
+};
+TKI_API void tki_cuda_sum_pieces(tki_device *device, const tki_sum_job &job);
+
+/* With sums there are about this many blocks, which is two rounds of an H100. */
+enum { TKI_MAP_ROWS = 2 /* of a thread at a time */, TKI_MAP_BLOCKS = 1056 };
 
 struct tki_map_job {
     tki_map_args args;
@@ -606,60 +860,77 @@ struct tki_map_job {
     unsigned across;
 };
 
-/* A block is a piece of the rows, and a pack of columns for each threadIdx.x. */
+/* A block is a piece of the rows, and a pack of columns for each threadIdx.x. If BARE, it only sums x. */
+template <class Packs, bool BARE>
 static __global__ void __launch_bounds__(TKI_BLOCK) tki_map_kernel(const tki_map_job job) {
+    enum { AT_ONCE = BARE || Packs::AT_ONCE == 1 ? (int)Packs::AT_ONCE : (int)TKI_MAP_ROWS };
     const tki_map_args &args = job.args;
     const int64_t piece = blockIdx.x / job.across, left = (int64_t)(blockIdx.x % job.across) * blockDim.x * TKI_PACK;
-    const int64_t column = left + threadIdx.x * TKI_PACK, end = tki_min(args.rows, (piece + 1) * job.piece_rows);
+    const int64_t column = left + threadIdx.x * TKI_PACK;
+    const int64_t end = column < args.columns ? tki_min(args.rows, (piece + 1) * job.piece_rows) : 0;
     tki_pack sums = {};
-    for (int64_t row = piece * job.piece_rows + threadIdx.y; row < end && column < args.columns; row += blockDim.y) {
-        tki_pack x = {};
-        const int64_t source = job.lookup.positions ? tki_look_up(&job.lookup, row) : row;
-        if (args.x.data && source >= 0) x = tki_get(args.x, source, column, args.columns);
-        TKI_EACH (i, TKI_PACK) x.v[i] *= args.scale;
-        tki_add(sums, tki_finish(args.then, row, column, args.columns, x));
+    for (int64_t top = piece * job.piece_rows + threadIdx.y * AT_ONCE; top < end; top += blockDim.y * AT_ONCE) {
+        typename Packs::stored loaded[AT_ONCE] = {};
+        tki_epilogue_inputs<Packs> inputs[AT_ONCE];
+        TKI_EACH (r, AT_ONCE) {
+            const int64_t row = tki_min(top + r, end - 1);
+            const int64_t source = !BARE && job.lookup.positions ? tki_look_up(&job.lookup, row) : row;
+            if (BARE || (args.x.data && source >= 0)) loaded[r] = Packs::load(args.x, source, column, args.columns);
+            if (!BARE) inputs[r] = tki_load_inputs<Packs>(args.then, row, column, args.columns);
+        }
+        TKI_EACH (r, AT_ONCE) {
+            tki_pack x = Packs::widen(loaded[r]);
+            TKI_EACH (i, TKI_PACK) x.v[i] *= args.scale;
+            if (top + r < end)
+                tki_add(sums, BARE ? x : tki_finish(args.then, top + r, column, args.columns, x, inputs[r]));
+        }
     }
     if (args.column_sums.data)
         tki_fold_columns(sums, args.workspace + piece * args.columns + left, args.columns - left, false);
 }
 
-struct tki_sum_job {
-    tki_view out, pieces;
-    int64_t count, columns;
-};
-
-enum { TKI_SUM_PACKS = 4, TKI_SUM_ROWS = TKI_BLOCK / TKI_SUM_PACKS };
-
-/* A block is only a few packs wide, so that even one row's columns make many blocks. */
+/* A block is one pack of columns, so that even one row's columns make many blocks. */
 static __global__ void __launch_bounds__(TKI_BLOCK) tki_sum_pieces_kernel(const tki_sum_job job) {
-    __shared__ tki_pack partial[TKI_SUM_ROWS][TKI_SUM_PACKS];
-    const int64_t column = ((int64_t)blockIdx.x * TKI_SUM_PACKS + threadIdx.x) * TKI_PACK;
+    __shared__ tki_pack of_warps[TKI_WARPS];
+    const int64_t part = blockIdx.x % (unsigned)job.parts,
+                  column = (int64_t)(blockIdx.x / (unsigned)job.parts) * TKI_PACK;
+    const tki_view out = part ? job.out[1] : job.out[0];
+    if (!out.data) return;
     tki_pack sums = {};
-    for (int64_t piece = threadIdx.y; piece < job.count && column < job.columns; piece += blockDim.y)
-        tki_add(sums, tki_get(job.pieces, piece, column, job.columns));
-    partial[threadIdx.y][threadIdx.x] = sums;
+    for (int64_t piece = threadIdx.x; piece < job.count; piece += blockDim.x)
+        tki_add(sums,
+                tki_get_floats(job.pieces + (piece * job.parts + part) * job.columns + column, job.columns - column));
+    TKI_EACH (i, TKI_PACK) sums.v[i] = tki_reduce_lanes<TKI_WARP>(sums.v[i], tki_plus());
+    if (threadIdx.x % TKI_WARP == 0) of_warps[threadIdx.x / TKI_WARP] = sums;
     __syncthreads();
-    if (threadIdx.y > 0 || column >= job.columns) return;
-    for (unsigned row = 1; row < blockDim.y; row++) tki_add(sums, partial[row][threadIdx.x]);
-    tki_emit(job.out, 0, column, job.columns, sums);
+    if (threadIdx.x > 0) return;
+    for (unsigned warp = 1; warp < blockDim.x / TKI_WARP; warp++) tki_add(sums, of_warps[warp]);
+    tki_emit(out, 0, column, job.columns, sums);
 }
 
-void tki_cuda_sum_pieces(tki_device *device, tki_view out, tki_view pieces, int64_t count, int64_t columns) {
-    const dim3 threads(TKI_SUM_PACKS, (unsigned)tki_min(count, TKI_SUM_ROWS));
-    const tki_grid grid = {"sum_pieces", tki_ceil_div(columns, (int64_t)TKI_SUM_PACKS * TKI_PACK), threads, 0};
-    if (out.data) tki_launch(device, tki_sum_pieces_kernel, grid, tki_sum_job{out, pieces, count, columns});
+void tki_cuda_sum_pieces(tki_device *device, const tki_sum_job &job) {
+    const dim3 threads((unsigned)tki_min(tki_round_up(job.count, TKI_WARP), TKI_BLOCK));
+    const tki_grid grid = {"sum_pieces", job.parts * tki_ceil_div(job.columns, TKI_PACK), threads, 0};
+    if (job.out[0].data || job.out[1].data) tki_launch(device, tki_sum_pieces_kernel, grid, job);
 }
 
 static void tki_cuda_map_rows(tki_device *device, const tki_map_args &args, tki_lookup lookup) {
+    const tki_epilogue &then = args.then;
     const bool sums = args.column_sums.data;
+    const bool bare = args.x.data && !then.out.data && !then.bias.data && !then.residual.data && !then.keep_z.data &&
+                      !then.activation && !then.dropout.threshold;
     const dim3 threads = sums || args.rows >= TKI_WARPS ? dim3(TKI_WARP, TKI_WARPS) : dim3(TKI_BLOCK);
-    const int64_t piece_rows = sums ? tki_ceil_div(args.rows, tki_most_pieces(args.rows)) : 2 * threads.y;
-    const int64_t pieces = tki_ceil_div(args.rows, piece_rows),
-                  across = tki_ceil_div(args.columns, (int64_t)threads.x * TKI_PACK);
-    tki_launch(device, tki_map_kernel, {"map", pieces * across, threads, 0},
-               tki_map_job{args, lookup, piece_rows, (unsigned)across});
-    tki_cuda_sum_pieces(device, args.column_sums, tki_view_of(args.workspace, TK_F32, args.columns), pieces,
-                        args.columns);
+    const int64_t across = tki_ceil_div(args.columns, (int64_t)threads.x * TKI_PACK),
+                  round = (int64_t)TKI_MAP_ROWS * threads.y;
+    const int64_t most = tki_min(tki_most_pieces(args.rows), tki_ceil_div(TKI_MAP_BLOCKS, across));
+    const int64_t piece_rows = sums ? tki_round_up(tki_ceil_div(args.rows, most), 2 * round) : round;
+    const int64_t pieces = tki_ceil_div(args.rows, piece_rows);
+    tki_with_packs(
+        args.columns, {args.x, then.out, then.bias, then.residual, then.keep_z, then.slope_at}, [&](auto packs) {
+            tki_launch(device, bare ? tki_map_kernel<decltype(packs), true> : tki_map_kernel<decltype(packs), false>,
+                       {"map", pieces * across, threads, 0}, tki_map_job{args, lookup, piece_rows, (unsigned)across});
+        });
+    tki_cuda_sum_pieces(device, {{args.column_sums}, args.workspace, pieces, 1, args.columns});
 }
 
 void tki_cuda_map(tki_device *device, const tki_map_args *args) { tki_cuda_map_rows(device, *args, {}); }
@@ -674,34 +945,70 @@ struct tki_scatter_job {
     unsigned buckets; /* a power of two */
 };
 
-/* A warp owns some columns of the table's rows whose ids fall in its bucket. It looks through all the ids and adds
- * its rows in order, so there is no atomic and no sort. A sum stays in registers while the id stays the same. */
-static __global__ void __launch_bounds__(TKI_WARP) tki_embed_backward_kernel(const tki_scatter_job job) {
-    const tki_embed_args &args = job.args;
-    const unsigned bucket = blockIdx.x % job.buckets;
-    const int64_t column = ((int64_t)(blockIdx.x / job.buckets) * TKI_WARP + threadIdx.x) * TKI_PACK;
-    int64_t held = -1;
-    tki_pack sum = {};
-    for (int64_t first = 0; first < args.rows; first += TKI_WARP) {
-        const int64_t own_id = first + threadIdx.x < args.rows ? tki_look_up(&args.lookup, first + threadIdx.x) : -1;
-        const bool mine = own_id >= 0 && (own_id & (job.buckets - 1)) == bucket;
-        for (unsigned rows = __ballot_sync(TKI_ALL_LANES, mine); rows && column < args.columns; rows &= rows - 1) {
-            const int64_t row = first + __ffs((int)rows) - 1, id = tki_look_up(&args.lookup, row);
-            const tki_pack dy = tki_get(args.dy, row, column, args.columns);
-            if (id != held && held >= 0) tki_put(args.dtable, held, column, args.columns, sum);
-            if (id != held) sum = tki_get(args.dtable, held = id, column, args.columns);
-            tki_add(sum, dy);
+enum { TKI_SCATTER_ROWS = 2048 /* that a warp looks through at a time */, TKI_MOST_BUCKETS = 512 };
+
+/* Lists in order which of TKI_SCATTER_ROWS rows from `top` have ids in the bucket, by a warp. Returns how many. */
+TKI_DEVICE int tki_list_bucket(const tki_scatter_job &job, int64_t top, uint16_t *list) {
+    const int rows = (int)tki_min(TKI_SCATTER_ROWS, job.args.rows - top), lane = (int)threadIdx.x;
+    int count = 0;
+    for (int row = lane; row - lane < rows; row += TKI_WARP) {
+        const int id = row < rows ? (int)tki_look_up(&job.args.lookup, top + row) : -1;
+        const bool mine = id >= 0 && ((id ^ blockIdx.x) & (job.buckets - 1)) == 0;
+        const unsigned lanes = __ballot_sync(TKI_ALL_LANES, mine);
+        if (mine) list[count + __popc(lanes & ((1U << lane) - 1))] = (uint16_t)row;
+        count += __popc(lanes);
+    }
+    return count;
+}
+
+/* Adds one pack of the listed rows of dy to the table, in order. */
+template <class Packs>
+TKI_DEVICE void tki_add_listed(const tki_embed_args &args, int64_t top, const uint16_t *list, int count,
+                               int64_t column) {
+    for (int first = 0; first < count; first += Packs::AT_ONCE) {
+        typename Packs::stored dy[Packs::AT_ONCE];
+        int64_t ids[Packs::AT_ONCE];
+        tki_pack sums[Packs::AT_ONCE];
+        TKI_EACH (i, Packs::AT_ONCE) {
+            const int64_t row = top + list[min(first + i, count - 1)];
+            dy[i] = Packs::load(args.dy, row, column, args.columns), ids[i] = tki_look_up(&args.lookup, row);
+        }
+        TKI_EACH (i, Packs::AT_ONCE) sums[i] = tki_get(args.dtable, ids[i], column, args.columns);
+        TKI_EACH (i, Packs::AT_ONCE) {
+            TKI_EACH (earlier, i)
+                if (ids[earlier] == ids[i]) sums[i] = sums[earlier];
+            tki_add(sums[i], Packs::widen(dy[i]));
+            if (first + i < count) tki_any_packs::store(args.dtable, ids[i], column, args.columns, sums[i]);
         }
     }
-    if (held >= 0) tki_put(args.dtable, held, column, args.columns, sum);
+}
+
+/* A block owns some columns of the table's rows whose ids fall in its bucket. Its warps look through all the ids, and
+ * then it adds its rows in order, so there is no atomic and no sort. */
+template <class Packs>
+static __global__ void __launch_bounds__(TKI_BLOCK) tki_embed_backward_kernel(const tki_scatter_job job) {
+    __shared__ uint16_t lists[TKI_WARPS][TKI_SCATTER_ROWS];
+    __shared__ int counts[TKI_WARPS];
+    const int64_t column =
+        ((int64_t)(blockIdx.x / job.buckets) * TKI_BLOCK + threadIdx.y * TKI_WARP + threadIdx.x) * TKI_PACK;
+    for (int64_t top = 0; top < job.args.rows; top += TKI_WARPS * TKI_SCATTER_ROWS) {
+        const int count = tki_list_bucket(job, top + threadIdx.y * TKI_SCATTER_ROWS, lists[threadIdx.y]);
+        if (threadIdx.x == 0) counts[threadIdx.y] = count;
+        __syncthreads();
+        for (int warp = 0; warp < TKI_WARPS && column < job.args.columns; warp++)
+            tki_add_listed<Packs>(job.args, top + warp * TKI_SCATTER_ROWS, lists[warp], counts[warp], column);
+        __syncthreads();
+    }
 }
 
 void tki_cuda_embed_backward(tki_device *device, const tki_embed_args *args) {
     unsigned buckets = 1;
-    while (buckets < tki_most_pieces(args->rows)) buckets *= 2;
-    const tki_grid grid = {"embed_backward", buckets * tki_ceil_div(args->columns, TKI_WARP_COLUMNS), dim3(TKI_WARP),
-                           0};
-    tki_launch(device, tki_embed_backward_kernel, grid, tki_scatter_job{*args, buckets});
+    while (buckets < tki_min(TKI_MOST_BUCKETS, tki_most_pieces(args->rows))) buckets *= 2;
+    const tki_grid grid = {"embed_backward", buckets * tki_ceil_div(args->columns, (int64_t)TKI_BLOCK * TKI_PACK),
+                           dim3(TKI_WARP, TKI_WARPS), 0};
+    tki_with_packs(args->columns, {args->dy}, [&](auto packs) {
+        tki_launch(device, tki_embed_backward_kernel<decltype(packs)>, grid, tki_scatter_job{*args, buckets});
+    });
 }
 
 /* ======== cuda/norm =============================================================================================== */
@@ -713,43 +1020,108 @@ TKI_API void tki_cuda_norm(tki_device *device, const tki_norm_args *args);
 TKI_API void tki_cuda_finish_and_norm(tki_device *device, const tki_epilogue *then, const tki_norm_args *args);
 TKI_API void tki_cuda_norm_backward(tki_device *device, const tki_norm_args *args);
 
+/* A row of a block's threads takes one row or a few at a time, and a thread one pack of each. If the rows are too wide
+ * for that, it takes a pack of each slab of columns, and loads all but the last again in each later pass. */
+enum {
+    TKI_NORM_THREADS = 512,
+    TKI_NORM_PIECES = 528 /* blocks of the backward pass: four on each of an H100's multiprocessors */
+};
+
+static dim3 tki_norm_threads(const tki_norm_args &args) {
+    const int64_t across = tki_min(TKI_NORM_THREADS, TKI_WARP * tki_ceil_div(args.columns, TKI_WARP_COLUMNS));
+    return dim3((unsigned)across, (unsigned)tki_max(1, TKI_BLOCK / across));
+}
+
+/* A thread's packs of some rows of a view. Those outside it are zeros. */
+template <class Packs, int ROWS> struct tki_held_rows {
+    typename Packs::stored packs[ROWS];
+
+    __device__ __forceinline__ void load(const tki_norm_args &args, const tki_view &view, int64_t top, int column) {
+        TKI_EACH (r, ROWS) {
+            packs[r] = {};
+            if (top + r < args.rows && column < args.columns)
+                packs[r] = Packs::load(view, top + r, column, args.columns);
+        }
+    }
+
+    __device__ __forceinline__ tki_pack operator[](int r) const { return Packs::widen(packs[r]); }
+};
+
+/* Replaces each of the sums by its total over a row of the block's threads. */
+template <int COUNT> TKI_DEVICE void tki_sum_across(float (&sums)[COUNT]) {
+    __shared__ __align__(16) float of_warps[TKI_NORM_THREADS / TKI_WARP][COUNT];
+    const unsigned warps = blockDim.x / TKI_WARP, first = threadIdx.y * warps;
+    TKI_EACH (i, COUNT) sums[i] = tki_reduce_lanes<TKI_WARP>(sums[i], tki_plus());
+    if (warps == 1) return;
+    __syncthreads();
+    if (threadIdx.x % TKI_WARP == 0)
+        TKI_EACH (i, COUNT) of_warps[first + threadIdx.x / TKI_WARP][i] = sums[i];
+    __syncthreads();
+    TKI_EACH (i, COUNT) sums[i] = 0;
+    for (unsigned warp = first; warp < first + warps; warp++)
+        TKI_EACH (i, COUNT) sums[i] += of_warps[warp][i];
+}
+
 struct tki_norm_job {
     tki_norm_args args;
     tki_epilogue first; /* optional */
 };
 
-/* y = n gain + bias, where n = (x - mean) / deviation. A warp is a row, which its later passes find in the cache. */
-static __global__ void __launch_bounds__(TKI_BLOCK) tki_norm_kernel(const tki_norm_job job) {
+/* y = n gain + bias, where n = (x - mean) / deviation. */
+template <class Packs, bool WIDE>
+static __global__ void __launch_bounds__(TKI_NORM_THREADS) tki_norm_kernel(const tki_norm_job job) {
+    enum { ROWS = Packs::AT_ONCE };
     const tki_norm_args &args = job.args;
-    const int64_t row = (int64_t)blockIdx.x * TKI_WARPS + threadIdx.y;
-    const int width = (int)args.columns, start = (int)threadIdx.x * TKI_PACK;
-    if (row >= args.rows) return;
-    for (int c = start; job.first.out.data && c < width; c += TKI_WARP_COLUMNS)
-        tki_finish(job.first, row, c, width, tki_get(args.x, row, c, width));
-    float sum = 0, squares = 0;
-    for (int c = start; args.centered && c < width; c += TKI_WARP_COLUMNS) {
-        const tki_pack x = tki_get(args.x, row, c, width);
-        TKI_EACH (i, TKI_PACK) sum += x.v[i];
+    const int64_t top = ((int64_t)blockIdx.x * blockDim.y + threadIdx.y) * ROWS;
+    const int width = (int)args.columns, own = (int)threadIdx.x * TKI_PACK, slab = (int)blockDim.x * TKI_PACK;
+    const int slabs = WIDE ? (width + slab - 1) / slab : 1;
+    for (int64_t row = top; job.first.out.data && row < tki_min(top + ROWS, args.rows); row++)
+        for (int c = own; c < width; c += slab)
+            tki_finish<Packs>(job.first, row, c, width, tki_get<Packs>(args.x, row, c, width));
+    tki_held_rows<Packs, ROWS> x;
+    float means[ROWS] = {}, inverses[ROWS] = {};
+    if (!WIDE) x.load(args, args.x, top, own);
+    for (int s = 0; args.centered && s < slabs; s++) {
+        if (WIDE) x.load(args, args.x, top, own + s * slab);
+        TKI_EACH (r, ROWS)
+            TKI_EACH (i, TKI_PACK) means[r] += x[r].v[i];
     }
-    const float mean = tki_reduce_lanes<TKI_WARP>(sum, tki_plus()) / (float)width;
-    for (int c = start; c < width; c += TKI_WARP_COLUMNS) {
-        const tki_pack x = tki_get(args.x, row, c, width);
-        TKI_EACH (i, TKI_PACK) squares += c + i < width ? (x.v[i] - mean) * (x.v[i] - mean) : 0;
+    if (args.centered) tki_sum_across(means);
+    TKI_EACH (r, ROWS) means[r] = __fdividef(means[r], (float)width);
+    for (int s = 0, c = own; s < slabs && c < width; s++, c += slab) {
+        if (WIDE) x.load(args, args.x, top, c);
+        TKI_EACH (r, ROWS)
+            TKI_EACH (i, TKI_PACK)
+                if (Packs::within(c, i, width)) inverses[r] += (x[r].v[i] - means[r]) * (x[r].v[i] - means[r]);
     }
-    const float inverse = rsqrtf(tki_reduce_lanes<TKI_WARP>(squares, tki_plus()) / (float)width + args.epsilon);
-    for (int c = start; c < width; c += TKI_WARP_COLUMNS) {
-        tki_pack y = tki_get(args.x, row, c, width);
-        const tki_pack gain = tki_get(args.gain, 0, c, width);
-        TKI_EACH (i, TKI_PACK) y.v[i] = (y.v[i] - mean) * inverse * gain.v[i];
-        if (args.bias.data) tki_add(y, tki_get(args.bias, 0, c, width));
-        tki_put(args.y, row, c, width, y);
+    tki_sum_across(inverses);
+    TKI_EACH (r, ROWS) inverses[r] = rsqrtf(__fdividef(inverses[r], (float)width) + args.epsilon);
+    for (int s = 0, c = own; s < slabs && c < width; s++, c += slab) {
+        if (WIDE) x.load(args, args.x, top, c);
+        const tki_pack gain = tki_get<Packs>(args.gain, 0, c, width);
+        const tki_pack bias = args.bias.data ? tki_get<Packs>(args.bias, 0, c, width) : tki_pack();
+        TKI_EACH (r, ROWS) {
+            tki_pack y = x[r];
+            TKI_EACH (i, TKI_PACK) y.v[i] = (y.v[i] - means[r]) * inverses[r] * gain.v[i] + bias.v[i];
+            if (top + r < args.rows) Packs::store(args.y, top + r, c, width, y);
+        }
     }
-    if (threadIdx.x < 2) args.stats[2 * row + threadIdx.x] = threadIdx.x ? inverse : mean;
+    TKI_EACH (r, ROWS)
+        if (threadIdx.x < 2 && top + r < args.rows)
+            args.stats[2 * (top + r) + threadIdx.x] = threadIdx.x ? inverses[r] : means[r];
 }
 
 void tki_cuda_finish_and_norm(tki_device *device, const tki_epilogue *then, const tki_norm_args *args) {
-    const tki_grid grid = {"norm", tki_ceil_div(args->rows, TKI_WARPS), dim3(TKI_WARP, TKI_WARPS), 0};
-    tki_launch(device, tki_norm_kernel, grid, tki_norm_job{*args, *then});
+    const dim3 threads = tki_norm_threads(*args);
+    tki_with_packs(args->columns,
+                   {args->x, args->y, args->gain, args->bias, then->bias, then->residual, then->keep_z, then->slope_at},
+                   [&](auto packs) {
+                       typedef decltype(packs) Packs;
+                       const bool wide = args->columns > TKI_NORM_THREADS * TKI_PACK;
+                       tki_launch(device, wide ? tki_norm_kernel<Packs, true> : tki_norm_kernel<Packs, false>,
+                                  {"norm", tki_ceil_div(args->rows, (int64_t)Packs::AT_ONCE * threads.y), threads, 0},
+                                  tki_norm_job{*args, *then});
+                   });
 }
 
 void tki_cuda_norm(tki_device *device, const tki_norm_args *args) {
@@ -757,66 +1129,67 @@ void tki_cuda_norm(tki_device *device, const tki_norm_args *args) {
     tki_cuda_finish_and_norm(device, &nothing, args);
 }
 
-enum { TKI_NORM_ROWS = 32 }; /* that a block takes at a time, few enough to stay in the cache between its two passes */
-
-/* With dn = dy gain: the means over a row of dn (0 for RMSNorm) and of dn n, by one warp. */
-TKI_DEVICE float2 tki_norm_row_means(const tki_norm_args &args, int64_t row) {
-    const int width = (int)args.columns;
-    const float mean = args.stats[2 * row], inverse = args.stats[2 * row + 1];
-    float sum = 0, weighted = 0;
-    for (int c = (int)threadIdx.x * TKI_PACK; c < width; c += TKI_WARP_COLUMNS) {
-        const tki_pack x = tki_get(args.x, row, c, width), dy = tki_get(args.dy, row, c, width),
-                       gain = tki_get(args.gain, 0, c, width);
-        TKI_EACH (i, TKI_PACK) {
-            sum += dy.v[i] * gain.v[i];
-            weighted += dy.v[i] * gain.v[i] * (x.v[i] - mean) * inverse;
-        }
-    }
-    sum = tki_reduce_lanes<TKI_WARP>(sum, tki_plus());
-    return make_float2(args.centered ? sum / (float)width : 0,
-                       tki_reduce_lanes<TKI_WARP>(weighted, tki_plus()) / (float)width);
-}
-
-/* dx = (dn - mean(dn) - n mean(dn n)) / deviation. A block leaves its sums of dy n and of dy in the workspace. */
-static __global__ void __launch_bounds__(TKI_BLOCK) tki_norm_backward_kernel(const tki_norm_args args) {
-    __shared__ float2 means[TKI_NORM_ROWS];
-    const int width = (int)args.columns;
-    float *const sums = args.workspace + (int64_t)blockIdx.x * 2 * width;
-    const int64_t first = (int64_t)blockIdx.x * TKI_NORM_ROWS;
-    for (int64_t top = first; top < args.rows; top += (int64_t)gridDim.x * TKI_NORM_ROWS) {
-        const int rows = (int)tki_min(TKI_NORM_ROWS, args.rows - top);
-        for (int r = (int)threadIdx.y; r < rows; r += TKI_WARPS) {
-            const float2 row_means = tki_norm_row_means(args, top + r);
-            if (threadIdx.x == 0) means[r] = row_means;
-        }
-        __syncthreads();
-        for (int left = 0; left < width; left += TKI_WARP_COLUMNS) {
-            const int c = left + (int)threadIdx.x * TKI_PACK;
-            tki_pack dgain = {}, dbias = {};
-            for (int r = (int)threadIdx.y; r < rows && c < width; r += TKI_WARPS) {
-                const float mean = args.stats[2 * (top + r)], inverse = args.stats[2 * (top + r) + 1];
-                const tki_pack dy = tki_get(args.dy, top + r, c, width), gain = tki_get(args.gain, 0, c, width);
-                tki_pack x = tki_get(args.x, top + r, c, width);
-                TKI_EACH (i, TKI_PACK) {
-                    const float n = (x.v[i] - mean) * inverse;
-                    dgain.v[i] += dy.v[i] * n;
-                    x.v[i] = (dy.v[i] * gain.v[i] - means[r].x - n * means[r].y) * inverse;
-                }
-                tki_add(dbias, dy);
-                tki_emit(args.dx, top + r, c, width, x);
+/* With dn = dy gain: dx = (dn - mean(dn) - n mean(dn n)) / deviation, where RMSNorm has no mean(dn).
+ * A block leaves its sums of dy n and of dy in the workspace. */
+template <class Packs, bool WIDE>
+static __global__ void __launch_bounds__(TKI_NORM_THREADS, WIDE || Packs::AT_ONCE == 1 ? 1 : 2)
+    tki_norm_backward_kernel(const tki_norm_args args) {
+    const int width = (int)args.columns, own = (int)threadIdx.x * TKI_PACK, slab = (int)blockDim.x * TKI_PACK;
+    const int slabs = WIDE ? (width + slab - 1) / slab : 1;
+    const int64_t first = (int64_t)blockIdx.x * blockDim.y;
+    tki_pack dgain = {}, dbias = {};
+    const auto leave_sums = [&](int left, bool accumulate) {
+        float *const sums = args.workspace + (int64_t)blockIdx.x * 2 * width + left;
+        tki_fold_columns(dgain, sums, width - left, accumulate);
+        if (args.dbias.data) tki_fold_columns(dbias, sums + width, width - left, accumulate);
+        dgain = dbias = tki_pack();
+    };
+    for (int64_t top = first; top < args.rows; top += (int64_t)gridDim.x * blockDim.y) {
+        const int64_t row = top + threadIdx.y;
+        tki_held_rows<Packs, 1> x, dy, gain, dx = {};
+        const auto load = [&](int c) {
+            x.load(args, args.x, row, c), dy.load(args, args.dy, row, c), gain.load(args, args.gain, 0, c);
+        };
+        if (!WIDE) load(own);
+        if (!WIDE && args.dx.accumulate) dx.load(args, args.dx, row, own);
+        const float *stats = args.stats + 2 * tki_min(row, args.rows - 1), mean = stats[0], inverse = stats[1];
+        float sums[2] = {};
+        for (int s = 0; s < slabs; s++) {
+            if (WIDE) load(own + s * slab);
+            TKI_EACH (i, TKI_PACK) {
+                const float dn = dy[0].v[i] * gain[0].v[i];
+                sums[0] += dn, sums[1] += dn * (x[0].v[i] - mean);
             }
-            tki_fold_columns(dgain, sums + left, width - left, top > first);
-            if (args.dbias.data) tki_fold_columns(dbias, sums + width + left, width - left, top > first);
+        }
+        tki_sum_across(sums);
+        const float mean_dn = args.centered ? __fdividef(sums[0], (float)width) : 0,
+                    mean_dn_n = __fdividef(sums[1] * inverse, (float)width);
+        for (int s = 0, c = own; s < slabs; s++, c += slab) {
+            if (WIDE) load(c);
+            if (WIDE && args.dx.accumulate) dx.load(args, args.dx, row, c);
+            tki_pack out = dx[0];
+            TKI_EACH (i, TKI_PACK) {
+                const float n = (x[0].v[i] - mean) * inverse;
+                dgain.v[i] += dy[0].v[i] * n, dbias.v[i] += dy[0].v[i];
+                out.v[i] += (dy[0].v[i] * gain[0].v[i] - mean_dn - n * mean_dn_n) * inverse;
+            }
+            if (args.dx.data && row < args.rows && c < width) Packs::store(args.dx, row, c, width, out);
+            if (WIDE) leave_sums(s * slab, top > first);
         }
     }
+    if (!WIDE) leave_sums(0, false);
 }
 
 void tki_cuda_norm_backward(tki_device *device, const tki_norm_args *args) {
-    const int64_t pieces = tki_min(tki_most_pieces(args->rows), tki_ceil_div(args->rows, TKI_NORM_ROWS));
-    const tki_view sums = tki_view_of(args->workspace, TK_F32, 2 * args->columns);
-    tki_launch(device, tki_norm_backward_kernel, {"norm_backward", pieces, dim3(TKI_WARP, TKI_WARPS), 0}, *args);
-    tki_cuda_sum_pieces(device, args->dgain, sums, pieces, args->columns);
-    tki_cuda_sum_pieces(device, args->dbias, tki_view_at(sums, 0, args->columns), pieces, args->columns);
+    const tki_grid grid = {"norm_backward", tki_min(tki_most_pieces(args->rows), TKI_NORM_PIECES),
+                           tki_norm_threads(*args), 0};
+    const bool wide = args->columns > TKI_NORM_THREADS * TKI_PACK;
+    tki_with_packs(args->columns, {args->x, args->gain, args->dy, args->dx}, [&](auto packs) {
+        typedef decltype(packs) Packs;
+        tki_launch(device, wide ? tki_norm_backward_kernel<Packs, true> : tki_norm_backward_kernel<Packs, false>, grid,
+                   *args);
+    });
+    tki_cuda_sum_pieces(device, {{args->dgain, args->dbias}, args->workspace, grid.blocks, 2, args->columns});
 }
 
 /* ======== cuda/matmul ============================================================================================= */
@@ -1017,29 +1390,46 @@ void tki_cuda_matmul(tki_device *device, const tki_matmul_args *args) {
     if (!args->norm) tki_cuda_map(device, &rest);
 }
 
-/* ======== cuda/tiles ============================================================================================== */
+/* ======== cuda/passes ============================================================================================= */
 
-/* The two products that attention is made of, on tensor cores and in plain arithmetic.
+/* The three passes of attention, each written once for every engine. y and dq stream the keys past some queries, and dk
+ * and dv stream the queries past some keys. Every sum has one owner, so there is no atomic; the price is that the
+ * backward passes form the scores twice.
  *
- * A block of four warps owns ROWS rows (queries or keys), 16 STRIPS of them to a warp, and streams the other side past
- * them STEP rows at a time. Results are held as mma.sync holds them; an engine supplies
- *     fetch   start to bring some rows of one head within reach, with zeros past the last
- *     arrive  wait until the block can read all that was fetched
- *     scores  s[own, streamed] = own[:, head] streamed[:, head]^T
- *     gather  out[own, columns] += s[own, streamed] streamed[:, columns] */
+ * A team of four warps owns an engine's ROWS rows, and takes the other side STEP rows at a time. An engine supplies
+ *     drops    whether there is dropout
+ *     tile     rows of one head that have been brought within reach, with zeros past the last
+ *     read     a pack of a tile of own rows
+ *     scores   starts s[own, streamed] = own[:, head] streamed[:, head]^T
+ *     gather   starts out[own, columns] += s[own, streamed] streamed[:, columns]
+ *     finish   waits for a result, and for all that was started but the latest few
+ *     turns    lets teams share the tensor cores: take before a gather, and give once the next scores have started
+ * and a kernel, which fetches the tiles and calls a pass's begin, step, settle and end. A step leaves its gathers
+ * running, and the next step or `settle` waits for them. */
 
-/* Asking for two blocks on a multiprocessor leaves a thread all 255 registers, so the compiler spills none. */
-enum { TKI_TILE_THREADS = 4 * TKI_WARP, TKI_TILE_BLOCKS = 2 };
+#define TKI_MASKED_SCORE (-1e30F)
+#define TKI_METHOD __device__ __forceinline__
 
-/* A thread's part of a matrix of 64 STRIPS rows: two rows of each strip, and two columns of every eight. */
+enum { TKI_TEAM = 4 * TKI_WARP };
+
+/* A thread's part of a matrix of 64 STRIPS rows, as tki_mma holds it: two rows of each of its warp's strips of 16, and
+ * two columns of every eight. */
 template <int STRIPS, int COLUMNS> struct tki_fragment {
     enum { HELD_ROWS = 2 * STRIPS, HELD_COLUMNS = COLUMNS / 4 };
     float v[STRIPS][COLUMNS / 8][4];
 
-    __device__ __forceinline__ float &at(int r, int c) { return v[r / 2][c / 2][r % 2 * 2 + c % 2]; }
-    TKI_DEVICE int warp_row() { return (int)threadIdx.x / TKI_WARP * 16 * STRIPS; }
-    TKI_DEVICE int row(int r) { return warp_row() + 8 * r + (int)threadIdx.x % TKI_WARP / 4; }
-    TKI_DEVICE int column(int c) { return c / 2 * 8 + (int)threadIdx.x % 4 * 2 + c % 2; }
+    TKI_METHOD float &at(int r, int c) { return v[r / 2][c / 2][r % 2 * 2 + c % 2]; }
+    TKI_DEVICE int warp_row() { return (int)(threadIdx.x % TKI_TEAM / TKI_WARP) * 16 * STRIPS; }
+    TKI_DEVICE int row(int r) { return warp_row() + 8 * r + (int)(threadIdx.x % TKI_WARP / 4); }
+    TKI_DEVICE int column(int c) { return c / 2 * 8 + (int)(threadIdx.x % 4) * 2 + c % 2; }
+
+    /* Sixteen columns of a strip, rounded, are just what a product takes as its left operand. */
+    TKI_METHOD void narrow(tk_type type, uint32_t a[4], int strip, int k) {
+        TKI_EACH (i, 4) {
+            const float *pair = &v[strip][2 * k + i / 2][i % 2 * 2];
+            a[i] = tki_narrow_pair(type, pair[0], pair[1]);
+        }
+    }
 };
 
 /* Rows of one head, from some row on. */
@@ -1048,22 +1438,357 @@ struct tki_head_rows {
     int count, head_size;
 };
 
-template <tk_type TYPE, int HEAD, int STRIPS_, int STEP_> struct tki_tensor_cores {
-    /* A row in shared memory is an odd number of 16 bytes, so the eight rows of an ldmatrix lie in different banks. */
-    enum { STRIPS = STRIPS_, ROWS = 64 * STRIPS, STEP = STEP_, COLUMNS = HEAD, PITCH = HEAD + 8 };
-    enum { ROW_BYTES = 2 * PITCH, WORK_BYTES = 0 };
+/* A team's place. Its `head` counts query heads or KV heads, as its rows are queries or keys. */
+struct tki_place {
+    int sample, head, first, left; /* `first` is its first row, and `left` its first column of the head */
+    int first_head, end_head;      /* of those whose rows it streams */
+};
+
+/* Divides numbers below 2^31 by a product, which is far quicker on a GPU. */
+struct tki_divisor {
+    uint32_t value, factor;
+    int shift;
+
+    TKI_METHOD unsigned quotient(unsigned n) const { return (unsigned)((uint64_t)n * factor >> shift); }
+    TKI_METHOD unsigned remainder(unsigned n) const { return n - quotient(n) * value; }
+};
+
+static tki_divisor tki_divisor_of(int64_t value) {
+    int shift = 31;
+    while ((int64_t)1 << (shift - 31) < value) shift++;
+    return {(uint32_t)value, (uint32_t)tki_ceil_div((int64_t)1 << shift, value), shift};
+}
+
+/* Numbers the work of a pass: `each` pieces for each own head of each sample. */
+struct tki_pieces {
+    tki_divisor each, heads, group;
+    int64_t count;
+
+    template <class Pass> TKI_METHOD tki_place head_of(unsigned piece) const {
+        const int head = (int)heads.remainder(each.quotient(piece));
+        const int streamed = Pass::QUERIES ? (int)group.quotient(head) : head * (int)group.value;
+        return {(int)heads.quotient(each.quotient(piece)),        head, 0, 0, streamed,
+                streamed + (Pass::QUERIES ? 1 : (int)group.value)};
+    }
+};
+
+template <class Pass>
+static tki_pieces tki_pieces_of(tki_device *device, const tki_attention_args &args, int64_t each) {
+    const int64_t heads = Pass::QUERIES ? args.heads : args.kv_heads, count = args.samples * heads * each;
+    if (count <= 1 << 30)
+        return {tki_divisor_of(each), tki_divisor_of(heads), tki_divisor_of(args.heads / args.kv_heads), count};
+    tki_fail(device->env, "attention: %lld tiles are too many for one launch", (long long)count);
+    return {};
+}
+
+TKI_DEVICE tki_head_rows tki_rows_from(const tki_attention_args &args, const tki_view &view, int sample, int head,
+                                       int first) {
+    return {tki_view_at(view, sample * args.length + first, head * args.head_size), (int)args.length - first,
+            (int)args.head_size};
+}
+
+/* Writes a team's output. The four threads of a row trade their pairs of columns for whole packs. */
+template <class Packs, int STRIPS, int COLUMNS>
+TKI_DEVICE void tki_emit_tile(const tki_attention_args &args, const tki_view &view, const tki_place &at,
+                              tki_fragment<STRIPS, COLUMNS> &out, float factor) {
+    const tki_head_rows to = tki_rows_from(args, view, at.sample, at.head, at.first);
+    const int lane = (int)(threadIdx.x % 4);
+    TKI_EACH (strip, STRIPS)
+        TKI_EACH (k, COLUMNS / 16) {
+            tki_pack x;
+            TKI_EACH (i, TKI_PACK) x.v[i] = out.v[strip][2 * k + i / 2 % 2][i / 4 * 2 + i % 2] * factor;
+            TKI_EACH (round, 2)
+                TKI_EACH (i, TKI_PACK) {
+                    const int bit = 1 << round;
+                    if (i & 2 * bit) continue;
+                    float &low = x.v[i], &high = x.v[i | 2 * bit];
+                    const float taken = __shfl_xor_sync(TKI_ALL_LANES, lane & bit ? low : high, bit);
+                    low = lane & bit ? taken : low, high = lane & bit ? high : taken;
+                }
+            const int row = out.row(2 * strip + lane / 2), column = at.left + 16 * k + lane % 2 * TKI_PACK;
+            if (row < to.count && column < to.head_size) tki_emit<Packs>(to.view, row, column, to.head_size, x);
+        }
+}
+
+/* The first and the last of the keys that a query sees, or of the queries that see a key. */
+template <bool QUERY> TKI_DEVICE int2 tki_reach(const tki_attention_args &args, int row) {
+    const int last = (int)args.length - 1, behind = (int)args.window - 1;
+    if (QUERY) return make_int2(row - behind, args.causal ? min(row, last) : last);
+    return make_int2(args.causal ? row : 0, min(row, last - behind) + behind);
+}
+
+/* The steps that some own rows take in each streamed head: from row `begin` to before row `end`. */
+struct tki_sweep {
+    int begin, end;
+};
+
+template <class Pass> TKI_DEVICE tki_sweep tki_sweep_of(const tki_attention_args &args, const tki_place &at, int rows) {
+    return {max(0, tki_reach<Pass::QUERIES>(args, at.first).x) / Pass::engine::STEP * Pass::engine::STEP,
+            at.first < args.length ? tki_reach<Pass::QUERIES>(args, at.first + rows - 1).y + 1 : 0};
+}
+
+/* A bit for each of a thread's columns that is fewer than `count` columns past its first. */
+TKI_DEVICE uint32_t tki_held_below(int count) {
+    const int held = count / 8 * 2 + min(count % 8, 2);
+    return count <= 0 ? 0 : held >= 32 ? ~0U : (1U << held) - 1;
+}
+
+/* Sets what is masked between own and streamed rows, unless the first and last own rows show that nothing is. */
+template <class Engine, bool QUERIES>
+TKI_DEVICE void tki_mask(const tki_attention_args &args, typename Engine::scores_type &s, int own, int streamed,
+                         float masked) {
+    const bool all_seen = tki_reach<QUERIES>(args, own + Engine::ROWS - 1).x <= streamed &&
+                          tki_reach<QUERIES>(args, own).y >= streamed + Engine::STEP - 1;
+    if (__builtin_expect(all_seen, 1)) return;
+    TKI_EACH (r, s.HELD_ROWS) {
+        const int2 reach = tki_reach<QUERIES>(args, own + s.row(r));
+        const int own_first = streamed + s.column(0);
+        const uint32_t seen = tki_held_below(reach.y + 1 - own_first) & ~tki_held_below(reach.x - own_first);
+        TKI_EACH (c, s.HELD_COLUMNS) s.at(r, c) = seen & 1U << c ? s.at(r, c) : masked;
+    }
+}
+
+/* What the backward passes need of a query. The first leaves it in the workspace for the second. */
+struct __align__(16) tki_query {
+    float shift, dy_y; /* -log2 of its softmax's denominator, and dy . y */
+    uint64_t dropout_key;
+};
+
+/* The index of a query's log_sum, and of its tki_query. */
+TKI_DEVICE int64_t tki_query_index(const tki_attention_args &args, int sample, int head, int query) {
+    return (sample * args.heads + head) * args.length + query;
+}
+
+/* A step's streamed rows: keys and values, or else queries, their dy and their tki_query. */
+template <class Engine> struct tki_streamed {
+    int first;
+    typename Engine::tile tiles[2];
+    const tki_query *queries;
+};
+
+/* A pass's operands: its OWN own ones, and then the two that are streamed. */
+struct tki_operands {
+    tki_view views[5];
+};
+
+/* y = dropout(softmax(scale q k^T)) v by the online softmax. Keeps the log of each query's sum. */
+template <class Engine> struct tki_y_pass {
+    typedef Engine engine;
+    enum { QUERIES = true, OWN = 1, HELD_ROWS = Engine::output_type::HELD_ROWS };
+    static __host__ __device__ tki_operands operands(const tki_attention_args &a) { return {{a.q, a.k, a.v}}; }
+
+    typename Engine::tile q;
+    typename Engine::output_type y;
+    float top[HELD_ROWS], total[HELD_ROWS]; /* each of a row's four threads sums its own columns */
+    uint64_t dropout_keys[HELD_ROWS];
+
+    TKI_METHOD void begin(const tki_attention_args &args, const tki_place &at, const typename Engine::tile *own) {
+        q = own[0], y = {};
+        TKI_EACH (r, HELD_ROWS) {
+            top[r] = TKI_MASKED_SCORE / 2, total[r] = 0;
+            dropout_keys[r] =
+                Engine::drops(args) ? tki_dropout_query_key(&args.dropout, at.sample, at.head, at.first + y.row(r)) : 0;
+        }
+    }
+
+    TKI_METHOD void step(const tki_attention_args &args, const tki_place &at, const tki_streamed<Engine> &keys,
+                         typename Engine::turns &turns) {
+        const float scale = args.scale * TKI_LOG2_E;
+        typename Engine::scores_type p;
+        Engine::scores(p, q, keys.tiles[0]);
+        turns.give();
+        Engine::template finish<0>(p);
+        Engine::template finish<0>(y);
+        tki_mask<Engine, true>(args, p, at.first, keys.first, TKI_MASKED_SCORE);
+        TKI_EACH (r, HELD_ROWS) {
+            float largest = top[r];
+            TKI_EACH (c, p.HELD_COLUMNS) largest = fmaxf(largest, p.at(r, c));
+            largest = tki_reduce_lanes<4>(largest, tki_larger());
+            const float shrink = tki_exp2((top[r] - largest) * scale), shift = -largest * scale;
+            top[r] = largest, total[r] *= shrink;
+            TKI_EACH (c, y.HELD_COLUMNS) y.at(r, c) *= shrink;
+            TKI_EACH (c, p.HELD_COLUMNS) total[r] += p.at(r, c) = tki_exp2(fmaf(p.at(r, c), scale, shift));
+        }
+        if (Engine::drops(args))
+            TKI_EACH (r, HELD_ROWS)
+                TKI_EACH (c, p.HELD_COLUMNS)
+                    p.at(r, c) *= tki_dropout_factor(args.dropout, dropout_keys[r], keys.first + p.column(c));
+        turns.take();
+        Engine::gather(y, p, keys.tiles[1], at.left);
+    }
+
+    TKI_METHOD void settle() { Engine::template finish<0>(y); }
+
+    TKI_METHOD void end(const tki_attention_args &args, const tki_place &at) {
+        TKI_EACH (r, HELD_ROWS) {
+            const int query = at.first + y.row(r);
+            const float sum = tki_reduce_lanes<4>(total[r], tki_plus()), inverse = __fdividef(1, sum);
+            TKI_EACH (c, y.HELD_COLUMNS) y.at(r, c) *= inverse;
+            if (query < args.length && at.left + y.column(0) == 0)
+                args.log_sums[tki_query_index(args, at.sample, at.head, query)] = top[r] * args.scale + logf(sum);
+        }
+        tki_emit_tile<typename Engine::packs>(args, args.y, at, y, 1);
+    }
+};
+
+/* Forms p = dropout(softmax) and ds = softmax (dropout(dy v^T) - dy . y) between own and streamed rows. The softmax
+ * runs while dy v^T does. query(r, c) is the tki_query of an element. */
+template <class Engine, bool QUERIES, class Query>
+TKI_DEVICE void tki_softmax_backward(const tki_attention_args &args, const tki_place &at,
+                                     const typename Engine::tile (&own)[2], const tki_streamed<Engine> &streamed,
+                                     typename Engine::scores_type &p, typename Engine::scores_type &ds,
+                                     typename Engine::turns &turns, Query query) {
+    Engine::scores(p, own[0], streamed.tiles[0]);
+    Engine::scores(ds, own[1], streamed.tiles[1]);
+    turns.give();
+    Engine::template finish<1>(p);
+    TKI_EACH (c, p.HELD_COLUMNS)
+        TKI_EACH (r, p.HELD_ROWS) p.at(r, c) = tki_exp2(fmaf(p.at(r, c), args.scale * TKI_LOG2_E, query(r, c).shift));
+    tki_mask<Engine, QUERIES>(args, p, at.first, streamed.first, 0);
+    Engine::template finish<0>(ds);
+    if (Engine::drops(args))
+        TKI_EACH (c, p.HELD_COLUMNS)
+            TKI_EACH (r, p.HELD_ROWS) {
+                const int key = QUERIES ? streamed.first + p.column(c) : at.first + p.row(r);
+                const float weight = p.at(r, c);
+                p.at(r, c) *= tki_dropout_factor(args.dropout, query(r, c).dropout_key, key);
+                ds.at(r, c) = p.at(r, c) * ds.at(r, c) - weight * query(r, c).dy_y;
+            }
+    else
+        TKI_EACH (c, p.HELD_COLUMNS)
+            TKI_EACH (r, p.HELD_ROWS) ds.at(r, c) = p.at(r, c) * (ds.at(r, c) - query(r, c).dy_y);
+}
+
+/* dq = scale ds k. */
+template <class Engine> struct tki_dq_pass {
+    typedef Engine engine;
+    enum { QUERIES = true, OWN = 3, HELD_ROWS = Engine::output_type::HELD_ROWS };
+    static __host__ __device__ tki_operands operands(const tki_attention_args &a) {
+        return {{a.q, a.dy, a.y, a.k, a.v}};
+    }
+
+    typename Engine::tile q_and_dy[2];
+    typename Engine::output_type dq;
+    tki_query queries[HELD_ROWS];
+
+    TKI_METHOD void begin(const tki_attention_args &args, const tki_place &at, const typename Engine::tile *own) {
+        TKI_EACH (r, HELD_ROWS) {
+            const int query = min(at.first + dq.row(r), (int)args.length - 1);
+            queries[r] = {-TKI_LOG2_E * args.log_sums[tki_query_index(args, at.sample, at.head, query)], 0,
+                          Engine::drops(args) ? tki_dropout_query_key(&args.dropout, at.sample, at.head, query) : 0};
+        }
+        for (int c = (int)(threadIdx.x % 4) * TKI_PACK; c < args.head_size; c += 4 * TKI_PACK)
+            TKI_EACH (r, HELD_ROWS) {
+                const tki_pack dy = Engine::read(own[1], dq.row(r), c), y = Engine::read(own[2], dq.row(r), c);
+                TKI_EACH (i, TKI_PACK) queries[r].dy_y += dy.v[i] * y.v[i];
+            }
+        TKI_EACH (r, HELD_ROWS) queries[r].dy_y = tki_reduce_lanes<4>(queries[r].dy_y, tki_plus());
+        q_and_dy[0] = own[0], q_and_dy[1] = own[1], dq = {};
+    }
+
+    TKI_METHOD void step(const tki_attention_args &args, const tki_place &at, const tki_streamed<Engine> &keys,
+                         typename Engine::turns &turns) {
+        typename Engine::scores_type p, ds;
+        tki_softmax_backward<Engine, true>(args, at, q_and_dy, keys, p, ds, turns,
+                                           [&](int r, int) -> const tki_query & { return queries[r]; });
+        turns.take();
+        Engine::gather(dq, ds, keys.tiles[0], at.left);
+    }
+
+    TKI_METHOD void settle() { Engine::template finish<0>(dq); }
+
+    TKI_METHOD void end(const tki_attention_args &args, const tki_place &at) {
+        TKI_EACH (r, HELD_ROWS)
+            if (at.first + dq.row(r) < args.length && at.left + dq.column(0) == 0)
+                ((tki_query *)args.workspace)[tki_query_index(args, at.sample, at.head, at.first + dq.row(r))] =
+                    queries[r];
+        tki_emit_tile<typename Engine::packs>(args, args.dq, at, dq, args.scale);
+    }
+};
+
+/* dv = p^T dy and dk = scale ds^T q, over the queries of each head that uses this KV head. Scores are transposed. */
+template <class Engine> struct tki_dkv_pass {
+    typedef Engine engine;
+    enum { QUERIES = false, OWN = 2 };
+    static __host__ __device__ tki_operands operands(const tki_attention_args &a) { return {{a.k, a.v, a.q, a.dy}}; }
+
+    typename Engine::tile k_and_v[2];
+    typename Engine::output_type dk, dv;
+
+    TKI_METHOD void begin(const tki_attention_args &, const tki_place &, const typename Engine::tile *own) {
+        k_and_v[0] = own[0], k_and_v[1] = own[1], dk = dv = {};
+    }
+
+    TKI_METHOD void step(const tki_attention_args &args, const tki_place &at, const tki_streamed<Engine> &rows,
+                         typename Engine::turns &turns) {
+        typename Engine::scores_type p, ds;
+        tki_softmax_backward<Engine, false>(args, at, k_and_v, rows, p, ds, turns,
+                                            [&](int, int c) -> const tki_query & { return rows.queries[p.column(c)]; });
+        turns.take();
+        Engine::gather(dv, p, rows.tiles[1], at.left);
+        Engine::gather(dk, ds, rows.tiles[0], at.left);
+    }
+
+    TKI_METHOD void settle() {
+        Engine::template finish<0>(dv);
+        Engine::template finish<0>(dk);
+    }
+
+    TKI_METHOD void end(const tki_attention_args &args, const tki_place &at) {
+        tki_emit_tile<typename Engine::packs>(args, args.dk, at, dk, args.scale);
+        tki_emit_tile<typename Engine::packs>(args, args.dv, at, dv, 1);
+    }
+};
+
+/* ======== cuda/tiles ============================================================================================== */
+
+/* Two engines of attention for any GPU, on tensor cores and in plain arithmetic, and their kernel. A block is one team,
+ * and copies the next step's tiles while it multiplies this one's. */
+
+struct tki_tiles_job {
+    tki_attention_args args;
+    tki_pieces pieces; /* of a head: its tiles of rows, times the parts of its columns */
+    tki_divisor parts;
+};
+
+template <class Pass> static __global__ void tki_tiles_kernel(tki_tiles_job job);
+
+/* What the two share. Their products have ended when they return. */
+template <int STRIPS, int STEP_, int COLUMNS_> struct tki_block_engine {
+    enum { ROWS = 64 * STRIPS, STEP = STEP_, COLUMNS = COLUMNS_ };
     typedef tki_fragment<STRIPS, STEP> scores_type;
     typedef tki_fragment<STRIPS, COLUMNS> output_type;
+
+    TKI_DEVICE bool drops(const tki_attention_args &args) { return args.dropout.threshold; }
+    struct turns {
+        TKI_DEVICE void take() {}
+        TKI_DEVICE void give() {}
+    };
+    template <int PENDING, class Fragment> TKI_DEVICE void finish(Fragment &) {}
+
+    template <class Pass> static void launch(tki_device *device, const tki_attention_args &args) {
+        const int64_t parts = tki_ceil_div(args.head_size, COLUMNS);
+        const tki_tiles_job job = {args, tki_pieces_of<Pass>(device, args, tki_ceil_div(args.length, ROWS) * parts),
+                                   tki_divisor_of(parts)};
+        const int bytes = (Pass::OWN * ROWS + 4 * STEP) * Pass::engine::ROW_BYTES;
+        tki_launch(device, tki_tiles_kernel<Pass>, {"attention", job.pieces.count, dim3(TKI_TEAM), bytes}, job);
+    }
+};
+
+template <tk_type TYPE, int HEAD, int STRIPS, int STEP> struct tki_tensor_cores : tki_block_engine<STRIPS, STEP, HEAD> {
+    /* A row in shared memory is an odd number of 16 bytes, so the eight rows of an ldmatrix lie in different banks. */
+    enum { PITCH = HEAD + 8, ROW_BYTES = 2 * PITCH };
+    typedef tki_whole_packs<TYPE> packs;
     typedef const uint16_t *tile;
 
     template <int COUNT> TKI_DEVICE tile fetch(char *room, const tki_head_rows &rows) {
-        enum { ROW_THREADS = HEAD / 8, ROWS_AT_ONCE = TKI_TILE_THREADS / ROW_THREADS };
-        static_assert(TKI_TILE_THREADS % ROW_THREADS || COUNT % ROWS_AT_ONCE == 0, "a round would pass the last row");
+        enum { ROW_THREADS = HEAD / 8, ROWS_AT_ONCE = TKI_TEAM / ROW_THREADS };
+        static_assert(TKI_TEAM % ROW_THREADS || COUNT % ROWS_AT_ONCE == 0, "a round would pass the last row");
         const int first = (int)(threadIdx.x / ROW_THREADS), column = (int)(threadIdx.x % ROW_THREADS) * 8;
         const uint16_t *start = (const uint16_t *)rows.view.data, *from = start + first * rows.view.stride + column;
         TKI_EACH (round, (COUNT + ROWS_AT_ONCE - 1) / ROWS_AT_ONCE) {
             const int row = first + round * ROWS_AT_ONCE;
-            if (TKI_TILE_THREADS % ROW_THREADS == 0 || (first < ROWS_AT_ONCE && row < COUNT))
+            if (TKI_TEAM % ROW_THREADS == 0 || (first < ROWS_AT_ONCE && row < COUNT))
                 tki_copy_async((uint16_t *)room + row * PITCH + column, row < rows.count ? from : start,
                                row < rows.count);
             from += ROWS_AT_ONCE * rows.view.stride;
@@ -1071,9 +1796,8 @@ template <tk_type TYPE, int HEAD, int STRIPS_, int STEP_> struct tki_tensor_core
         return (tile)room;
     }
 
-    TKI_DEVICE void arrive() {
-        tki_copy_wait();
-        __syncthreads();
+    TKI_DEVICE tki_pack read(tile own, int row, int column) {
+        return packs::widen(*(const uint4 *)(own + row * PITCH + column));
     }
 
     /* Two neighbouring 16 x 8 results. */
@@ -1084,11 +1808,11 @@ template <tk_type TYPE, int HEAD, int STRIPS_, int STEP_> struct tki_tensor_core
         }
     }
 
-    TKI_DEVICE scores_type scores(char *, tile own, tile streamed) {
+    TKI_DEVICE void scores(tki_fragment<STRIPS, STEP> &s, tile own, tile streamed) {
         const int lane = (int)threadIdx.x % TKI_WARP;
-        own += (scores_type::warp_row() + lane % 16) * PITCH + lane / 16 * 8;
+        own += (s.warp_row() + lane % 16) * PITCH + lane / 16 * 8;
         streamed += (lane / 16 * 8 + lane % 8) * PITCH + lane / 8 % 2 * 8;
-        scores_type s = {};
+        s = {};
         TKI_EACH (k, HEAD / 16) {
             uint32_t a[STRIPS][4], b[4];
             TKI_EACH (strip, STRIPS) tki_ldmatrix(a[strip], own + 16 * (strip * PITCH + k));
@@ -1097,20 +1821,14 @@ template <tk_type TYPE, int HEAD, int STRIPS_, int STEP_> struct tki_tensor_core
                 TKI_EACH (strip, STRIPS) multiply(&s.v[strip][2 * n], a[strip], b);
             }
         }
-        return s;
     }
 
-    /* Two neighbouring results, rounded, are just what the next mma takes as its left operand. */
-    TKI_DEVICE void gather(char *, output_type &out, scores_type &s, tile streamed, int) {
+    TKI_DEVICE void gather(tki_fragment<STRIPS, HEAD> &out, tki_fragment<STRIPS, STEP> &s, tile streamed, int) {
         const int lane = (int)threadIdx.x % TKI_WARP;
         streamed += lane % 16 * PITCH + lane / 16 * 8;
         TKI_EACH (k, STEP / 16) {
             uint32_t a[STRIPS][4], b[4];
-            TKI_EACH (strip, STRIPS)
-                TKI_EACH (i, 4) {
-                    const float *pair = &s.v[strip][2 * k + i / 2][i % 2 * 2];
-                    a[strip][i] = tki_narrow_pair(TYPE, pair[0], pair[1]);
-                }
+            TKI_EACH (strip, STRIPS) s.narrow(TYPE, a[strip], strip, k);
             TKI_EACH (n, HEAD / 16) {
                 tki_ldmatrix_transposed(b, streamed + 16 * (k * PITCH + n));
                 TKI_EACH (strip, STRIPS) multiply(&out.v[strip][2 * n], a[strip], b);
@@ -1121,33 +1839,38 @@ template <tk_type TYPE, int HEAD, int STRIPS_, int STEP_> struct tki_tensor_core
 
 /* For any type, head size and alignment. Each product stages slices of its operands in shared memory as floats, and a
  * block computes COLUMNS of a head's output. */
-struct tki_plain_tiles {
-    enum { STRIPS = 1, ROWS = 64, STEP = 32, COLUMNS = 64, SLICE = 32 };
+struct tki_plain_tiles : tki_block_engine<1, 32, 64> {
+    enum { SLICE = 32, ROW_BYTES = 0 };
+    typedef tki_any_packs packs;
+    typedef tki_head_rows tile;
     struct work {
         float left[ROWS][SLICE + 1], right[STEP][COLUMNS + 1];
     };
-    enum { ROW_BYTES = 0, WORK_BYTES = sizeof(work) };
-    typedef tki_fragment<STRIPS, STEP> scores_type;
-    typedef tki_fragment<STRIPS, COLUMNS> output_type;
-    typedef tki_head_rows tile;
+
+    TKI_DEVICE work &shared() {
+        __shared__ work slices;
+        return slices;
+    }
 
     template <int COUNT> TKI_DEVICE tile fetch(char *, const tki_head_rows &rows) { return rows; }
-    TKI_DEVICE void arrive() { __syncthreads(); }
+
+    TKI_DEVICE tki_pack read(const tile &rows, int row, int column) {
+        return row < rows.count && column < rows.head_size ? tki_get(rows.view, row, column, rows.head_size)
+                                                           : tki_pack();
+    }
 
     template <int COUNT, int PITCH>
     TKI_DEVICE void stage(float (&to)[COUNT][PITCH], const tile &rows, int left, int width) {
-        for (int piece = (int)threadIdx.x; piece < COUNT * width / TKI_PACK; piece += TKI_TILE_THREADS) {
+        for (int piece = (int)threadIdx.x; piece < COUNT * width / TKI_PACK; piece += TKI_TEAM) {
             const int row = piece / (width / TKI_PACK), column = piece % (width / TKI_PACK) * TKI_PACK;
-            tki_pack x = {};
-            if (row < rows.count && left + column < rows.head_size)
-                x = tki_get(rows.view, row, left + column, rows.head_size);
+            const tki_pack x = read(rows, row, left + column);
             TKI_EACH (i, TKI_PACK) to[row][column + i] = x.v[i];
         }
     }
 
-    TKI_DEVICE scores_type scores(char *memory, const tile &own, const tile &streamed) {
-        work &w = *(work *)memory;
-        scores_type s = {};
+    TKI_DEVICE void scores(scores_type &s, const tile &own, const tile &streamed) {
+        work &w = shared();
+        s = {};
         for (int left = 0; left < own.head_size; left += SLICE) {
             __syncthreads();
             stage(w.left, own, left, SLICE);
@@ -1157,11 +1880,10 @@ struct tki_plain_tiles {
                 TKI_EACH (r, s.HELD_ROWS)
                     TKI_EACH (c, s.HELD_COLUMNS) s.at(r, c) += w.left[s.row(r)][k] * w.right[s.column(c)][k];
         }
-        return s;
     }
 
-    TKI_DEVICE void gather(char *memory, output_type &out, scores_type &s, const tile &streamed, int left) {
-        work &w = *(work *)memory;
+    TKI_DEVICE void gather(output_type &out, scores_type &s, const tile &streamed, int left) {
+        work &w = shared();
         __syncthreads();
         TKI_EACH (r, s.HELD_ROWS)
             TKI_EACH (c, s.HELD_COLUMNS) w.left[s.row(r)][s.column(c)] = s.at(r, c);
@@ -1173,302 +1895,387 @@ struct tki_plain_tiles {
     }
 };
 
-/* Writes a block's output times `factor`, from column `left` of the head on. It goes through shared memory, to leave in
- * packs. */
-template <class Engine>
-TKI_DEVICE void tki_emit_tile(char *memory, typename Engine::output_type &out, const tki_head_rows &to, int left,
-                              float factor) {
-    float(*staged)[Engine::COLUMNS + 8] = (float(*)[Engine::COLUMNS + 8]) memory;
+/* Under a causal mask the last queries and the first keys have the most work, so those start first. */
+template <class Pass> TKI_DEVICE tki_place tki_place_of(const tki_tiles_job &job) {
+    const unsigned rising = job.pieces.each.remainder(blockIdx.x),
+                   piece = Pass::QUERIES ? job.pieces.each.value - 1 - rising : rising;
+    tki_place at = job.pieces.head_of<Pass>(blockIdx.x);
+    at.first = (int)job.parts.quotient(piece) * Pass::engine::ROWS;
+    at.left = (int)job.parts.remainder(piece) * Pass::engine::COLUMNS;
+    return at;
+}
+
+/* Asking for two blocks on a multiprocessor leaves a thread all 255 registers, so the compiler spills none. */
+template <class Pass> static __global__ void __launch_bounds__(TKI_TEAM, 2) tki_tiles_kernel(const tki_tiles_job job) {
+    typedef typename Pass::engine Engine;
+    const tki_attention_args &args = job.args;
+    enum { OWN_BYTES = Engine::ROWS * Engine::ROW_BYTES, STEP_BYTES = Engine::STEP * Engine::ROW_BYTES };
+    TKI_DYNAMIC_SHARED(memory);
+    __shared__ tki_query queries[2][Pass::QUERIES ? 1 : Engine::STEP];
+    const tki_operands operands = Pass::operands(args);
+    const tki_place at = tki_place_of<Pass>(job);
+    const tki_sweep sweep = tki_sweep_of<Pass>(args, at, Engine::ROWS);
+    const auto fetch = [&](int stage, int head, int first) {
+        tki_streamed<Engine> rows = {first, {}, queries[stage]};
+        TKI_EACH (i, 2)
+            rows.tiles[i] = Engine::template fetch<Engine::STEP>(
+                memory + Pass::OWN * OWN_BYTES + (2 * stage + i) * STEP_BYTES,
+                tki_rows_from(args, operands.views[Pass::OWN + i], at.sample, head, first));
+        const int query = first + (int)threadIdx.x;
+        if (!Pass::QUERIES && threadIdx.x < Engine::STEP)
+            tki_copy_async(&queries[stage][threadIdx.x],
+                           (tki_query *)args.workspace +
+                               tki_query_index(args, at.sample, head, query < args.length ? query : 0),
+                           query < args.length);
+        return rows;
+    };
+    typename Engine::tile own[Pass::OWN];
+    TKI_EACH (i, Pass::OWN)
+        own[i] = Engine::template fetch<Engine::ROWS>(
+            memory + i * OWN_BYTES, tki_rows_from(args, operands.views[i], at.sample, at.head, at.first));
+    tki_streamed<Engine> next = fetch(0, at.first_head, sweep.begin);
+    tki_copy_wait();
     __syncthreads();
-    TKI_EACH (r, out.HELD_ROWS)
-        TKI_EACH (c, out.HELD_COLUMNS) staged[out.row(r)][out.column(c)] = out.at(r, c) * factor;
-    __syncthreads();
-    for (int piece = (int)threadIdx.x; piece < Engine::ROWS * Engine::COLUMNS / TKI_PACK; piece += TKI_TILE_THREADS) {
-        const int row = piece / (Engine::COLUMNS / TKI_PACK), column = piece % (Engine::COLUMNS / TKI_PACK) * TKI_PACK;
-        if (row < to.count && left + column < to.head_size)
-            tki_emit(to.view, row, left + column, to.head_size, tki_get_floats(&staged[row][column], TKI_PACK));
+    Pass pass;
+    typename Engine::turns turns;
+    pass.begin(args, at, own);
+    for (int stage = 1, head = at.first_head; head < at.end_head; stage ^= 1) {
+        const tki_streamed<Engine> now = next;
+        const bool last = now.first + Engine::STEP >= sweep.end;
+        head += last;
+        if (head < at.end_head) next = fetch(stage, head, last ? sweep.begin : now.first + Engine::STEP);
+        pass.step(args, at, now, turns);
+        tki_copy_wait();
+        __syncthreads();
+    }
+    pass.end(args, at);
+}
+
+/* ======== cuda/warpgroups ========================================================================================= */
+
+/* Hopper's engine of attention, and its kernel. A block stays on its multiprocessor and works through its share of the
+ * rows. Its two teams are warpgroups that take turns, so that one has the tensor cores while the other is in its
+ * softmax. A third warpgroup only starts the copies, as far ahead as there is room. */
+
+enum {
+    TKI_PANEL = 64 /* columns */,
+    TKI_PANEL_ROW_BYTES = 128,
+    TKI_PANEL_ALIGNMENT = 1024,
+    TKI_HOPPER_ROOM = 225 << 10,
+    TKI_TEAMS = 2
+};
+
+TKI_DEVICE void tki_arrive_as_warp(uint64_t *barrier) {
+    __syncwarp();
+    if (threadIdx.x % TKI_WARP == 0) tki_barrier_arrive(barrier);
+}
+
+/* Slots of shared memory that one thread fills and some warps use, in turn. Each side has a tki_turn of its own. */
+struct tki_turn {
+    int slot, parity;
+};
+
+template <int SLOTS> struct tki_ring {
+    uint64_t filled[SLOTS], used[SLOTS];
+
+    TKI_METHOD void init(int warps) {
+        TKI_EACH (i, SLOTS) tki_barrier_init(&filled[i], 1), tki_barrier_init(&used[i], warps);
+    }
+
+    TKI_DEVICE void advance(tki_turn &turn) {
+        if (++turn.slot == SLOTS) turn = {0, turn.parity ^ 1};
+    }
+
+    /* Waits for the slot to be free, and returns the barrier for the copies that fill it. */
+    TKI_METHOD uint64_t *claim(const tki_turn &turn, int bytes) {
+        tki_barrier_wait(&used[turn.slot], turn.parity ^ 1);
+        tki_barrier_expect(&filled[turn.slot], bytes);
+        return &filled[turn.slot];
+    }
+
+    TKI_METHOD void await(const tki_turn &turn) { tki_barrier_wait(&filled[turn.slot], turn.parity); }
+
+    TKI_METHOD void release(tki_turn &turn) {
+        tki_arrive_as_warp(&used[turn.slot]);
+        advance(turn);
+    }
+};
+
+/* Each team waits at its own barrier, at which the other's warps arrive. */
+struct tki_team_turns {
+    uint64_t *own, *other;
+    int parity;
+
+    TKI_METHOD void take() { tki_barrier_wait(own, parity), parity ^= 1; }
+    TKI_METHOD void give() { tki_arrive_as_warp(other); }
+};
+
+struct tki_warpgroups_job {
+    CUtensorMap operands[5], queries; /* each by column, row, head and sample */
+    tki_attention_args args;
+    tki_pieces pairs; /* of a head's tiles, one from each end, so that under a causal mask all are equal work */
+};
+
+template <class Pass> static __global__ void tki_warpgroups_kernel(const __grid_constant__ tki_warpgroups_job job);
+
+/* Describes 16-bit elements to the tile copier. A box is `rows` rows of a panel, or of one tki_query each. */
+static void tki_map_boxes(tki_device *device, CUtensorMap *map, void *data, const cuuint64_t (&sizes)[4],
+                          const cuuint64_t (&byte_strides)[3], cuuint32_t columns, cuuint32_t rows) {
+    const cuuint32_t box[] = {columns, rows, 1, 1}, steps[] = {1, 1, 1, 1};
+    const CUresult status = ((decltype(&cuTensorMapEncodeTiled))tki_cuda_of(device)->encode_tensor_map)(
+        map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, data, sizes, byte_strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+        columns == TKI_PANEL ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE,
+        CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+    if (status == CUDA_SUCCESS) return;
+    device->broken = true;
+    tki_fail(device->env, "CUDA failed in cuTensorMapEncodeTiled: error %d", (int)status);
+}
+
+/* A head of fewer than HEAD columns is padded with zeros. If CHAINED, a step's gathers are still running when the next
+ * scores start, which takes more registers. */
+template <tk_type TYPE, int HEAD, int STEP_, bool CHAINED_, bool DROPOUT> struct tki_warpgroups {
+    enum { ROWS = 64, STEP = STEP_, CHAINED = CHAINED_, PANELS = HEAD / TKI_PANEL };
+    typedef tki_fragment<1, STEP> scores_type;
+    typedef tki_fragment<1, HEAD> output_type;
+    typedef tki_whole_packs<TYPE> packs;
+    typedef const char *tile; /* [PANELS] panels, as tki_wgmma takes them */
+    typedef tki_team_turns turns;
+
+    TKI_DEVICE bool drops(const tki_attention_args &) { return DROPOUT; }
+
+    /* Of the pack at [row, column] of a tile of `rows`. */
+    TKI_DEVICE int offset(int rows, int row, int column) {
+        return (column / TKI_PANEL * rows + row) * TKI_PANEL_ROW_BYTES + ((column / TKI_PACK ^ row) & 7) * 16;
+    }
+
+    TKI_DEVICE uint32_t operand_of(tile rows) { return tki_shared_address(rows) % (1 << 18) / 16; }
+
+    TKI_DEVICE tki_pack read(tile own, int row, int column) {
+        return packs::widen(*(const uint4 *)(own + offset(ROWS, row, column)));
+    }
+
+    template <class Fragment> TKI_DEVICE void pin(Fragment &x) {
+        TKI_EACH (r, x.HELD_ROWS)
+            TKI_EACH (c, x.HELD_COLUMNS) tki_pin(x.at(r, c));
+    }
+
+    TKI_DEVICE void scores(scores_type &s, tile own, tile streamed) {
+        const uint32_t a = operand_of(own), b = operand_of(streamed);
+        tki_wgmma_begin();
+        tki_wgmma_transposed<TYPE == TK_BF16, STEP, false>(s.v[0], a, b);
+        TKI_EACH (k, HEAD / 16)
+            if (k)
+                tki_wgmma_transposed<TYPE == TK_BF16, STEP, true>(s.v[0], a + offset(ROWS, 0, 16 * k) / 16,
+                                                                  b + offset(STEP, 0, 16 * k) / 16);
+        tki_wgmma_commit();
+    }
+
+    TKI_DEVICE void gather(output_type &out, scores_type &s, tile streamed, int) {
+        const uint32_t operand = operand_of(streamed);
+        uint32_t a[STEP / 16][4];
+        TKI_EACH (k, STEP / 16) s.narrow(TYPE, a[k], 0, k);
+        TKI_EACH (i, STEP / 4) tki_pin(a[i / 4][i % 4]);
+        tki_wgmma_begin();
+        TKI_EACH (k, STEP / 16)
+            TKI_EACH (n, PANELS)
+                tki_wgmma<TYPE == TK_BF16>(&out.v[0][8 * n], a[k], operand + offset(STEP, 16 * k, TKI_PANEL * n) / 16);
+        tki_wgmma_commit();
+    }
+
+    template <int PENDING, class Fragment> TKI_DEVICE void finish(Fragment &x) {
+        tki_wgmma_wait<PENDING>();
+        pin(x);
+    }
+
+    template <class Pass> static void launch(tki_device *device, const tki_attention_args &args);
+};
+
+/* A block's shared memory. */
+template <class Pass> struct tki_warpgroups_room {
+    typedef typename Pass::engine Engine;
+    typedef char own_tiles[Pass::OWN][Engine::PANELS][Engine::ROWS * TKI_PANEL_ROW_BYTES];
+    struct alignas(TKI_PANEL_ALIGNMENT) step_tiles {
+        char tiles[2][Engine::PANELS][Engine::STEP * TKI_PANEL_ROW_BYTES];
+    };
+    enum { QUERIES = Pass::QUERIES ? 0 : Engine::STEP, STEP_BYTES = sizeof(step_tiles) + QUERIES * sizeof(tki_query) };
+    enum { OWN_SLOTS = TKI_TEAMS * sizeof(own_tiles) <= 72 << 10 ? 2 : 1 };
+    enum {
+        FITTING = (TKI_HOPPER_ROOM - TKI_TEAMS * OWN_SLOTS * sizeof(own_tiles)) / STEP_BYTES,
+        SLOTS = FITTING < 8 ? FITTING : 8
+    };
+
+    own_tiles own[TKI_TEAMS][OWN_SLOTS];
+    step_tiles steps[SLOTS];
+    tki_query queries[SLOTS][Pass::QUERIES ? 1 : Engine::STEP]; /* a box goes to a multiple of 128 bytes */
+    uint64_t turns[TKI_TEAMS];
+    tki_ring<OWN_SLOTS> own_rings[TKI_TEAMS];
+    tki_ring<SLOTS> ring;
+};
+
+/* Calls visit(place of the tile, place of the team in it) for each of the block's tiles. The teams swap places within a
+ * pair, which evens out their work too. */
+template <class Pass, class Visit> TKI_DEVICE void tki_each_tile(const tki_warpgroups_job &job, int team, Visit visit) {
+    enum { ROWS = Pass::engine::ROWS };
+    const unsigned tiles = ((unsigned)job.args.length + TKI_TEAMS * ROWS - 1) / (TKI_TEAMS * ROWS);
+#pragma unroll 1
+    for (unsigned n = 2 * blockIdx.x; n < 2 * (unsigned)job.pairs.count; n += n % 2 ? 2 * gridDim.x - 1 : 1) {
+        const unsigned pair = job.pairs.each.remainder(n / 2);
+        if (n % 2 && 2 * pair + 1 == tiles) continue;
+        tki_place tile = job.pairs.head_of<Pass>(n / 2), own = tile;
+        tile.first = (int)(n % 2 ? pair : tiles - 1 - pair) * TKI_TEAMS * ROWS;
+        own.first = tile.first + (n % 2 ? TKI_TEAMS - 1 - team : team) * ROWS;
+        visit(tile, own);
     }
 }
 
-/* Shared memory for `own` tiles of the block's rows and two stages of two streamed tiles, or for tki_emit_tile. */
-template <class Engine> static int tki_tile_bytes(int own) {
-    return (int)tki_max((own * Engine::ROWS + 4 * Engine::STEP) * Engine::ROW_BYTES + Engine::WORK_BYTES,
-                        Engine::ROWS * (Engine::COLUMNS + 8) * (int)sizeof(float));
+template <class Pass>
+TKI_DEVICE void tki_copy_own_tiles(const tki_warpgroups_job &job, tki_warpgroups_room<Pass> &room, int team) {
+    tki_turn turn = {};
+    tki_each_tile<Pass>(job, team, [&](const tki_place &, const tki_place &at) {
+        uint64_t *barrier = room.own_rings[team].claim(turn, sizeof room.own[team][0]);
+        TKI_EACH (i, Pass::OWN)
+            TKI_EACH (panel, Pass::engine::PANELS)
+                tki_copy_box(room.own[team][turn.slot][i][panel], &job.operands[i],
+                             make_int4(panel * TKI_PANEL, at.first, at.head, at.sample), barrier);
+        room.own_rings[team].advance(turn);
+    });
+}
+
+template <class Pass> TKI_DEVICE void tki_copy_steps(const tki_warpgroups_job &job, tki_warpgroups_room<Pass> &room) {
+    typedef typename Pass::engine Engine;
+    tki_turn turn = {};
+    tki_each_tile<Pass>(job, 0, [&](const tki_place &tile, const tki_place &) {
+        const tki_sweep sweep = tki_sweep_of<Pass>(job.args, tile, TKI_TEAMS * Engine::ROWS);
+        for (int head = tile.first_head; head < tile.end_head; head++)
+#pragma unroll 1
+            for (int first = sweep.begin; first < sweep.end; first += Engine::STEP, room.ring.advance(turn)) {
+                uint64_t *barrier = room.ring.claim(turn, room.STEP_BYTES);
+                TKI_EACH (i, 2)
+                    TKI_EACH (panel, Engine::PANELS)
+                        tki_copy_box(room.steps[turn.slot].tiles[i][panel], &job.operands[Pass::OWN + i],
+                                     make_int4(panel * TKI_PANEL, first, head, tile.sample), barrier);
+                if (!Pass::QUERIES)
+                    tki_copy_box(room.queries[turn.slot], &job.queries, make_int4(0, first, head, tile.sample),
+                                 barrier);
+            }
+    });
+}
+
+/* A team, from one tile to the next. It sees every step of the block, and passes over those that it does not reach. */
+template <class Pass> struct tki_team_worker {
+    typedef typename Pass::engine Engine;
+    tki_warpgroups_room<Pass> &room;
+    tki_team_turns turns;
+    tki_turn next, oldest; /* the slot to wait for, and the one to release */
+
+    TKI_METHOD void skip(int first, int end) {
+#pragma unroll 1
+        for (; first < end; first += Engine::STEP) {
+            room.ring.await(next), room.ring.advance(next), room.ring.release(oldest);
+            turns.give(), turns.take();
+        }
+    }
+
+    TKI_METHOD void sweep_head(Pass &pass, const tki_attention_args &args, const tki_place &at, tki_sweep all,
+                               tki_sweep own) {
+        int first = own.begin;
+        turns.take();
+        skip(all.begin, min(first, all.end));
+#pragma unroll 1
+        for (; first < own.end; first += Engine::STEP) {
+            room.ring.await(next);
+            const auto &tiles = room.steps[next.slot].tiles;
+            pass.step(args, at, {first, {tiles[0][0], tiles[1][0]}, room.queries[next.slot]}, turns);
+            room.ring.advance(next);
+            if (!Engine::CHAINED) pass.settle();
+            if (!Engine::CHAINED || first > own.begin) room.ring.release(oldest);
+        }
+        if (Engine::CHAINED) pass.settle();
+        if (Engine::CHAINED && first > own.begin) room.ring.release(oldest);
+        skip(first, all.end);
+        turns.give();
+    }
+};
+
+template <class Pass>
+TKI_DEVICE void tki_work_as_team(const tki_warpgroups_job &job, tki_warpgroups_room<Pass> &room, int team) {
+    const tki_attention_args &args = job.args;
+    tki_team_worker<Pass> worker = {room, {&room.turns[team], &room.turns[1 - team], team == 0}, {}, {}};
+    tki_turn own_turn = {};
+    tki_each_tile<Pass>(job, team, [&](const tki_place &tile, const tki_place &at) {
+        const tki_sweep all = tki_sweep_of<Pass>(args, tile, TKI_TEAMS * Pass::engine::ROWS),
+                        reached = tki_sweep_of<Pass>(args, at, Pass::engine::ROWS);
+        const char *own[Pass::OWN];
+        TKI_EACH (i, Pass::OWN) own[i] = room.own[team][own_turn.slot][i][0];
+        Pass pass;
+        room.own_rings[team].await(own_turn);
+        pass.begin(args, at, own);
+        for (int head = tile.first_head; head < tile.end_head; head++) worker.sweep_head(pass, args, at, all, reached);
+        room.own_rings[team].release(own_turn);
+        pass.end(args, at);
+    });
+}
+
+template <class Pass>
+static __global__ void __launch_bounds__((TKI_TEAMS + 1) * TKI_TEAM, 1)
+    tki_warpgroups_kernel(const __grid_constant__ tki_warpgroups_job job) {
+#if defined(__CUDA_ARCH_FEAT_SM90_ALL) || !defined(__CUDA_ARCH__)
+    TKI_DYNAMIC_SHARED(memory);
+    auto &room = *(tki_warpgroups_room<Pass> *)(memory + (0 - tki_shared_address(memory)) % TKI_PANEL_ALIGNMENT);
+    const int warp =
+        __shfl_sync(TKI_ALL_LANES, (int)(threadIdx.x / TKI_WARP), 0); /* so the compiler knows it is uniform */
+    if (threadIdx.x == 0) {
+        room.ring.init(4 * TKI_TEAMS);
+        TKI_EACH (team, TKI_TEAMS) room.own_rings[team].init(4), tki_barrier_init(&room.turns[team], 4);
+    }
+    __syncthreads();
+    if (warp < 4) {
+        tki_lower_registers<40>();
+        if (threadIdx.x % TKI_WARP == 0 && warp < TKI_TEAMS) tki_copy_own_tiles(job, room, warp);
+        if (threadIdx.x == 3 * TKI_WARP) tki_copy_steps(job, room);
+    } else {
+        tki_raise_registers<232>();
+        tki_work_as_team(job, room, warp / 4 - 1);
+    }
+#endif
+}
+
+template <tk_type TYPE, int HEAD, int STEP, bool CHAINED, bool DROPOUT>
+template <class Pass>
+void tki_warpgroups<TYPE, HEAD, STEP, CHAINED, DROPOUT>::launch(tki_device *device, const tki_attention_args &args) {
+    const cuuint64_t length = args.length, samples = args.samples, size = args.head_size, query = sizeof(tki_query);
+    const tki_operands operands = Pass::operands(args);
+    tki_warpgroups_job job = {
+        {}, {}, args, tki_pieces_of<Pass>(device, args, tki_ceil_div(args.length, 2 * TKI_TEAMS * ROWS))};
+    if (!tki_cuda_enter(device)) return;
+    for (int i = 0; i < Pass::OWN + 2; i++) {
+        const cuuint64_t heads = (i < Pass::OWN) == Pass::QUERIES ? args.heads : args.kv_heads,
+                         row = 2 * operands.views[i].stride;
+        tki_map_boxes(device, &job.operands[i], operands.views[i].data, {size, length, heads, samples},
+                      {row, 2 * size, row * length}, TKI_PANEL, i < Pass::OWN ? ROWS : STEP);
+    }
+    if (!Pass::QUERIES)
+        tki_map_boxes(device, &job.queries, args.workspace, {query / 2, length, (cuuint64_t)args.heads, samples},
+                      {query, query * length, query * length * args.heads}, query / 2, STEP);
+    const tki_grid grid = {"attention", tki_min(job.pairs.count, tki_cuda_of(device)->multiprocessors),
+                           dim3((TKI_TEAMS + 1) * TKI_TEAM), sizeof(tki_warpgroups_room<Pass>) + TKI_PANEL_ALIGNMENT};
+    tki_launch(device, tki_warpgroups_kernel<Pass>, grid, job);
 }
 
 /* ======== cuda/attention ========================================================================================== */
 
-/* Attention, after FlashAttention-2. */
+/* Attention, after FlashAttention: the choice of an engine. */
 
 TKI_API void tki_cuda_attention(tki_device *device, const tki_attention_args *args);
 TKI_API void tki_cuda_attention_backward(tki_device *device, const tki_attention_args *args);
 
-/* Three kernels, each written once for both engines: y and dq stream the keys past a block of queries, and dk and dv
- * stream the queries past a block of keys. Every sum has one owner, so there is no atomic; the price is that the
- * backward pass forms the scores twice. The next step is always being copied while this one is multiplied. */
-
-#define TKI_LOG2_E 1.44269504F
-#define TKI_MASKED_SCORE (-1e30F)
-
-/* A block's place. Its `head` counts query heads or KV heads, as its rows are queries or keys. */
-struct tki_place {
-    int sample, head, first, left; /* `first` is its first row, and `left` its first column of the head */
-};
-
-template <class Engine> static int64_t tki_tile_blocks(const tki_attention_args &args, int64_t heads) {
-    return args.samples * heads * tki_ceil_div(args.length, Engine::ROWS) *
-           tki_ceil_div(args.head_size, Engine::COLUMNS);
-}
-
-/* Under a causal mask the last queries and the first keys have the most work, so those start first. */
-template <class Engine> TKI_DEVICE tki_place tki_place_of(const tki_attention_args &args, bool queries) {
-    const unsigned parts = ((unsigned)args.head_size + Engine::COLUMNS - 1) / Engine::COLUMNS;
-    const unsigned tiles = ((unsigned)args.length + Engine::ROWS - 1) / Engine::ROWS;
-    const unsigned heads = (unsigned)(queries ? args.heads : args.kv_heads);
-    const unsigned tile = blockIdx.x / parts % tiles, sample_head = blockIdx.x / parts / tiles;
-    return {(int)(sample_head / heads), (int)(sample_head % heads),
-            (int)(queries ? tiles - 1 - tile : tile) * Engine::ROWS, (int)(blockIdx.x % parts) * Engine::COLUMNS};
-}
-
-TKI_DEVICE tki_head_rows tki_rows_from(const tki_attention_args &args, const tki_view &view, int sample, int head,
-                                       int first) {
-    return {tki_view_at(view, sample * args.length + first, head * args.head_size), (int)args.length - first,
-            (int)args.head_size};
-}
-
-/* The index of a query's log_sum, and of its dy . y in the workspace. */
-TKI_DEVICE int64_t tki_query_index(const tki_attention_args &args, int sample, int head, int query) {
-    return (sample * args.heads + head) * args.length + query;
-}
-
-/* The first and the last of the keys that a query sees, or of the queries that see a key. */
-template <bool QUERY> TKI_DEVICE int2 tki_reach(const tki_attention_args &args, int row) {
-    const int last = (int)args.length - 1, behind = (int)args.window - 1;
-    if (QUERY) return make_int2(row - behind, args.causal ? min(row, last) : last);
-    return make_int2(args.causal ? row : 0, min(row, last - behind) + behind);
-}
-
-/* Masks the scores between own rows and streamed rows, unless the first and last own rows show that there is no need.
- */
-template <class Engine, bool QUERIES>
-TKI_DEVICE void tki_mask(const tki_attention_args &args, typename Engine::scores_type &s, int own, int streamed) {
-    const bool all_seen = tki_reach<QUERIES>(args, own + Engine::ROWS - 1).x <= streamed &&
-                          tki_reach<QUERIES>(args, own).y >= streamed + Engine::STEP - 1;
-    if (__builtin_expect(all_seen, 1)) return;
-    TKI_EACH (r, s.HELD_ROWS) {
-        const int2 reach = tki_reach<QUERIES>(args, own + s.row(r));
-        const int first = reach.x - streamed - s.column(0), last = reach.y - streamed - s.column(0);
-        TKI_EACH (c, s.HELD_COLUMNS)
-            if (s.column(c) - s.column(0) < first || s.column(c) - s.column(0) > last) s.at(r, c) = TKI_MASKED_SCORE;
-    }
-}
-
-/* Two streamed tiles, keys and values or queries and dy, in one of two stages of shared memory. */
-template <class Engine> struct tki_streamed { typename Engine::tile first, second; };
-
-template <class Engine>
-TKI_DEVICE tki_streamed<Engine> tki_fetch_pair(char *stages, int step, const tki_head_rows &first,
-                                               const tki_head_rows &second) {
-    char *room = stages + step % 2 * 2 * Engine::STEP * Engine::ROW_BYTES;
-    return {Engine::template fetch<Engine::STEP>(room, first),
-            Engine::template fetch<Engine::STEP>(room + Engine::STEP * Engine::ROW_BYTES, second)};
-}
-
-/* Calls visit(first key, keys, values) for each step of the keys that a block of queries sees. */
-template <class Engine, class Visit>
-TKI_DEVICE void tki_stream_keys(const tki_attention_args &args, const tki_place &at, char *stages, Visit visit) {
-    const int kv_head = at.head / ((int)args.heads / (int)args.kv_heads);
-    const int end = args.causal ? min(at.first + Engine::ROWS, (int)args.length) : (int)args.length;
-    const auto fetch = [&](int key) {
-        return tki_fetch_pair<Engine>(stages, key / Engine::STEP, tki_rows_from(args, args.k, at.sample, kv_head, key),
-                                      tki_rows_from(args, args.v, at.sample, kv_head, key));
-    };
-    int key = max(0, at.first - (int)args.window + 1) / Engine::STEP * Engine::STEP;
-    for (tki_streamed<Engine> next = fetch(key); key < end; key += Engine::STEP) {
-        Engine::arrive();
-        const tki_streamed<Engine> now = next;
-        if (key + Engine::STEP < end) next = fetch(key + Engine::STEP);
-        visit(key, now.first, now.second);
-    }
-}
-
-/* y = dropout(softmax(scale q k^T)) v by the online softmax. Keeps the log of each query's sum. */
-template <class Engine>
-static __global__ void __launch_bounds__(TKI_TILE_THREADS, TKI_TILE_BLOCKS)
-    tki_attention_kernel(const tki_attention_args args) {
-    typedef typename Engine::tile tile;
-    TKI_DYNAMIC_SHARED(memory);
-    const tki_place at = tki_place_of<Engine>(args, true);
-    const tile q =
-        Engine::template fetch<Engine::ROWS>(memory, tki_rows_from(args, args.q, at.sample, at.head, at.first));
-    const float scale = args.scale * TKI_LOG2_E;
-    typename Engine::output_type y = {};
-    float top[y.HELD_ROWS], total[y.HELD_ROWS]; /* each of a row's four threads sums its own columns */
-    uint64_t dropout_keys[y.HELD_ROWS];
-    TKI_EACH (r, y.HELD_ROWS) {
-        top[r] = TKI_MASKED_SCORE / 2, total[r] = 0;
-        dropout_keys[r] = tki_dropout_query_key(&args.dropout, at.sample, at.head, at.first + y.row(r));
-    }
-    tki_stream_keys<Engine>(
-        args, at, memory + Engine::ROWS * Engine::ROW_BYTES, [&](int key, const tile &k, const tile &v) {
-            typename Engine::scores_type p = Engine::scores(memory, q, k);
-            tki_mask<Engine, true>(args, p, at.first, key);
-            TKI_EACH (r, p.HELD_ROWS) {
-                float largest = top[r];
-                TKI_EACH (c, p.HELD_COLUMNS) largest = fmaxf(largest, p.at(r, c));
-                largest = tki_reduce_lanes<4>(largest, tki_larger());
-                const float shrink = tki_exp2((top[r] - largest) * scale), shift = -largest * scale;
-                top[r] = largest, total[r] *= shrink;
-                TKI_EACH (c, y.HELD_COLUMNS) y.at(r, c) *= shrink;
-                TKI_EACH (c, p.HELD_COLUMNS) total[r] += p.at(r, c) = tki_exp2(fmaf(p.at(r, c), scale, shift));
-            }
-            if (args.dropout.threshold)
-                TKI_EACH (r, p.HELD_ROWS)
-                    TKI_EACH (c, p.HELD_COLUMNS)
-                        p.at(r, c) *= tki_dropout_factor(args.dropout, dropout_keys[r], key + p.column(c));
-            Engine::gather(memory, y, p, v, at.left);
-        });
-    TKI_EACH (r, y.HELD_ROWS) {
-        const int query = at.first + y.row(r);
-        const float sum = tki_reduce_lanes<4>(total[r], tki_plus()), inverse = __fdividef(1, sum);
-        TKI_EACH (c, y.HELD_COLUMNS) y.at(r, c) *= inverse;
-        if (query < args.length && at.left + y.column(0) == 0)
-            args.log_sums[tki_query_index(args, at.sample, at.head, query)] = top[r] * args.scale + logf(sum);
-    }
-    tki_emit_tile<Engine>(memory, y, tki_rows_from(args, args.y, at.sample, at.head, at.first), at.left, 1);
-}
-
-/* What the backward pass needs of a query. */
-struct tki_query {
-    float shift, dy_y; /* -log2 of its softmax's denominator, and dy . y */
-    uint64_t dropout_key;
-};
-
-TKI_DEVICE tki_query tki_query_at(const tki_attention_args &args, int sample, int head, int query) {
-    const float log_sum = query < args.length ? args.log_sums[tki_query_index(args, sample, head, query)] : 0;
-    return {-log_sum * TKI_LOG2_E, 0,
-            args.dropout.threshold ? tki_dropout_query_key(&args.dropout, sample, head, query) : 0};
-}
-
-/* From the scores p and ds = dy . v: p = dropout(softmax), and ds = softmax (dropout(ds) - dy . y). */
-template <bool DROPOUT>
-TKI_DEVICE void tki_softmax_backward(const tki_attention_args &args, const tki_query &query, int key, float &p,
-                                     float &ds) {
-    const float weight = tki_exp2(fmaf(p, args.scale * TKI_LOG2_E, query.shift));
-    p = DROPOUT ? weight * tki_dropout_factor(args.dropout, query.dropout_key, key) : weight;
-    ds = DROPOUT ? p * ds - weight * query.dy_y : weight * (ds - query.dy_y);
-}
-
-/* dy . y of a query, by the four threads that hold its row. */
-TKI_DEVICE float tki_dy_y(const tki_head_rows &dy, const tki_head_rows &y, int row) {
-    float sum = 0;
-    for (int c = (int)threadIdx.x % 4 * TKI_PACK; row < y.count && c < y.head_size; c += 4 * TKI_PACK) {
-        const tki_pack a = tki_get(dy.view, row, c, y.head_size), b = tki_get(y.view, row, c, y.head_size);
-        TKI_EACH (i, TKI_PACK) sum += a.v[i] * b.v[i];
-    }
-    return tki_reduce_lanes<4>(sum, tki_plus());
-}
-
-/* dq = scale ds k. Leaves each query's dy . y in the workspace for the next kernel. */
-template <class Engine>
-static __global__ void __launch_bounds__(TKI_TILE_THREADS, TKI_TILE_BLOCKS)
-    tki_attention_dq_kernel(const tki_attention_args args) {
-    typedef typename Engine::tile tile;
-    TKI_DYNAMIC_SHARED(memory);
-    const int own_bytes = Engine::ROWS * Engine::ROW_BYTES;
-    const tki_place at = tki_place_of<Engine>(args, true);
-    const auto rows = [&](const tki_view &view) { return tki_rows_from(args, view, at.sample, at.head, at.first); };
-    const tile q = Engine::template fetch<Engine::ROWS>(memory, rows(args.q));
-    const tile dy = Engine::template fetch<Engine::ROWS>(memory + own_bytes, rows(args.dy));
-    typename Engine::output_type dq = {};
-    tki_query queries[dq.HELD_ROWS];
-    TKI_EACH (r, dq.HELD_ROWS) {
-        const int query = at.first + dq.row(r);
-        queries[r] = tki_query_at(args, at.sample, at.head, query);
-        queries[r].dy_y = tki_dy_y(rows(args.dy), rows(args.y), dq.row(r));
-        if (query < args.length && at.left + dq.column(0) == 0)
-            args.workspace[tki_query_index(args, at.sample, at.head, query)] = queries[r].dy_y;
-    }
-    tki_stream_keys<Engine>(args, at, memory + 2 * own_bytes, [&](int key, const tile &k, const tile &v) {
-        typename Engine::scores_type p = Engine::scores(memory, q, k), ds = Engine::scores(memory, dy, v);
-        tki_mask<Engine, true>(args, p, at.first, key);
-        if (args.dropout.threshold)
-            TKI_EACH (r, p.HELD_ROWS)
-                TKI_EACH (c, p.HELD_COLUMNS)
-                    tki_softmax_backward<true>(args, queries[r], key + p.column(c), p.at(r, c), ds.at(r, c));
-        else
-            TKI_EACH (r, p.HELD_ROWS)
-                TKI_EACH (c, p.HELD_COLUMNS) tki_softmax_backward<false>(args, queries[r], 0, p.at(r, c), ds.at(r, c));
-        Engine::gather(memory, dq, ds, k, at.left);
-    });
-    tki_emit_tile<Engine>(memory, dq, rows(args.dq), at.left, args.scale);
-}
-
-/* dv = p^T dy and dk = scale ds^T q, over the queries of each head that uses this KV head. Scores are transposed. */
-template <class Engine>
-static __global__ void __launch_bounds__(TKI_TILE_THREADS, TKI_TILE_BLOCKS)
-    tki_attention_dkv_kernel(const tki_attention_args args) {
-    typedef typename Engine::tile tile;
-    TKI_DYNAMIC_SHARED(memory);
-    __shared__ tki_query queries[2][Engine::STEP];
-    const int own_bytes = Engine::ROWS * Engine::ROW_BYTES, group = (int)args.heads / (int)args.kv_heads;
-    const tki_place at = tki_place_of<Engine>(args, false);
-    const auto rows = [&](const tki_view &view) { return tki_rows_from(args, view, at.sample, at.head, at.first); };
-    const tile k = Engine::template fetch<Engine::ROWS>(memory, rows(args.k));
-    const tile v = Engine::template fetch<Engine::ROWS>(memory + own_bytes, rows(args.v));
-    const int begin = args.causal ? at.first : 0,
-              end = (int)tki_min(args.length, at.first + Engine::ROWS - 1 + args.window);
-    int head = at.head * group, first = begin; /* of the queries that were fetched last */
-
-    tki_query fetched = {}; /* stays in registers during a step, so that its loads have time to arrive */
-    const auto fetch = [&](int step) {
-        const int query = first + (int)threadIdx.x;
-        if (threadIdx.x < Engine::STEP) fetched = tki_query_at(args, at.sample, head, query);
-        if (threadIdx.x < Engine::STEP && query < args.length)
-            fetched.dy_y = args.workspace[tki_query_index(args, at.sample, head, query)];
-        return tki_fetch_pair<Engine>(memory + 2 * own_bytes, step, tki_rows_from(args, args.q, at.sample, head, first),
-                                      tki_rows_from(args, args.dy, at.sample, head, first));
-    };
-    typename Engine::output_type dk = {}, dv = {};
-    tki_streamed<Engine> next = fetch(0);
-    for (int step = 0; head < (at.head + 1) * group; step++) {
-        const tki_query *query = queries[step % 2];
-        if (threadIdx.x < Engine::STEP) queries[step % 2][threadIdx.x] = fetched;
-        Engine::arrive();
-        const tile q = next.first, dy = next.second;
-        const int streamed = first;
-        if ((first += Engine::STEP) >= end) first = begin, head++;
-        if (head < (at.head + 1) * group) next = fetch(step + 1);
-        typename Engine::scores_type p = Engine::scores(memory, k, q), ds = Engine::scores(memory, v, dy);
-        tki_mask<Engine, false>(args, p, at.first, streamed);
-        if (args.dropout.threshold)
-            TKI_EACH (c, p.HELD_COLUMNS)
-                TKI_EACH (r, p.HELD_ROWS)
-                    tki_softmax_backward<true>(args, query[p.column(c)], at.first + p.row(r), p.at(r, c), ds.at(r, c));
-        else
-            TKI_EACH (c, p.HELD_COLUMNS)
-                TKI_EACH (r, p.HELD_ROWS)
-                    tki_softmax_backward<false>(args, query[p.column(c)], 0, p.at(r, c), ds.at(r, c));
-        Engine::gather(memory, dv, p, dy, at.left);
-        Engine::gather(memory, dk, ds, q, at.left);
-    }
-    tki_emit_tile<Engine>(memory, dk, rows(args.dk), at.left, args.scale);
-    tki_emit_tile<Engine>(memory, dv, rows(args.dv), at.left, 1);
-}
-
-template <class Forward, class Backward>
-static void tki_launch_attention(tki_device *device, const tki_attention_args &args, bool backward) {
-    const dim3 threads(TKI_TILE_THREADS);
-    if (!backward) {
-        const tki_grid grid = {"attention", tki_tile_blocks<Forward>(args, args.heads), threads,
-                               tki_tile_bytes<Forward>(1)};
-        return tki_launch(device, tki_attention_kernel<Forward>, grid, args);
-    }
-    tki_grid grid = {"attention_backward", tki_tile_blocks<Backward>(args, args.heads), threads,
-                     tki_tile_bytes<Backward>(2)};
-    tki_launch(device, tki_attention_dq_kernel<Backward>, grid, args);
-    grid.blocks = tki_tile_blocks<Backward>(args, args.kv_heads);
-    if (args.dk.data || args.dv.data) tki_launch(device, tki_attention_dkv_kernel<Backward>, grid, args);
+/* With an engine for each pass. */
+template <class Y, class Dq, class Dkv>
+static bool tki_attend_by(tki_device *device, const tki_attention_args &args, bool backward) {
+    if (!backward) Y::template launch<tki_y_pass<Y>>(device, args);
+    if (backward) Dq::template launch<tki_dq_pass<Dq>>(device, args);
+    if (backward && (args.dk.data || args.dv.data)) Dkv::template launch<tki_dkv_pass<Dkv>>(device, args);
+    return true;
 }
 
 /* The tiles are as large as registers allow, within the 99 KB of shared memory that every sm_8x has. */
@@ -1476,16 +2283,28 @@ template <tk_type TYPE, int HEAD>
 static bool tki_try_head(tki_device *device, const tki_attention_args &args, bool backward) {
     typedef tki_tensor_cores<TYPE, HEAD, HEAD <= 64 ? 2 : 1, 64> Forward;
     typedef tki_tensor_cores<TYPE, HEAD, 1, HEAD <= 64 ? 64 : 32> Backward;
-    if (args.head_size == HEAD) tki_launch_attention<Forward, Backward>(device, args, backward);
-    return args.head_size == HEAD;
+    return args.head_size == HEAD && tki_attend_by<Forward, Backward, Backward>(device, args, backward);
+}
+
+template <tk_type TYPE, int HEAD, bool DROPOUT>
+static bool tki_try_warpgroups(tki_device *device, const tki_attention_args &args, bool backward) {
+    typedef tki_warpgroups<TYPE, HEAD, 128, true, DROPOUT> Y;
+    typedef tki_warpgroups<TYPE, HEAD, 64, true, DROPOUT> Dq;
+    typedef tki_warpgroups<TYPE, HEAD, 64, HEAD <= 64, DROPOUT> Dkv;
+    return tki_cuda_of(device)->encode_tensor_map && args.head_size <= HEAD &&
+           DROPOUT == (args.dropout.threshold > 0) && tki_attend_by<Y, Dq, Dkv>(device, args, backward);
 }
 
 template <tk_type TYPE>
 static bool tki_try_tensor_cores(tki_device *device, const tki_attention_args &args, bool backward) {
-    const tki_view copied[] = {args.q, args.k, args.v, backward ? args.dy : args.q};
-    for (const tki_view &view : copied)
-        if (view.type != TYPE || view.stride % 8 || (uintptr_t)view.data % 16) return false;
-    return tki_try_head<TYPE, 32>(device, args, backward) || tki_try_head<TYPE, 64>(device, args, backward) ||
+    if (!tki_has_whole_packs(TYPE, args.head_size,
+                             {args.q, args.k, args.v, args.y, args.dy, args.dq, args.dk, args.dv}))
+        return false;
+    return tki_try_warpgroups<TYPE, 64, false>(device, args, backward) ||
+           tki_try_warpgroups<TYPE, 64, true>(device, args, backward) ||
+           tki_try_warpgroups<TYPE, 128, false>(device, args, backward) ||
+           tki_try_warpgroups<TYPE, 128, true>(device, args, backward) ||
+           tki_try_head<TYPE, 32>(device, args, backward) || tki_try_head<TYPE, 64>(device, args, backward) ||
            tki_try_head<TYPE, 80>(device, args, backward) || tki_try_head<TYPE, 96>(device, args, backward) ||
            tki_try_head<TYPE, 128>(device, args, backward);
 }
@@ -1493,7 +2312,7 @@ static bool tki_try_tensor_cores(tki_device *device, const tki_attention_args &a
 static void tki_cuda_attend(tki_device *device, const tki_attention_args &args, bool backward) {
     if (tki_try_tensor_cores<TK_BF16>(device, args, backward) || tki_try_tensor_cores<TK_F16>(device, args, backward))
         return;
-    tki_launch_attention<tki_plain_tiles, tki_plain_tiles>(device, args, backward);
+    tki_attend_by<tki_plain_tiles, tki_plain_tiles, tki_plain_tiles>(device, args, backward);
 }
 
 void tki_cuda_attention(tki_device *device, const tki_attention_args *args) { tki_cuda_attend(device, *args, false); }
@@ -1511,23 +2330,28 @@ TKI_API void tki_cuda_decode(tki_device *device, const tki_decode_args *args);
 #include <float.h>
 
 /* The channels that a pack of a head is paired with. Those past the turned ones may get anything. */
-TKI_DEVICE tki_pack tki_partners(const tki_rope_args &args, const tki_view &head, int c, const tki_pack &own) {
+template <class Packs>
+TKI_DEVICE typename Packs::stored tki_load_partners(const tki_rope_args &args, const tki_view &head, int c) {
     const int pairs = (int)args.pairs;
-    tki_pack partners = {};
-    if (args.interleaved) {
-        TKI_EACH (i, TKI_PACK) partners.v[i] = own.v[i ^ 1];
-    } else if (c + TKI_PACK <= pairs || c >= pairs) {
-        partners = tki_get(head, 0, c < pairs ? c + pairs : c - pairs, args.head_size);
-    } else {
-        TKI_EACH (i, TKI_PACK) {
-            const int partner = c + i < pairs ? c + i + pairs : c + i - pairs;
-            partners.v[i] = tki_get(head, 0, partner, partner + 1).v[0];
-        }
+    return Packs::load(head, 0, c < pairs ? c + pairs : c - pairs, args.head_size);
+}
+
+/* The same for a pack that may have channels of both halves. */
+template <>
+__device__ __forceinline__ tki_pack tki_load_partners<tki_any_packs>(const tki_rope_args &args, const tki_view &head,
+                                                                     int c) {
+    const int pairs = (int)args.pairs;
+    if (c + TKI_PACK <= pairs || c >= pairs) return tki_get(head, 0, c < pairs ? c + pairs : c - pairs, args.head_size);
+    tki_pack partners;
+    TKI_EACH (i, TKI_PACK) {
+        const int partner = c + i < pairs ? c + i + pairs : c + i - pairs;
+        partners.v[i] = tki_get(head, 0, partner, partner + 1).v[0];
     }
     return partners;
 }
 
 /* y = x cos + partner sin. A thread is one pack of every head of a row, as they share their angles. */
+template <class Packs>
 static __global__ void __launch_bounds__(TKI_BLOCK) tki_rope_kernel(const __grid_constant__ tki_rope_args args) {
     const int64_t thread = (int64_t)blockIdx.x * TKI_BLOCK + threadIdx.x,
                   packs = tki_ceil_div(args.head_size, TKI_PACK);
@@ -1540,18 +2364,32 @@ static __global__ void __launch_bounds__(TKI_BLOCK) tki_rope_kernel(const __grid
         const uint32_t phase = c + i < turned ? tki_channel_turn(&args, c + i) * position : 0;
         sincospif((float)(int32_t)phase * 0x1p-31F, &sines.v[i], &cosines.v[i]);
     }
-    for (int64_t left = 0; left < args.heads * args.head_size; left += args.head_size) {
-        const tki_view head = tki_view_at(args.x, row, left);
-        tki_pack x = tki_get(head, 0, c, args.head_size);
-        const tki_pack partners = c < turned ? tki_partners(args, head, c, x) : x;
-        TKI_EACH (i, TKI_PACK) x.v[i] = c + i < turned ? x.v[i] * cosines.v[i] + partners.v[i] * sines.v[i] : x.v[i];
-        tki_emit(args.y, row, left + c, left + args.head_size, x);
+    for (int64_t first = 0; first < args.heads; first += Packs::AT_ONCE) {
+        typename Packs::stored own[Packs::AT_ONCE], others[Packs::AT_ONCE] = {};
+        TKI_EACH (h, Packs::AT_ONCE) {
+            const tki_view head = tki_view_at(args.x, row, tki_min(first + h, args.heads - 1) * args.head_size);
+            own[h] = Packs::load(head, 0, c, args.head_size);
+            if (c < turned && !args.interleaved) others[h] = tki_load_partners<Packs>(args, head, c);
+        }
+        TKI_EACH (h, Packs::AT_ONCE) {
+            const tki_pack x = Packs::widen(own[h]), partners = Packs::widen(others[h]);
+            const int64_t left = (first + h) * args.head_size;
+            tki_pack y;
+            TKI_EACH (i, TKI_PACK) {
+                const float partner = args.interleaved ? x.v[i ^ 1] : partners.v[i];
+                y.v[i] = c + i < turned ? x.v[i] * cosines.v[i] + partner * sines.v[i] : x.v[i];
+            }
+            if (first + h < args.heads) tki_emit<Packs>(args.y, row, left + c, left + args.head_size, y);
+        }
     }
 }
 
 void tki_cuda_rope(tki_device *device, const tki_rope_args *args) {
     const int64_t threads = args->rows * tki_ceil_div(args->head_size, TKI_PACK);
-    tki_launch(device, tki_rope_kernel, {"rope", tki_ceil_div(threads, TKI_BLOCK), dim3(TKI_BLOCK), 0}, *args);
+    const tki_grid grid = {"rope", tki_ceil_div(threads, TKI_BLOCK), dim3(TKI_BLOCK), 0};
+    /* For whole packs, both the head and each half of its turned channels have to be. */
+    tki_with_packs(args->head_size | (args->interleaved ? 0 : args->pairs), {args->x, args->y},
+                   [&](auto packs) { tki_launch(device, tki_rope_kernel<decltype(packs)>, grid, *args); });
 }
 
 /* A block is a head. A thread scores whole keys, and then sums one pack of some of the values. */
@@ -1606,26 +2444,29 @@ static tki_grid tki_grid_of(const char *name, int64_t threads) {
     return {name, tki_ceil_div(threads, TKI_BLOCK), dim3(TKI_BLOCK), 0};
 }
 
-/* A thread is a pack. */
-static __global__ void __launch_bounds__(TKI_BLOCK) tki_gate_kernel(const tki_gate_args args) {
-    const int64_t packs = tki_ceil_div(args.columns, TKI_PACK), row = tki_thread_number() / packs,
-                  c = tki_thread_number() % packs * TKI_PACK;
-    if (row >= args.rows) return;
-    tki_pack x = tki_get(args.z, row, c, args.columns), factor, slope;
-    TKI_EACH (i, TKI_PACK) factor.v[i] = slope.v[i] = 1;
-    if (args.factor.data) factor = tki_get(args.factor, row, c, args.columns);
-    const tki_pack back = args.dy.data ? tki_get(args.dy, row, c, args.columns) : factor;
-    TKI_EACH (i, TKI_PACK) {
-        if (args.activation) x.v[i] = tki_activation_at(args.activation, x.v[i], slope.v[i]);
-        x.v[i] *= back.v[i], slope.v[i] *= back.v[i] * factor.v[i];
-    }
-    if (!args.dy.data) return tki_emit(args.y, row, c, args.columns, x);
-    tki_emit(args.dfactor, row, c, args.columns, x);
-    tki_emit(args.dz, row, c, args.columns, slope);
+/* A warp is some columns of a row, and a thread a pack. */
+template <class Packs> static __global__ void __launch_bounds__(TKI_BLOCK) tki_gate_kernel(const tki_gate_args args) {
+    const unsigned across = (unsigned)tki_ceil_div(args.columns, TKI_WARP_COLUMNS);
+    const int64_t row = (int64_t)(blockIdx.x / across) * TKI_WARPS + threadIdx.y,
+                  c = (int64_t)(blockIdx.x % across) * TKI_WARP_COLUMNS + threadIdx.x * TKI_PACK;
+    if (row >= args.rows || c >= args.columns) return;
+    typename Packs::stored loaded[3] = {Packs::load(args.z, row, c, args.columns)};
+    if (args.factor.data) loaded[1] = Packs::load(args.factor, row, c, args.columns);
+    if (args.dy.data) loaded[2] = Packs::load(args.dy, row, c, args.columns);
+    const tki_pack ones = {{1, 1, 1, 1, 1, 1, 1, 1}}, factor = args.factor.data ? Packs::widen(loaded[1]) : ones;
+    const tki_pack back = args.dy.data ? Packs::widen(loaded[2]) : factor;
+    tki_pack x = Packs::widen(loaded[0]), slope = args.activation ? tki_activate(args.activation, x) : ones;
+    TKI_EACH (i, TKI_PACK) x.v[i] *= back.v[i], slope.v[i] *= back.v[i] * factor.v[i];
+    if (!args.dy.data) return tki_emit<Packs>(args.y, row, c, args.columns, x);
+    tki_emit<Packs>(args.dfactor, row, c, args.columns, x);
+    tki_emit<Packs>(args.dz, row, c, args.columns, slope);
 }
 
 void tki_cuda_gate(tki_device *device, const tki_gate_args *args) {
-    tki_launch(device, tki_gate_kernel, tki_grid_of("gate", args->rows * tki_ceil_div(args->columns, TKI_PACK)), *args);
+    const tki_grid grid = {"gate", tki_ceil_div(args->rows, TKI_WARPS) * tki_ceil_div(args->columns, TKI_WARP_COLUMNS),
+                           dim3(TKI_WARP, TKI_WARPS), 0};
+    tki_with_packs(args->columns, {args->z, args->factor, args->y, args->dy, args->dz, args->dfactor},
+                   [&](auto packs) { tki_launch(device, tki_gate_kernel<decltype(packs)>, grid, *args); });
 }
 
 /* Sinkhorn's rounds, in one block so that it can tell when to stop. A thread keeps to its own tokens. */
@@ -1701,7 +2542,7 @@ static __global__ void __launch_bounds__(TKI_BLOCK) tki_combine_kernel(const tki
         const float weight = args.weights ? args.weights[route] : 1;
         TKI_EACH (i, TKI_PACK) sum.v[i] += weight * x.v[i];
     }
-    tki_finish(args.then, t, c, args.columns, sum);
+    tki_finish<tki_any_packs>(args.then, t, c, args.columns, sum);
 }
 
 void tki_cuda_combine(tki_device *device, const tki_combine_args *args) {
@@ -1720,7 +2561,7 @@ static __global__ void __launch_bounds__(TKI_BLOCK) tki_combine_backward_kernel(
         tki_pack dy = tki_get(args.dy, t, c, args.columns);
         const tki_pack x = tki_get(args.x, slot, c, args.columns);
         TKI_EACH (i, TKI_PACK) dot += dy.v[i] * x.v[i], dy.v[i] *= weight;
-        tki_put(args.dx, slot, c, args.columns, dy);
+        tki_any_packs::store(args.dx, slot, c, args.columns, dy);
     }
     dot = tki_reduce_lanes<TKI_WARP>(dot, tki_plus());
     if (threadIdx.x % TKI_WARP == 0) args.dweights[route] = dot;
@@ -1739,50 +2580,87 @@ TKI_API void tki_cuda_cross_entropy(tki_device *device, const tki_cross_entropy_
 
 #include <float.h>
 
-enum { TKI_LOSS_THREADS = 512 };
+/* Two blocks fit on any multiprocessor, and so few rows are in progress that the rest of each stays in the cache. */
+enum { TKI_LOSS_THREADS = 512, TKI_MOST_KEPT_LOGITS = 24 << 10 };
 
-/* One pass finds a row's maximum and its sum together. Every thread of the block gets the result. */
-TKI_DEVICE tki_survey tki_survey_row(tki_view logits, int64_t row, int64_t vocab, int64_t target) {
-    const float at_target = target >= 0 && target < vocab ? tki_get(logits, row, target, target + 1).v[0] : 0;
-    float own_top = -FLT_MAX, sum = 0;
-    for (int64_t c = threadIdx.x * TKI_PACK; c < vocab; c += blockDim.x * TKI_PACK) {
-        const tki_pack x = tki_get(logits, row, c, vocab);
-        const int count = (int)tki_min(TKI_PACK, vocab - c);
-        const float before = own_top;
-        TKI_EACH (i, TKI_PACK) own_top = i < count ? fmaxf(own_top, x.v[i]) : own_top;
-        sum *= __expf(before - own_top);
-        TKI_EACH (i, TKI_PACK) sum += i < count ? __expf(x.v[i] - own_top) : 0;
+struct tki_loss_job {
+    tki_cross_entropy_args args;
+    int kept; /* columns of a row that stay in shared memory between its two passes */
+};
+
+/* Calls visit(column, logits) for each of a thread's packs in a range of a row. From `vocab` on they are -infinity. */
+template <class Packs, class Visit>
+TKI_DEVICE void tki_each_logits(const tki_view &row, int begin, int end, int vocab, Visit visit) {
+    enum { AT_ONCE = Packs::AT_ONCE };
+    const int slab = (int)blockDim.x * TKI_PACK;
+    for (int first = begin + (int)threadIdx.x * TKI_PACK; first < end; first += AT_ONCE * slab) {
+        typename Packs::stored loaded[AT_ONCE] = {};
+        TKI_EACH (j, AT_ONCE)
+            if (first + j * slab < min(end, vocab)) loaded[j] = Packs::load(row, 0, first + j * slab, vocab);
+        TKI_EACH (j, AT_ONCE) {
+            const int column = first + j * slab;
+            if (column >= end) break;
+            tki_pack x = Packs::widen(loaded[j]);
+            if (column > vocab - TKI_PACK)
+                TKI_EACH (i, TKI_PACK) x.v[i] = i < vocab - column ? x.v[i] : -INFINITY;
+            visit(column, x);
+        }
     }
-    const float top = tki_reduce_block(own_top, tki_larger());
-    return {top, tki_reduce_block(sum * __expf(own_top - top), tki_plus()), at_target};
 }
 
-/* A block is a row. After its survey, a second pass overwrites it with its gradient, weight (softmax - one-hot). */
-static __global__ void __launch_bounds__(TKI_LOSS_THREADS) tki_cross_entropy_kernel(const tki_cross_entropy_args args) {
-    const int64_t row = blockIdx.x, start = threadIdx.x * TKI_PACK, step = blockDim.x * TKI_PACK;
-    const bool counts = args.targets[row] != TK_IGNORE;
-    const int64_t vocab = counts ? args.vocab : 0, target = args.targets[row] - args.first_id;
+/* A block is a row. One pass finds its maximum and its sum together, and another overwrites it with its gradient,
+ * weight (softmax - one-hot). A thread reads only those of the kept columns that it copied itself. */
+template <class Packs>
+static __global__ void __launch_bounds__(TKI_LOSS_THREADS, 2) tki_cross_entropy_kernel(const tki_loss_job job) {
+    TKI_DYNAMIC_SHARED(memory);
+    const tki_cross_entropy_args &args = job.args;
+    const tki_view row = tki_view_at(args.logits, blockIdx.x, 0), copy = tki_view_of(memory, row.type, 0);
+    const int kept = Packs::AT_ONCE > 1 ? job.kept : 0;
+    for (int c = (int)threadIdx.x * TKI_PACK; c < kept; c += (int)blockDim.x * TKI_PACK)
+        tki_copy_async((uint16_t *)memory + c, (const uint16_t *)row.data + c, true);
+    const bool counts = args.targets[blockIdx.x] != TK_IGNORE;
+    const int64_t target = args.targets[blockIdx.x] - args.first_id;
+    const int vocab = counts ? (int)args.vocab : 0, hot = target >= 0 && target < vocab ? (int)target : -1;
+    const auto each_pack = [&](int end, auto visit) {
+        tki_each_logits<Packs>(row, kept, end, vocab, visit);
+        tki_copy_wait();
+        tki_each_logits<Packs>(copy, 0, min(kept, end), vocab, visit);
+    };
     tki_survey all = {};
-    if (counts) all = args.surveys ? tki_merge_surveys(&args, row) : tki_survey_row(args.logits, row, vocab, target);
-    if (args.survey) {
-        if (threadIdx.x == 0) args.survey[row] = all;
-        return;
+    if (counts && args.surveys) all = tki_merge_surveys(&args, blockIdx.x);
+    if (counts && !args.surveys) {
+        if (hot >= 0) all.at_target = tki_get(row, 0, hot, hot + 1).v[0];
+        float top = -FLT_MAX, sum = 0;
+        each_pack(vocab, [&](int, const tki_pack &x) {
+            const float before = top;
+            TKI_EACH (i, TKI_PACK) top = fmaxf(top, x.v[i]);
+            sum *= tki_exp2((before - top) * TKI_LOG2_E);
+            TKI_EACH (i, TKI_PACK) sum += tki_exp2((x.v[i] - top) * TKI_LOG2_E);
+        });
+        all.top = tki_reduce_block(top, tki_larger());
+        all.sum = tki_reduce_block(sum * __expf(top - all.top), tki_plus());
     }
-    const float top = all.top, factor = counts ? args.weight / all.sum : 0;
-    if (threadIdx.x == 0) args.losses[row] = counts ? logf(all.sum) - (all.at_target - top) : 0;
-    for (int64_t c = start; args.gradient && c < args.padded; c += step) {
-        tki_pack x = {};
-        const int count = (int)tki_min(TKI_PACK, vocab - c), hot = (int)(target - c);
-        if (count > 0) x = tki_get(args.logits, row, c, vocab);
-        TKI_EACH (i, TKI_PACK) x.v[i] = i < count ? __expf(x.v[i] - top) * factor - (i == hot ? args.weight : 0) : 0;
-        tki_put(args.logits, row, c, args.padded, x);
-    }
+    if (threadIdx.x == 0 && args.survey) args.survey[blockIdx.x] = all;
+    if (threadIdx.x == 0 && !args.survey)
+        args.losses[blockIdx.x] = counts ? logf(all.sum) - (all.at_target - all.top) : 0;
+    const float factor = counts ? args.weight / all.sum : 0;
+    each_pack(args.gradient && !args.survey ? (int)args.padded : 0, [&](int column, tki_pack x) {
+        TKI_EACH (i, TKI_PACK) x.v[i] = tki_exp2((x.v[i] - all.top) * TKI_LOG2_E) * factor;
+        if (column == (hot & -TKI_PACK) || column > vocab - TKI_PACK)
+            TKI_EACH (i, TKI_PACK) x.v[i] = i >= vocab - column ? 0 : x.v[i] - (column + i == hot ? args.weight : 0);
+        Packs::store(row, 0, column, args.padded, x);
+    });
 }
 
 void tki_cuda_cross_entropy(tki_device *device, const tki_cross_entropy_args *args) {
+    if (args->padded > 1 << 30) tki_fail(device->env, "a GPU holds at most 2^30 ids of a vocabulary");
     const int64_t threads =
-        tki_min(TKI_LOSS_THREADS, TKI_WARP * tki_ceil_div(args->padded, (int64_t)2 * TKI_WARP_COLUMNS));
-    tki_launch(device, tki_cross_entropy_kernel, {"cross_entropy", args->rows, dim3((unsigned)threads), 0}, *args);
+        tki_min(TKI_LOSS_THREADS, TKI_WARP * tki_ceil_div(args->padded, (int64_t)4 * TKI_WARP_COLUMNS));
+    tki_with_packs(args->padded, {args->logits}, [&](auto packs) {
+        const int kept = packs.AT_ONCE > 1 ? (int)tki_min(args->padded, TKI_MOST_KEPT_LOGITS) : 0;
+        tki_launch(device, tki_cross_entropy_kernel<decltype(packs)>,
+                   {"cross_entropy", args->rows, dim3((unsigned)threads), 2 * kept}, tki_loss_job{*args, kept});
+    });
 }
 
 /* ======== cuda/update ============================================================================================= */
@@ -1811,20 +2689,44 @@ TKI_DEVICE void tki_fold_totals(const tki_totals &own, tki_totals *to, bool accu
     *to = {before.sum + sum, before.zeros + zeros, max(before.largest, largest)};
 }
 
-struct tki_measure_job {
-    tki_measure_args args;
+/* Some runs of a list, in one launch. Each has its own blocks, of `share` elements. */
+template <class Args> struct tki_list_job {
+    Args runs[TKI_MOST_LISTED];
+    int64_t ends[TKI_MOST_LISTED], share; /* of each run's blocks */
     tki_totals *block_totals;
-    int blocks;
+
+    /* This block's run, and the first element of its share of that. */
+    __device__ __forceinline__ const Args &find(int64_t &first) const {
+        int run = 0;
+        for (int span = TKI_MOST_LISTED / 2; span; span /= 2) run += blockIdx.x >= ends[run + span - 1] ? span : 0;
+        first = (blockIdx.x - (run ? ends[run - 1] : 0)) * share;
+        return runs[run];
+    }
+    __host__ __device__ int64_t blocks() const { return ends[TKI_MOST_LISTED - 1]; }
 };
+
+template <class Args> static tki_list_job<Args> tki_list_job_of(const Args *run, int64_t share) {
+    tki_list_job<Args> job = {};
+    job.share = share;
+    for (int i = 0; i < TKI_MOST_LISTED; i++, run = run ? run->next : NULL) {
+        job.ends[i] = (i ? job.ends[i - 1] : 0) + (run ? tki_ceil_div(run->count, share) : 0);
+        if (run) job.runs[i] = *run;
+    }
+    return job;
+}
+
+typedef tki_list_job<tki_measure_args> tki_measure_job;
 
 /* Sums are in double precision, where no square of a float overflows. A single block finishes the job itself. */
 template <bool SQUARES>
-static __global__ void __launch_bounds__(TKI_BLOCK) tki_measure_kernel(const tki_measure_job job) {
-    const tki_measure_args &args = job.args;
+static __global__ void __launch_bounds__(TKI_BLOCK) tki_measure_kernel(const __grid_constant__ tki_measure_job job) {
+    int64_t first;
+    const tki_measure_args args = job.find(first);
+    const int64_t end = tki_min(args.count, first + job.share);
     tki_totals own = {};
-    for (int64_t at = tki_flat_index(); at < args.count; at += (int64_t)gridDim.x * blockDim.x * TKI_PACK) {
-        const tki_pack x = tki_get_floats(args.x + at, args.count - at);
-        int zeros = (int)tki_min(TKI_PACK, args.count - at);
+    for (int64_t at = first + threadIdx.x * TKI_PACK; at < end; at += blockDim.x * TKI_PACK) {
+        const tki_pack x = tki_get_floats(args.x + at, end - at);
+        int zeros = (int)tki_min(TKI_PACK, end - at);
         TKI_EACH (i, TKI_PACK) {
             const uint32_t size = __float_as_uint(x.v[i]) & 0x7FFFFFFFU;
             const double wide = x.v[i];
@@ -1835,24 +2737,29 @@ static __global__ void __launch_bounds__(TKI_BLOCK) tki_measure_kernel(const tki
         own.zeros += zeros;
     }
     if (SQUARES) own.sum /= args.unit * args.unit;
-    tki_fold_totals(own, job.blocks == 1 ? args.totals : job.block_totals + blockIdx.x, job.blocks == 1);
+    tki_fold_totals(own, gridDim.x == 1 ? args.totals : job.block_totals + blockIdx.x, gridDim.x == 1);
 }
 
-static __global__ void __launch_bounds__(TKI_BLOCK) tki_measure_finish_kernel(const tki_measure_job job) {
+static __global__ void __launch_bounds__(TKI_BLOCK)
+    tki_measure_finish_kernel(const __grid_constant__ tki_measure_job job) {
     tki_totals own = {};
-    for (int block = (int)threadIdx.x; block < job.blocks; block += (int)blockDim.x) {
+    for (int64_t block = threadIdx.x; block < job.blocks(); block += blockDim.x) {
         const tki_totals other = job.block_totals[block];
         own = {own.sum + other.sum, own.zeros + other.zeros, max(own.largest, other.largest)};
     }
-    tki_fold_totals(own, job.args.totals, true);
+    tki_fold_totals(own, job.runs[0].totals, true);
 }
 
 void tki_cuda_measure(tki_device *device, const tki_measure_args *args) {
-    tki_grid grid = tki_flat_grid("measure", tki_ceil_div(args->count, 4)); /* four packs or more to a thread */
-    grid.blocks = tki_min(grid.blocks, TKI_MEASURE_BLOCKS);
-    const tki_measure_job job = {*args, tki_cuda_of(device)->block_totals, (int)grid.blocks};
+    int64_t count = 0;
+    for (const tki_measure_args *run = args; run; run = run->next) count += run->count;
+    const int64_t share = tki_ceil_div(count, TKI_MEASURE_BLOCKS - TKI_MOST_LISTED);
+    tki_measure_job job = tki_list_job_of(args, tki_round_up(share, (int64_t)4 * TKI_BLOCK * TKI_PACK));
+    job.block_totals = tki_cuda_of(device)->block_totals;
+    tki_grid grid = tki_flat_grid("measure", count);
+    grid.blocks = job.blocks();
     tki_launch(device, args->power == 2 ? tki_measure_kernel<true> : tki_measure_kernel<false>, grid, job);
-    if (job.blocks > 1) tki_launch(device, tki_measure_finish_kernel, tki_flat_grid("measure", job.blocks), job);
+    if (grid.blocks > 1) tki_launch(device, tki_measure_finish_kernel, {"measure", 1, dim3(TKI_BLOCK), 0}, job);
 }
 
 /* See tki_weights_split for how a master is stored. */
@@ -1870,7 +2777,7 @@ TKI_DEVICE tki_pack tki_get_masters(const tki_weights &weights, int64_t at, int6
 TKI_DEVICE void tki_put_masters(const tki_weights &weights, int64_t at, int64_t count, const tki_pack &w) {
     if (weights.type != TK_BF16) {
         if (weights.master) tki_put_floats((float *)weights.master + at, count - at, w);
-        return tki_put(tki_view_of(weights.data, weights.type, 0), 0, at, count, w);
+        return tki_any_packs::store(tki_view_of(weights.data, weights.type, 0), 0, at, count, w);
     }
     tki_halves high = {}, low = {};
     TKI_EACH (i, TKI_PACK) {
@@ -1902,8 +2809,11 @@ void tki_cuda_init(tki_device *device, const tki_init_args *args) {
 }
 
 /* Unscales, clips, updates, casts and zeroes, in one pass. */
-static __global__ void __launch_bounds__(TKI_BLOCK) tki_adam_kernel(const tki_adam_args args) {
-    const int64_t at = tki_flat_index(), left = args.count - at;
+static __global__ void __launch_bounds__(TKI_BLOCK)
+    tki_adam_kernel(const __grid_constant__ tki_list_job<tki_adam_args> job) {
+    int64_t first;
+    const tki_adam_args &args = job.find(first);
+    const int64_t at = first + threadIdx.x * TKI_PACK, left = args.count - at;
     if (left <= 0) return;
     const tki_pack gradients = tki_get_floats(args.gradients + at, left);
     tki_pack m = tki_get_floats(args.m + at, left), v = tki_get_floats(args.v + at, left);
@@ -1921,7 +2831,8 @@ static __global__ void __launch_bounds__(TKI_BLOCK) tki_adam_kernel(const tki_ad
 }
 
 void tki_cuda_adam(tki_device *device, const tki_adam_args *args) {
-    tki_launch(device, tki_adam_kernel, tki_flat_grid("adam", args->count), *args);
+    const tki_list_job<tki_adam_args> job = tki_list_job_of(args, (int64_t)TKI_BLOCK * TKI_PACK);
+    tki_launch(device, tki_adam_kernel, {"adam", job.blocks(), dim3(TKI_BLOCK), 0}, job);
 }
 
 /* ======== cuda/nccl =============================================================================================== */

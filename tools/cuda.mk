@@ -1,8 +1,8 @@
 # All that needs the CUDA toolkit. The Makefile includes this.
 NVCC ?= $(shell command -v nvcc)
 CUDA_HOME ?= $(if $(NVCC),$(abspath $(dir $(realpath $(NVCC)))..),/usr/local/cuda)
-# Machine code for these, and PTX of the last for newer GPUs.
-CUDA_ARCHS ?= 80 90
+# Machine code for these, and PTX of the last for newer GPUs. 90a is Hopper with the instructions that only it has.
+CUDA_ARCHS ?= 80 90a
 NVCCFLAGS ?= -O2
 CUDA_INCLUDES ?=
 CUDA_LIBRARIES ?= -L$(CUDA_HOME)/lib64 -Xlinker -rpath,$(CUDA_HOME)/lib64 -lcublasLt
@@ -15,7 +15,7 @@ NCCL_LIBRARIES = -L$(dir $(NCCL)) -Xlinker -rpath,$(dir $(NCCL)) -lnccl
 CUDA_LINK = $(CUDA_LIBRARIES) $(if $(NCCL),$(NCCL_LIBRARIES))
 
 CUDA_CODE = $(foreach arch,$(CUDA_ARCHS),-gencode arch=compute_$(arch),code=sm_$(arch)) \
-	-gencode arch=compute_$(lastword $(CUDA_ARCHS)),code=compute_$(lastword $(CUDA_ARCHS))
+	$(foreach arch,$(subst a,,$(lastword $(CUDA_ARCHS))),-gencode arch=compute_$(arch),code=compute_$(arch))
 CUDA_COMPILE = $(NVCC) -std=c++17 $(NVCCFLAGS) $(CUDA_CODE) --threads 0 $(CUDA_DEFINES) $(CUDA_INCLUDES) -I. -Xcompiler -fPIC
 
 # Checks that suit any GPU, and those that ask the emulator what happened.

@@ -16,6 +16,9 @@ function require(holds, problem) {
 / LDGSTS\.[^ ]*128/ { wide_copies[kernel]++ }
 / LDSM\./ { matrix_loads[kernel]++ }
 / HMMA\.16816\.F32/ { products[kernel]++ }
+/ UTMALDG\./ { box_copies[kernel]++ }
+/ HGMMA\./ { group_products[kernel]++ }
+/ HGMMA\..*gsb0/ { batches[kernel]++ }
 
 END {
     for (i = 1; i <= count; i++) {
@@ -28,13 +31,21 @@ END {
             require(products[kernel], kernel " has no tensor-core product (HMMA)")
             require(matrix_loads[kernel], kernel " has no ldmatrix (LDSM)")
             require(wide_copies[kernel], kernel " has no 16-byte cp.async (LDGSTS)")
-        } else if (kernel !~ /^tki_measure_finish_|^tki_route_/) { # which read only a few numbers at a time
+        } else if (kernel ~ /^tki_warpgroups_/) {
+            if (arch != "sm_90a") continue # they are empty
+            on_warpgroups++
+            require(box_copies[kernel], kernel " has no tile copy (UTMALDG)")
+            require(batches[kernel] && 4 * batches[kernel] <= group_products[kernel], \
+                kernel " has no wgmma (HGMMA), or waits for each alone")
+        } else if (kernel !~ /^tki_measure_finish_|^tki_route_|^tki_target_/) { # which read only a few numbers at a time
             streaming++
             require(wide_loads[kernel], kernel " has no 128-bit load (LDG)")
         }
     }
-    require(on_tensor_cores && streaming, "the object lacks the backend's kernels for this architecture")
+    require(on_tensor_cores && streaming && (on_warpgroups || arch != "sm_90a"), \
+        "the object lacks the backend's kernels for this architecture")
     if (!failed)
-        print arch ": no spills in a step; " on_tensor_cores " kernels on tensor cores, " streaming " with 128-bit loads"
+        print arch ": no spills in a step; " on_tensor_cores + on_warpgroups " kernels on tensor cores, " \
+            streaming " with 128-bit loads"
     exit failed > 0
 }

@@ -221,12 +221,14 @@ static void tki_cpu_cross_entropy(tki_device *device, const tki_cross_entropy_ar
 
 static void tki_cpu_measure(tki_device *device, const tki_measure_args *args) {
     tki_totals runs[TKI_MOST_RUNS], *totals = args->totals;
-    tki_job job = tki_cut_flat(args, args->count);
-    job.results = runs;
-    for (int64_t i = 0, count = tki_cpu_run(device, tki_cpu_of(device)->isa->measure, job); i < count; i++) {
-        totals->sum += runs[i].sum;
-        totals->zeros += runs[i].zeros;
-        totals->largest = (uint32_t)tki_max(totals->largest, runs[i].largest);
+    for (; args; args = args->next) {
+        tki_job job = tki_cut_flat(args, args->count);
+        job.results = runs;
+        for (int64_t i = 0, count = tki_cpu_run(device, tki_cpu_of(device)->isa->measure, job); i < count; i++) {
+            totals->sum += runs[i].sum;
+            totals->zeros += runs[i].zeros;
+            totals->largest = (uint32_t)tki_max(totals->largest, runs[i].largest);
+        }
     }
 }
 
@@ -250,7 +252,7 @@ static void tki_cpu_init(tki_device *device, const tki_init_args *args) {
 }
 
 static void tki_cpu_adam(tki_device *device, const tki_adam_args *args) {
-    tki_cpu_run(device, tki_cpu_of(device)->isa->adam, tki_cut_flat(args, args->count));
+    for (; args; args = args->next) tki_cpu_run(device, tki_cpu_of(device)->isa->adam, tki_cut_flat(args, args->count));
 }
 
 #define TKI_CPU_ENTRY(name, type) tki_cpu_##name,

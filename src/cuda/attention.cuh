@@ -1,6 +1,7 @@
-/* Attention, after FlashAttention-2. */
+/* Attention, after FlashAttention: the choice of an engine. */
 #pragma once
 #include "cuda/tiles.cuh"
+#include "cuda/warpgroups.cuh"
 
 TKI_API void tki_cuda_attention(tki_device *device, const tki_attention_args *args);
 TKI_API void tki_cuda_attention_backward(tki_device *device, const tki_attention_args *args);

@@ -1,5 +1,7 @@
 #include "cuda/device.cuh"
 
+#include "cuda/hopper.cuh"
+
 #include <stdio.h>
 #if __has_include(<nvtx3/nvToolsExt.h>)
 #include <nvtx3/nvToolsExt.h>
@@ -32,25 +34,44 @@ int tki_cuda_devices(tki_device *device) {
     return 0;
 }
 
+static void tki_cuda_describe(tki_device *device, int ordinal, const cudaDeviceProp &gpu, const char *suffix) {
+    snprintf(device->description, sizeof device->description, "GPU %d (%.64s, sm_%d%.1s)", ordinal & 0xFFFF, gpu.name,
+             (10 * gpu.major + gpu.minor) & 0xFFFF, suffix);
+}
+
 /* Describes the GPU, or says why it cannot be used. */
-static bool tki_cuda_inspect(tki_device *device, int ordinal) {
+static bool tki_cuda_inspect(tki_device *device, int ordinal, cudaDeviceProp &gpu) {
     const int count = tki_cuda_devices(device);
     if (ordinal < 0 || ordinal >= count)
         return tki_fail(device->env, "there is no GPU number %d; CUDA finds %d", ordinal, count);
-    cudaDeviceProp gpu;
     if (!TKI_CUDA(device, cudaGetDeviceProperties, &gpu, ordinal)) return false;
-    snprintf(device->description, sizeof device->description, "GPU %d (%.64s, sm_%d)", ordinal & 0xFFFF, gpu.name,
-             (10 * gpu.major + gpu.minor) & 0xFFFF);
+    tki_cuda_describe(device, ordinal, gpu, "");
     return gpu.major >= 8 || tki_fail(device->env, "%s is too old: trainkit needs sm_80 or later", device->description);
 }
 
+static __global__ void tki_target_kernel(bool *has_hopper) { *has_hopper = TKI_HAS_HOPPER; }
+
+/* Only device code knows what it was built for. */
+static bool tki_cuda_find_hopper(tki_device *device) {
+    tki_cuda *cuda = tki_cuda_of(device);
+    bool built = false;
+    tki_launch(device, tki_target_kernel, {"the first kernel", 1, dim3(1), 0}, (bool *)cuda->block_totals);
+    tki_cuda_download(device, &built, cuda->block_totals, sizeof built);
+    return built &&
+           TKI_CUDA(device, cudaGetDriverEntryPointByVersion, "cuTensorMapEncodeTiled", &cuda->encode_tensor_map, 12000,
+                    cudaEnableDefault, NULL) &&
+           cuda->encode_tensor_map;
+}
+
 void tki_cuda_open_device(tki_device *device, tki_device_options options) {
-    if (!tki_cuda_inspect(device, options.ordinal)) return;
+    cudaDeviceProp gpu;
+    if (!tki_cuda_inspect(device, options.ordinal, gpu)) return;
     tki_cuda *cuda = (tki_cuda *)tki_alloc(device->env, 1, sizeof *cuda, "the CUDA backend");
     if (!cuda) return;
     device->state = cuda;
     cuda->ordinal = options.ordinal;
     cuda->tf32 = options.tf32;
+    cuda->multiprocessors = gpu.multiProcessorCount;
     cuda->stream = (cudaStream_t)options.stream;
     if (!tki_cuda_enter(device)) return;
     /* A blocking stream, so that work of the caller's on the default stream keeps its order with ours. */
@@ -61,6 +82,7 @@ void tki_cuda_open_device(tki_device *device, tki_device_options options) {
     for (cudaEvent_t &event : cuda->laps) TKI_CUDA(device, cudaEventCreate, &event);
     TKI_CUDA(device, cudaMallocHost, (void **)&cuda->staging, (size_t)TKI_STAGING_SLOTS * TKI_STAGING_SLOT_BYTES);
     cuda->block_totals = (tki_totals *)tki_cuda_allocate(device, TKI_MEASURE_BLOCKS * sizeof(tki_totals), "sums");
+    if (gpu.major == 9 && tki_cuda_find_hopper(device)) tki_cuda_describe(device, options.ordinal, gpu, "a");
 }
 
 void tki_cuda_close_device(tki_device *device) {

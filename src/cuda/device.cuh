@@ -14,6 +14,8 @@ struct tki_cuda {
     int ordinal;
     cudaStream_t stream;
     bool owns_stream, tf32;
+    int multiprocessors;
+    void *encode_tensor_map; /* the driver's function, if the kernels that run here were built for sm_90a */
 
     /* Uploads pass through a ring of pinned slots, so the host stages the next micro-batches while the GPU works. */
     char *staging;
@@ -50,7 +52,7 @@ TKI_API void tki_cuda_copy(tki_device *device, void *to, const void *from, int64
 TKI_API double tki_cuda_lap(tki_device *device);
 TKI_API void tki_cuda_annotate(tki_device *device, const char *name);
 
-/* Every kernel takes one struct and has a one-dimensional grid, whose size depends on the shapes alone. */
+/* Every kernel takes one struct and has a one-dimensional grid. No result depends on the size of the GPU. */
 struct tki_grid {
     const char *name;
     int64_t blocks;

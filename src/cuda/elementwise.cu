@@ -1,5 +1,8 @@
 #include "cuda/elementwise.cuh"
 
+/* With sums there are about this many blocks, which is two rounds of an H100. */
+enum { TKI_MAP_ROWS = 2 /* of a thread at a time */, TKI_MAP_BLOCKS = 1056 };
+
 struct tki_map_job {
     tki_map_args args;
     tki_lookup lookup; /* of x's rows, unless it has no positions */
@@ -7,60 +10,77 @@ struct tki_map_job {
     unsigned across;
 };
 
-/* A block is a piece of the rows, and a pack of columns for each threadIdx.x. */
+/* A block is a piece of the rows, and a pack of columns for each threadIdx.x. If BARE, it only sums x. */
+template <class Packs, bool BARE>
 static __global__ void __launch_bounds__(TKI_BLOCK) tki_map_kernel(const tki_map_job job) {
+    enum { AT_ONCE = BARE || Packs::AT_ONCE == 1 ? (int)Packs::AT_ONCE : (int)TKI_MAP_ROWS };
     const tki_map_args &args = job.args;
     const int64_t piece = blockIdx.x / job.across, left = (int64_t)(blockIdx.x % job.across) * blockDim.x * TKI_PACK;
-    const int64_t column = left + threadIdx.x * TKI_PACK, end = tki_min(args.rows, (piece + 1) * job.piece_rows);
+    const int64_t column = left + threadIdx.x * TKI_PACK;
+    const int64_t end = column < args.columns ? tki_min(args.rows, (piece + 1) * job.piece_rows) : 0;
     tki_pack sums = {};
-    for (int64_t row = piece * job.piece_rows + threadIdx.y; row < end && column < args.columns; row += blockDim.y) {
-        tki_pack x = {};
-        const int64_t source = job.lookup.positions ? tki_look_up(&job.lookup, row) : row;
-        if (args.x.data && source >= 0) x = tki_get(args.x, source, column, args.columns);
-        TKI_EACH (i, TKI_PACK) x.v[i] *= args.scale;
-        tki_add(sums, tki_finish(args.then, row, column, args.columns, x));
+    for (int64_t top = piece * job.piece_rows + threadIdx.y * AT_ONCE; top < end; top += blockDim.y * AT_ONCE) {
+        typename Packs::stored loaded[AT_ONCE] = {};
+        tki_epilogue_inputs<Packs> inputs[AT_ONCE];
+        TKI_EACH (r, AT_ONCE) {
+            const int64_t row = tki_min(top + r, end - 1);
+            const int64_t source = !BARE && job.lookup.positions ? tki_look_up(&job.lookup, row) : row;
+            if (BARE || (args.x.data && source >= 0)) loaded[r] = Packs::load(args.x, source, column, args.columns);
+            if (!BARE) inputs[r] = tki_load_inputs<Packs>(args.then, row, column, args.columns);
+        }
+        TKI_EACH (r, AT_ONCE) {
+            tki_pack x = Packs::widen(loaded[r]);
+            TKI_EACH (i, TKI_PACK) x.v[i] *= args.scale;
+            if (top + r < end)
+                tki_add(sums, BARE ? x : tki_finish(args.then, top + r, column, args.columns, x, inputs[r]));
+        }
     }
     if (args.column_sums.data)
         tki_fold_columns(sums, args.workspace + piece * args.columns + left, args.columns - left, false);
 }
 
-struct tki_sum_job {
-    tki_view out, pieces;
-    int64_t count, columns;
-};
-
-enum { TKI_SUM_PACKS = 4, TKI_SUM_ROWS = TKI_BLOCK / TKI_SUM_PACKS };
-
-/* A block is only a few packs wide, so that even one row's columns make many blocks. */
+/* A block is one pack of columns, so that even one row's columns make many blocks. */
 static __global__ void __launch_bounds__(TKI_BLOCK) tki_sum_pieces_kernel(const tki_sum_job job) {
-    __shared__ tki_pack partial[TKI_SUM_ROWS][TKI_SUM_PACKS];
-    const int64_t column = ((int64_t)blockIdx.x * TKI_SUM_PACKS + threadIdx.x) * TKI_PACK;
+    __shared__ tki_pack of_warps[TKI_WARPS];
+    const int64_t part = blockIdx.x % (unsigned)job.parts,
+                  column = (int64_t)(blockIdx.x / (unsigned)job.parts) * TKI_PACK;
+    const tki_view out = part ? job.out[1] : job.out[0];
+    if (!out.data) return;
     tki_pack sums = {};
-    for (int64_t piece = threadIdx.y; piece < job.count && column < job.columns; piece += blockDim.y)
-        tki_add(sums, tki_get(job.pieces, piece, column, job.columns));
-    partial[threadIdx.y][threadIdx.x] = sums;
+    for (int64_t piece = threadIdx.x; piece < job.count; piece += blockDim.x)
+        tki_add(sums,
+                tki_get_floats(job.pieces + (piece * job.parts + part) * job.columns + column, job.columns - column));
+    TKI_EACH (i, TKI_PACK) sums.v[i] = tki_reduce_lanes<TKI_WARP>(sums.v[i], tki_plus());
+    if (threadIdx.x % TKI_WARP == 0) of_warps[threadIdx.x / TKI_WARP] = sums;
     __syncthreads();
-    if (threadIdx.y > 0 || column >= job.columns) return;
-    for (unsigned row = 1; row < blockDim.y; row++) tki_add(sums, partial[row][threadIdx.x]);
-    tki_emit(job.out, 0, column, job.columns, sums);
+    if (threadIdx.x > 0) return;
+    for (unsigned warp = 1; warp < blockDim.x / TKI_WARP; warp++) tki_add(sums, of_warps[warp]);
+    tki_emit(out, 0, column, job.columns, sums);
 }
 
-void tki_cuda_sum_pieces(tki_device *device, tki_view out, tki_view pieces, int64_t count, int64_t columns) {
-    const dim3 threads(TKI_SUM_PACKS, (unsigned)tki_min(count, TKI_SUM_ROWS));
-    const tki_grid grid = {"sum_pieces", tki_ceil_div(columns, (int64_t)TKI_SUM_PACKS * TKI_PACK), threads, 0};
-    if (out.data) tki_launch(device, tki_sum_pieces_kernel, grid, tki_sum_job{out, pieces, count, columns});
+void tki_cuda_sum_pieces(tki_device *device, const tki_sum_job &job) {
+    const dim3 threads((unsigned)tki_min(tki_round_up(job.count, TKI_WARP), TKI_BLOCK));
+    const tki_grid grid = {"sum_pieces", job.parts * tki_ceil_div(job.columns, TKI_PACK), threads, 0};
+    if (job.out[0].data || job.out[1].data) tki_launch(device, tki_sum_pieces_kernel, grid, job);
 }
 
 static void tki_cuda_map_rows(tki_device *device, const tki_map_args &args, tki_lookup lookup) {
+    const tki_epilogue &then = args.then;
     const bool sums = args.column_sums.data;
+    const bool bare = args.x.data && !then.out.data && !then.bias.data && !then.residual.data && !then.keep_z.data &&
+                      !then.activation && !then.dropout.threshold;
     const dim3 threads = sums || args.rows >= TKI_WARPS ? dim3(TKI_WARP, TKI_WARPS) : dim3(TKI_BLOCK);
-    const int64_t piece_rows = sums ? tki_ceil_div(args.rows, tki_most_pieces(args.rows)) : 2 * threads.y;
-    const int64_t pieces = tki_ceil_div(args.rows, piece_rows),
-                  across = tki_ceil_div(args.columns, (int64_t)threads.x * TKI_PACK);
-    tki_launch(device, tki_map_kernel, {"map", pieces * across, threads, 0},
-               tki_map_job{args, lookup, piece_rows, (unsigned)across});
-    tki_cuda_sum_pieces(device, args.column_sums, tki_view_of(args.workspace, TK_F32, args.columns), pieces,
-                        args.columns);
+    const int64_t across = tki_ceil_div(args.columns, (int64_t)threads.x * TKI_PACK),
+                  round = (int64_t)TKI_MAP_ROWS * threads.y;
+    const int64_t most = tki_min(tki_most_pieces(args.rows), tki_ceil_div(TKI_MAP_BLOCKS, across));
+    const int64_t piece_rows = sums ? tki_round_up(tki_ceil_div(args.rows, most), 2 * round) : round;
+    const int64_t pieces = tki_ceil_div(args.rows, piece_rows);
+    tki_with_packs(
+        args.columns, {args.x, then.out, then.bias, then.residual, then.keep_z, then.slope_at}, [&](auto packs) {
+            tki_launch(device, bare ? tki_map_kernel<decltype(packs), true> : tki_map_kernel<decltype(packs), false>,
+                       {"map", pieces * across, threads, 0}, tki_map_job{args, lookup, piece_rows, (unsigned)across});
+        });
+    tki_cuda_sum_pieces(device, {{args.column_sums}, args.workspace, pieces, 1, args.columns});
 }
 
 void tki_cuda_map(tki_device *device, const tki_map_args *args) { tki_cuda_map_rows(device, *args, {}); }
@@ -75,32 +95,68 @@ struct tki_scatter_job {
     unsigned buckets; /* a power of two */
 };
 
-/* A warp owns some columns of the table's rows whose ids fall in its bucket. It looks through all the ids and adds
- * its rows in order, so there is no atomic and no sort. A sum stays in registers while the id stays the same. */
-static __global__ void __launch_bounds__(TKI_WARP) tki_embed_backward_kernel(const tki_scatter_job job) {
-    const tki_embed_args &args = job.args;
-    const unsigned bucket = blockIdx.x % job.buckets;
-    const int64_t column = ((int64_t)(blockIdx.x / job.buckets) * TKI_WARP + threadIdx.x) * TKI_PACK;
-    int64_t held = -1;
-    tki_pack sum = {};
-    for (int64_t first = 0; first < args.rows; first += TKI_WARP) {
-        const int64_t own_id = first + threadIdx.x < args.rows ? tki_look_up(&args.lookup, first + threadIdx.x) : -1;
-        const bool mine = own_id >= 0 && (own_id & (job.buckets - 1)) == bucket;
-        for (unsigned rows = __ballot_sync(TKI_ALL_LANES, mine); rows && column < args.columns; rows &= rows - 1) {
-            const int64_t row = first + __ffs((int)rows) - 1, id = tki_look_up(&args.lookup, row);
-            const tki_pack dy = tki_get(args.dy, row, column, args.columns);
-            if (id != held && held >= 0) tki_put(args.dtable, held, column, args.columns, sum);
-            if (id != held) sum = tki_get(args.dtable, held = id, column, args.columns);
-            tki_add(sum, dy);
+enum { TKI_SCATTER_ROWS = 2048 /* that a warp looks through at a time */, TKI_MOST_BUCKETS = 512 };
+
+/* Lists in order which of TKI_SCATTER_ROWS rows from `top` have ids in the bucket, by a warp. Returns how many. */
+TKI_DEVICE int tki_list_bucket(const tki_scatter_job &job, int64_t top, uint16_t *list) {
+    const int rows = (int)tki_min(TKI_SCATTER_ROWS, job.args.rows - top), lane = (int)threadIdx.x;
+    int count = 0;
+    for (int row = lane; row - lane < rows; row += TKI_WARP) {
+        const int id = row < rows ? (int)tki_look_up(&job.args.lookup, top + row) : -1;
+        const bool mine = id >= 0 && ((id ^ blockIdx.x) & (job.buckets - 1)) == 0;
+        const unsigned lanes = __ballot_sync(TKI_ALL_LANES, mine);
+        if (mine) list[count + __popc(lanes & ((1U << lane) - 1))] = (uint16_t)row;
+        count += __popc(lanes);
+    }
+    return count;
+}
+
+/* Adds one pack of the listed rows of dy to the table, in order. */
+template <class Packs>
+TKI_DEVICE void tki_add_listed(const tki_embed_args &args, int64_t top, const uint16_t *list, int count,
+                               int64_t column) {
+    for (int first = 0; first < count; first += Packs::AT_ONCE) {
+        typename Packs::stored dy[Packs::AT_ONCE];
+        int64_t ids[Packs::AT_ONCE];
+        tki_pack sums[Packs::AT_ONCE];
+        TKI_EACH (i, Packs::AT_ONCE) {
+            const int64_t row = top + list[min(first + i, count - 1)];
+            dy[i] = Packs::load(args.dy, row, column, args.columns), ids[i] = tki_look_up(&args.lookup, row);
+        }
+        TKI_EACH (i, Packs::AT_ONCE) sums[i] = tki_get(args.dtable, ids[i], column, args.columns);
+        TKI_EACH (i, Packs::AT_ONCE) {
+            TKI_EACH (earlier, i)
+                if (ids[earlier] == ids[i]) sums[i] = sums[earlier];
+            tki_add(sums[i], Packs::widen(dy[i]));
+            if (first + i < count) tki_any_packs::store(args.dtable, ids[i], column, args.columns, sums[i]);
         }
     }
-    if (held >= 0) tki_put(args.dtable, held, column, args.columns, sum);
+}
+
+/* A block owns some columns of the table's rows whose ids fall in its bucket. Its warps look through all the ids, and
+ * then it adds its rows in order, so there is no atomic and no sort. */
+template <class Packs>
+static __global__ void __launch_bounds__(TKI_BLOCK) tki_embed_backward_kernel(const tki_scatter_job job) {
+    __shared__ uint16_t lists[TKI_WARPS][TKI_SCATTER_ROWS];
+    __shared__ int counts[TKI_WARPS];
+    const int64_t column =
+        ((int64_t)(blockIdx.x / job.buckets) * TKI_BLOCK + threadIdx.y * TKI_WARP + threadIdx.x) * TKI_PACK;
+    for (int64_t top = 0; top < job.args.rows; top += TKI_WARPS * TKI_SCATTER_ROWS) {
+        const int count = tki_list_bucket(job, top + threadIdx.y * TKI_SCATTER_ROWS, lists[threadIdx.y]);
+        if (threadIdx.x == 0) counts[threadIdx.y] = count;
+        __syncthreads();
+        for (int warp = 0; warp < TKI_WARPS && column < job.args.columns; warp++)
+            tki_add_listed<Packs>(job.args, top + warp * TKI_SCATTER_ROWS, lists[warp], counts[warp], column);
+        __syncthreads();
+    }
 }
 
 void tki_cuda_embed_backward(tki_device *device, const tki_embed_args *args) {
     unsigned buckets = 1;
-    while (buckets < tki_most_pieces(args->rows)) buckets *= 2;
-    const tki_grid grid = {"embed_backward", buckets * tki_ceil_div(args->columns, TKI_WARP_COLUMNS), dim3(TKI_WARP),
-                           0};
-    tki_launch(device, tki_embed_backward_kernel, grid, tki_scatter_job{*args, buckets});
+    while (buckets < tki_min(TKI_MOST_BUCKETS, tki_most_pieces(args->rows))) buckets *= 2;
+    const tki_grid grid = {"embed_backward", buckets * tki_ceil_div(args->columns, (int64_t)TKI_BLOCK * TKI_PACK),
+                           dim3(TKI_WARP, TKI_WARPS), 0};
+    tki_with_packs(args->columns, {args->dy}, [&](auto packs) {
+        tki_launch(device, tki_embed_backward_kernel<decltype(packs)>, grid, tki_scatter_job{*args, buckets});
+    });
 }

@@ -2,48 +2,85 @@
 
 #include <float.h>
 
-enum { TKI_LOSS_THREADS = 512 };
+/* Two blocks fit on any multiprocessor, and so few rows are in progress that the rest of each stays in the cache. */
+enum { TKI_LOSS_THREADS = 512, TKI_MOST_KEPT_LOGITS = 24 << 10 };
 
-/* One pass finds a row's maximum and its sum together. Every thread of the block gets the result. */
-TKI_DEVICE tki_survey tki_survey_row(tki_view logits, int64_t row, int64_t vocab, int64_t target) {
-    const float at_target = target >= 0 && target < vocab ? tki_get(logits, row, target, target + 1).v[0] : 0;
-    float own_top = -FLT_MAX, sum = 0;
-    for (int64_t c = threadIdx.x * TKI_PACK; c < vocab; c += blockDim.x * TKI_PACK) {
-        const tki_pack x = tki_get(logits, row, c, vocab);
-        const int count = (int)tki_min(TKI_PACK, vocab - c);
-        const float before = own_top;
-        TKI_EACH (i, TKI_PACK) own_top = i < count ? fmaxf(own_top, x.v[i]) : own_top;
-        sum *= __expf(before - own_top);
-        TKI_EACH (i, TKI_PACK) sum += i < count ? __expf(x.v[i] - own_top) : 0;
+struct tki_loss_job {
+    tki_cross_entropy_args args;
+    int kept; /* columns of a row that stay in shared memory between its two passes */
+};
+
+/* Calls visit(column, logits) for each of a thread's packs in a range of a row. From `vocab` on they are -infinity. */
+template <class Packs, class Visit>
+TKI_DEVICE void tki_each_logits(const tki_view &row, int begin, int end, int vocab, Visit visit) {
+    enum { AT_ONCE = Packs::AT_ONCE };
+    const int slab = (int)blockDim.x * TKI_PACK;
+    for (int first = begin + (int)threadIdx.x * TKI_PACK; first < end; first += AT_ONCE * slab) {
+        typename Packs::stored loaded[AT_ONCE] = {};
+        TKI_EACH (j, AT_ONCE)
+            if (first + j * slab < min(end, vocab)) loaded[j] = Packs::load(row, 0, first + j * slab, vocab);
+        TKI_EACH (j, AT_ONCE) {
+            const int column = first + j * slab;
+            if (column >= end) break;
+            tki_pack x = Packs::widen(loaded[j]);
+            if (column > vocab - TKI_PACK)
+                TKI_EACH (i, TKI_PACK) x.v[i] = i < vocab - column ? x.v[i] : -INFINITY;
+            visit(column, x);
+        }
     }
-    const float top = tki_reduce_block(own_top, tki_larger());
-    return {top, tki_reduce_block(sum * __expf(own_top - top), tki_plus()), at_target};
 }
 
-/* A block is a row. After its survey, a second pass overwrites it with its gradient, weight (softmax - one-hot). */
-static __global__ void __launch_bounds__(TKI_LOSS_THREADS) tki_cross_entropy_kernel(const tki_cross_entropy_args args) {
-    const int64_t row = blockIdx.x, start = threadIdx.x * TKI_PACK, step = blockDim.x * TKI_PACK;
-    const bool counts = args.targets[row] != TK_IGNORE;
-    const int64_t vocab = counts ? args.vocab : 0, target = args.targets[row] - args.first_id;
+/* A block is a row. One pass finds its maximum and its sum together, and another overwrites it with its gradient,
+ * weight (softmax - one-hot). A thread reads only those of the kept columns that it copied itself. */
+template <class Packs>
+static __global__ void __launch_bounds__(TKI_LOSS_THREADS, 2) tki_cross_entropy_kernel(const tki_loss_job job) {
+    TKI_DYNAMIC_SHARED(memory);
+    const tki_cross_entropy_args &args = job.args;
+    const tki_view row = tki_view_at(args.logits, blockIdx.x, 0), copy = tki_view_of(memory, row.type, 0);
+    const int kept = Packs::AT_ONCE > 1 ? job.kept : 0;
+    for (int c = (int)threadIdx.x * TKI_PACK; c < kept; c += (int)blockDim.x * TKI_PACK)
+        tki_copy_async((uint16_t *)memory + c, (const uint16_t *)row.data + c, true);
+    const bool counts = args.targets[blockIdx.x] != TK_IGNORE;
+    const int64_t target = args.targets[blockIdx.x] - args.first_id;
+    const int vocab = counts ? (int)args.vocab : 0, hot = target >= 0 && target < vocab ? (int)target : -1;
+    const auto each_pack = [&](int end, auto visit) {
+        tki_each_logits<Packs>(row, kept, end, vocab, visit);
+        tki_copy_wait();
+        tki_each_logits<Packs>(copy, 0, min(kept, end), vocab, visit);
+    };
     tki_survey all = {};
-    if (counts) all = args.surveys ? tki_merge_surveys(&args, row) : tki_survey_row(args.logits, row, vocab, target);
-    if (args.survey) {
-        if (threadIdx.x == 0) args.survey[row] = all;
-        return;
+    if (counts && args.surveys) all = tki_merge_surveys(&args, blockIdx.x);
+    if (counts && !args.surveys) {
+        if (hot >= 0) all.at_target = tki_get(row, 0, hot, hot + 1).v[0];
+        float top = -FLT_MAX, sum = 0;
+        each_pack(vocab, [&](int, const tki_pack &x) {
+            const float before = top;
+            TKI_EACH (i, TKI_PACK) top = fmaxf(top, x.v[i]);
+            sum *= tki_exp2((before - top) * TKI_LOG2_E);
+            TKI_EACH (i, TKI_PACK) sum += tki_exp2((x.v[i] - top) * TKI_LOG2_E);
+        });
+        all.top = tki_reduce_block(top, tki_larger());
+        all.sum = tki_reduce_block(sum * __expf(top - all.top), tki_plus());
     }
-    const float top = all.top, factor = counts ? args.weight / all.sum : 0;
-    if (threadIdx.x == 0) args.losses[row] = counts ? logf(all.sum) - (all.at_target - top) : 0;
-    for (int64_t c = start; args.gradient && c < args.padded; c += step) {
-        tki_pack x = {};
-        const int count = (int)tki_min(TKI_PACK, vocab - c), hot = (int)(target - c);
-        if (count > 0) x = tki_get(args.logits, row, c, vocab);
-        TKI_EACH (i, TKI_PACK) x.v[i] = i < count ? __expf(x.v[i] - top) * factor - (i == hot ? args.weight : 0) : 0;
-        tki_put(args.logits, row, c, args.padded, x);
-    }
+    if (threadIdx.x == 0 && args.survey) args.survey[blockIdx.x] = all;
+    if (threadIdx.x == 0 && !args.survey)
+        args.losses[blockIdx.x] = counts ? logf(all.sum) - (all.at_target - all.top) : 0;
+    const float factor = counts ? args.weight / all.sum : 0;
+    each_pack(args.gradient && !args.survey ? (int)args.padded : 0, [&](int column, tki_pack x) {
+        TKI_EACH (i, TKI_PACK) x.v[i] = tki_exp2((x.v[i] - all.top) * TKI_LOG2_E) * factor;
+        if (column == (hot & -TKI_PACK) || column > vocab - TKI_PACK)
+            TKI_EACH (i, TKI_PACK) x.v[i] = i >= vocab - column ? 0 : x.v[i] - (column + i == hot ? args.weight : 0);
+        Packs::store(row, 0, column, args.padded, x);
+    });
 }
 
 void tki_cuda_cross_entropy(tki_device *device, const tki_cross_entropy_args *args) {
+    if (args->padded > 1 << 30) tki_fail(device->env, "a GPU holds at most 2^30 ids of a vocabulary");
     const int64_t threads =
-        tki_min(TKI_LOSS_THREADS, TKI_WARP * tki_ceil_div(args->padded, (int64_t)2 * TKI_WARP_COLUMNS));
-    tki_launch(device, tki_cross_entropy_kernel, {"cross_entropy", args->rows, dim3((unsigned)threads), 0}, *args);
+        tki_min(TKI_LOSS_THREADS, TKI_WARP * tki_ceil_div(args->padded, (int64_t)4 * TKI_WARP_COLUMNS));
+    tki_with_packs(args->padded, {args->logits}, [&](auto packs) {
+        const int kept = packs.AT_ONCE > 1 ? (int)tki_min(args->padded, TKI_MOST_KEPT_LOGITS) : 0;
+        tki_launch(device, tki_cross_entropy_kernel<decltype(packs)>,
+                   {"cross_entropy", args->rows, dim3((unsigned)threads), 2 * kept}, tki_loss_job{*args, kept});
+    });
 }

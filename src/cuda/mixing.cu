@@ -8,26 +8,29 @@ static tki_grid tki_grid_of(const char *name, int64_t threads) {
     return {name, tki_ceil_div(threads, TKI_BLOCK), dim3(TKI_BLOCK), 0};
 }
 
-/* A thread is a pack. */
-static __global__ void __launch_bounds__(TKI_BLOCK) tki_gate_kernel(const tki_gate_args args) {
-    const int64_t packs = tki_ceil_div(args.columns, TKI_PACK), row = tki_thread_number() / packs,
-                  c = tki_thread_number() % packs * TKI_PACK;
-    if (row >= args.rows) return;
-    tki_pack x = tki_get(args.z, row, c, args.columns), factor, slope;
-    TKI_EACH (i, TKI_PACK) factor.v[i] = slope.v[i] = 1;
-    if (args.factor.data) factor = tki_get(args.factor, row, c, args.columns);
-    const tki_pack back = args.dy.data ? tki_get(args.dy, row, c, args.columns) : factor;
-    TKI_EACH (i, TKI_PACK) {
-        if (args.activation) x.v[i] = tki_activation_at(args.activation, x.v[i], slope.v[i]);
-        x.v[i] *= back.v[i], slope.v[i] *= back.v[i] * factor.v[i];
-    }
-    if (!args.dy.data) return tki_emit(args.y, row, c, args.columns, x);
-    tki_emit(args.dfactor, row, c, args.columns, x);
-    tki_emit(args.dz, row, c, args.columns, slope);
+/* A warp is some columns of a row, and a thread a pack. */
+template <class Packs> static __global__ void __launch_bounds__(TKI_BLOCK) tki_gate_kernel(const tki_gate_args args) {
+    const unsigned across = (unsigned)tki_ceil_div(args.columns, TKI_WARP_COLUMNS);
+    const int64_t row = (int64_t)(blockIdx.x / across) * TKI_WARPS + threadIdx.y,
+                  c = (int64_t)(blockIdx.x % across) * TKI_WARP_COLUMNS + threadIdx.x * TKI_PACK;
+    if (row >= args.rows || c >= args.columns) return;
+    typename Packs::stored loaded[3] = {Packs::load(args.z, row, c, args.columns)};
+    if (args.factor.data) loaded[1] = Packs::load(args.factor, row, c, args.columns);
+    if (args.dy.data) loaded[2] = Packs::load(args.dy, row, c, args.columns);
+    const tki_pack ones = {{1, 1, 1, 1, 1, 1, 1, 1}}, factor = args.factor.data ? Packs::widen(loaded[1]) : ones;
+    const tki_pack back = args.dy.data ? Packs::widen(loaded[2]) : factor;
+    tki_pack x = Packs::widen(loaded[0]), slope = args.activation ? tki_activate(args.activation, x) : ones;
+    TKI_EACH (i, TKI_PACK) x.v[i] *= back.v[i], slope.v[i] *= back.v[i] * factor.v[i];
+    if (!args.dy.data) return tki_emit<Packs>(args.y, row, c, args.columns, x);
+    tki_emit<Packs>(args.dfactor, row, c, args.columns, x);
+    tki_emit<Packs>(args.dz, row, c, args.columns, slope);
 }
 
 void tki_cuda_gate(tki_device *device, const tki_gate_args *args) {
-    tki_launch(device, tki_gate_kernel, tki_grid_of("gate", args->rows * tki_ceil_div(args->columns, TKI_PACK)), *args);
+    const tki_grid grid = {"gate", tki_ceil_div(args->rows, TKI_WARPS) * tki_ceil_div(args->columns, TKI_WARP_COLUMNS),
+                           dim3(TKI_WARP, TKI_WARPS), 0};
+    tki_with_packs(args->columns, {args->z, args->factor, args->y, args->dy, args->dz, args->dfactor},
+                   [&](auto packs) { tki_launch(device, tki_gate_kernel<decltype(packs)>, grid, *args); });
 }
 
 /* Sinkhorn's rounds, in one block so that it can tell when to stop. A thread keeps to its own tokens. */
@@ -103,7 +106,7 @@ static __global__ void __launch_bounds__(TKI_BLOCK) tki_combine_kernel(const tki
         const float weight = args.weights ? args.weights[route] : 1;
         TKI_EACH (i, TKI_PACK) sum.v[i] += weight * x.v[i];
     }
-    tki_finish(args.then, t, c, args.columns, sum);
+    tki_finish<tki_any_packs>(args.then, t, c, args.columns, sum);
 }
 
 void tki_cuda_combine(tki_device *device, const tki_combine_args *args) {
@@ -122,7 +125,7 @@ static __global__ void __launch_bounds__(TKI_BLOCK) tki_combine_backward_kernel(
         tki_pack dy = tki_get(args.dy, t, c, args.columns);
         const tki_pack x = tki_get(args.x, slot, c, args.columns);
         TKI_EACH (i, TKI_PACK) dot += dy.v[i] * x.v[i], dy.v[i] *= weight;
-        tki_put(args.dx, slot, c, args.columns, dy);
+        tki_any_packs::store(args.dx, slot, c, args.columns, dy);
     }
     dot = tki_reduce_lanes<TKI_WARP>(dot, tki_plus());
     if (threadIdx.x % TKI_WARP == 0) args.dweights[route] = dot;

@@ -1,6 +1,6 @@
 /* Gates, and the kernels of a mixture of experts. */
 #pragma once
-#include "cuda/packs.cuh"
+#include "cuda/epilogue.cuh"
 
 TKI_API void tki_cuda_gate(tki_device *device, const tki_gate_args *args);
 TKI_API void tki_cuda_route(tki_device *device, const tki_route_args *args);

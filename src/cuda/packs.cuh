@@ -2,9 +2,12 @@
  * 16-byte accesses, and any other element by element. */
 #pragma once
 #include "cuda/device.cuh"
+#include "cuda/hardware.cuh"
 
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
+
+#include <initializer_list>
 
 #define TKI_DEVICE static __device__ __forceinline__
 
@@ -16,6 +19,7 @@ enum {
     TKI_WARP_COLUMNS = TKI_WARP * TKI_PACK
 };
 #define TKI_ALL_LANES 0xFFFFFFFFU
+#define TKI_LOG2_E 1.44269504F
 #define TKI_EACH(i, count) _Pragma("unroll") for (int i = 0; i < (count); i++)
 
 struct tki_pack {
@@ -85,85 +89,95 @@ TKI_DEVICE void tki_put_floats(float *to, int64_t count, const tki_pack &x) {
         if (i < count) to[i] = x.v[i];
 }
 
-/* The pack at [row, column] of a view whose rows have `columns`. */
-TKI_DEVICE tki_pack tki_get(const tki_view &view, int64_t row, int64_t column, int64_t columns) {
-    const int64_t at = row * view.stride + column;
-    if (view.type == TK_F32) return tki_get_floats((const float *)view.data + at, columns - column);
-    const tki_halves pairs = tki_get_halves((const uint16_t *)view.data + at, columns - column);
+TKI_DEVICE tki_pack tki_widen_halves(tk_type type, const tki_halves &pairs) {
     tki_pack x;
-    if (view.type == TK_BF16)
-        TKI_EACH (i, TKI_PACK) x.v[i] = tki_widen_half(TK_BF16, pairs.v[i / 2] >> i % 2 * 16);
-    else
-        TKI_EACH (i, TKI_PACK) x.v[i] = tki_widen_half(TK_F16, pairs.v[i / 2] >> i % 2 * 16);
+    TKI_EACH (i, TKI_PACK) x.v[i] = tki_widen_half(type, pairs.v[i / 2] >> i % 2 * 16);
     return x;
+}
+
+TKI_DEVICE tki_halves tki_narrow_pack(tk_type type, const tki_pack &x) {
+    tki_halves pairs;
+    TKI_EACH (i, TKI_PACK / 2) pairs.v[i] = tki_narrow_pair(type, x.v[2 * i], x.v[2 * i + 1]);
+    return pairs;
+}
+
+/* A kernel is written over one of two kinds of packs, which supply, for a view whose rows have `columns`:
+ *     load     the pack at [row, column], as it is stored; a kernel has AT_ONCE rows' loads in flight before it uses
+ * one widen    its floats store    floats to [row, column], rounded within   whether element i of the pack at `column`
+ * is in the row These take any type, alignment and width. */
+struct tki_any_packs {
+    enum { AT_ONCE = 1 };
+    typedef tki_pack stored;
+
+    TKI_DEVICE stored load(const tki_view &view, int64_t row, int64_t column, int64_t columns) {
+        const int64_t at = row * view.stride + column;
+        if (view.type == TK_F32) return tki_get_floats((const float *)view.data + at, columns - column);
+        const tki_halves pairs = tki_get_halves((const uint16_t *)view.data + at, columns - column);
+        return view.type == TK_BF16 ? tki_widen_halves(TK_BF16, pairs) : tki_widen_halves(TK_F16, pairs);
+    }
+
+    TKI_DEVICE tki_pack widen(const stored &x) { return x; }
+
+    TKI_DEVICE void store(const tki_view &view, int64_t row, int64_t column, int64_t columns, const tki_pack &x) {
+        const int64_t at = row * view.stride + column;
+        if (view.type == TK_F32) return tki_put_floats((float *)view.data + at, columns - column, x);
+        tki_put_halves((uint16_t *)view.data + at, columns - column,
+                       view.type == TK_BF16 ? tki_narrow_pack(TK_BF16, x) : tki_narrow_pack(TK_F16, x));
+    }
+
+    TKI_DEVICE bool within(int64_t column, int i, int64_t columns) { return column + i < columns; }
+};
+
+/* These are whole, aligned and of one 16-bit type. With no branch around a load, several can be in flight. */
+template <tk_type TYPE> struct tki_whole_packs {
+    enum { AT_ONCE = 4 };
+    typedef uint4 stored;
+
+    TKI_DEVICE stored load(const tki_view &view, int64_t row, int64_t column, int64_t) {
+        return *(const uint4 *)((const uint16_t *)view.data + row * view.stride + column);
+    }
+
+    TKI_DEVICE tki_pack widen(const stored &x) { return tki_widen_halves(TYPE, {{x.x, x.y, x.z, x.w}}); }
+
+    TKI_DEVICE void store(const tki_view &view, int64_t row, int64_t column, int64_t, const tki_pack &x) {
+        const tki_halves pairs = tki_narrow_pack(TYPE, x);
+        *(uint4 *)((uint16_t *)view.data + row * view.stride + column) =
+            make_uint4(pairs.v[0], pairs.v[1], pairs.v[2], pairs.v[3]);
+    }
+
+    TKI_DEVICE bool within(int64_t, int, int64_t) { return true; }
+};
+
+typedef std::initializer_list<tki_view> tki_views;
+
+static bool tki_has_whole_packs(tk_type type, int64_t columns, tki_views views) {
+    for (const tki_view &view : views)
+        if (view.data && (view.type != type || view.stride % TKI_PACK || (uintptr_t)view.data % 16)) return false;
+    return columns % TKI_PACK == 0;
+}
+
+/* Calls launch(packs), with the fastest kind that suits all the views that are present. */
+template <class Launch> static void tki_with_packs(int64_t columns, tki_views views, Launch launch) {
+    if (tki_has_whole_packs(TK_BF16, columns, views)) return launch(tki_whole_packs<TK_BF16>());
+    if (tki_has_whole_packs(TK_F16, columns, views)) return launch(tki_whole_packs<TK_F16>());
+    launch(tki_any_packs());
+}
+
+template <class Packs = tki_any_packs>
+TKI_DEVICE tki_pack tki_get(const tki_view &view, int64_t row, int64_t column, int64_t columns) {
+    return Packs::widen(Packs::load(view, row, column, columns));
 }
 
 TKI_DEVICE void tki_add(tki_pack &x, const tki_pack &y) {
     TKI_EACH (i, TKI_PACK) x.v[i] += y.v[i];
 }
 
-TKI_DEVICE void tki_put(const tki_view &view, int64_t row, int64_t column, int64_t columns, const tki_pack &x) {
-    const int64_t at = row * view.stride + column;
-    if (view.type == TK_F32) return tki_put_floats((float *)view.data + at, columns - column, x);
-    tki_halves pairs;
-    if (view.type == TK_BF16)
-        TKI_EACH (i, TKI_PACK / 2) pairs.v[i] = tki_narrow_pair(TK_BF16, x.v[2 * i], x.v[2 * i + 1]);
-    else
-        TKI_EACH (i, TKI_PACK / 2) pairs.v[i] = tki_narrow_pair(TK_F16, x.v[2 * i], x.v[2 * i + 1]);
-    tki_put_halves((uint16_t *)view.data + at, columns - column, pairs);
-}
-
-/* tki_put to an output, which may be absent or accumulating. */
+/* Stores to an output, which may be absent or accumulating. */
+template <class Packs = tki_any_packs>
 TKI_DEVICE void tki_emit(const tki_view &view, int64_t row, int64_t column, int64_t columns, tki_pack x) {
     if (!view.data) return;
-    if (view.accumulate) tki_add(x, tki_get(view, row, column, columns));
-    tki_put(view, row, column, columns, x);
-}
-
-/* Returns activation(z), and its slope through `slope`. */
-TKI_DEVICE float tki_activation_at(tk_activation activation, float z, float &slope) {
-    if (activation == TK_RELU || activation == TK_RELU2) {
-        const float positive = z < 0 ? 0 : z;
-        slope = activation == TK_RELU ? (float)(z > 0) : 2 * positive;
-        return activation == TK_RELU ? positive : positive * positive;
-    }
-    if (activation == TK_GELU) {
-        const float density = TKI_DENSITY_AT_0 * __expf(-0.5F * z * z), t = __fdividef(1, 1 + TKI_TAIL_STEP * fabsf(z));
-        const float tail = density * TKI_TAIL_RATIO(t), below = z < 0 ? tail : 1 - tail;
-        slope = below + z * density;
-        return z * below;
-    }
-    const float a = tki_sigmoid_a(activation), b = tki_sigmoid_b(activation);
-    const float gate = __fdividef(1, 1 + __expf(-z * (a + b * z * z)));
-    slope = gate + gate * (1 - gate) * z * (a + 3 * b * z * z);
-    return z * gate;
-}
-
-TKI_DEVICE float tki_dropout_factor(const tki_dropout &dropout, uint64_t key, int64_t index) {
-    return tki_mask_bits(key, (uint32_t)index) < dropout.threshold ? 0 : dropout.scale;
-}
-
-/* Takes a pack of results through the epilogue, writes it, and returns it unrounded. */
-TKI_DEVICE tki_pack tki_finish(const tki_epilogue &then, int64_t row, int64_t column, int64_t columns, tki_pack x) {
-    float slope;
-    if (then.bias.data) tki_add(x, tki_get(then.bias, 0, column, columns));
-    if (then.keep_z.data) tki_put(then.keep_z, row, column, columns, x);
-    if (then.activation && then.slope_at.data) {
-        const tki_pack z = tki_get(then.slope_at, row, column, columns);
-        TKI_EACH (i, TKI_PACK) {
-            tki_activation_at(then.activation, z.v[i], slope);
-            x.v[i] *= slope;
-        }
-    } else if (then.activation) {
-        TKI_EACH (i, TKI_PACK) x.v[i] = tki_activation_at(then.activation, x.v[i], slope);
-    }
-    if (then.dropout.threshold) {
-        const uint64_t key = tki_dropout_row_key(&then.dropout, row);
-        TKI_EACH (i, TKI_PACK) x.v[i] *= tki_dropout_factor(then.dropout, key, column + i);
-    }
-    if (then.residual.data) tki_add(x, tki_get(then.residual, row, column, columns));
-    tki_emit(then.out, row, column, columns, x);
-    return x;
+    if (view.accumulate) tki_add(x, tki_get<Packs>(view, row, column, columns));
+    Packs::store(view, row, column, columns, x);
 }
 
 /* Reductions, always in one order. Every thread that takes part gets the result. */
@@ -193,16 +207,18 @@ template <class T, class Op> TKI_DEVICE T tki_reduce_block(T x, Op op) {
     return x;
 }
 
-/* In a block of TKI_WARP x TKI_WARPS, where each warp has its own sums of the same columns, a pack to a lane: writes
- * the total of the first `count` of those columns, or adds it. */
-TKI_DEVICE void tki_fold_columns(const tki_pack &sums, float *to, int64_t count, bool accumulate) {
-    __shared__ __align__(16) float of_warps[TKI_WARPS][TKI_WARP_COLUMNS];
-    __syncthreads();
-    tki_put_floats(&of_warps[threadIdx.y][threadIdx.x * TKI_PACK], TKI_PACK, sums);
-    __syncthreads();
-    const unsigned column = threadIdx.y * TKI_WARP + threadIdx.x;
-    if (column >= count) return;
-    float total = accumulate ? to[column] : 0;
-    TKI_EACH (warp, TKI_WARPS) total += of_warps[warp][column];
-    to[column] = total;
+/* The rows of a block have their own sums of the same columns, a pack to a thread. The first row writes the total of
+ * the first `count` of those columns, or adds it. */
+TKI_DEVICE void tki_fold_columns(tki_pack sums, float *to, int64_t count, bool accumulate) {
+    __shared__ __align__(16) tki_pack of_rows[TKI_BLOCK];
+    if (blockDim.y > 1) {
+        __syncthreads();
+        of_rows[threadIdx.y * blockDim.x + threadIdx.x] = sums;
+        __syncthreads();
+    }
+    const unsigned column = threadIdx.x * TKI_PACK;
+    if (threadIdx.y > 0 || column >= count) return;
+    for (unsigned row = 1; row < blockDim.y; row++) tki_add(sums, of_rows[row * blockDim.x + threadIdx.x]);
+    if (accumulate) tki_add(sums, tki_get_floats(to + column, count - column));
+    tki_put_floats(to + column, count - column, sums);
 }

@@ -3,23 +3,28 @@
 #include <float.h>
 
 /* The channels that a pack of a head is paired with. Those past the turned ones may get anything. */
-TKI_DEVICE tki_pack tki_partners(const tki_rope_args &args, const tki_view &head, int c, const tki_pack &own) {
+template <class Packs>
+TKI_DEVICE typename Packs::stored tki_load_partners(const tki_rope_args &args, const tki_view &head, int c) {
     const int pairs = (int)args.pairs;
-    tki_pack partners = {};
-    if (args.interleaved) {
-        TKI_EACH (i, TKI_PACK) partners.v[i] = own.v[i ^ 1];
-    } else if (c + TKI_PACK <= pairs || c >= pairs) {
-        partners = tki_get(head, 0, c < pairs ? c + pairs : c - pairs, args.head_size);
-    } else {
-        TKI_EACH (i, TKI_PACK) {
-            const int partner = c + i < pairs ? c + i + pairs : c + i - pairs;
-            partners.v[i] = tki_get(head, 0, partner, partner + 1).v[0];
-        }
+    return Packs::load(head, 0, c < pairs ? c + pairs : c - pairs, args.head_size);
+}
+
+/* The same for a pack that may have channels of both halves. */
+template <>
+__device__ __forceinline__ tki_pack tki_load_partners<tki_any_packs>(const tki_rope_args &args, const tki_view &head,
+                                                                     int c) {
+    const int pairs = (int)args.pairs;
+    if (c + TKI_PACK <= pairs || c >= pairs) return tki_get(head, 0, c < pairs ? c + pairs : c - pairs, args.head_size);
+    tki_pack partners;
+    TKI_EACH (i, TKI_PACK) {
+        const int partner = c + i < pairs ? c + i + pairs : c + i - pairs;
+        partners.v[i] = tki_get(head, 0, partner, partner + 1).v[0];
     }
     return partners;
 }
 
 /* y = x cos + partner sin. A thread is one pack of every head of a row, as they share their angles. */
+template <class Packs>
 static __global__ void __launch_bounds__(TKI_BLOCK) tki_rope_kernel(const __grid_constant__ tki_rope_args args) {
     const int64_t thread = (int64_t)blockIdx.x * TKI_BLOCK + threadIdx.x,
                   packs = tki_ceil_div(args.head_size, TKI_PACK);
@@ -32,18 +37,32 @@ static __global__ void __launch_bounds__(TKI_BLOCK) tki_rope_kernel(const __grid
         const uint32_t phase = c + i < turned ? tki_channel_turn(&args, c + i) * position : 0;
         sincospif((float)(int32_t)phase * 0x1p-31F, &sines.v[i], &cosines.v[i]);
     }
-    for (int64_t left = 0; left < args.heads * args.head_size; left += args.head_size) {
-        const tki_view head = tki_view_at(args.x, row, left);
-        tki_pack x = tki_get(head, 0, c, args.head_size);
-        const tki_pack partners = c < turned ? tki_partners(args, head, c, x) : x;
-        TKI_EACH (i, TKI_PACK) x.v[i] = c + i < turned ? x.v[i] * cosines.v[i] + partners.v[i] * sines.v[i] : x.v[i];
-        tki_emit(args.y, row, left + c, left + args.head_size, x);
+    for (int64_t first = 0; first < args.heads; first += Packs::AT_ONCE) {
+        typename Packs::stored own[Packs::AT_ONCE], others[Packs::AT_ONCE] = {};
+        TKI_EACH (h, Packs::AT_ONCE) {
+            const tki_view head = tki_view_at(args.x, row, tki_min(first + h, args.heads - 1) * args.head_size);
+            own[h] = Packs::load(head, 0, c, args.head_size);
+            if (c < turned && !args.interleaved) others[h] = tki_load_partners<Packs>(args, head, c);
+        }
+        TKI_EACH (h, Packs::AT_ONCE) {
+            const tki_pack x = Packs::widen(own[h]), partners = Packs::widen(others[h]);
+            const int64_t left = (first + h) * args.head_size;
+            tki_pack y;
+            TKI_EACH (i, TKI_PACK) {
+                const float partner = args.interleaved ? x.v[i ^ 1] : partners.v[i];
+                y.v[i] = c + i < turned ? x.v[i] * cosines.v[i] + partner * sines.v[i] : x.v[i];
+            }
+            if (first + h < args.heads) tki_emit<Packs>(args.y, row, left + c, left + args.head_size, y);
+        }
     }
 }
 
 void tki_cuda_rope(tki_device *device, const tki_rope_args *args) {
     const int64_t threads = args->rows * tki_ceil_div(args->head_size, TKI_PACK);
-    tki_launch(device, tki_rope_kernel, {"rope", tki_ceil_div(threads, TKI_BLOCK), dim3(TKI_BLOCK), 0}, *args);
+    const tki_grid grid = {"rope", tki_ceil_div(threads, TKI_BLOCK), dim3(TKI_BLOCK), 0};
+    /* For whole packs, both the head and each half of its turned channels have to be. */
+    tki_with_packs(args->head_size | (args->interleaved ? 0 : args->pairs), {args->x, args->y},
+                   [&](auto packs) { tki_launch(device, tki_rope_kernel<decltype(packs)>, grid, *args); });
 }
 
 /* A block is a head. A thread scores whole keys, and then sums one pack of some of the values. */

@@ -1,51 +1,52 @@
-/* The two products that attention is made of, on tensor cores and in plain arithmetic.
- *
- * A block of four warps owns ROWS rows (queries or keys), 16 STRIPS of them to a warp, and streams the other side past
- * them STEP rows at a time. Results are held as mma.sync holds them; an engine supplies
- *     fetch   start to bring some rows of one head within reach, with zeros past the last
- *     arrive  wait until the block can read all that was fetched
- *     scores  s[own, streamed] = own[:, head] streamed[:, head]^T
- *     gather  out[own, columns] += s[own, streamed] streamed[:, columns] */
+/* Two engines of attention for any GPU, on tensor cores and in plain arithmetic, and their kernel. A block is one team,
+ * and copies the next step's tiles while it multiplies this one's. */
 #pragma once
-#include "cuda/hardware.cuh"
-#include "cuda/packs.cuh"
+#include "cuda/passes.cuh"
 
-/* Asking for two blocks on a multiprocessor leaves a thread all 255 registers, so the compiler spills none. */
-enum { TKI_TILE_THREADS = 4 * TKI_WARP, TKI_TILE_BLOCKS = 2 };
-
-/* A thread's part of a matrix of 64 STRIPS rows: two rows of each strip, and two columns of every eight. */
-template <int STRIPS, int COLUMNS> struct tki_fragment {
-    enum { HELD_ROWS = 2 * STRIPS, HELD_COLUMNS = COLUMNS / 4 };
-    float v[STRIPS][COLUMNS / 8][4];
-
-    __device__ __forceinline__ float &at(int r, int c) { return v[r / 2][c / 2][r % 2 * 2 + c % 2]; }
-    TKI_DEVICE int warp_row() { return (int)threadIdx.x / TKI_WARP * 16 * STRIPS; }
-    TKI_DEVICE int row(int r) { return warp_row() + 8 * r + (int)threadIdx.x % TKI_WARP / 4; }
-    TKI_DEVICE int column(int c) { return c / 2 * 8 + (int)threadIdx.x % 4 * 2 + c % 2; }
+struct tki_tiles_job {
+    tki_attention_args args;
+    tki_pieces pieces; /* of a head: its tiles of rows, times the parts of its columns */
+    tki_divisor parts;
 };
 
-/* Rows of one head, from some row on. */
-struct tki_head_rows {
-    tki_view view;
-    int count, head_size;
-};
+template <class Pass> static __global__ void tki_tiles_kernel(tki_tiles_job job);
 
-template <tk_type TYPE, int HEAD, int STRIPS_, int STEP_> struct tki_tensor_cores {
-    /* A row in shared memory is an odd number of 16 bytes, so the eight rows of an ldmatrix lie in different banks. */
-    enum { STRIPS = STRIPS_, ROWS = 64 * STRIPS, STEP = STEP_, COLUMNS = HEAD, PITCH = HEAD + 8 };
-    enum { ROW_BYTES = 2 * PITCH, WORK_BYTES = 0 };
+/* What the two share. Their products have ended when they return. */
+template <int STRIPS, int STEP_, int COLUMNS_> struct tki_block_engine {
+    enum { ROWS = 64 * STRIPS, STEP = STEP_, COLUMNS = COLUMNS_ };
     typedef tki_fragment<STRIPS, STEP> scores_type;
     typedef tki_fragment<STRIPS, COLUMNS> output_type;
+
+    TKI_DEVICE bool drops(const tki_attention_args &args) { return args.dropout.threshold; }
+    struct turns {
+        TKI_DEVICE void take() {}
+        TKI_DEVICE void give() {}
+    };
+    template <int PENDING, class Fragment> TKI_DEVICE void finish(Fragment &) {}
+
+    template <class Pass> static void launch(tki_device *device, const tki_attention_args &args) {
+        const int64_t parts = tki_ceil_div(args.head_size, COLUMNS);
+        const tki_tiles_job job = {args, tki_pieces_of<Pass>(device, args, tki_ceil_div(args.length, ROWS) * parts),
+                                   tki_divisor_of(parts)};
+        const int bytes = (Pass::OWN * ROWS + 4 * STEP) * Pass::engine::ROW_BYTES;
+        tki_launch(device, tki_tiles_kernel<Pass>, {"attention", job.pieces.count, dim3(TKI_TEAM), bytes}, job);
+    }
+};
+
+template <tk_type TYPE, int HEAD, int STRIPS, int STEP> struct tki_tensor_cores : tki_block_engine<STRIPS, STEP, HEAD> {
+    /* A row in shared memory is an odd number of 16 bytes, so the eight rows of an ldmatrix lie in different banks. */
+    enum { PITCH = HEAD + 8, ROW_BYTES = 2 * PITCH };
+    typedef tki_whole_packs<TYPE> packs;
     typedef const uint16_t *tile;
 
     template <int COUNT> TKI_DEVICE tile fetch(char *room, const tki_head_rows &rows) {
-        enum { ROW_THREADS = HEAD / 8, ROWS_AT_ONCE = TKI_TILE_THREADS / ROW_THREADS };
-        static_assert(TKI_TILE_THREADS % ROW_THREADS || COUNT % ROWS_AT_ONCE == 0, "a round would pass the last row");
+        enum { ROW_THREADS = HEAD / 8, ROWS_AT_ONCE = TKI_TEAM / ROW_THREADS };
+        static_assert(TKI_TEAM % ROW_THREADS || COUNT % ROWS_AT_ONCE == 0, "a round would pass the last row");
         const int first = (int)(threadIdx.x / ROW_THREADS), column = (int)(threadIdx.x % ROW_THREADS) * 8;
         const uint16_t *start = (const uint16_t *)rows.view.data, *from = start + first * rows.view.stride + column;
         TKI_EACH (round, (COUNT + ROWS_AT_ONCE - 1) / ROWS_AT_ONCE) {
             const int row = first + round * ROWS_AT_ONCE;
-            if (TKI_TILE_THREADS % ROW_THREADS == 0 || (first < ROWS_AT_ONCE && row < COUNT))
+            if (TKI_TEAM % ROW_THREADS == 0 || (first < ROWS_AT_ONCE && row < COUNT))
                 tki_copy_async((uint16_t *)room + row * PITCH + column, row < rows.count ? from : start,
                                row < rows.count);
             from += ROWS_AT_ONCE * rows.view.stride;
@@ -53,9 +54,8 @@ template <tk_type TYPE, int HEAD, int STRIPS_, int STEP_> struct tki_tensor_core
         return (tile)room;
     }
 
-    TKI_DEVICE void arrive() {
-        tki_copy_wait();
-        __syncthreads();
+    TKI_DEVICE tki_pack read(tile own, int row, int column) {
+        return packs::widen(*(const uint4 *)(own + row * PITCH + column));
     }
 
     /* Two neighbouring 16 x 8 results. */
@@ -66,11 +66,11 @@ template <tk_type TYPE, int HEAD, int STRIPS_, int STEP_> struct tki_tensor_core
         }
     }
 
-    TKI_DEVICE scores_type scores(char *, tile own, tile streamed) {
+    TKI_DEVICE void scores(tki_fragment<STRIPS, STEP> &s, tile own, tile streamed) {
         const int lane = (int)threadIdx.x % TKI_WARP;
-        own += (scores_type::warp_row() + lane % 16) * PITCH + lane / 16 * 8;
+        own += (s.warp_row() + lane % 16) * PITCH + lane / 16 * 8;
         streamed += (lane / 16 * 8 + lane % 8) * PITCH + lane / 8 % 2 * 8;
-        scores_type s = {};
+        s = {};
         TKI_EACH (k, HEAD / 16) {
             uint32_t a[STRIPS][4], b[4];
             TKI_EACH (strip, STRIPS) tki_ldmatrix(a[strip], own + 16 * (strip * PITCH + k));
@@ -79,20 +79,14 @@ template <tk_type TYPE, int HEAD, int STRIPS_, int STEP_> struct tki_tensor_core
                 TKI_EACH (strip, STRIPS) multiply(&s.v[strip][2 * n], a[strip], b);
             }
         }
-        return s;
     }
 
-    /* Two neighbouring results, rounded, are just what the next mma takes as its left operand. */
-    TKI_DEVICE void gather(char *, output_type &out, scores_type &s, tile streamed, int) {
+    TKI_DEVICE void gather(tki_fragment<STRIPS, HEAD> &out, tki_fragment<STRIPS, STEP> &s, tile streamed, int) {
         const int lane = (int)threadIdx.x % TKI_WARP;
         streamed += lane % 16 * PITCH + lane / 16 * 8;
         TKI_EACH (k, STEP / 16) {
             uint32_t a[STRIPS][4], b[4];
-            TKI_EACH (strip, STRIPS)
-                TKI_EACH (i, 4) {
-                    const float *pair = &s.v[strip][2 * k + i / 2][i % 2 * 2];
-                    a[strip][i] = tki_narrow_pair(TYPE, pair[0], pair[1]);
-                }
+            TKI_EACH (strip, STRIPS) s.narrow(TYPE, a[strip], strip, k);
             TKI_EACH (n, HEAD / 16) {
                 tki_ldmatrix_transposed(b, streamed + 16 * (k * PITCH + n));
                 TKI_EACH (strip, STRIPS) multiply(&out.v[strip][2 * n], a[strip], b);
@@ -103,33 +97,38 @@ template <tk_type TYPE, int HEAD, int STRIPS_, int STEP_> struct tki_tensor_core
 
 /* For any type, head size and alignment. Each product stages slices of its operands in shared memory as floats, and a
  * block computes COLUMNS of a head's output. */
-struct tki_plain_tiles {
-    enum { STRIPS = 1, ROWS = 64, STEP = 32, COLUMNS = 64, SLICE = 32 };
+struct tki_plain_tiles : tki_block_engine<1, 32, 64> {
+    enum { SLICE = 32, ROW_BYTES = 0 };
+    typedef tki_any_packs packs;
+    typedef tki_head_rows tile;
     struct work {
         float left[ROWS][SLICE + 1], right[STEP][COLUMNS + 1];
     };
-    enum { ROW_BYTES = 0, WORK_BYTES = sizeof(work) };
-    typedef tki_fragment<STRIPS, STEP> scores_type;
-    typedef tki_fragment<STRIPS, COLUMNS> output_type;
-    typedef tki_head_rows tile;
+
+    TKI_DEVICE work &shared() {
+        __shared__ work slices;
+        return slices;
+    }
 
     template <int COUNT> TKI_DEVICE tile fetch(char *, const tki_head_rows &rows) { return rows; }
-    TKI_DEVICE void arrive() { __syncthreads(); }
+
+    TKI_DEVICE tki_pack read(const tile &rows, int row, int column) {
+        return row < rows.count && column < rows.head_size ? tki_get(rows.view, row, column, rows.head_size)
+                                                           : tki_pack();
+    }
 
     template <int COUNT, int PITCH>
     TKI_DEVICE void stage(float (&to)[COUNT][PITCH], const tile &rows, int left, int width) {
-        for (int piece = (int)threadIdx.x; piece < COUNT * width / TKI_PACK; piece += TKI_TILE_THREADS) {
+        for (int piece = (int)threadIdx.x; piece < COUNT * width / TKI_PACK; piece += TKI_TEAM) {
             const int row = piece / (width / TKI_PACK), column = piece % (width / TKI_PACK) * TKI_PACK;
-            tki_pack x = {};
-            if (row < rows.count && left + column < rows.head_size)
-                x = tki_get(rows.view, row, left + column, rows.head_size);
+            const tki_pack x = read(rows, row, left + column);
             TKI_EACH (i, TKI_PACK) to[row][column + i] = x.v[i];
         }
     }
 
-    TKI_DEVICE scores_type scores(char *memory, const tile &own, const tile &streamed) {
-        work &w = *(work *)memory;
-        scores_type s = {};
+    TKI_DEVICE void scores(scores_type &s, const tile &own, const tile &streamed) {
+        work &w = shared();
+        s = {};
         for (int left = 0; left < own.head_size; left += SLICE) {
             __syncthreads();
             stage(w.left, own, left, SLICE);
@@ -139,11 +138,10 @@ struct tki_plain_tiles {
                 TKI_EACH (r, s.HELD_ROWS)
                     TKI_EACH (c, s.HELD_COLUMNS) s.at(r, c) += w.left[s.row(r)][k] * w.right[s.column(c)][k];
         }
-        return s;
     }
 
-    TKI_DEVICE void gather(char *memory, output_type &out, scores_type &s, const tile &streamed, int left) {
-        work &w = *(work *)memory;
+    TKI_DEVICE void gather(output_type &out, scores_type &s, const tile &streamed, int left) {
+        work &w = shared();
         __syncthreads();
         TKI_EACH (r, s.HELD_ROWS)
             TKI_EACH (c, s.HELD_COLUMNS) w.left[s.row(r)][s.column(c)] = s.at(r, c);
@@ -155,25 +153,58 @@ struct tki_plain_tiles {
     }
 };
 
-/* Writes a block's output times `factor`, from column `left` of the head on. It goes through shared memory, to leave in
- * packs. */
-template <class Engine>
-TKI_DEVICE void tki_emit_tile(char *memory, typename Engine::output_type &out, const tki_head_rows &to, int left,
-                              float factor) {
-    float(*staged)[Engine::COLUMNS + 8] = (float(*)[Engine::COLUMNS + 8]) memory;
-    __syncthreads();
-    TKI_EACH (r, out.HELD_ROWS)
-        TKI_EACH (c, out.HELD_COLUMNS) staged[out.row(r)][out.column(c)] = out.at(r, c) * factor;
-    __syncthreads();
-    for (int piece = (int)threadIdx.x; piece < Engine::ROWS * Engine::COLUMNS / TKI_PACK; piece += TKI_TILE_THREADS) {
-        const int row = piece / (Engine::COLUMNS / TKI_PACK), column = piece % (Engine::COLUMNS / TKI_PACK) * TKI_PACK;
-        if (row < to.count && left + column < to.head_size)
-            tki_emit(to.view, row, left + column, to.head_size, tki_get_floats(&staged[row][column], TKI_PACK));
-    }
+/* Under a causal mask the last queries and the first keys have the most work, so those start first. */
+template <class Pass> TKI_DEVICE tki_place tki_place_of(const tki_tiles_job &job) {
+    const unsigned rising = job.pieces.each.remainder(blockIdx.x),
+                   piece = Pass::QUERIES ? job.pieces.each.value - 1 - rising : rising;
+    tki_place at = job.pieces.head_of<Pass>(blockIdx.x);
+    at.first = (int)job.parts.quotient(piece) * Pass::engine::ROWS;
+    at.left = (int)job.parts.remainder(piece) * Pass::engine::COLUMNS;
+    return at;
 }
 
-/* Shared memory for `own` tiles of the block's rows and two stages of two streamed tiles, or for tki_emit_tile. */
-template <class Engine> static int tki_tile_bytes(int own) {
-    return (int)tki_max((own * Engine::ROWS + 4 * Engine::STEP) * Engine::ROW_BYTES + Engine::WORK_BYTES,
-                        Engine::ROWS * (Engine::COLUMNS + 8) * (int)sizeof(float));
+/* Asking for two blocks on a multiprocessor leaves a thread all 255 registers, so the compiler spills none. */
+template <class Pass> static __global__ void __launch_bounds__(TKI_TEAM, 2) tki_tiles_kernel(const tki_tiles_job job) {
+    typedef typename Pass::engine Engine;
+    const tki_attention_args &args = job.args;
+    enum { OWN_BYTES = Engine::ROWS * Engine::ROW_BYTES, STEP_BYTES = Engine::STEP * Engine::ROW_BYTES };
+    TKI_DYNAMIC_SHARED(memory);
+    __shared__ tki_query queries[2][Pass::QUERIES ? 1 : Engine::STEP];
+    const tki_operands operands = Pass::operands(args);
+    const tki_place at = tki_place_of<Pass>(job);
+    const tki_sweep sweep = tki_sweep_of<Pass>(args, at, Engine::ROWS);
+    const auto fetch = [&](int stage, int head, int first) {
+        tki_streamed<Engine> rows = {first, {}, queries[stage]};
+        TKI_EACH (i, 2)
+            rows.tiles[i] = Engine::template fetch<Engine::STEP>(
+                memory + Pass::OWN * OWN_BYTES + (2 * stage + i) * STEP_BYTES,
+                tki_rows_from(args, operands.views[Pass::OWN + i], at.sample, head, first));
+        const int query = first + (int)threadIdx.x;
+        if (!Pass::QUERIES && threadIdx.x < Engine::STEP)
+            tki_copy_async(&queries[stage][threadIdx.x],
+                           (tki_query *)args.workspace +
+                               tki_query_index(args, at.sample, head, query < args.length ? query : 0),
+                           query < args.length);
+        return rows;
+    };
+    typename Engine::tile own[Pass::OWN];
+    TKI_EACH (i, Pass::OWN)
+        own[i] = Engine::template fetch<Engine::ROWS>(
+            memory + i * OWN_BYTES, tki_rows_from(args, operands.views[i], at.sample, at.head, at.first));
+    tki_streamed<Engine> next = fetch(0, at.first_head, sweep.begin);
+    tki_copy_wait();
+    __syncthreads();
+    Pass pass;
+    typename Engine::turns turns;
+    pass.begin(args, at, own);
+    for (int stage = 1, head = at.first_head; head < at.end_head; stage ^= 1) {
+        const tki_streamed<Engine> now = next;
+        const bool last = now.first + Engine::STEP >= sweep.end;
+        head += last;
+        if (head < at.end_head) next = fetch(stage, head, last ? sweep.begin : now.first + Engine::STEP);
+        pass.step(args, at, now, turns);
+        tki_copy_wait();
+        __syncthreads();
+    }
+    pass.end(args, at);
 }

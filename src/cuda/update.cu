@@ -18,20 +18,44 @@ TKI_DEVICE void tki_fold_totals(const tki_totals &own, tki_totals *to, bool accu
     *to = {before.sum + sum, before.zeros + zeros, max(before.largest, largest)};
 }
 
-struct tki_measure_job {
-    tki_measure_args args;
+/* Some runs of a list, in one launch. Each has its own blocks, of `share` elements. */
+template <class Args> struct tki_list_job {
+    Args runs[TKI_MOST_LISTED];
+    int64_t ends[TKI_MOST_LISTED], share; /* of each run's blocks */
     tki_totals *block_totals;
-    int blocks;
+
+    /* This block's run, and the first element of its share of that. */
+    __device__ __forceinline__ const Args &find(int64_t &first) const {
+        int run = 0;
+        for (int span = TKI_MOST_LISTED / 2; span; span /= 2) run += blockIdx.x >= ends[run + span - 1] ? span : 0;
+        first = (blockIdx.x - (run ? ends[run - 1] : 0)) * share;
+        return runs[run];
+    }
+    __host__ __device__ int64_t blocks() const { return ends[TKI_MOST_LISTED - 1]; }
 };
+
+template <class Args> static tki_list_job<Args> tki_list_job_of(const Args *run, int64_t share) {
+    tki_list_job<Args> job = {};
+    job.share = share;
+    for (int i = 0; i < TKI_MOST_LISTED; i++, run = run ? run->next : NULL) {
+        job.ends[i] = (i ? job.ends[i - 1] : 0) + (run ? tki_ceil_div(run->count, share) : 0);
+        if (run) job.runs[i] = *run;
+    }
+    return job;
+}
+
+typedef tki_list_job<tki_measure_args> tki_measure_job;
 
 /* Sums are in double precision, where no square of a float overflows. A single block finishes the job itself. */
 template <bool SQUARES>
-static __global__ void __launch_bounds__(TKI_BLOCK) tki_measure_kernel(const tki_measure_job job) {
-    const tki_measure_args &args = job.args;
+static __global__ void __launch_bounds__(TKI_BLOCK) tki_measure_kernel(const __grid_constant__ tki_measure_job job) {
+    int64_t first;
+    const tki_measure_args args = job.find(first);
+    const int64_t end = tki_min(args.count, first + job.share);
     tki_totals own = {};
-    for (int64_t at = tki_flat_index(); at < args.count; at += (int64_t)gridDim.x * blockDim.x * TKI_PACK) {
-        const tki_pack x = tki_get_floats(args.x + at, args.count - at);
-        int zeros = (int)tki_min(TKI_PACK, args.count - at);
+    for (int64_t at = first + threadIdx.x * TKI_PACK; at < end; at += blockDim.x * TKI_PACK) {
+        const tki_pack x = tki_get_floats(args.x + at, end - at);
+        int zeros = (int)tki_min(TKI_PACK, end - at);
         TKI_EACH (i, TKI_PACK) {
             const uint32_t size = __float_as_uint(x.v[i]) & 0x7FFFFFFFU;
             const double wide = x.v[i];
@@ -42,24 +66,29 @@ static __global__ void __launch_bounds__(TKI_BLOCK) tki_measure_kernel(const tki
         own.zeros += zeros;
     }
     if (SQUARES) own.sum /= args.unit * args.unit;
-    tki_fold_totals(own, job.blocks == 1 ? args.totals : job.block_totals + blockIdx.x, job.blocks == 1);
+    tki_fold_totals(own, gridDim.x == 1 ? args.totals : job.block_totals + blockIdx.x, gridDim.x == 1);
 }
 
-static __global__ void __launch_bounds__(TKI_BLOCK) tki_measure_finish_kernel(const tki_measure_job job) {
+static __global__ void __launch_bounds__(TKI_BLOCK)
+    tki_measure_finish_kernel(const __grid_constant__ tki_measure_job job) {
     tki_totals own = {};
-    for (int block = (int)threadIdx.x; block < job.blocks; block += (int)blockDim.x) {
+    for (int64_t block = threadIdx.x; block < job.blocks(); block += blockDim.x) {
         const tki_totals other = job.block_totals[block];
         own = {own.sum + other.sum, own.zeros + other.zeros, max(own.largest, other.largest)};
     }
-    tki_fold_totals(own, job.args.totals, true);
+    tki_fold_totals(own, job.runs[0].totals, true);
 }
 
 void tki_cuda_measure(tki_device *device, const tki_measure_args *args) {
-    tki_grid grid = tki_flat_grid("measure", tki_ceil_div(args->count, 4)); /* four packs or more to a thread */
-    grid.blocks = tki_min(grid.blocks, TKI_MEASURE_BLOCKS);
-    const tki_measure_job job = {*args, tki_cuda_of(device)->block_totals, (int)grid.blocks};
+    int64_t count = 0;
+    for (const tki_measure_args *run = args; run; run = run->next) count += run->count;
+    const int64_t share = tki_ceil_div(count, TKI_MEASURE_BLOCKS - TKI_MOST_LISTED);
+    tki_measure_job job = tki_list_job_of(args, tki_round_up(share, (int64_t)4 * TKI_BLOCK * TKI_PACK));
+    job.block_totals = tki_cuda_of(device)->block_totals;
+    tki_grid grid = tki_flat_grid("measure", count);
+    grid.blocks = job.blocks();
     tki_launch(device, args->power == 2 ? tki_measure_kernel<true> : tki_measure_kernel<false>, grid, job);
-    if (job.blocks > 1) tki_launch(device, tki_measure_finish_kernel, tki_flat_grid("measure", job.blocks), job);
+    if (grid.blocks > 1) tki_launch(device, tki_measure_finish_kernel, {"measure", 1, dim3(TKI_BLOCK), 0}, job);
 }
 
 /* See tki_weights_split for how a master is stored. */
@@ -77,7 +106,7 @@ TKI_DEVICE tki_pack tki_get_masters(const tki_weights &weights, int64_t at, int6
 TKI_DEVICE void tki_put_masters(const tki_weights &weights, int64_t at, int64_t count, const tki_pack &w) {
     if (weights.type != TK_BF16) {
         if (weights.master) tki_put_floats((float *)weights.master + at, count - at, w);
-        return tki_put(tki_view_of(weights.data, weights.type, 0), 0, at, count, w);
+        return tki_any_packs::store(tki_view_of(weights.data, weights.type, 0), 0, at, count, w);
     }
     tki_halves high = {}, low = {};
     TKI_EACH (i, TKI_PACK) {
@@ -109,8 +138,11 @@ void tki_cuda_init(tki_device *device, const tki_init_args *args) {
 }
 
 /* Unscales, clips, updates, casts and zeroes, in one pass. */
-static __global__ void __launch_bounds__(TKI_BLOCK) tki_adam_kernel(const tki_adam_args args) {
-    const int64_t at = tki_flat_index(), left = args.count - at;
+static __global__ void __launch_bounds__(TKI_BLOCK)
+    tki_adam_kernel(const __grid_constant__ tki_list_job<tki_adam_args> job) {
+    int64_t first;
+    const tki_adam_args &args = job.find(first);
+    const int64_t at = first + threadIdx.x * TKI_PACK, left = args.count - at;
     if (left <= 0) return;
     const tki_pack gradients = tki_get_floats(args.gradients + at, left);
     tki_pack m = tki_get_floats(args.m + at, left), v = tki_get_floats(args.v + at, left);
@@ -128,5 +160,6 @@ static __global__ void __launch_bounds__(TKI_BLOCK) tki_adam_kernel(const tki_ad
 }
 
 void tki_cuda_adam(tki_device *device, const tki_adam_args *args) {
-    tki_launch(device, tki_adam_kernel, tki_flat_grid("adam", args->count), *args);
+    const tki_list_job<tki_adam_args> job = tki_list_job_of(args, (int64_t)TKI_BLOCK * TKI_PACK);
+    tki_launch(device, tki_adam_kernel, {"adam", job.blocks(), dim3(TKI_BLOCK), 0}, job);
 }

@@ -172,9 +172,9 @@ typedef struct tki_attention_args {
     float *workspace; /* backward: [samples, kv_heads, 2, tki_attention_sheet] */
 } tki_attention_args;
 
-/* Floats for one head's dk or dv with room for whole tiles, or for a number for each query that uses the head. */
+/* Floats for one head's dk or dv with room for whole tiles, or for two numbers for each query that uses the head. */
 static inline int64_t tki_attention_sheet(const tki_attention_args *args) {
-    return (args->length + 8) * tki_round_up(tki_max(args->head_size, args->heads / args->kv_heads), 32);
+    return (args->length + 8) * tki_round_up(tki_max(args->head_size, 2 * args->heads / args->kv_heads), 32);
 }
 
 /* y[heads, head_size] = softmax(scale q k^T) v for one query, which sees all the rows of k and v. */
@@ -287,12 +287,16 @@ typedef struct tki_totals {
     uint32_t largest; /* the bits of max |x|; those of infinity or above if some x is not finite */
 } tki_totals;
 
+/* Measuring and Adam take a list of up to this many runs of elements, which a GPU does in one launch. */
+enum { TKI_MOST_LISTED = 32 };
+
 /* Adds x[count] to the totals: |x / unit|^power to the sum, or x itself if power is 0. */
 typedef struct tki_measure_args {
     int64_t count;
     const float *x;
     double power, unit;
     tki_totals *totals;
+    const struct tki_measure_args *next; /* optional; it differs only in its count and x */
 } tki_measure_args;
 
 /* weights[i] = mean + deviation x draw number first + i under `key`: normal, or tki_flat_draw. */
@@ -312,6 +316,7 @@ typedef struct tki_adam_args {
     tki_weights weights;
     float *gradients, *m, *v;
     float gradient_scale, l2, one_minus_beta1, one_minus_beta2, shrink, rate, v_correction, epsilon;
+    const struct tki_adam_args *next; /* optional */
 } tki_adam_args;
 
 /* Every kernel, with the type of its arguments. */

@@ -86,16 +86,22 @@ static void tki_adam_update(tk_optimizer *optimizer, double lr, double gradient_
     args.epsilon = (float)desc.epsilon;
     tki_weights_will_change(optimizer->params, NULL);
     tki_annotate(optimizer->object.tk->device, "adam");
-    for (int64_t i = 0; i < optimizer->params->count; i++) {
-        const tki_param *p = &optimizer->params->list[i];
-        const tki_adam_entry *entry = &optimizer->entries[i];
-        if (!tki_is_trained(p) || !p->count) continue;
-        args.count = p->count;
-        args.weights = p->weights, args.gradients = p->gradients, args.m = entry->m, args.v = entry->v;
-        args.l2 = (float)(desc.l2 ? entry->weight_decay : 0);
-        args.shrink = (float)(desc.l2 ? 1 : 1 - lr * entry->lr_scale * entry->weight_decay);
-        args.rate = (float)(lr * entry->lr_scale * m_correction);
-        tki_run_adam(optimizer->object.tk->device, &args);
+    tki_adam_args list[TKI_MOST_LISTED];
+    for (int64_t i = 0; i < optimizer->params->count;) {
+        int listed = 0;
+        for (; i < optimizer->params->count && listed < TKI_MOST_LISTED; i++) {
+            const tki_param *p = &optimizer->params->list[i];
+            const tki_adam_entry *entry = &optimizer->entries[i];
+            if (!tki_is_trained(p) || !p->count) continue;
+            args.count = p->count;
+            args.weights = p->weights, args.gradients = p->gradients, args.m = entry->m, args.v = entry->v;
+            args.l2 = (float)(desc.l2 ? entry->weight_decay : 0);
+            args.shrink = (float)(desc.l2 ? 1 : 1 - lr * entry->lr_scale * entry->weight_decay);
+            args.rate = (float)(lr * entry->lr_scale * m_correction);
+            if (listed) list[listed - 1].next = &list[listed];
+            list[listed++] = args;
+        }
+        if (listed) tki_run_adam(optimizer->object.tk->device, list);
     }
     tki_annotate(optimizer->object.tk->device, NULL);
 }

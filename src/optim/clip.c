@@ -5,15 +5,30 @@
 
 enum { TKI_INFINITY_BITS = 0x7F800000 };
 
+/* Measures the gradients that this rank counts, or else those of which it has copies. */
+static void tki_measure_params(const tk_params *params, bool counted, tki_measure_args args) {
+    tki_measure_args list[TKI_MOST_LISTED];
+    for (const tki_param *p = params->list, *end = p + params->count; p < end;) {
+        int listed = 0;
+        for (; p < end && listed < TKI_MOST_LISTED; p++) {
+            if (!tki_is_trained(p) || !p->count || p->counted != counted) continue;
+            args.count = p->count, args.x = p->gradients;
+            if (listed) list[listed - 1].next = &list[listed];
+            list[listed++] = args;
+        }
+        if (listed) tki_run_measure(params->object.tk->device, list);
+    }
+}
+
 static tki_totals tki_gradient_totals(tk_params *params, double power, double unit) {
     tk_context *tk = params->object.tk;
     tki_totals totals = TKI_ZERO, own[2] = {totals, totals}; /* of what this rank counts, and of its copies */
     tki_totals *running = (tki_totals *)params->totals->data;
     tki_settle_gradients(params);
     tki_zero(tk->device, running, sizeof own);
-    for (const tki_param *p = params->list; p < params->list + params->count; p++) {
-        const tki_measure_args args = {p->count, p->gradients, power, unit, running + !p->counted};
-        if (tki_is_trained(p) && p->count) tki_run_measure(tk->device, &args);
+    for (int i = 0; i < 2; i++) {
+        const tki_measure_args args = {0, NULL, power, unit, running + i, NULL};
+        tki_measure_params(params, i == 0, args);
     }
     tki_download(tk->device, own, running, sizeof own);
     if (own[1].largest >= TKI_INFINITY_BITS) own[0].largest = own[1].largest;

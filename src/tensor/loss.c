@@ -28,7 +28,7 @@ static tki_value *tki_losses(tk_context *tk, const char *name, tki_value *const 
     if (!x) return NULL;
     const int64_t rows = tki_rows(x), width = tki_columns(x), vocab = table->shape.size[0];
     const int64_t padded = tki_max(vocab, table->padded_rows);
-    const int64_t most = tki_max(1, most_logits / padded);
+    const int64_t most = tki_max(most_logits / padded, tki_min(tki_ceil_div(rows, 4), TKI_MOST_CHUNK_ROWS));
     tki_value *losses = tki_value_new(tk, TK_F32, targets->shape);
     const tki_node_desc shape = {&op, name, operands, &losses, 2, 1, 1, 0};
     tki_node *node = tki_record(tk, shape);

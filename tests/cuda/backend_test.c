@@ -44,6 +44,20 @@ TEST(tensor_core_attention_equals_the_reference) {
     CHECK(tk_close(tk) == 0);
 }
 
+/* Hopper's blocks each work through many tiles, round a ring of steps, and pad a head of any whole packs. */
+TEST(long_and_many_heads_equal_the_reference) {
+    static const op_shape shapes[] = {
+        {.samples = 1, .length = 600, .heads = 2, .kv_heads = 1, .head_size = 8},
+        {.samples = 1, .length = 390, .heads = 1, .kv_heads = 1, .head_size = 72, .window = 140},
+        {.samples = 45, .length = 3, .heads = 3, .kv_heads = 3, .head_size = 32}};
+    tk_context *tk = open_gpu(TK_F32);
+    for (int i = 0; i < TKI_COUNT(shapes); i++) {
+        compare_case(tk, op_named("attention"), shapes[i], (op_options){.type = TK_BF16});
+        compare_case(tk, op_named("attention_backward"), shapes[i], (op_options){.type = TK_BF16});
+    }
+    CHECK(tk_close(tk) == 0);
+}
+
 /* Sizes that take several blocks, pieces, rounds or buckets. */
 static uint64_t compare_large_cases(tk_context *tk) {
     static const struct {
@@ -53,10 +67,15 @@ static uint64_t compare_large_cases(tk_context *tk) {
         {"map", {.m = 2200, .n = 9}},
         {"map", {.m = 2, .n = 4500}},
         {"map", {.m = 70, .n = 520}},
-        {"matmul_norm", {.m = 20, .n = 520, .k = 24}},
         {"norm_backward", {.m = 70, .n = 520}},
         {"norm_backward", {.m = 33000, .n = 3}},
+        {"norm", {.m = 5, .n = 4104}},
+        {"norm", {.m = 3, .n = 4099}},
+        {"norm_backward", {.m = 37, .n = 4104}},
+        {"norm_backward", {.m = 3, .n = 4099}},
         {"embed_backward", {.m = 300, .n = 264, .k = 40}},
+        {"embed_backward", {.m = 17000, .n = 8, .k = 700}},
+        {"embed_backward", {.m = 9, .n = 2056, .k = 4}},
         {"attention_backward",
          {.samples = 1, .length = 70, .heads = 1, .kv_heads = 1, .head_size = TKI_MAX_HEAD_SIZE, .window = 5}},
         {"attention_backward", {.samples = 1, .length = 9, .heads = 80, .kv_heads = 1, .head_size = 2}},
@@ -67,6 +86,7 @@ static uint64_t compare_large_cases(tk_context *tk) {
         {"route_backward", {.m = 700, .n = 1}},
         {"combine_backward", {.m = 9, .n = 520}},
         {"cross_entropy", {.m = 5, .n = 50257}},
+        {"cross_entropy", {.m = 3, .n = 70001}},
         {"measure", {.m = 1, .n = 70001}},
         {"adam", {.m = 1, .n = 70001}},
     };
@@ -80,7 +100,8 @@ static uint64_t compare_large_cases(tk_context *tk) {
                                     .seed = (uint64_t)i};
         hash = tki_key_at(hash, compare_case(tk, op_named(cases[i].name), cases[i].shape, options));
     }
-    return hash;
+    const op_options only_sums = {.type = TK_BF16, .bias = true, .variant = true};
+    return tki_key_at(hash, compare_case(tk, op_named("map"), (op_shape){.m = 301, .n = 264}, only_sums));
 }
 
 TEST(kernels_equal_the_reference_across_their_blocks_and_repeat_their_bits) {
@@ -101,6 +122,8 @@ TEST(each_epilogue_of_a_product_equals_the_reference) {
                                     .gap = i & 8 ? 4 : 0};
         compare_case(tk, op_named("matmul"), (op_shape){.m = 20, .n = 40, .k = 24}, options);
     }
+    const op_options unfused = {.type = TK_BF16, .bias = true, .residual = true, .dropout = true};
+    compare_case(tk, op_named("matmul_norm"), (op_shape){.m = 20, .n = 520, .k = 24}, unfused);
     CHECK(tk_close(tk) == 0);
 }
 
@@ -121,6 +144,46 @@ TEST(keeping_z_does_not_change_a_product) {
         op_release(&c);
     }
     CHECK(tk_close(tk) == 0);
+}
+
+/* More segments than one launch takes, from one element to several blocks, each with a rate of its own. */
+static tk_gradient_stats update_segments(tk_context *tk, float *values, int64_t count) {
+    enum { SEGMENTS = 2 * TKI_MOST_LISTED + 3 };
+    const tki_span *span = tki_pool_take(tk->pool, 2 * count * 4, TK_MEMORY_WEIGHTS);
+    tk_segment segments[SEGMENTS];
+    if (!CHECK(span)) return (tk_gradient_stats){0};
+    float *weights = (float *)span->data;
+    for (int64_t i = 0; i < 2 * count; i++) values[i] = (float)(i * i % 7 - 2);
+    tki_upload(tk->device, weights, values, 2 * count * 4);
+    for (int64_t i = 0, first = 0; i < SEGMENTS; first += segments[i++].count)
+        segments[i] = (tk_segment){.weights = weights + first,
+                                   .gradients = weights + count + first,
+                                   .count = i == SEGMENTS - 1 ? count - first
+                                            : i % 16 == 5     ? 9000
+                                                              : 1 + i};
+    tk_optimizer *adamw = tk_adam(tk_params_wrap(tk, segments, SEGMENTS), tk_adamw_defaults());
+    tk_set_lr_scale(adamw, "*3", 0.5);
+    const tk_step_result result = tk_step(adamw, (tk_step_desc){.lr = 0.25});
+    tki_download(tk->device, values, weights, 2 * count * 4);
+    CHECK(tk_close(tk) == 0);
+    return result.gradients;
+}
+
+TEST(many_segments_are_measured_and_updated_as_on_the_cpu) {
+    enum { COUNT = 50000 };
+    static float cpu[2 * COUNT], gpu[2 * COUNT];
+    const tk_gradient_stats want = update_segments(tiny_open(TK_F32), cpu, COUNT);
+    const tk_gradient_stats got = update_segments(open_gpu(TK_F32), gpu, COUNT);
+    double squares = 0;
+    int64_t zeros = 0, wrong = 0;
+    for (int64_t i = 0; i < COUNT; i++) {
+        const int64_t weight = i * i % 7 - 2, gradient = (COUNT + i) * (COUNT + i) % 7 - 2;
+        squares += (double)(gradient * gradient), zeros += gradient == 0;
+        wrong += fabsf(gpu[i] - cpu[i]) > 1e-6F || gpu[COUNT + i] != 0 || (gradient && gpu[i] == (float)weight);
+    }
+    CHECK(wrong == 0 && got.zeros == zeros && want.zeros == zeros);
+    CHECK_NEAR(got.norm, sqrt(squares), 1e-9);
+    CHECK_NEAR(want.norm, sqrt(squares), 1e-9);
 }
 
 TEST(non_finite_values_pass_through_kernels) {

@@ -38,6 +38,11 @@ TEST(a_step_waits_only_for_its_two_metrics_and_sets_nothing_up_again) {
     CHECK(tk_close(tk) == 0 && emulator_cublas_counted().handles == 0);
 }
 
+static bool on_hopper(void) {
+    const char *capability = getenv("EMULATOR_CAPABILITY");
+    return capability && strcmp(capability, "90") == 0;
+}
+
 static int64_t count_in(const char *name, op_shape shape, op_options options, bool mmas) {
     tk_context *tk = tk_open(bf16_gpu());
     op_case c = op_prepare(tk, op_named(name), shape, options);
@@ -46,14 +51,18 @@ static int64_t count_in(const char *name, op_shape shape, op_options options, bo
     const emulator_counts before = emulator_counted();
     c.run(&c);
     CHECK(tk_close(tk) == 0);
-    return mmas ? emulator_counted().mmas - before.mmas : emulator_counted().launches - before.launches;
+    const emulator_counts after = emulator_counted();
+    return !mmas         ? after.launches - before.launches
+           : on_hopper() ? after.wgmmas - before.wgmmas
+                         : after.mmas - before.mmas;
 }
 
-TEST(the_five_head_sizes_run_on_tensor_cores_in_16_bits) {
+TEST(the_usual_head_sizes_run_on_tensor_cores_in_16_bits) {
     for (int64_t size = 16; size <= 144; size += 16) {
         const op_shape shape = {.samples = 1, .length = 3, .heads = 1, .kv_heads = 1, .head_size = size};
         for (tk_type type = TK_F32; type <= TK_F16; type++) {
-            const bool served = type != TK_F32 && (size == 32 || size == 64 || size == 80 || size == 96 || size == 128);
+            const bool usual = size == 32 || size == 64 || size == 80 || size == 96 || size == 128;
+            const bool served = type != TK_F32 && (on_hopper() ? size <= 128 : usual);
             CHECK((count_in("attention", shape, (op_options){.type = type}, true) > 0) == served);
             CHECK((count_in("attention_backward", shape, (op_options){.type = type}, true) > 0) == served);
         }

@@ -19,6 +19,7 @@
 
 #include "emulator.h"
 #include "grid.h"
+#include "hopper.h"
 #include "race.h"
 #include "shared.h"
 #include "warp.h"

@@ -36,7 +36,7 @@ int emulator_device_of(const void *memory, size_t bytes);
 
 /* Totals since the process began. */
 typedef struct emulator_counts {
-    int64_t launches, mmas;
+    int64_t launches, mmas, wgmmas;
     int64_t allocations;         /* of device and pinned memory */
     int64_t waits;               /* calls in which the host had to wait for work on a stream */
     int64_t pageable_copies;     /* to the device, from memory that is not pinned */

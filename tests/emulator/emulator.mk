@@ -32,7 +32,7 @@ EMULATOR_INSTRUMENT_race = -fsanitize=thread --param tsan-instrument-func-entry-
 # EMULATOR_CXXFLAGS is for host C++, and EMULATOR_CUDA_FLAGS for CUDA source. Neither is for linking.
 EMULATOR_CXXFLAGS = -std=c++17 $(EMULATOR_OPTIMIZE) -g1 -Wall -Wextra -pthread -fno-strict-aliasing -ffp-contract=off \
 	-Itests/emulator/include -isystem $(CUDA_HOME)/include $(EMULATOR_SANITIZE) $(EMULATOR_DEFINES_$(EMULATOR_MODE))
-EMULATOR_CUDA_FLAGS = $(EMULATOR_CXXFLAGS) $(EMULATOR_INSTRUMENT_$(EMULATOR_MODE)) -Wno-unknown-pragmas \
+EMULATOR_CUDA_FLAGS = $(EMULATOR_CXXFLAGS) $(EMULATOR_INSTRUMENT_$(EMULATOR_MODE)) -Wno-unknown-pragmas -Wno-psabi \
 	-include tests/emulator/device.h -x c++
 EMULATOR_COMPILE = $(EMULATOR_CXX) $(EMULATOR_CUDA_FLAGS)
 EMULATOR_LIBRARIES = $(EMULATOR_SANITIZE) -L$(CUDA_HOME)/lib64 -Wl,-rpath,$(CUDA_HOME)/lib64 -lcublasLt -lm -pthread
@@ -48,7 +48,7 @@ $(EMULATOR_BUILD)/selftest/%.o: tests/emulator/selftest/%.cu
 	@mkdir -p $(@D)
 	$(EMULATOR_COMPILE) -MMD -MP -c $< -o $@
 
-EMULATOR_SELFTEST = $(patsubst %,$(EMULATOR_BUILD)/selftest/%.o,main kernels runtime)
+EMULATOR_SELFTEST = $(patsubst %,$(EMULATOR_BUILD)/selftest/%.o,main kernels hopper runtime)
 
 # It starts hundreds of times, and loading cuBLASLt would take most of that time.
 $(EMULATOR_BUILD)/selftest/core: $(EMULATOR_SELFTEST) $(filter-out %/cublaslt.o %/product.o %/nccl.o,$(EMULATOR_OBJECTS))

@@ -17,4 +17,10 @@ constexpr Place mma_d(int lane, int e) { return {lane / 4 + 8 * (e / 2), 2 * (la
 constexpr Place ldmatrix_source(int lane, int e) { return {8 * (e / 2) + lane / 4, 2 * (lane % 4) + e % 2}; }
 constexpr Place ldmatrix_transposed_source(int lane, int e) { return {8 * (e / 2) + 2 * (lane % 4) + e % 2, lane / 4}; }
 
+/* d[64, 64] of wgmma.m64n64k16, for the first warp of four. Its a is mma's. */
+constexpr Place wgmma_d(int lane, int e) { return {mma_d(lane, e % 4).row, 8 * (e / 4) + mma_d(lane, e % 4).column}; }
+
+/* Where the 128-byte swizzle puts the byte that would be at an address of shared memory. */
+constexpr unsigned swizzled(unsigned address) { return address ^ (address >> 7 & 7) << 4; }
+
 } // namespace emulator

@@ -7,6 +7,7 @@
 #include <numeric>
 
 #include "fiber.h"
+#include "hopper.h"
 #include "process.h"
 #include "race.h"
 #include "shared.h"
@@ -36,7 +37,7 @@ static Order order;
 static Fiber host;
 static Thread threads[max_threads];
 static Warp warps[max_threads / 32];
-static unsigned warp_count, live, at_barrier;
+static unsigned warp_count, live, at_barrier, suspended;
 static int barrier_line;
 static uint16_t ready[max_threads]; /* a stack */
 static unsigned ready_count;
@@ -102,6 +103,7 @@ static void open_barrier() {
 static void run_next(Fiber &from) {
     if (!ready_count) {
         if (!live) return fiber_switch(from, host);
+        if (suspended) kernel_fault("deadlock: %u threads wait at a barrier in shared memory", suspended);
         if (at_barrier < live) report_divergence();
         open_barrier();
     }
@@ -116,6 +118,20 @@ void sync_block(int line) {
         kernel_fault("threads are at different __syncthreads, on lines %d and %d", barrier_line, line);
     barrier_line = line;
     warps[current_thread / 32].at_barrier |= 1u << current_thread % 32;
+    run_next(threads[current_thread].fiber);
+}
+
+void suspend() {
+    suspended++;
+    run_next(threads[current_thread].fiber);
+}
+
+void resume(unsigned thread) { suspended--, ready[ready_count++] = (uint16_t)thread; }
+
+void give_way() {
+    if (!ready_count) return;
+    ready[ready_count] = ready[ready_count - 1], ready[ready_count - 1] = (uint16_t)current_thread;
+    ready_count++;
     run_next(threads[current_thread].fiber);
 }
 
@@ -165,6 +181,7 @@ static void run_block(uint64_t block, unsigned thread_count) {
     for (unsigned w = 0; w < warp_count; w++)
         warps[w].lanes = warps[w].at_barrier = ~0u >> (32 - std::min(32u, thread_count - 32 * w));
     run_next(host);
+    hopper::end_block();
 }
 
 void run_grid(const Grid &launched) {

@@ -37,6 +37,12 @@ extern unsigned current_thread;
 /* Waits until every thread of the block that has not returned is at the barrier on this line. */
 void sync_block(int line);
 
+/* Stops the running thread until another resumes it. */
+void suspend();
+void resume(unsigned thread);
+/* Lets the thread that was resumed last run first. */
+void give_way();
+
 struct Collective {
     const char *name;
     /* Does the work, once. operands[lane] is what each lane of `mask` brought. */

@@ -10,6 +10,7 @@
 
 #include "grid.h"
 #include "heap.h"
+#include "hopper.h"
 #include "process.h"
 #include "shared.h"
 #include "streams.h"
@@ -98,8 +99,8 @@ static cudaDeviceProp properties() {
     snprintf(p.name, sizeof p.name, "Emulated GPU");
     p.major = settings().capability / 10, p.minor = settings().capability % 10;
     p.totalGlobalMem = settings().memory;
-    p.sharedMemPerBlock = shared::default_limit, p.sharedMemPerBlockOptin = shared::opt_in_limit;
-    p.sharedMemPerMultiprocessor = shared::opt_in_limit + 1024;
+    p.sharedMemPerBlock = shared::default_limit, p.sharedMemPerBlockOptin = shared::opt_in_limit();
+    p.sharedMemPerMultiprocessor = shared::opt_in_limit() + 1024;
     p.multiProcessorCount = 4, p.l2CacheSize = 1 << 20; /* small, so that work sized by them stays small */
     p.warpSize = 32, p.maxThreadsPerBlock = max_threads, p.maxThreadsPerMultiProcessor = 1536;
     p.maxThreadsDim[0] = p.maxThreadsDim[1] = max_threads, p.maxThreadsDim[2] = 64;
@@ -142,6 +143,12 @@ cudaError_t cudaDeviceGetAttribute(int *value, cudaDeviceAttr attribute, int dev
         }
         return cudaSuccess;
     });
+}
+
+cudaError_t cudaGetDriverEntryPointByVersion(const char *name, void **function, unsigned, unsigned long long,
+                                             cudaDriverEntryPointQueryResult *) {
+    if (strcmp(name, "cuTensorMapEncodeTiled")) emulator_fault("the driver's %s is not emulated", name);
+    return call([&] { *function = (void *)hopper::encode_tensor_map; });
 }
 
 cudaError_t cudaDeviceSynchronize() {
@@ -319,7 +326,7 @@ cudaError_t cudaFuncSetAttribute(const void *kernel, cudaFuncAttribute attribute
         if (attribute == cudaFuncAttributePreferredSharedMemoryCarveout) return cudaSuccess;
         if (attribute != cudaFuncAttributeMaxDynamicSharedMemorySize)
             emulator_fault("function attribute %d is not emulated", attribute);
-        if ((size_t)value > shared::opt_in_limit) return cudaErrorInvalidValue;
+        if ((size_t)value > shared::opt_in_limit()) return cudaErrorInvalidValue;
         shared_limits[{current_device(), kernel}] = value;
         return cudaSuccess;
     });

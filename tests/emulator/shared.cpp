@@ -7,6 +7,7 @@
 #include <map>
 
 #include "emulator.h"
+#include "hopper.h"
 #include "race.h"
 #include "symbols.h"
 
@@ -21,7 +22,7 @@ struct Copy {
 
 /* The margins are for ASan. The odd one in front gives no more alignment than is promised. */
 constexpr size_t margin = 4096 + 16;
-alignas(128) static char buffer[margin + opt_in_limit + margin];
+alignas(1024) static char buffer[margin + hopper_limit + margin];
 static size_t dynamic_bytes;
 
 /* These outlive static destructors, which may still run kernels. */
@@ -45,7 +46,11 @@ static const Arrays &all_arrays() {
     return all;
 }
 
+size_t opt_in_limit() { return hopper::present() ? hopper_limit : 99 << 10; }
+
 char *dynamic() { return buffer + margin; }
+uint32_t address_of(const void *memory) { return (uint32_t)((const char *)memory - buffer); }
+const char *at_address(uint32_t address) { return buffer + address; }
 
 bool holds(const void *memory, size_t bytes) {
     auto inside = [&](const char *start, size_t size) {
@@ -84,7 +89,7 @@ void find_arrays_in_use(const Grid &grid) {
     for (auto &array : all_arrays())
         if (array.address[0] != '\xff' || memcmp(array.address, array.address + 1, array.bytes - 1))
             in_use->push_back(array);
-    size_t bytes = 0, limit = grid.opted_in ? opt_in_limit : default_limit;
+    size_t bytes = 0, limit = grid.opted_in ? opt_in_limit() : default_limit;
     for (auto &array : *in_use) bytes += array.bytes;
     if (bytes > default_limit || bytes + dynamic_bytes > limit)
         kernel_fault("%zu static and %zu dynamic bytes are too much shared memory", bytes, dynamic_bytes);

@@ -4,10 +4,15 @@
 
 namespace emulator::shared {
 
-/* Of static and dynamic bytes together. The larger is what sm_86 and sm_89 allow, the least of any target. */
-constexpr size_t default_limit = 48 << 10, opt_in_limit = 99 << 10;
+/* Of static and dynamic bytes together. A kernel may opt in to what Hopper allows, on that, or else to what sm_86 and
+ * sm_89 allow, the least of any target. */
+constexpr size_t default_limit = 48 << 10, hopper_limit = 227 << 10;
+size_t opt_in_limit();
 
 char *dynamic();
+/* Between pointers into the dynamic memory and the 32-bit addresses of PTX. */
+uint32_t address_of(const void *memory);
+const char *at_address(uint32_t address);
 /* Whether the whole range lies in one __shared__ array, or in the launch's dynamic shared memory. */
 bool holds(const void *memory, size_t bytes);
 /* Faults, naming `what`, unless 16 aligned bytes of shared memory are at the address. */

@@ -76,10 +76,7 @@ struct Fragments {
     float d[4];
 };
 
-static float from_bf16(uint16_t bits) { return __builtin_bit_cast(float, (uint32_t)bits << 16); }
-
-static float f16_values[1 << 16];
-static float from_f16(uint16_t bits) { return f16_values[bits]; }
+float f16_values[1 << 16];
 
 __attribute__((constructor)) static void tabulate_f16() {
     for (int bits = 0; bits < 1 << 16; bits++) f16_values[bits] = __half2float(__half_raw{(uint16_t)bits});

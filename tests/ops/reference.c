@@ -292,12 +292,13 @@ static void plain_cross_entropy(const tki_cross_entropy_args *a) {
 }
 
 static void plain_measure(const tki_measure_args *a) {
-    for (int64_t i = 0; i < a->count; i++) {
-        const uint32_t size = tki_bits_of(a->x[i]) & 0x7FFFFFFF;
-        a->totals->sum += a->power == 0 ? a->x[i] : pow(fabs(a->x[i] / a->unit), a->power);
-        a->totals->zeros += size == 0;
-        if (size > a->totals->largest) a->totals->largest = size;
-    }
+    for (; a; a = a->next)
+        for (int64_t i = 0; i < a->count; i++) {
+            const uint32_t size = tki_bits_of(a->x[i]) & 0x7FFFFFFF;
+            a->totals->sum += a->power == 0 ? a->x[i] : pow(fabs(a->x[i] / a->unit), a->power);
+            a->totals->zeros += size == 0;
+            if (size > a->totals->largest) a->totals->largest = size;
+        }
 }
 
 static void plain_init(const tki_init_args *a) {
@@ -310,16 +311,17 @@ static void plain_init(const tki_init_args *a) {
 }
 
 static void plain_adam(const tki_adam_args *a) {
-    for (int64_t i = 0; i < a->count; i++) {
-        float w;
-        tki_weights_join(&w, tki_weights_at(a->weights, i), 1);
-        const double g = (double)a->gradient_scale * a->gradients[i] + (double)a->l2 * w;
-        const double m = (1.0 - a->one_minus_beta1) * a->m[i] + a->one_minus_beta1 * g;
-        const double v = (1.0 - a->one_minus_beta2) * a->v[i] + a->one_minus_beta2 * g * g;
-        w = (float)((double)a->shrink * w - a->rate * m / (sqrt(v) * a->v_correction + a->epsilon));
-        tki_weights_split(tki_weights_at(a->weights, i), &w, 1);
-        a->m[i] = (float)m, a->v[i] = (float)v, a->gradients[i] = 0;
-    }
+    for (; a; a = a->next)
+        for (int64_t i = 0; i < a->count; i++) {
+            float w;
+            tki_weights_join(&w, tki_weights_at(a->weights, i), 1);
+            const double g = (double)a->gradient_scale * a->gradients[i] + (double)a->l2 * w;
+            const double m = (1.0 - a->one_minus_beta1) * a->m[i] + a->one_minus_beta1 * g;
+            const double v = (1.0 - a->one_minus_beta2) * a->v[i] + a->one_minus_beta2 * g * g;
+            w = (float)((double)a->shrink * w - a->rate * m / (sqrt(v) * a->v_correction + a->epsilon));
+            tki_weights_split(tki_weights_at(a->weights, i), &w, 1);
+            a->m[i] = (float)m, a->v[i] = (float)v, a->gradients[i] = 0;
+        }
 }
 
 static void open_device(tki_device *device, tki_device_options options) { (void)device, (void)options; }

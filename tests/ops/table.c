@@ -117,7 +117,10 @@ static void prepare_map(op_case *c) {
     const int64_t m = c->shape.m, n = c->shape.n;
     tki_map_args *args = &c->args.map;
     *args = (tki_map_args){.rows = m, .columns = n, .x = input(c, "x", m, n), .scale = 0.75F};
-    args->then = epilogue_of(c, c->options.type, c->options.variant);
+    const op_options o = c->options;
+    const bool only_sums =
+        o.variant && o.bias && !o.activation && !o.residual && !o.dropout; /* a plain bias's gradient */
+    if (!only_sums) args->then = epilogue_of(c, c->options.type, c->options.variant);
     if (c->options.variant && c->options.bias) {
         args->column_sums = sum(c, "column_sums", TK_F32, 1, n);
         args->workspace = floats(c, "workspace", OP_SCRATCH, tki_most_pieces(m) * n, NULL);
@@ -412,7 +415,7 @@ static void prepare_cross_entropy_part(op_case *c) {
 static void prepare_measure(op_case *c) {
     const int64_t count = c->shape.m * c->shape.n;
     const double power = !c->options.variant ? 2 : c->options.bias ? 0 : 3.5;
-    c->args.measure = (tki_measure_args){count, floats(c, "x", OP_INPUT, count, sparse), power, 2, NULL};
+    c->args.measure = (tki_measure_args){count, floats(c, "x", OP_INPUT, count, sparse), power, 2, NULL, NULL};
     c->args.measure.totals = (tki_totals *)floats(c, "totals", OP_SCRATCH, sizeof(tki_totals) / sizeof(float), NULL);
     tki_zero(c->tk->device, c->args.measure.totals, sizeof(tki_totals));
     c->run = run_measure;

@@ -70,6 +70,15 @@ correct starts_as_nan
 correct too_much_shared
 caught plain forward "40960 static and 8193 dynamic bytes are too much shared memory"
 
+correct box_wait EMULATOR_CAPABILITY=90
+caught plain forward "wrong result"
+correct wgmma_wait EMULATOR_CAPABILITY=90
+caught plain forward "wrong result"
+correct expected_bytes EMULATOR_CAPABILITY=90
+caught plain forward "deadlock: 128 threads wait at a barrier in shared memory"
+correct box_alignment EMULATOR_CAPABILITY=90
+caught plain forward "a box of 8192 bytes at .* is misaligned"
+
 correct copy_wait
 caught plain forward "wrong result"
 correct copy_late_wait
