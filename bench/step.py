@@ -7,6 +7,7 @@ largest peak resident size of its rounds. Run it on a quiet machine, with a Pyth
 import argparse
 import importlib.metadata
 import json
+import math
 import os
 import statistics
 import subprocess
@@ -70,6 +71,8 @@ def run(program: list[str], flags: Flags) -> Result:
         if status != 0:
             sys.exit(f"this failed: {' '.join(command)}")
         steps = [json.loads(line) for line in metrics][UNTIMED_STEPS:]
+    if any(step.get("skipped") or not math.isfinite(step["loss"] or math.nan) for step in steps):
+        sys.exit(f"the time would mislead, as a step's loss or gradient was not finite: {' '.join(command)}")
     resident_bytes = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     return Result(statistics.median(step["step_ms"] for step in steps), resident_bytes / 2**20)
 

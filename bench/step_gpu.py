@@ -1,4 +1,4 @@
-"""Times a whole bf16 GPT-2 training step of build/train on a GPU beside compiled PyTorch, and prints a Markdown table.
+"""Times a whole bf16 training step of build/train on a GPU beside compiled PyTorch, and prints a Markdown table.
 
 Each side runs in a process of its own, and a time is its median step. A row is printed as soon as it is known.
 """
@@ -8,11 +8,11 @@ import importlib.metadata
 import sys
 from pathlib import Path
 
-from step import UNTIMED_STEPS, Shape, parse_shape, print_row, run
+from step import SHAPE_HELP, UNTIMED_STEPS, Shape, parse_shape, print_row, run
 
-# GPT-2 124M. The trainer pads the vocabulary to this size in any case, so PyTorch is given it too.
-DEFAULT_SHAPE = Shape(12, 768, 12, 50304, 1024, 32)
-REHEARSAL_SHAPE = Shape(1, 64, 2, 128, 16, 2)
+# GPT-2 124M and Llama 3.2 1B. The trainer pads GPT-2's vocabulary to this size in any case, so PyTorch is given it too.
+DEFAULT_SHAPES = (Shape(12, 768, 12, 50304, 1024, 32), Shape(16, 2048, 32, 128256, 2048, 8, 8, 8192))
+REHEARSAL_SHAPES = (Shape(1, 64, 2, 128, 16, 2, 1, 96),)
 TIMED_STEPS = 30
 
 
@@ -21,21 +21,24 @@ def main() -> None:
     parser.add_argument("trainer", type=Path)
     parser.add_argument("shapes", nargs="*", type=parse_shape, help=SHAPE_HELP)
     parser.add_argument("--rehearse", action="store_true", help="a tiny model, and PyTorch on the CPU")
+    parser.add_argument("--only-compile", action="store_true", help="fill torch.compile's cache for a later run")
     args = parser.parse_intermixed_args()
-    peer = [sys.executable, str(Path(__file__).with_name("step_torch.py")), "--compile"]
-    sides = {
-        "trainkit": [str(args.trainer), "--use_synthetic_data=1", "--device=cuda"],
-        "PyTorch, compiled": [*peer, "--device=cpu" if args.rehearse else "--device=cuda"],
-    }
-    print_row(["step of layers, width, heads, vocab, context, batch", "by", "ms", "tokens/s", "TFLOP/s"])
-    print_row(["---", "---", *["---:"] * 3])
-    for shape in args.shapes or [REHEARSAL_SHAPE if args.rehearse else DEFAULT_SHAPE]:
+    shapes = args.shapes or (REHEARSAL_SHAPES if args.rehearse else DEFAULT_SHAPES)
+    ours = [str(args.trainer), "--use_synthetic_data=1", "--device=cuda", "--precision=bf16"]
+    peer = [sys.executable, str(Path(__file__).with_name("step_torch.py")), "--compile", "--precision=bf16"]
+    peer.append("--device=cpu" if args.rehearse else "--device=cuda")
+    if args.only_compile:
+        for shape in shapes:
+            run(peer, {**shape.flags(), "max_steps": UNTIMED_STEPS + 1})
+        return
+    print_row(["shape", "trainkit ms", "tokens/s", "TFLOP/s", "compiled PyTorch ms", "speed-up"])
+    print_row(["---", *["---:"] * 5])
+    for shape in shapes:
         flags = {**shape.flags(), "max_steps": UNTIMED_STEPS + TIMED_STEPS}
+        own, theirs = (run(program, flags).milliseconds for program in (ours, peer))
         tokens = shape.max_context_width * shape.train_batch_size
-        for side, program in sides.items():
-            seconds = run([*program, "--precision=bf16"], flags).milliseconds / 1e3
-            figures = [f"{seconds * 1e3:.1f}", f"{tokens / seconds:.0f}", f"{shape.flops() / seconds / 1e12:.4g}"]
-            print_row([str(shape), side, *figures])
+        rates = [f"{tokens / own * 1e3:.0f}", f"{shape.flops() / own / 1e9:.4g}"]
+        print_row([str(shape), f"{own:.1f}", *rates, f"{theirs:.1f}", f"{theirs / own:.2f}x"])
     print(f"beside PyTorch {importlib.metadata.version('torch')}")
 
 

@@ -60,6 +60,7 @@ else
     : "${TIME_LIMIT:=470}"
     gpu=$(nvidia-smi --query-gpu=name,memory.total,driver_version --format=csv,noheader 2>&1 | head -n 1)
     found=$(nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>&1 | grep -Ex '[0-9]+\.[0-9]' | tr -d . | sort -nu)
+    found=$(sed 's/^90$/90a/' <<<"$found")
     : "${CUDA_ARCHS:=${found:-80}}"
 fi
 read -r -d '' -a archs <<<"$CUDA_ARCHS"
@@ -86,9 +87,15 @@ if [[ $rehearsal ]]; then
     targets+=("$tests" "${tests%/*}/rank_tests" emulated emulated-examples)
     memcheck=(env EMULATOR_ORDER=shuffle) racecheck=(env EMULATOR_ORDER=reverse) synccheck=(env)
 fi
-barriers=(tensor_core_attention training_starts) # between them, these tests run every kernel that has a barrier
+# Between them, these tests run every kernel that has a barrier. They leave out cuBLASLt, whose 16-bit kernels on Hopper
+# crash racecheck 13.0 when its filter passes over them.
+barriers=(tensor_core_attention long_and_many across_their_blocks)
 nccl=() # make looks in the system's folders too
 [[ ! -e $build/nvidia/libnccl.so ]] || nccl=(NCCL="$build/nvidia/libnccl.so")
+
+# torch.compile fills its cache while the rest is built and checked.
+# shellcheck disable=SC2086 # SHAPES is a list
+part compile-peer 60 "$PYTHON" -B bench/step_gpu.py --only-compile "$build/train$suffix" "${small[@]}" $SHAPES &
 
 part build 35 make -s -k -j"$JOBS" BUILD="$build" NVCC="$NVCC" CUDA_HOME="$CUDA_HOME" CUDA_ARCHS="${archs[*]}" \
     CUDA_INCLUDES="-I$build/nvidia" CUDA_LIBRARIES="-L$build/nvidia -Xlinker -rpath,$build/nvidia -lcublasLt" \
@@ -109,9 +116,9 @@ check synccheck "${synccheck[@]}" "$tests" "${barriers[@]}"
 wait
 
 # NCCL's kernels wait for each other, so they have the GPUs to themselves, as the benchmarks do.
-part ranks 60 "${tests%/*}/rank_tests"
-part own-kernel 62 "$build/cuda/time_kernel$suffix" "${example_sizes[@]}"
-part kernel-speed 77 "$PYTHON" -B bench/kernels.py "$build/bench$suffix" "${small[@]}"
+part ranks 66 "${tests%/*}/rank_tests"
+part own-kernel 68 "$build/cuda/time_kernel$suffix" "${example_sizes[@]}"
+part kernel-speed 83 "$PYTHON" -B bench/kernels.py "$build/bench$suffix" "${small[@]}"
 # shellcheck disable=SC2086 # SHAPES is a list
 part step-speed 100 "$PYTHON" -B bench/step_gpu.py "$build/train$suffix" "${small[@]}" $SHAPES
 
@@ -119,7 +126,7 @@ part step-speed 100 "$PYTHON" -B bench/step_gpu.py "$build/train$suffix" "${smal
     echo && cat "$OUT/machine.log"
     echo && grep -h '^|' "$OUT/kernel-speed.log"
     echo && grep -h '^|' "$OUT/step-speed.log"
-    echo && (cd "$results" && cat build kernels parity example machine-code ./*check ranks own-kernel ./*-speed)
+    echo && (cd "$results" && cat compile-peer build kernels parity example machine-code ./*check ranks own-kernel ./*-speed)
     echo "$([[ -e $results/failed ]] && echo FAILED || echo passed) in $SECONDS s; the logs are in $OUT"
 } | tee "$OUT/summary.md"
 [[ ! -e $results/failed ]]
