@@ -25,7 +25,7 @@ EXAMPLES := $(patsubst examples/%.c,$(BUILD)/%,$(wildcard examples/*.c))
 UNIT_TESTS = $(RUN) $(BUILD)/unit_tests
 PROGRAM_TESTS = BUILD="$(BUILD)" CC="$(CC)" CFLAGS="$(CFLAGS)" sh tests/programs/run.sh
 
-.PHONY: all run test test-unit test-programs test-reference bench bench-ranks clean
+.PHONY: all run test test-unit test-programs test-reference bench bench-ranks bench-checkpoint clean
 .DELETE_ON_ERROR:
 
 all: $(BUILD)/train $(EXAMPLES) $(BUILD)/peak
@@ -56,6 +56,9 @@ bench: $(BUILD)/train $(BUILD)/peak
 bench-ranks: $(BUILD)/train
 	$(PYTHON) bench/ranks.py --build $(BUILD) $(SHAPES)
 
+bench-checkpoint: $(BUILD)/train
+	$(PYTHON) bench/checkpoint.py --build $(BUILD) $(SHAPES)
+
 clean:
 	rm -rf $(BUILD)
 
@@ -68,7 +71,7 @@ include tools/mpi.mk
 
 # The programs use the joined header, as its users do. The unit tests link the modules, each compiled alone.
 $(BUILD)/train: $(call with_mpi,$(TRAINER))
-	$(COMPILE) $^ -o $@ $(MPI_LIBRARIES) $(LIBRARIES)
+	$(COMPILE) $^ -o $@ $(MPI_LIBRARIES) $(YAML) $(LIBRARIES)
 
 $(BUILD)/unit_tests: $(UNIT)
 	$(COMPILE) $^ -o $@ $(LIBRARIES)
@@ -78,6 +81,7 @@ $(EXAMPLES): $(BUILD)/%: examples/%.c $(call with_mpi,$(BUILD)/objects/examples/
 	$(COMPILE) -I. -DTKI_IMPLEMENTED $^ -o $@ $(MPI_LIBRARIES) $(LIBRARIES)
 
 $(BUILD)/generate: $(patsubst %,$(BUILD)/objects/examples/train/%.o,flags gpu text)
+$(BUILD)/export: $(patsubst %,$(BUILD)/objects/examples/train/%.o,flags text)
 
 $(BUILD)/peak: bench/peak.c
 	@mkdir -p $(@D)
@@ -89,7 +93,7 @@ $(BUILD)/objects/%.o: %.c
 	@mkdir -p $(@D)
 	$(COMPILE) -I. -Isrc -Itests -MMD -MP -c $< -o $@
 
-include tools/cuda.mk tools/bench.mk tools/zlib.mk
+include tools/cuda.mk tools/bench.mk tools/zlib.mk tools/yaml.mk
 all: $(if $(NVCC),cuda)
 test: $(CUDA_SUITE_PROGRAM)
 

@@ -272,6 +272,8 @@ TK_API bool tk_clear_error(tk_context *tk);
 TK_API const char *tk_device_name(const tk_context *tk);
 /* The cudaStream_t on which a GPU's work is queued, for kernels of your own; NULL on the CPU. */
 TK_API void *tk_stream_of(const tk_context *tk);
+/* Returns once the device has done all the work that was queued. */
+TK_API void tk_wait(tk_context *tk);
 /* The device memory that this context holds. */
 TK_API tk_memory tk_memory_of(const tk_context *tk, tk_memory_kind kind);
 /* The bytes that the device has left, or 0 if it cannot tell. */
@@ -312,6 +314,8 @@ TK_API tk_ticket tk_exchange_start(tk_context *tk, tk_group group, const tk_exch
 TK_API void tk_exchange_wait(tk_context *tk, tk_ticket ticket);
 /* Replaces numbers in host memory by their sums over a group, taken in the ranks' order. */
 TK_API void tk_sum(tk_context *tk, tk_group group, double *values, int64_t count);
+/* The same with their largest. */
+TK_API void tk_largest(tk_context *tk, tk_group group, double *values, int64_t count);
 
 /* ======== Tensors ================================================================================================= */
 
@@ -614,6 +618,8 @@ TK_API tk_batch tk_next(tk_loader *loader);
 TK_API tk_loader_info tk_loader_info_of(const tk_loader *loader);
 /* Goes on as if `consumed` samples had been handed out, in constant time. 0 starts a single pass again. */
 TK_API void tk_seek(tk_loader *loader, int64_t consumed);
+/* Makes the batches that follow this many samples, at most as many as tk_load was given. */
+TK_API void tk_set_batch(tk_loader *loader, int64_t samples);
 /* Optional: tk_close frees a loader too. Until one of them, it may call a dataset's callback. */
 TK_API void tk_loader_free(tk_loader *loader);
 #endif /* TRAINKIT_NO_IO */
@@ -716,6 +722,8 @@ typedef struct tk_gradient_stats {
 
 /* `p` is the norm's order: any positive number or INFINITY. Here and below, 0 means 2. */
 TK_API tk_gradient_stats tk_measure_gradients(tk_params *params, double p);
+/* The 2-norm of all the weights, frozen ones too, as the ops read them. */
+TK_API double tk_weight_norm(tk_params *params);
 /* Multiplies the gradients by limit / (norm + 1e-6) if that is below 1, and returns their stats from before.
  * An overflow or a limit of 0 or less changes nothing. tk_step can do the same with one pass fewer. */
 TK_API tk_gradient_stats tk_clip(tk_params *params, double limit, double p);
@@ -1095,6 +1103,36 @@ typedef struct tk_score {
 /* Runs a batch with no dropout and no gradients, and adds it to a score, which starts as all zero. */
 TK_API void tk_evaluate(tk_model *model, tk_batch batch, tk_score *score);
 
+/* ======== The sizes of batches and the lengths of runs ============================================================ */
+
+/* global = micro x accumulation x ranks, in samples. */
+typedef struct tk_batching {
+    int64_t global, micro, accumulation;
+    int64_t ranks; /* data-parallel; default 1 */
+    /* Optional: the global batch rises from the start by increments, in equal stages over so many samples. */
+    int64_t ramp_start, ramp_increment, ramp_samples;
+} tk_batching;
+
+/* Fills in those of the first four that are 0: any two of three give the third, and with `global` or `micro` alone
+ * there is no accumulation. Returns NULL, or what is wrong in words; a size that does not divide is then rounded up. */
+TK_API const char *tk_derive_batching(tk_batching *batching);
+/* These three take what that has accepted. The global batch after `consumed` samples: see tk_set_batch. */
+TK_API int64_t tk_batch_after(tk_batching batching, int64_t consumed);
+
+typedef enum tk_limit_kind { TK_UNLIMITED, TK_LIMIT_BATCHES, TK_LIMIT_SHARE } tk_limit_kind;
+
+/* A limit on the batches of an epoch or of a validation. All zero is none. */
+typedef struct tk_limit {
+    tk_limit_kind kind;
+    double amount; /* global batches, or a share from 0 to 1 of all that there are */
+} tk_limit;
+
+/* The steps that take `epochs` passes over so many samples, the last step rounded up. A limit shortens an epoch. */
+TK_API int64_t tk_steps_for(tk_batching batching, int64_t samples, double epochs, tk_limit limit);
+/* How many of a validation's `available` micro-batches to run: whole global batches, and at least one of those unless
+ * the limit is 0 or there are fewer. -1 if a share above 0 comes to less than one micro-batch. */
+TK_API int64_t tk_validation_batches(tk_batching batching, int64_t available, tk_limit limit);
+
 /* ======== Timing kernels ========================================================================================== */
 
 typedef struct tk_timing_desc {
@@ -1160,6 +1198,96 @@ typedef struct tk_hf_desc {
  * replaced; with no `tokenizer` and more than 256 tokens, the folder keeps its tokenizer.
  * The ranks join one tensor at a time, and rank 0 writes. */
 TK_API void tk_hf_save(tk_model *model, const char *folder, tk_hf_desc desc);
+#endif /* TRAINKIT_NO_IO */
+
+#ifndef TRAINKIT_NO_IO
+
+/* ======== A checkpoint's manifest.json. docs/checkpoints.md describes the format ================================== */
+
+typedef struct tk_setting {
+    const char *name, *value;
+} tk_setting;
+
+/* What a checkpoint is made of, or is loaded into. Only the model is needed. */
+typedef struct tk_run {
+    tk_model *model;         /* its fp32 masters, its scaler and its count of batches, which picks the dropout masks */
+    tk_optimizer *optimizer; /* its moments and tk_updates */
+    tk_loader *loader;       /* its position */
+    int64_t step;            /* names the checkpoint; these three come back in tk_checkpoint_info */
+    tk_schedule schedule;
+    const tk_setting *settings; /* your configuration, with distinct names, up to one that has no name */
+} tk_run;
+
+typedef struct tk_checkpoint_info {
+    const char *path; /* of its folder; NULL if there is no checkpoint */
+    int64_t step;
+    uint64_t seed;
+    tk_type precision;
+    int64_t ranks;     /* that wrote it */
+    tk_gpt_desc gpt;   /* with no layers unless the model came from tk_gpt, and never with a block */
+    bool own_block;    /* it had a block of the caller's */
+    int64_t iteration; /* the model's count of batches */
+    tk_scaler scaler;
+    int64_t updates; /* -1 if it has no optimizer */
+    tk_adam_desc adam;
+    int64_t consumed; /* -1 if it has no loader */
+    int64_t samples;  /* in that loader's epoch */
+    tk_schedule schedule;
+    const tk_setting *settings;
+    int64_t passed_over; /* newer checkpoints that are damaged, */
+    const char *damage;  /* and what is wrong with the newest of them */
+} tk_checkpoint_info;
+#endif /* TRAINKIT_NO_IO */
+
+#ifndef TRAINKIT_NO_IO
+
+/* ======== Finding checkpoints ===================================================================================== */
+
+typedef struct tk_checkpoint tk_checkpoint;
+
+/* Opens a checkpoint's folder or, in a folder of checkpoints, the one with the highest step that is whole. The ranks
+ * share the work of checking every byte. Returns NULL with no error if the folder is missing or has no checkpoint,
+ * and with an error that names a file if all that it has are damaged. */
+TK_API tk_checkpoint *tk_checkpoint_open(tk_context *tk, const char *path);
+/* Its pointers last as long as the checkpoint. All zero for NULL. */
+TK_API tk_checkpoint_info tk_checkpoint_info_of(const tk_checkpoint *checkpoint);
+/* Loads it into the run's model, optimizer and loader, whatever ranks, backend and precision wrote it, and returns its
+ * step. With NULL it returns 0. With no optimizer it loads the weights alone. Hyperparameters stay as you set them, the
+ * scaler's too, and so does the seed: with the same ones the run goes on bit for bit. A model of another shape is an
+ * error that names the difference, before anything changes. */
+TK_API int64_t tk_resume(const tk_checkpoint *checkpoint, tk_run run);
+TK_API void tk_checkpoint_free(tk_checkpoint *checkpoint);
+/* The highest step among a folder's checkpoints, whole or not, or -1. It reads no file, and needs no other rank. */
+TK_API int64_t tk_latest_step(tk_context *tk, const char *folder);
+#endif /* TRAINKIT_NO_IO */
+
+#ifndef TRAINKIT_NO_IO
+
+/* ======== Saving checkpoints ====================================================================================== */
+
+typedef struct tk_saver tk_saver;
+
+typedef struct tk_saver_desc {
+    const char *folder; /* that all ranks share; it is made if need be, and gets a folder step-N for each checkpoint */
+    int64_t keep;       /* once a checkpoint is whole, all but this many of the latest are removed; 0 keeps them all */
+    /* tk_save returns once this rank's state is copied to host memory, at most 12 bytes for each of its parameters, and
+     * a thread writes it. That thread uses malloc, whatever the context's allocator. */
+    bool background;
+} tk_saver_desc;
+
+/* It is an error if the folder cannot be written to, or if another saver has it. */
+TK_API tk_saver *tk_saver_open(tk_context *tk, tk_saver_desc desc);
+/* Saves a run between two steps, after waiting for the save before. Whenever the program or the machine stops, the
+ * checkpoint is there whole or not at all. Any with the same step or a higher one, left by a run that was abandoned,
+ * get ".old" after their names. Only files that a saver wrote are ever removed. With NULL it does nothing. */
+TK_API void tk_save(tk_saver *saver, tk_run run);
+/* The step of the latest save that is whole, or -1. Only rank 0 can tell before tk_saver_wait. It never waits, and sets
+ * the error of a save that has failed in the background. */
+TK_API int64_t tk_saved_step(tk_saver *saver);
+/* Returns once every save is whole, or has failed. */
+TK_API void tk_saver_wait(tk_saver *saver);
+/* This and tk_close wait for this rank's save, but only tk_saver_wait tells all ranks how it ended. */
+TK_API void tk_saver_free(tk_saver *saver);
 #endif /* TRAINKIT_NO_IO */
 
 #endif /* TRAINKIT_H */
@@ -2009,7 +2137,7 @@ enum { TKI_MOST_LISTED = 32 };
 /* Adds x[count] to the totals: |x / unit|^power to the sum, or x itself if power is 0. */
 typedef struct tki_measure_args {
     int64_t count;
-    const float *x;
+    tki_view x;
     double power, unit;
     tki_totals *totals;
     const struct tki_measure_args *next; /* optional; it differs only in its count and x */
@@ -2622,6 +2750,86 @@ void tki_threads_run(tki_threads *threads, tki_task_fn run, const void *job, int
 }
 #ifndef TRAINKIT_NO_IO
 
+/* ======== base/checksum =========================================================================================== */
+
+/* XXH64 with a seed of 0, which `xxhsum -H1` computes too. */
+
+/* It starts as all zero. */
+typedef struct tki_checksum {
+    uint64_t lanes[4];
+    int64_t size;
+    unsigned char rest[32]; /* the last size % 32 bytes */
+} tki_checksum;
+
+TKI_API void tki_checksum_add(tki_checksum *sum, const void *from, int64_t bytes);
+
+typedef struct tki_digest {
+    char text[17]; /* in hexadecimal */
+} tki_digest;
+
+TKI_API tki_digest tki_checksum_digest(const tki_checksum *sum);
+
+#include <stdio.h>
+#include <string.h>
+
+#define TKI_PRIME_1 0x9E3779B185EBCA87ULL
+#define TKI_PRIME_2 0xC2B2AE3D27D4EB4FULL
+#define TKI_PRIME_3 0x165667B19E3779F9ULL
+#define TKI_PRIME_4 0x85EBCA77C2B2AE63ULL
+#define TKI_PRIME_5 0x27D4EB2F165667C5ULL
+
+static uint64_t tki_rotated(uint64_t x, int bits) { return x << bits | x >> (64 - bits); }
+static uint64_t tki_stirred(uint64_t lane, uint64_t word) {
+    return tki_rotated(lane + word * TKI_PRIME_2, 31) * TKI_PRIME_1;
+}
+
+static uint64_t tki_word_at(const unsigned char *at, size_t bytes) {
+    uint64_t word = 0;
+    memcpy(&word, at, bytes);
+    return word;
+}
+
+static void tki_add_stripes(tki_checksum *sum, const unsigned char *at, int64_t stripes) {
+    uint64_t a = sum->lanes[0], b = sum->lanes[1], c = sum->lanes[2], d = sum->lanes[3];
+    for (; stripes > 0; stripes--, at += 32) {
+        a = tki_stirred(a, tki_word_at(at, 8)), b = tki_stirred(b, tki_word_at(at + 8, 8));
+        c = tki_stirred(c, tki_word_at(at + 16, 8)), d = tki_stirred(d, tki_word_at(at + 24, 8));
+    }
+    sum->lanes[0] = a, sum->lanes[1] = b, sum->lanes[2] = c, sum->lanes[3] = d;
+}
+
+void tki_checksum_add(tki_checksum *sum, const void *from, int64_t bytes) {
+    if (bytes <= 0) return;
+    if (!sum->size)
+        sum->lanes[0] = TKI_PRIME_1 + TKI_PRIME_2, sum->lanes[1] = TKI_PRIME_2, sum->lanes[3] = 0 - TKI_PRIME_1;
+    const int64_t held = sum->size % 32, filling = held ? tki_min(bytes, 32 - held) : 0, left = bytes - filling;
+    const unsigned char *at = (const unsigned char *)from + filling;
+    memcpy(sum->rest + held, from, (size_t)filling);
+    tki_add_stripes(sum, sum->rest, (held + filling) / 32);
+    tki_add_stripes(sum, at, left / 32);
+    memcpy(sum->rest, at + left / 32 * 32, (size_t)(left % 32));
+    sum->size += bytes;
+}
+
+tki_digest tki_checksum_digest(const tki_checksum *sum) {
+    const uint64_t *lanes = sum->lanes;
+    uint64_t x =
+        tki_rotated(lanes[0], 1) + tki_rotated(lanes[1], 7) + tki_rotated(lanes[2], 12) + tki_rotated(lanes[3], 18);
+    for (int i = 0; i < 4; i++) x = (x ^ tki_stirred(0, lanes[i])) * TKI_PRIME_1 + TKI_PRIME_4;
+    x = (sum->size < 32 ? TKI_PRIME_5 : x) + (uint64_t)sum->size;
+    const unsigned char *at = sum->rest, *const end = at + sum->size % 32;
+    for (; end - at >= 8; at += 8)
+        x = tki_rotated(x ^ tki_stirred(0, tki_word_at(at, 8)), 27) * TKI_PRIME_1 + TKI_PRIME_4;
+    for (; end - at >= 4; at += 4)
+        x = tki_rotated(x ^ tki_word_at(at, 4) * TKI_PRIME_1, 23) * TKI_PRIME_2 + TKI_PRIME_3;
+    for (; at < end; at++) x = tki_rotated(x ^ *at * TKI_PRIME_5, 11) * TKI_PRIME_1;
+    x = (x ^ x >> 33) * TKI_PRIME_2;
+    x = (x ^ x >> 29) * TKI_PRIME_3;
+    tki_digest digest;
+    snprintf(digest.text, sizeof digest.text, "%016llx", (unsigned long long)(x ^ x >> 32));
+    return digest;
+}
+
 /* ======== base/file =============================================================================================== */
 
 /* Files and folders. Errors name the path, and once one is set only the calls that close something do any work. Each
@@ -2644,6 +2852,8 @@ TKI_API bool tki_remove_file(tki_env *env, const char *path);
 TKI_API bool tki_rename(tki_env *env, const char *from, const char *to);
 /* Makes renames in it last. A folder that may not be read, or whose file system cannot sync one, is left as it is. */
 TKI_API void tki_sync_folder(tki_env *env, const char *path);
+/* Removes a folder if it is empty, and returns whether one with something in it is left. A link to one is neither. */
+TKI_API bool tki_remove_if_empty(const char *path);
 /* Removes a folder of our own and the files in it, as far as it may, whether or not an error is set. */
 TKI_API void tki_remove_folder(const char *path);
 
@@ -2679,6 +2889,7 @@ TKI_API void tki_file_close(tki_env *env, tki_file *file);
  * The bytes go to a hidden file in the same folder, unbuffered. */
 typedef struct tki_writer {
     char *path, *folder, *temporary;
+    tki_checksum *checksum; /* optional, once it is open: gets all that is written */
     int descriptor;
     bool open;
 } tki_writer;
@@ -2726,10 +2937,11 @@ bool tki_rename(tki_env *env, const char *from, const char *to) {
            (rename(from, to) == 0 || tki_fail(env, "%s: cannot move it to %s: %s", from, to, strerror(errno)));
 }
 
+bool tki_remove_if_empty(const char *path) { return rmdir(path) && (errno == ENOTEMPTY || errno == EEXIST); }
+
 void tki_remove_folder(const char *path) {
     char inside[4096];
-    const bool full = rmdir(path) && (errno == ENOTEMPTY || errno == EEXIST); /* so a link is never followed */
-    DIR *folder = full ? opendir(path) : NULL;
+    DIR *folder = tki_remove_if_empty(path) ? opendir(path) : NULL;
     for (const struct dirent *entry; folder && (entry = readdir(folder));)
         if (snprintf(inside, sizeof inside, "%s/%s", path, entry->d_name) < (int)sizeof inside) unlink(inside);
     if (folder && closedir(folder) == 0) rmdir(path);
@@ -2889,6 +3101,7 @@ bool tki_writer_open(tki_env *env, tki_writer *writer, const char *path) {
 }
 
 bool tki_writer_write(tki_env *env, tki_writer *writer, const void *from, int64_t bytes) {
+    if (writer->checksum && !env->failed) tki_checksum_add(writer->checksum, from, bytes);
     for (int64_t done = 0; done < bytes && !env->failed;) {
         size_t piece = (size_t)tki_min(bytes - done, TKI_MOST_TRANSFERRED);
         ssize_t written = write(writer->descriptor, (const char *)from + done, piece);
@@ -5765,6 +5978,10 @@ const char *tk_device_name(const tk_context *tk) { return tk ? tk->own_device.de
 
 void *tk_stream_of(const tk_context *tk) { return tk ? tk->own_device.stream : NULL; }
 
+void tk_wait(tk_context *tk) {
+    if (tk_ok(tk)) tk->device->backend->lap(tk->device);
+}
+
 tk_memory tk_memory_of(const tk_context *tk, tk_memory_kind kind) {
     const tk_memory none = TKI_ZERO;
     return tk && (unsigned)kind <= TK_MEMORY_TOTAL ? tk->own_pool.accounts[kind] : none;
@@ -5913,14 +6130,22 @@ void tk_exchange_wait(tk_context *tk, tk_ticket ticket) {
     tki_await(comm, ticket.number);
 }
 
-void tk_sum(tk_context *tk, tk_group group, double *values, int64_t count) {
-    if (!tki_callers_comm(tk, "tk_sum", group, values, count) || !count) return;
+static void tki_reduce_numbers(tk_context *tk, tk_group group, double *values, int64_t count, bool largest) {
+    if (!tki_callers_comm(tk, largest ? "tk_largest" : "tk_sum", group, values, count) || !count) return;
     const double *all = (const double *)tki_gather(&tk->mesh, group, values, tki_size_mul(count, sizeof *values));
     for (int64_t i = 0; all && i < count; i++) {
-        double sum = all[i];
-        for (int rank = 1; rank < tk->mesh.places[group].size; rank++) sum += all[rank * count + i];
-        values[i] = sum;
+        double result = all[i];
+        for (int rank = 1; rank < tk->mesh.places[group].size; rank++)
+            result = largest ? fmax(result, all[rank * count + i]) : result + all[rank * count + i];
+        values[i] = result;
     }
+}
+
+void tk_sum(tk_context *tk, tk_group group, double *values, int64_t count) {
+    tki_reduce_numbers(tk, group, values, count, false);
+}
+void tk_largest(tk_context *tk, tk_group group, double *values, int64_t count) {
+    tki_reduce_numbers(tk, group, values, count, true);
 }
 
 /* ======== tensor/tensor =========================================================================================== */
@@ -7226,7 +7451,7 @@ void tki_report_loss(tk_context *tk, const char *name, const float *terms, int64
     if (index >= TKI_MOST_LOSS_TERMS)
         tki_fail(&tk->env, "%s: a model has at most %d auxiliary losses", name, TKI_MOST_LOSS_TERMS);
     if (index < 0 || !terms || !tk_ok(tk)) return;
-    const tki_measure_args sum = {count, terms, 0, 1, frame->term_totals + index, NULL};
+    const tki_measure_args sum = {count, tki_view_of((void *)terms, TK_F32, 0), 0, 1, frame->term_totals + index, NULL};
     tki_run_measure(tk->device, &sum);
 }
 
@@ -11515,6 +11740,7 @@ struct tk_loader {
     tki_dataset *datasets;
     tki_turn *turns; /* of a blend */
     uint64_t key;
+    int64_t batch;
     tki_tray trays[2], *next; /* the caller has the other one */
     tki_thread reader;
     tki_monitor monitor; /* guards these two: */
@@ -11590,7 +11816,7 @@ static bool tki_lay_tray(tk_loader *loader) {
     const tk_loader_desc *desc = &loader->desc;
     tki_tray *tray = loader->next;
     const int64_t position = loader->info.consumed;
-    const int64_t samples = desc->once ? tki_min(desc->batch, loader->info.samples - position) : desc->batch;
+    const int64_t samples = desc->once ? tki_min(loader->batch, loader->info.samples - position) : loader->batch;
     const tk_batch batch = {tray->tokens, tray->targets, samples, 1, tray->lengths, desc->micro_batch};
     tray->batch = batch;
     tray->position = samples > 0 && position <= INT64_MAX - samples ? position : -1;
@@ -11698,7 +11924,7 @@ tk_loader *tk_load(tk_context *tk, tk_loader_desc desc) {
     desc.micro_batch = desc.micro_batch ? desc.micro_batch : desc.batch;
     desc.vocab = desc.vocab ? desc.vocab : TKI_MOST_VOCAB;
     if (!tk_tokenizer_info_of(desc.tokenizer).fingerprint) desc.tokenizer = NULL; /* bytes need no converting */
-    loader->desc = desc;
+    loader->desc = desc, loader->batch = desc.batch;
     loader->key = tki_key_named(tk->seed, "shuffle");
     loader->next = loader->trays, loader->info.end_token = -1;
     const int64_t bytes = tki_size_mul(tki_size_mul(desc.batch, desc.length) + 1, sizeof(int32_t));
@@ -11750,6 +11976,17 @@ void tk_seek(tk_loader *loader, int64_t consumed) {
     if (!loader) return;
     if (consumed < 0) tki_fail(&loader->object.tk->env, "tk_seek: the position %lld is negative", (long long)consumed);
     if (tk_ok(loader->object.tk)) loader->info.consumed = consumed;
+}
+
+void tk_set_batch(tk_loader *loader, int64_t samples) {
+    if (!loader || samples == loader->batch) return;
+    if (samples < 1 || samples > loader->desc.batch)
+        tki_fail(&loader->object.tk->env, "tk_set_batch: this loader's batches have 1 to %lld samples, not %lld",
+                 (long long)loader->desc.batch, (long long)samples);
+    if (!tk_ok(loader->object.tk)) return;
+    tki_await_reading(loader, false);
+    loader->batch = samples;
+    tki_read_ahead(loader);
 }
 
 void tk_loader_free(tk_loader *loader) { tki_object_free((tki_object *)loader); }
@@ -12572,14 +12809,15 @@ TKI_API void tki_update_scaler(tk_context *tk, tk_scaler *scaler, bool overflow)
 
 enum { TKI_INFINITY_BITS = 0x7F800000 };
 
-/* Measures the gradients that this rank counts, or else those of which it has copies. */
-static void tki_measure_params(const tk_params *params, bool counted, tki_measure_args args) {
+/* Measures the gradients or the weights that this rank counts, or else those of which it has copies. */
+static void tki_measure_params(const tk_params *params, bool weights, bool counted, tki_measure_args args) {
     tki_measure_args list[TKI_MOST_LISTED];
     for (const tki_param *p = params->list, *end = p + params->count; p < end;) {
         int listed = 0;
         for (; p < end && listed < TKI_MOST_LISTED; p++) {
-            if (!tki_is_trained(p) || !p->count || p->counted != counted) continue;
-            args.count = p->count, args.x = p->gradients;
+            if (!(weights || tki_is_trained(p)) || !p->count || p->counted != counted) continue;
+            args.count = p->count,
+            args.x = weights ? tki_view_of(p->weights.data, p->weights.type, 0) : tki_view_of(p->gradients, TK_F32, 0);
             if (listed) list[listed - 1].next = &list[listed];
             list[listed++] = args;
         }
@@ -12587,15 +12825,15 @@ static void tki_measure_params(const tk_params *params, bool counted, tki_measur
     }
 }
 
-static tki_totals tki_gradient_totals(tk_params *params, double power, double unit) {
+static tki_totals tki_totals_of(tk_params *params, bool weights, double power, double unit) {
     tk_context *tk = params->object.tk;
     tki_totals totals = TKI_ZERO, own[2] = {totals, totals}; /* of what this rank counts, and of its copies */
     tki_totals *running = (tki_totals *)params->totals->data;
-    tki_settle_gradients(params);
+    if (!weights) tki_settle_gradients(params);
     tki_zero(tk->device, running, sizeof own);
     for (int i = 0; i < 2; i++) {
-        const tki_measure_args args = {0, NULL, power, unit, running + i, NULL};
-        tki_measure_params(params, i == 0, args);
+        const tki_measure_args args = {0, tki_view_of(NULL, TK_F32, 0), power, unit, running + i, NULL};
+        tki_measure_params(params, weights, i == 0, args);
     }
     tki_download(tk->device, own, running, sizeof own);
     if (own[1].largest >= TKI_INFINITY_BITS) own[0].largest = own[1].largest;
@@ -12614,7 +12852,7 @@ tk_gradient_stats tki_measure_gradients(tk_params *params, double p, double *lar
     const bool infinite = tki_is_infinity(p);
     if (!infinite && !tki_is_at_least(p, 0)) tki_fail(&tk->env, "a norm's order is positive or infinite, not %g", p);
     if (!tk_ok(tk)) return stats;
-    const tki_totals totals = tki_gradient_totals(params, 2, 1);
+    const tki_totals totals = tki_totals_of(params, false, 2, 1);
     stats.zeros = totals.zeros;
     stats.overflow = totals.largest >= TKI_INFINITY_BITS;
     if (stats.overflow) {
@@ -12627,7 +12865,7 @@ tk_gradient_stats tki_measure_gradients(tk_params *params, double p, double *lar
     } else if (p == 0 || p == 2) {
         stats.norm = sqrt(totals.sum);
     } else { /* in units of the largest element, no power overflows */
-        stats.norm = *largest * pow(tki_gradient_totals(params, p, *largest).sum, 1 / p);
+        stats.norm = *largest * pow(tki_totals_of(params, false, p, *largest).sum, 1 / p);
     }
     stats.norm /= params->scaler.scale;
     return stats;
@@ -12636,6 +12874,11 @@ tk_gradient_stats tki_measure_gradients(tk_params *params, double p, double *lar
 tk_gradient_stats tk_measure_gradients(tk_params *params, double p) {
     double largest;
     return tki_measure_gradients(params, p, &largest);
+}
+
+double tk_weight_norm(tk_params *params) {
+    const double squares = tk_ok(tki_params_context(params)) ? tki_totals_of(params, true, 2, 1).sum : 0;
+    return tk_ok(tki_params_context(params)) ? sqrt(squares) : tki_nan();
 }
 
 static void tki_multiply_gradients(tk_params *params, double factor) {
@@ -13838,7 +14081,7 @@ static void tki_forward_loss(tk_model *model, const tk_batch *micro) {
         tki_fail(&tk->env, "the model was given targets, but did not return tk_head's losses");
     if (losses) {
         const tki_measure_args sum = {
-            tki_elements(losses->shape), (const float *)losses->data, 0, 1, (tki_totals *)model->totals->data, NULL};
+            tki_elements(losses->shape), tki_matrix(losses), 0, 1, (tki_totals *)model->totals->data, NULL};
         tki_run_measure(tk->device, &sum);
     }
     tki_unwind(tk, mark);
@@ -13943,6 +14186,85 @@ void tk_evaluate(tk_model *model, tk_batch batch, tk_score *score) {
     score->samples += batch.samples;
     score->loss = score->targets ? score->loss_sum / (double)score->targets : tki_nan();
     score->perplexity = exp(score->loss);
+}
+
+/* ======== train/budget ============================================================================================ */
+
+/* The sizes of batches and the lengths of runs, as DeepSpeed and NeMo derive them. */
+
+#include <math.h>
+
+#define TKI_MOST_COUNTED 1e18
+
+static const char *tki_ramp_problem(const tk_batching *b) {
+    if (!b->ramp_start && !b->ramp_increment && !b->ramp_samples) return NULL;
+    if (b->ramp_start < 1 || b->ramp_increment < 1 || b->ramp_samples < 0 || b->ramp_start > b->global)
+        return "a ramp needs a start from 1 to the global batch, and an increment of at least 1";
+    if ((b->global - b->ramp_start) % b->ramp_increment) return "the ramp's increments do not end at the global batch";
+    const int64_t round = b->micro * b->ranks;
+    if (b->ramp_start % round || b->ramp_increment % round)
+        return "the ramp's start and increment have to be multiples of the micro-batch times the ranks";
+    return tki_size_mul(b->ramp_samples, (b->global - b->ramp_start) / b->ramp_increment + 1) == TKI_TOO_LARGE
+               ? "the ramp is too long"
+               : NULL;
+}
+
+const char *tk_derive_batching(tk_batching *b) {
+    if (!b || b->global < 0 || b->micro < 0 || b->accumulation < 0 || b->ranks < 0) return "a batch size is negative";
+    if (!b->global && !b->micro) return "it takes the global batch or the micro-batch";
+    if (!b->ranks) b->ranks = 1;
+    const int64_t each = tki_ceil_div(tki_min(b->global, TKI_TOO_LARGE), tki_min(b->ranks, TKI_TOO_LARGE));
+    if (!b->accumulation) b->accumulation = b->global && b->micro ? (each - 1) / b->micro + 1 : 1;
+    if (!b->micro) b->micro = (each - 1) / b->accumulation + 1;
+    const int64_t product = tki_size_mul(tki_size_mul(b->micro, b->accumulation), b->ranks);
+    if (product == TKI_TOO_LARGE) return "the global batch is too large to count";
+    if (!b->global) b->global = product;
+    return b->global == product ? tki_ramp_problem(b)
+                                : "the global batch is not the micro-batch times the accumulation times the ranks";
+}
+
+static int64_t tki_ramp_stages(tk_batching b) {
+    return b.ramp_increment > 0 ? (b.global - b.ramp_start) / b.ramp_increment : 0;
+}
+
+int64_t tk_batch_after(tk_batching b, int64_t consumed) {
+    if (consumed >= b.ramp_samples || tki_ramp_stages(b) < 1) return b.global;
+    return b.ramp_start + b.ramp_increment * (tki_size_mul(tki_max(consumed, 0), tki_ramp_stages(b)) / b.ramp_samples);
+}
+
+static int64_t tki_whole_up(double x) { return tki_is_positive(x) ? (int64_t)ceil(fmin(x, TKI_MOST_COUNTED)) : 0; }
+static int64_t tki_whole_down(double x) { return tki_is_positive(x) ? (int64_t)fmin(x, TKI_MOST_COUNTED) : 0; }
+
+/* The steps until so many samples have been consumed, a stage of the ramp at a time. */
+static int64_t tki_steps_until(tk_batching b, int64_t samples) {
+    int64_t steps = 0;
+    for (int64_t consumed = 0; consumed < samples && b.global > 0;) {
+        const int64_t size = tk_batch_after(b, consumed);
+        int64_t end = samples;
+        if (size < b.global)
+            end = tki_min(
+                end, tki_ceil_div(((size - b.ramp_start) / b.ramp_increment + 1) * b.ramp_samples, tki_ramp_stages(b)));
+        const int64_t taken = tki_ceil_div(end - consumed, size);
+        steps += taken, consumed += taken * size;
+    }
+    return steps;
+}
+
+int64_t tk_steps_for(tk_batching batching, int64_t samples, double epochs, tk_limit limit) {
+    const int64_t steps = tki_steps_until(batching, tki_whole_up(epochs * (double)samples));
+    if (!limit.kind || batching.global < 1 || (limit.kind == TK_LIMIT_SHARE && limit.amount >= 1)) return steps;
+    const int64_t batches = samples / batching.global;
+    const double each = limit.kind == TK_LIMIT_SHARE ? limit.amount * (double)batches : limit.amount;
+    return tki_min(steps, tki_whole_up(epochs * (double)tki_whole_down(each)));
+}
+
+int64_t tk_validation_batches(tk_batching batching, int64_t available, tk_limit limit) {
+    const int64_t round = tki_max(1, batching.accumulation);
+    if (!limit.kind || (limit.kind == TK_LIMIT_SHARE && limit.amount >= 1)) return available;
+    if (limit.kind != TK_LIMIT_SHARE) return tki_min(available, tki_size_mul(tki_whole_down(limit.amount), round));
+    const int64_t share = tki_whole_down(limit.amount * (double)available);
+    if (!share) return tki_is_positive(limit.amount) ? -1 : 0;
+    return tki_min(available, tki_max(round, share / round * round));
 }
 
 /* ======== train/timing ============================================================================================ */
@@ -14985,6 +15307,975 @@ void tk_hf_save(tk_model *model, const char *folder, tk_hf_desc desc) {
     tki_text_close(env, &job.index);
     tki_text_close(env, &config);
 }
+
+/* ======== store/manifest ========================================================================================== */
+
+/* A checkpoint's manifest.json. docs/checkpoints.md describes the format. */
+
+#define TKI_MANIFEST "manifest.json"
+enum { TKI_CHECKPOINT_VERSION = 1, TKI_MOST_MANIFEST_BYTES = 1 << 26 };
+
+typedef struct tki_file_name {
+    char text[48];
+} tki_file_name;
+
+/* "rank-00003" and an ending. */
+TKI_API tki_file_name tki_rank_file(int64_t rank, const char *ending);
+
+/* A manifest's text, all but the entries of its files and its end. */
+TKI_API void tki_manifest_begin(tki_env *env, tki_text *text, tk_run run);
+/* The entry of a file that has been written. */
+TKI_API void tki_manifest_add_file(tki_env *env, tki_text *text, int64_t rank, const tki_checksum *sum);
+TKI_API void tki_manifest_end(tki_env *env, tki_text *text);
+
+typedef struct tki_manifest {
+    char *path, *text;
+    tk_checkpoint_info info; /* without its path and what was passed over */
+    tki_json parameters, files;
+    bool too_new; /* it is whole, but of a later version, which is an error too */
+} tki_manifest;
+
+/* Reads a folder's manifest and checks its checksum. Close it whether or not this succeeds. */
+TKI_API bool tki_manifest_open(tki_env *env, tki_manifest *manifest, const char *folder);
+TKI_API void tki_manifest_close(tki_env *env, tki_manifest *manifest);
+/* Sets an error that names the first difference, unless the model has the shape of the manifest's. */
+TKI_API bool tki_manifest_fits(const tki_manifest *manifest, const tk_model *model);
+
+#include <stddef.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+/* Structs are written and read through one table of their fields. A field that a manifest lacks stays zero. */
+typedef enum tki_field_kind { TKI_FIELD_INTEGER, TKI_FIELD_REAL, TKI_FIELD_BOOL, TKI_FIELD_WORD } tki_field_kind;
+
+typedef struct tki_field {
+    const char *name;
+    size_t offset;
+    tki_field_kind kind;
+    bool fixed;        /* weights mean something else if it changes */
+    const char *words; /* of an enum, in its order and each with a space after it */
+} tki_field;
+
+#define TKI_FIELD(name, kind) \
+    { #name, offsetof(tk_checkpoint_info, name), TKI_FIELD_##kind, false, NULL }
+#define TKI_FIXED(name, kind) \
+    { #name, offsetof(tk_checkpoint_info, name), TKI_FIELD_##kind, true, NULL }
+#define TKI_WORDS(name, fixed, words) \
+    { #name, offsetof(tk_checkpoint_info, name), TKI_FIELD_WORD, fixed, words }
+#define TKI_INIT_WORDS "normal scaled single_residual small wang xavier_normal xavier_uniform zero "
+
+/* clang-format off */
+static const tki_field tki_fields[] = {
+    TKI_FIELD(step, INTEGER), TKI_WORDS(precision, false, "fp32 bf16 fp16 "), TKI_FIELD(ranks, INTEGER),
+    TKI_FIELD(iteration, INTEGER), TKI_FIELD(updates, INTEGER), TKI_FIELD(consumed, INTEGER),
+    TKI_FIELD(samples, INTEGER), TKI_FIELD(own_block, BOOL),
+    TKI_FIELD(scaler.scale, REAL), TKI_FIELD(scaler.window, INTEGER), TKI_FIELD(scaler.min_scale, REAL),
+    TKI_FIELD(scaler.hysteresis, INTEGER), TKI_FIELD(scaler.consecutive, BOOL), TKI_FIELD(scaler.patience, INTEGER),
+    TKI_FIELD(scaler.clean, INTEGER), TKI_FIELD(scaler.forgiven, INTEGER), TKI_FIELD(scaler.stuck, INTEGER),
+    TKI_FIELD(adam.beta1, REAL), TKI_FIELD(adam.beta2, REAL), TKI_FIELD(adam.epsilon, REAL),
+    TKI_FIELD(adam.weight_decay, REAL), TKI_FIELD(adam.l2, BOOL),
+    TKI_WORDS(schedule.style, false,
+              "constant linear cosine exponential plateau polynomial inverse_sqrt wsd_cosine wsd_linear wsd_sqrt "),
+    TKI_WORDS(schedule.formulas, false, "neox nemo sagemaker transformers deepspeed "),
+    TKI_FIELD(schedule.peak, REAL), TKI_FIELD(schedule.minimum, REAL), TKI_FIELD(schedule.warmup, REAL),
+    TKI_FIELD(schedule.steps, INTEGER), TKI_FIELD(schedule.hold, REAL), TKI_FIELD(schedule.power, REAL),
+    TKI_FIELD(schedule.timescale, REAL), TKI_FIELD(schedule.cycles, REAL), TKI_FIELD(schedule.linear_warmup, BOOL),
+    TKI_WORDS(gpt.family, false, "gpt2 gpt_neox llama llama3 mistral mixtral "),
+    TKI_FIXED(gpt.layers, INTEGER), TKI_FIXED(gpt.width, INTEGER), TKI_FIXED(gpt.heads, INTEGER),
+    TKI_FIXED(gpt.vocab, INTEGER), TKI_FIXED(gpt.hidden, INTEGER), TKI_FIXED(gpt.kv_heads, INTEGER),
+    TKI_FIXED(gpt.head_size, INTEGER), TKI_FIXED(gpt.tied, BOOL), TKI_FIXED(gpt.rms, BOOL),
+    TKI_FIXED(gpt.parallel_residual, BOOL), TKI_FIXED(gpt.gated, BOOL), TKI_FIXED(gpt.no_bias, BOOL),
+    TKI_FIXED(gpt.no_mlp_bias, BOOL), TKI_FIXED(gpt.mixture.experts, INTEGER),
+    TKI_WORDS(gpt.activation, true, "identity gelu_tanh relu relu2 silu gelu gelu_sigmoid "),
+    TKI_WORDS(gpt.positions, true, "learned rotary none "),
+    TKI_FIXED(gpt.rope.share, REAL), TKI_FIXED(gpt.rope.interleaved, BOOL), TKI_FIELD(gpt.rope.base, REAL),
+    TKI_FIELD(gpt.rope.factor, REAL), TKI_FIELD(gpt.rope.low, REAL), TKI_FIELD(gpt.rope.high, REAL),
+    TKI_FIELD(gpt.rope.original_context, INTEGER), TKI_FIELD(gpt.context, INTEGER), TKI_FIELD(gpt.window, INTEGER),
+    TKI_FIELD(gpt.embedding_dropout, REAL), TKI_FIELD(gpt.attention_dropout, REAL),
+    TKI_FIELD(gpt.residual_dropout, REAL), TKI_FIELD(gpt.init_deviation, REAL), TKI_FIELD(gpt.norm_epsilon, REAL),
+    TKI_WORDS(gpt.init, false, TKI_INIT_WORDS), TKI_WORDS(gpt.output_init, false, TKI_INIT_WORDS),
+    TKI_FIELD(gpt.vocab_multiple, INTEGER), TKI_FIELD(gpt.begin_token, INTEGER), TKI_FIELD(gpt.pad_token, INTEGER),
+    TKI_FIELD(gpt.mixture.active, INTEGER), TKI_WORDS(gpt.mixture.router, false, "top sinkhorn balanced "),
+    TKI_FIELD(gpt.mixture.aux_loss, REAL), TKI_FIELD(gpt.mixture.z_loss, REAL)};
+/* clang-format on */
+
+/* The word with that number, or an empty one. */
+static tki_file_name tki_word_of(const tki_field *field, int number) {
+    const char *at = field->words;
+    for (; number && *at; number--) at += strcspn(at, " ") + 1;
+    tki_file_name word;
+    snprintf(word.text, sizeof word.text, "%.*s", (int)strcspn(at, " "), at);
+    return word;
+}
+
+static void tki_write_field(tki_env *env, tki_text *text, const tki_field *field, const tk_checkpoint_info *info) {
+    const char *value = (const char *)info + field->offset;
+    int number = 0;
+    if (field->kind == TKI_FIELD_INTEGER) tki_text_add(env, text, "%lld", (long long)*(const int64_t *)value);
+    if (field->kind == TKI_FIELD_REAL) tki_text_number(env, text, *(const double *)value);
+    if (field->kind == TKI_FIELD_BOOL) tki_text_add(env, text, *(const bool *)value ? "true" : "false");
+    if (field->kind != TKI_FIELD_WORD) return;
+    memcpy(&number, value, sizeof number);
+    if (!tki_word_of(field, number).text[0]) tki_fail(env, "tk_save: no %s is numbered %d", field->name, number);
+    tki_text_string(env, text, tki_word_of(field, number).text);
+}
+
+static void tki_read_field(tki_json json, const tki_field *field, tk_checkpoint_info *info) {
+    char *value = (char *)info + field->offset;
+    if (!tki_json_given(json)) return;
+    if (field->kind == TKI_FIELD_INTEGER) *(int64_t *)value = tki_json_integer(json);
+    if (field->kind == TKI_FIELD_REAL) *(double *)value = tki_json_double(json);
+    if (field->kind == TKI_FIELD_BOOL) *(bool *)value = tki_json_bool(json);
+    if (field->kind != TKI_FIELD_WORD) return;
+    int number = 0;
+    while (tki_word_of(field, number).text[0] && !tki_json_is(json, tki_word_of(field, number).text)) number++;
+    if (!tki_word_of(field, number).text[0]) tki_json_fail(json, "%s is none of: %s", field->name, field->words);
+    if (!json.env->failed) memcpy(value, &number, sizeof number);
+}
+
+tki_file_name tki_rank_file(int64_t rank, const char *ending) {
+    tki_file_name name;
+    snprintf(name.text, sizeof name.text, "rank-%05lld%.16s", (long long)rank, ending);
+    return name;
+}
+
+static tk_checkpoint_info tki_info_of_run(tk_run run) {
+    const tk_context *tk = run.model->object.tk;
+    const tk_gpt_desc *gpt = tki_gpt_desc_of(run.model);
+    tk_checkpoint_info info = TKI_ZERO;
+    info.step = run.step, info.seed = tk->seed, info.precision = tk->precision, info.ranks = tk->mesh.world.size;
+    if (gpt) info.gpt = *gpt, info.own_block = gpt->block != tk_gpt_block;
+    info.iteration = run.model->iteration, info.scaler = run.model->params->scaler, info.schedule = run.schedule;
+    info.updates = run.optimizer ? run.optimizer->updates : -1;
+    if (run.optimizer) info.adam = run.optimizer->desc;
+    info.consumed = run.loader ? tk_loader_info_of(run.loader).consumed : -1;
+    info.samples = tk_loader_info_of(run.loader).samples;
+    return info;
+}
+
+static void tki_write_key(tki_env *env, tki_text *text, bool first, const char *key) {
+    tki_text_add(env, text, "%s\n    ", first ? "" : ",");
+    tki_text_string(env, text, key);
+    tki_text_add(env, text, ": ");
+}
+
+void tki_manifest_begin(tki_env *env, tki_text *text, tk_run run) {
+    const tk_checkpoint_info info = tki_info_of_run(run);
+    tki_text_add(env, text, "{\n  \"format\": \"trainkit checkpoint\",\n  \"version\": %d,\n  \"seed\": \"%llu\"",
+                 TKI_CHECKPOINT_VERSION, (unsigned long long)info.seed);
+    for (const tki_field *field = tki_fields; field < tki_fields + TKI_COUNT(tki_fields); field++) {
+        const bool integer = field->kind == TKI_FIELD_INTEGER;
+        if (integer && fabs((double)*(const int64_t *)((const char *)&info + field->offset)) >= 1e18)
+            tki_fail(env, "tk_save: %s has more than 18 digits", field->name);
+        tki_text_add(env, text, ",\n  \"%s\": ", field->name);
+        tki_write_field(env, text, field, &info);
+    }
+    tki_text_add(env, text, ",\n  \"gpt.end_tokens\": [");
+    for (int64_t i = 0; i < tki_min(info.gpt.end_tokens.count, TK_MAX_END_TOKENS); i++)
+        tki_text_add(env, text, "%s%lld", i ? ", " : "", (long long)info.gpt.end_tokens.ids[i]);
+    tki_text_add(env, text, "],\n  \"settings\": {");
+    for (const tk_setting *setting = run.settings; setting && setting->name; setting++) {
+        tki_write_key(env, text, setting == run.settings, setting->name);
+        tki_text_string(env, text, setting->value ? setting->value : "");
+    }
+    tki_text_add(env, text, "\n  },\n  \"parameters\": {");
+    for (int64_t i = 0; i < run.model->params->count; i++) {
+        tki_write_key(env, text, i == 0, run.model->params->list[i].info.name);
+        tki_text_add(env, text, "%s", tki_describe(run.model->params->list[i].info.shape).text);
+    }
+    tki_text_add(env, text, "\n  },\n  \"files\": {");
+    if (text->size > TKI_MOST_MANIFEST_BYTES / 2) tki_fail(env, "tk_save: the settings are too large for a manifest");
+}
+
+void tki_manifest_add_file(tki_env *env, tki_text *text, int64_t rank, const tki_checksum *sum) {
+    tki_write_key(env, text, rank == 0, tki_rank_file(rank, ".safetensors").text);
+    tki_text_add(env, text, "{\"bytes\": %lld, \"xxh64\": \"%s\"}", (long long)sum->size,
+                 tki_checksum_digest(sum).text);
+}
+
+/* The last two lines of every version: the checksum of all that comes before them. */
+static tki_file_name tki_seal_of(const char *text, int64_t size) {
+    tki_checksum sum = TKI_ZERO;
+    tki_checksum_add(&sum, text, size);
+    tki_file_name seal;
+    snprintf(seal.text, sizeof seal.text, "  \"xxh64\": \"%s\"\n}\n", tki_checksum_digest(&sum).text);
+    return seal;
+}
+
+void tki_manifest_end(tki_env *env, tki_text *text) {
+    tki_text_add(env, text, "\n  },\n");
+    if (!env->failed) tki_text_add(env, text, "%s", tki_seal_of(text->bytes, text->size).text);
+}
+
+static void tki_read_settings(tki_env *env, tki_json object, tk_checkpoint_info *info) {
+    int64_t count = 0;
+    for (tki_json item = tki_json_first(object); item.kind; tki_json_next(&item)) count++;
+    tk_setting *setting = (tk_setting *)tki_alloc(env, count + 1, sizeof *setting, "a checkpoint's settings");
+    info->settings = setting;
+    for (tki_json item = tki_json_first(object); setting && item.kind; tki_json_next(&item), setting++)
+        setting->name = tki_json_string(tki_json_key(item)), setting->value = tki_json_string(item);
+}
+
+static void tki_read_manifest(tki_env *env, tki_manifest *manifest, tki_json all) {
+    tk_checkpoint_info *info = &manifest->info;
+    if (!tki_json_is(tki_json_get(all, "format"), "trainkit checkpoint"))
+        tki_fail(env, "%s: is not a checkpoint's", manifest->path);
+    const int64_t version = tki_json_integer(tki_json_get(all, "version"));
+    manifest->too_new = version > TKI_CHECKPOINT_VERSION;
+    if (version != TKI_CHECKPOINT_VERSION)
+        tki_fail(env, "%s: has format version %lld, and this trainkit reads up to %d", manifest->path,
+                 (long long)version, TKI_CHECKPOINT_VERSION);
+    char *seed = tki_json_string(tki_json_get(all, "seed"));
+    if (seed) info->seed = strtoull(seed, NULL, 10);
+    tki_free(env, seed);
+    const char *names[TKI_COUNT(tki_fields)];
+    tki_json values[TKI_COUNT(tki_fields)];
+    for (int i = 0; i < TKI_COUNT(tki_fields); i++) names[i] = tki_fields[i].name;
+    tki_json_pick(all, names, values, TKI_COUNT(tki_fields));
+    for (int i = 0; i < TKI_COUNT(tki_fields); i++) tki_read_field(values[i], &tki_fields[i], info);
+    tk_end_tokens *ends = &info->gpt.end_tokens;
+    for (tki_json id = tki_json_first(tki_json_get(all, "gpt.end_tokens")); id.kind && ends->count < TK_MAX_END_TOKENS;)
+        ends->ids[ends->count++] = tki_json_take_integer(&id);
+    tki_read_settings(env, tki_json_get(all, "settings"), info);
+    manifest->parameters = tki_json_get(all, "parameters"), manifest->files = tki_json_get(all, "files");
+    tki_json_expect(manifest->parameters, TKI_JSON_OBJECT);
+    int64_t files = 0;
+    for (tki_json file = tki_json_first(manifest->files); file.kind; tki_json_next(&file))
+        if (!tki_json_is(tki_json_key(file), tki_rank_file(files++, ".safetensors").text))
+            tki_json_fail(file, "this is not the next rank's file");
+    if (files != info->ranks || info->step < 0 || info->iteration < 0)
+        tki_fail(env, "%s: its counts are impossible", manifest->path);
+}
+
+bool tki_manifest_open(tki_env *env, tki_manifest *manifest, const char *folder) {
+    memset(manifest, 0, sizeof *manifest);
+    manifest->path = tki_join_path(env, folder, TKI_MANIFEST);
+    tki_file file;
+    tki_file_open(env, &file, manifest->path);
+    const int64_t size = file.size, sealed = size - (int64_t)strlen(tki_seal_of("", 0).text);
+    if (size > TKI_MOST_MANIFEST_BYTES) tki_fail(env, "%s: is too large for a manifest", manifest->path);
+    manifest->text = (char *)tki_alloc_raw(env, size + 1, "a manifest");
+    tki_file_read(env, &file, 0, manifest->text, size);
+    tki_file_close(env, &file);
+    if (env->failed) return false;
+    if (sealed < 0 ||
+        memcmp(manifest->text + sealed, tki_seal_of(manifest->text, sealed).text, (size_t)(size - sealed)) != 0)
+        return tki_fail(env, "%s: is damaged or was edited: its checksum is wrong", manifest->path);
+    tki_read_manifest(env, manifest, tki_json_parse(env, manifest->path, manifest->text, size));
+    return !env->failed;
+}
+
+void tki_manifest_close(tki_env *env, tki_manifest *manifest) {
+    for (const tk_setting *setting = manifest->info.settings; setting && setting->name; setting++)
+        tki_free(env, (void *)setting->name), tki_free(env, (void *)setting->value);
+    tki_free(env, (void *)manifest->info.settings);
+    tki_free(env, manifest->text);
+    tki_free(env, manifest->path);
+    memset(manifest, 0, sizeof *manifest);
+}
+
+static void tki_compare_gpts(tki_env *env, const tki_manifest *manifest, const tk_gpt_desc *gpt) {
+    tk_checkpoint_info own = TKI_ZERO;
+    own.gpt = *gpt;
+    for (const tki_field *field = tki_fields; field < tki_fields + TKI_COUNT(tki_fields); field++) {
+        if (!field->fixed) continue;
+        tki_text saved = TKI_ZERO, wanted = TKI_ZERO;
+        tki_write_field(env, &saved, field, &manifest->info), tki_write_field(env, &wanted, field, &own);
+        if (!env->failed && strcmp(saved.bytes, wanted.bytes) != 0)
+            tki_fail(env, "%s: the checkpoint's model has %s %s, but this one has %s", manifest->path,
+                     field->name + strlen("gpt."), saved.bytes, wanted.bytes);
+        tki_text_close(env, &saved), tki_text_close(env, &wanted);
+    }
+}
+
+bool tki_manifest_fits(const tki_manifest *manifest, const tk_model *model) {
+    tki_env *env = &model->object.tk->env;
+    const tk_params *params = model->params;
+    if (manifest->info.gpt.layers && tki_gpt_desc_of(model)) tki_compare_gpts(env, manifest, tki_gpt_desc_of(model));
+    bool *found = (bool *)tki_alloc(env, params->count + 1, sizeof *found, "a checkpoint's parameters");
+    tki_json all = manifest->parameters;
+    all.env = env;
+    for (tki_json item = tki_json_first(all); item.kind; tki_json_next(&item)) {
+        char *name = tki_json_string(tki_json_key(item));
+        const tki_param *param = name ? tki_params_find(params, name) : NULL;
+        tk_shape shape = TKI_ZERO;
+        for (tki_json size = tki_json_first(item); size.kind && shape.rank < TK_MAX_RANK;)
+            shape.size[shape.rank++] = tki_json_take_integer(&size);
+        if (name && !param) tki_fail(env, "%s: the checkpoint has %s, but this model does not", manifest->path, name);
+        if (param && !tki_same_shape(shape, param->info.shape))
+            tki_fail(env, "%s: the checkpoint's %s is %s, but this model's is %s", manifest->path, name,
+                     tki_describe(shape).text, tki_describe(param->info.shape).text);
+        if (param && found) found[param - params->list] = true;
+        tki_free(env, name);
+    }
+    for (int64_t i = 0; found && i < params->count; i++)
+        if (!found[i])
+            tki_fail(env, "%s: this model has %s, but the checkpoint does not", manifest->path,
+                     params->list[i].info.name);
+    tki_free(env, found);
+    return !env->failed;
+}
+
+/* ======== store/slices ============================================================================================ */
+
+/* A rank's file of a checkpoint: its slices of the masters and of the moments, and where each lies in its parameter. */
+
+enum { TKI_MASTERS, TKI_MEANS, TKI_VARIANCES, TKI_SLICE_KINDS };
+
+/* A tensor on its way to a file. */
+typedef struct tki_slice {
+    tki_weights from;
+    int64_t count;
+} tki_slice;
+
+/* It starts as all zero, and may be used again for another file. */
+typedef struct tki_slices {
+    tki_safetensors_writer writer;
+    tki_checksum sum;
+    tki_slice *list;
+    int64_t count;
+    tki_device *device; /* that has them; NULL once they are in the copy */
+    char *copy;
+    int64_t copy_bytes;
+} tki_slices;
+
+/* Begins the file with the slices that this rank counts. All of the file's own memory is from `env`, which need not be
+ * the context's. tki_slices_write has to follow, also after an error. */
+TKI_API void tki_slices_begin(tki_env *env, tki_slices *slices, const char *path, tk_run run);
+/* Copies them to host memory from the context's allocator, so that training may go on. */
+TKI_API void tki_slices_copy(tk_context *tk, tki_slices *slices);
+/* Writes and syncs the file. After a copy, any thread may. */
+TKI_API bool tki_slices_write(tki_env *env, tki_slices *slices);
+
+/* Adds the elements that a file has of this rank's slices to found[parameter][kind], and loads them if asked. */
+TKI_API void tki_slices_read(const char *path, tk_run run, bool load, int64_t *found);
+
+#include <stdio.h>
+
+enum { TKI_SLICE_CHUNK = 1 << 18 /* elements that move at a time */ };
+
+typedef struct tki_tensor_name {
+    char text[2 * TKI_MAX_NAME];
+} tki_tensor_name;
+
+static tki_tensor_name tki_slice_name(int kind, const tki_param *param) {
+    tki_tensor_name name;
+    snprintf(name.text, sizeof name.text, "%s/%s",
+             kind == TKI_MASTERS ? "weights"
+             : kind == TKI_MEANS ? "adam.m"
+                                 : "adam.v",
+             param->info.name);
+    return name;
+}
+
+/* This rank's slice of a kind, which has no data if there is none. */
+static tki_weights tki_slice_of(tk_run run, int64_t index, int kind) {
+    const tki_param *param = &run.model->params->list[index];
+    tki_weights slice = {NULL, NULL, TK_F32};
+    if (kind == TKI_MASTERS) return param->weights;
+    if (run.optimizer && tki_is_trained(param))
+        slice.data = kind == TKI_MEANS ? run.optimizer->entries[index].m : run.optimizer->entries[index].v;
+    return slice;
+}
+
+/* Where a slice lies. The parameter is taken as rows of `row` elements; from each row come the runs, end to end; and of
+ * all those the slice starts at element `first`. */
+typedef struct tki_placing {
+    int64_t row, first, taken; /* the last is the runs' total */
+    tk_range runs[TKI_MOST_PIECES];
+} tki_placing;
+
+static void tki_note_placing(tki_env *env, tki_safetensors_writer *writer, const tki_param *param) {
+    const tki_cut *cut = &param->cut;
+    int64_t inner = 1, before = 0;
+    for (int axis = cut->axis + 1; cut->ranks && axis < cut->whole.rank; axis++) inner *= cut->whole.size[axis];
+    const long long row = cut->ranks ? cut->whole.size[cut->axis] * inner : param->info.count;
+    tki_text text = TKI_ZERO;
+    tki_text_add(env, &text, "{\"row\": %lld, \"first\": %lld, \"runs\": [", row, (long long)param->first);
+    if (!cut->ranks) tki_text_add(env, &text, "[0, %lld]", row);
+    for (int i = 0; cut->ranks && i < TKI_MOST_PIECES && cut->pieces[i]; before += cut->pieces[i++]) {
+        const int64_t first = cut->rank * cut->shares[i], count = tki_min(cut->shares[i], cut->pieces[i] - first);
+        tki_text_add(env, &text, "%s[%lld, %lld]", i ? ", " : "", (long long)((before + first) * inner),
+                     (long long)(count * inner));
+    }
+    tki_text_add(env, &text, "]}");
+    if (!env->failed) tki_safetensors_note(env, writer, tki_slice_name(TKI_MASTERS, param).text, text.bytes);
+    tki_text_close(env, &text);
+}
+
+void tki_slices_begin(tki_env *env, tki_slices *slices, const char *path, tk_run run) {
+    const tk_params *params = run.model->params;
+    tki_safetensors_create(env, &slices->writer, path);
+    memset(&slices->sum, 0, sizeof slices->sum);
+    slices->writer.file.checksum = &slices->sum;
+    slices->device = params->object.tk->device, slices->count = 0;
+    slices->list =
+        (tki_slice *)tki_alloc(env, TKI_SLICE_KINDS * params->count, sizeof(tki_slice), "a checkpoint's slices");
+    for (int64_t i = 0; i < params->count && !env->failed; i++) {
+        const tki_param *param = &params->list[i];
+        if (!param->counted || !param->count) continue;
+        tki_note_placing(env, &slices->writer, param);
+        for (int kind = 0; kind < TKI_SLICE_KINDS; kind++) {
+            tki_slice slice = {tki_slice_of(run, i, kind), param->count};
+            if (slice.from.type == TK_F16)
+                slice.from.data = slice.from.master, slice.from.master = NULL, slice.from.type = TK_F32;
+            if (slice.from.data && tki_safetensors_declare(env, &slices->writer, tki_slice_name(kind, param).text,
+                                                           TK_F32, 1, &slice.count))
+                slices->list[slices->count++] = slice;
+        }
+    }
+}
+
+/* Downloads some elements of a slice to 4 bytes each of host memory, and returns them there. */
+static tki_weights tki_download_slice(tki_device *device, tki_weights from, int64_t count, char *to) {
+    const int64_t bytes = count * tki_type_size(from.type);
+    const tki_weights host = {to, from.master ? to + bytes : NULL, from.type};
+    tki_download(device, host.data, from.data, bytes);
+    tki_download(device, host.master, from.master, count * tki_master_size(from.type));
+    return host;
+}
+
+void tki_slices_copy(tk_context *tk, tki_slices *slices) {
+    if (slices->writer.declared > slices->copy_bytes) {
+        tki_free(&tk->env, slices->copy);
+        slices->copy =
+            (char *)tki_alloc_raw(&tk->env, slices->writer.declared, "the copy that a checkpoint is written from");
+        slices->copy_bytes = slices->copy ? slices->writer.declared : 0;
+        if (slices->copy) tki_prefer_huge_pages(slices->copy, slices->copy_bytes);
+    }
+    char *to = slices->copy;
+    for (tki_slice *slice = slices->list; to && slice < slices->list + slices->count; to += 4 * slice++->count)
+        slice->from = tki_download_slice(tk->device, slice->from, slice->count, to);
+    slices->device = NULL;
+}
+
+bool tki_slices_write(tki_env *env, tki_slices *slices) {
+    float *joined = (float *)tki_alloc_raw(env, (int64_t)2 * TKI_SLICE_CHUNK * sizeof *joined, "writing a checkpoint");
+    for (int64_t i = 0; i < slices->count; i++)
+        for (int64_t done = 0; done < slices->list[i].count && !env->failed; done += TKI_SLICE_CHUNK) {
+            const int64_t count = tki_min(TKI_SLICE_CHUNK, slices->list[i].count - done);
+            tki_weights from = tki_weights_at(slices->list[i].from, done);
+            if (slices->device)
+                from = tki_download_slice(slices->device, from, count, (char *)(joined + TKI_SLICE_CHUNK));
+            if (slices->device && slices->device->env->failed) tki_fail(env, "%s", slices->device->env->message);
+            if (from.master && !env->failed) tki_weights_join(joined, from, count);
+            tki_safetensors_append(env, &slices->writer, from.master ? joined : from.data, 4 * count);
+        }
+    tki_free(env, joined);
+    tki_free(env, slices->list);
+    slices->list = NULL, slices->count = 0;
+    return tki_safetensors_finish(env, &slices->writer);
+}
+
+static tki_placing tki_read_placing(tki_json note, const tki_param *param, int64_t count) {
+    char *text = tki_json_string(note);
+    tki_placing placing = TKI_ZERO;
+    if (!text) return placing;
+    const tki_json all = tki_json_parse(note.env, note.path, text, (int64_t)strlen(text));
+    placing.row = tki_json_integer(tki_json_get(all, "row")),
+    placing.first = tki_json_integer(tki_json_get(all, "first"));
+    bool possible = placing.row > 0 && param->info.count % placing.row == 0 && placing.first >= 0;
+    tki_json run = tki_json_first(tki_json_get(all, "runs"));
+    for (int64_t i = 0, end = 0; run.kind && possible; tki_json_next(&run), i++) {
+        tki_json number = tki_json_first(run);
+        const int64_t first = tki_json_take_integer(&number), taken = tki_json_take_integer(&number);
+        possible = i < TKI_MOST_PIECES && first >= end && taken >= 0 && (end = first + taken) <= placing.row;
+        if (possible) placing.runs[i].first = first, placing.runs[i].count = taken, placing.taken += taken;
+    }
+    if (!possible || placing.first + count > param->info.count / placing.row * placing.taken)
+        tki_fail(note.env, "%s: its slice of %s does not lie in that", note.path, param->info.name);
+    tki_free(note.env, text);
+    return placing;
+}
+
+/* The parameter's element that is number `index` of the slice, and the run that follows it in both. */
+static tk_range tki_place_in_whole(const tki_placing *placing, int64_t index) {
+    int64_t at = (placing->first + index) % placing->taken;
+    const tk_range *run = placing->runs;
+    for (; at >= run->count; run++) at -= run->count;
+    const tk_range whole = {(placing->first + index) / placing->taken * placing->row + run->first + at,
+                            run->count - at};
+    return whole;
+}
+
+/* Returns how many of its elements are this rank's. With `room`, for three chunks, it loads those. */
+static int64_t tki_load_slice(const tki_safetensors *file, const tki_stored *tensor, const tki_placing *placing,
+                              const tki_param *param, tki_weights to, float *room) {
+    tk_context *tk = param->owner->object.tk;
+    int64_t found = 0, read_from = 0, read_to = 0;
+    for (int64_t index = 0; index < tensor->count && tk_ok(tk);) {
+        const tk_range whole = tki_place_in_whole(placing, index), own = tki_find_in_slice(param, whole.first);
+        int64_t count = tki_min(tki_min(whole.count, own.count), tensor->count - index);
+        if (own.first >= 0 && room) {
+            const tki_weights host = {room + TKI_SLICE_CHUNK, to.master ? room + (int64_t)2 * TKI_SLICE_CHUNK : NULL,
+                                      to.type};
+            if (index >= read_to) {
+                read_from = index, read_to = tki_min(tensor->count, index + TKI_SLICE_CHUNK);
+                if (!tki_safetensors_read(&tk->env, file, tensor, read_from, read_to - read_from, room)) break;
+            }
+            count = tki_min(count, read_to - index);
+            tki_weights_split(host, room + (index - read_from), count);
+            const tki_weights at = tki_weights_at(to, own.first);
+            tki_upload(tk->device, at.data, host.data, count * tki_type_size(to.type));
+            tki_upload(tk->device, at.master, host.master, count * tki_master_size(to.type));
+        }
+        index += count, found += own.first >= 0 ? count : 0;
+    }
+    return found;
+}
+
+void tki_slices_read(const char *path, tk_run run, bool load, int64_t *found) {
+    tk_params *params = run.model->params;
+    tki_env *env = &params->object.tk->env;
+    tki_safetensors file;
+    tki_safetensors_open(env, &file, path);
+    float *room =
+        !load ? NULL : (float *)tki_alloc_raw(env, (int64_t)3 * TKI_SLICE_CHUNK * sizeof *room, "reading a checkpoint");
+    for (tki_json note = tki_json_first(file.metadata); note.kind; tki_json_next(&note)) {
+        char *name = tki_json_string(tki_json_key(note));
+        const tki_param *param =
+            name && tki_starts_with(name, "weights/") ? tki_params_find(params, name + strlen("weights/")) : NULL;
+        tki_free(env, name);
+        for (int kind = 0; param && kind < TKI_SLICE_KINDS; kind++) {
+            const tki_stored *tensor = tki_safetensors_find(&file, tki_slice_name(kind, param).text);
+            const tki_weights to = tki_slice_of(run, param - params->list, kind);
+            if (!tensor || !to.data) continue;
+            const tki_placing placing = tki_read_placing(note, param, tensor->count);
+            found[(param - params->list) * TKI_SLICE_KINDS + kind] +=
+                tki_load_slice(&file, tensor, &placing, param, to, room);
+        }
+    }
+    tki_free(env, room);
+    tki_safetensors_close(env, &file);
+}
+
+/* ======== store/resume ============================================================================================ */
+
+/* Finding checkpoints, and resuming from them. */
+
+/* "folder/step-1000" and an ending, for the caller to free. */
+TKI_API char *tki_step_path(tki_env *env, const char *folder, int64_t step, const char *ending);
+/* The highest step below `limit` that has a checkpoint in the folder, whole or not; -1 if there is none. */
+TKI_API int64_t tki_step_before(tki_env *env, const char *folder, int64_t limit);
+/* Whether a run is one that can be saved or loaded. If not, it sets an error that names `call`. */
+TKI_API bool tki_check_run(tk_context *tk, const char *call, tk_run run);
+
+#include <stdio.h>
+#include <stdlib.h>
+
+enum { TKI_CHECKED_AT_ONCE = 1 << 20 };
+
+struct tk_checkpoint {
+    tki_object object;
+    char *folder;
+    tki_manifest manifest;
+    int64_t passed_over;
+    char damage[sizeof(((tki_env *)0)->message)];
+};
+
+char *tki_step_path(tki_env *env, const char *folder, int64_t step, const char *ending) {
+    char name[64];
+    snprintf(name, sizeof name, "step-%lld%s", (long long)step, ending);
+    return tki_join_path(env, folder, name);
+}
+
+/* Whether a folder has any file of a checkpoint. One that cannot be listed may have. */
+static bool tki_is_checkpoint(tki_env *env, const char *path) {
+    if (!path || tki_path_kind_of(path) != TKI_PATH_FOLDER) return false;
+    tki_listing listing;
+    bool found = !tki_list_folder(env, &listing, path);
+    for (int64_t i = 0; i < listing.count; i++)
+        found |=
+            strcmp(listing.names[i], TKI_MANIFEST) == 0 || tki_matches("rank-?????*.safetensors", listing.names[i]);
+    tki_listing_close(env, &listing);
+    return found;
+}
+
+int64_t tki_step_before(tki_env *env, const char *folder, int64_t limit) {
+    if (tki_path_kind_of(folder) != TKI_PATH_FOLDER) return -1;
+    tki_listing listing;
+    tki_list_folder(env, &listing, folder);
+    int64_t best = -1;
+    for (bool found = false; !found && !env->failed; limit = best) {
+        best = -1;
+        for (int64_t i = 0; i < listing.count; i++) {
+            const char *digits = tki_starts_with(listing.names[i], "step-") ? listing.names[i] + strlen("step-") : "";
+            const size_t length = strspn(digits, "0123456789");
+            const int64_t step = length && length <= 18 && !digits[length] && (*digits != '0' || length == 1)
+                                     ? strtoll(digits, NULL, 10)
+                                     : -1;
+            if (step < limit) best = tki_max(best, step);
+        }
+        char *path = best < 0 ? NULL : tki_step_path(env, folder, best, "");
+        found = best < 0 || tki_is_checkpoint(env, path);
+        tki_free(env, path);
+    }
+    tki_listing_close(env, &listing);
+    return env->failed ? -1 : best;
+}
+
+int64_t tk_latest_step(tk_context *tk, const char *folder) {
+    if (tk && !folder) tki_fail(&tk->env, "tk_latest_step: there is no folder");
+    return tk_ok(tk) && folder ? tki_step_before(&tk->env, folder, INT64_MAX) : -1;
+}
+
+static void tki_check_file(tki_env *env, const char *folder, int64_t rank, tki_json entry, char *room) {
+    char *path = tki_join_path(env, folder, tki_rank_file(rank, ".safetensors").text);
+    const int64_t bytes = tki_json_integer(tki_json_get(entry, "bytes"));
+    tki_checksum sum = TKI_ZERO;
+    tki_file file;
+    if (tki_file_open(env, &file, path) && file.size != bytes)
+        tki_fail(env, "%s: is damaged: it has %lld bytes, and was written with %lld", path, (long long)file.size,
+                 (long long)bytes);
+    while (sum.size < bytes &&
+           tki_file_read(env, &file, sum.size, room, tki_min(bytes - sum.size, TKI_CHECKED_AT_ONCE)))
+        tki_checksum_add(&sum, room, tki_min(bytes - sum.size, TKI_CHECKED_AT_ONCE));
+    if (!env->failed && !tki_json_is(tki_json_get(entry, "xxh64"), tki_checksum_digest(&sum).text))
+        tki_fail(env, "%s: is damaged: its checksum is wrong", path);
+    tki_file_close(env, &file);
+    tki_free(env, path);
+}
+
+/* Tries the checkpoint's folder, on every rank together. Damage is no error: it is noted, and the answer is false. */
+static bool tki_try_checkpoint(tk_checkpoint *checkpoint) {
+    tk_context *tk = checkpoint->object.tk;
+    char *room = (char *)tki_alloc_raw(&tk->env, TKI_CHECKED_AT_ONCE, "checking a checkpoint");
+    if (!room) return false;
+    tki_env trial;
+    tki_env_init(&trial, tk->env.allocator);
+    memset(trial.message, 0, sizeof trial.message);
+    tki_manifest_close(&tk->env, &checkpoint->manifest);
+    if (tki_manifest_open(&trial, &checkpoint->manifest, checkpoint->folder)) {
+        int64_t rank = 0;
+        for (tki_json entry = tki_json_first(checkpoint->manifest.files); entry.kind; tki_json_next(&entry), rank++)
+            if (rank % tk->mesh.world.size == tk->mesh.world.rank)
+                tki_check_file(&trial, checkpoint->folder, rank, entry, room);
+    }
+    tki_free(&tk->env, room);
+    if (checkpoint->manifest.too_new || tki_starts_with(trial.message, "out of memory"))
+        tki_fail(&tk->env, "%s", trial.message);
+    const char *all = (const char *)tki_gather(&tk->mesh, TK_GROUP_WORLD, trial.message, sizeof trial.message);
+    for (int rank = 0; all && rank < tk->mesh.world.size; rank++, all += sizeof trial.message) {
+        if (!*all) continue;
+        if (!checkpoint->passed_over++) memcpy(checkpoint->damage, all, sizeof checkpoint->damage);
+        return false;
+    }
+    return tk_ok(tk);
+}
+
+static void tki_checkpoint_destroy(tki_object *object) {
+    tki_manifest_close(&object->tk->env, &((tk_checkpoint *)object)->manifest);
+    tki_free(&object->tk->env, ((tk_checkpoint *)object)->folder);
+}
+
+tk_checkpoint *tk_checkpoint_open(tk_context *tk, const char *path) {
+    if (tk && (!path || !*path)) tki_fail(&tk->env, "tk_checkpoint_open: there is no path");
+    tk_checkpoint *checkpoint =
+        (tk_checkpoint *)tki_object_new(tk, sizeof *checkpoint, tki_checkpoint_destroy, "a checkpoint");
+    if (!checkpoint || !path) return NULL;
+    tki_env *env = &tk->env;
+    const tki_path_kind kind = tki_path_kind_of(path);
+    if (kind != TKI_PATH_MISSING && kind != TKI_PATH_FOLDER)
+        tki_fail(env, "%s: is a file, and a checkpoint is a folder", path);
+    int64_t step = tki_step_before(env, path, INT64_MAX);
+    const bool alone = step < 0 && tki_is_checkpoint(env, path);
+    tki_agree(&tk->mesh, (uint64_t)(step - alone), "the checkpoints that they see; they need a shared folder");
+    bool whole = alone && (checkpoint->folder = tki_copy_string(env, path)) && tki_try_checkpoint(checkpoint);
+    for (; step >= 0 && !whole; step = tki_step_before(env, path, step)) {
+        tki_free(env, checkpoint->folder);
+        checkpoint->folder = tki_step_path(env, path, step, "");
+        whole = tki_try_checkpoint(checkpoint);
+    }
+    if (!whole && checkpoint->passed_over)
+        tki_fail(env, "%s%s", checkpoint->damage, alone ? "" : "; no checkpoint beside it is whole");
+    if (whole && tk_ok(tk)) return checkpoint;
+    tk_checkpoint_free(checkpoint);
+    return NULL;
+}
+
+tk_checkpoint_info tk_checkpoint_info_of(const tk_checkpoint *checkpoint) {
+    tk_checkpoint_info info = TKI_ZERO;
+    if (!checkpoint) return info;
+    info = checkpoint->manifest.info;
+    info.path = checkpoint->folder, info.passed_over = checkpoint->passed_over, info.damage = checkpoint->damage;
+    return info;
+}
+
+void tk_checkpoint_free(tk_checkpoint *checkpoint) { tki_object_free((tki_object *)checkpoint); }
+
+bool tki_check_run(tk_context *tk, const char *call, tk_run run) {
+    if (!tk_ok(tk)) return false;
+    if (tki_model_context(run.model) != tk)
+        return tki_fail(&tk->env, "%s: the run needs a model of this context", call);
+    if (run.optimizer && run.optimizer->params != run.model->params)
+        return tki_fail(&tk->env, "%s: the optimizer is not the model's", call);
+    if (tk->device->backend == tk_shapes_only()) return tki_fail(&tk->env, "%s: shapes have no weights", call);
+    return tki_outside_blocks(tk, call);
+}
+
+/* Goes through the files, to load this rank's slices or only to see that they are all there. */
+static void tki_visit_files(const tk_checkpoint *checkpoint, tk_run run, bool load) {
+    tki_env *env = &checkpoint->object.tk->env;
+    tk_params *params = run.model->params;
+    int64_t *found = (int64_t *)tki_alloc(env, TKI_SLICE_KINDS * params->count, sizeof *found, "reading a checkpoint");
+    for (int64_t rank = 0; rank < checkpoint->manifest.info.ranks && !env->failed; rank++) {
+        char *path = tki_join_path(env, checkpoint->folder, tki_rank_file(rank, ".safetensors").text);
+        if (path) tki_slices_read(path, run, load, found);
+        tki_free(env, path);
+    }
+    for (int64_t i = 0; found && i < TKI_SLICE_KINDS * params->count; i++) {
+        const tki_param *p = &params->list[i / TKI_SLICE_KINDS];
+        const bool masters = i % TKI_SLICE_KINDS == TKI_MASTERS;
+        if (found[i] == p->count || (!masters && !(run.optimizer && tki_is_trained(p)))) continue;
+        tki_fail(env,
+                 masters ? "%s: its files do not hold all of %s"
+                         : "%s: has no optimizer state for %s, which was frozen; load the weights alone",
+                 checkpoint->folder, p->info.name);
+    }
+    tki_free(env, found);
+}
+
+int64_t tk_resume(const tk_checkpoint *checkpoint, tk_run run) {
+    if (!checkpoint || !tki_check_run(checkpoint->object.tk, "tk_resume", run)) return 0;
+    tk_context *tk = checkpoint->object.tk;
+    const tk_checkpoint_info *info = &checkpoint->manifest.info;
+    if ((run.optimizer && info->updates < 0) || (run.loader && info->consumed < 0))
+        tki_fail(&tk->env, "%s: was saved with no %s", checkpoint->folder,
+                 run.optimizer && info->updates < 0 ? "optimizer" : "loader");
+    if (!tk_ok(tk) || !tki_manifest_fits(&checkpoint->manifest, run.model)) return 0;
+    tk_params *params = run.model->params;
+    tki_visit_files(checkpoint, run, false);
+    tk_zero_gradients(params);
+    for (int64_t i = 0; i < params->count && tk_ok(tk); i++) tki_weights_will_change(params, &params->list[i]);
+    tki_visit_files(checkpoint, run, true);
+    tk_seek(run.loader, info->consumed);
+    if (run.optimizer && tk_ok(tk)) {
+        tk_scaler scaler = params->scaler;
+        if (scaler.window && info->scaler.window) {
+            scaler.scale = fmax(info->scaler.scale, scaler.min_scale);
+            scaler.clean = tki_min(info->scaler.clean, scaler.window - 1), scaler.forgiven = info->scaler.forgiven;
+        }
+        if (scaler.scale == info->scaler.scale) scaler.stuck = info->scaler.stuck;
+        tk_set_scaler(params, scaler);
+        run.optimizer->updates = info->updates, run.model->iteration = info->iteration;
+    }
+    tki_agree(&tk->mesh, 0, "resuming");
+    return tk_ok(tk) ? info->step : 0;
+}
+
+/* ======== store/saver ============================================================================================= */
+
+/* Saving checkpoints. */
+
+#include <stdio.h>
+
+/* The ranks write their files into a hidden folder, each followed by a receipt that holds its checksum. Rank 0 collects
+ * those into the manifest and renames the folder. So a save in the background needs no communicator. */
+struct tk_saver {
+    tki_object object;
+    char *folder, *stage;
+    tk_saver_desc desc;
+    tki_file lock;
+    tk_world world;
+    double timeout;
+
+    /* These are the writer's until it has been joined. */
+    tki_env env;
+    tki_slices slices;
+    tki_text manifest;
+    int64_t step;
+    tki_thread thread;
+    bool pending;
+
+    int64_t saved;         /* these three are atomic */
+    bool ended, abandoned; /* the writer has; and it should not wait for other ranks, as they have failed */
+};
+
+static void tki_collect_receipt(tk_saver *saver, int rank, double deadline) {
+    tki_env *env = &saver->env;
+    char *path = tki_join_path(env, saver->stage, tki_rank_file(rank, ".receipt").text);
+    while (!env->failed && !tki_path_kind_of(path)) {
+        if (tki_seconds() > deadline || __atomic_load_n(&saver->abandoned, __ATOMIC_ACQUIRE))
+            tki_fail(env, "%s: timed out while waiting for the file of rank %d", saver->stage, rank);
+        tki_pause(2);
+    }
+    tki_checksum sum;
+    tki_file file;
+    if (tki_file_open(env, &file, path) && tki_file_read(env, &file, 0, &sum, sizeof sum))
+        tki_manifest_add_file(env, &saver->manifest, rank, &sum);
+    tki_file_close(env, &file);
+    tki_remove_file(env, path);
+    tki_free(env, path);
+}
+
+static void tki_set_step_aside(tki_env *env, const char *folder, int64_t step) {
+    char *path = tki_step_path(env, folder, step, "");
+    for (int attempt = 1; !env->failed && tki_path_kind_of(path); attempt++) {
+        char ending[24];
+        snprintf(ending, sizeof ending, attempt == 1 ? ".old" : ".old%d", attempt);
+        char *aside = tki_step_path(env, folder, step, ending);
+        if (aside && !tki_path_kind_of(aside)) tki_rename(env, path, aside);
+        tki_free(env, aside);
+    }
+    tki_free(env, path);
+}
+
+/* Removes the files that the manifest lists, and it last, so that a removal that is cut short is taken up again.
+ * A folder with no manifest to vouch for it stays, and so does one behind a link. */
+static void tki_remove_checkpoint(tki_env *env, const char *folder) {
+    tki_env trial;
+    tki_env_init(&trial, env->allocator);
+    tki_manifest manifest;
+    const bool ours = tki_manifest_open(&trial, &manifest, folder) && tki_remove_if_empty(folder);
+    for (int64_t rank = 0; ours && rank <= manifest.info.ranks; rank++) {
+        char *path = tki_join_path(
+            env, folder, rank < manifest.info.ranks ? tki_rank_file(rank, ".safetensors").text : TKI_MANIFEST);
+        tki_remove_file(env, path);
+        tki_free(env, path);
+    }
+    if (ours) tki_remove_if_empty(folder);
+    if (trial.failed && tki_starts_with(trial.message, "out of memory")) tki_fail(env, "%s", trial.message);
+    tki_manifest_close(&trial, &manifest);
+}
+
+static void tki_commit(tk_saver *saver) {
+    tki_env *env = &saver->env;
+    const char *folder = saver->folder;
+    tki_manifest_add_file(env, &saver->manifest, 0, &saver->slices.sum);
+    const double deadline = tki_seconds() + saver->timeout;
+    for (int rank = 1; rank < saver->world.size; rank++) tki_collect_receipt(saver, rank, deadline);
+    tki_manifest_end(env, &saver->manifest);
+    tki_write_into(env, saver->stage, TKI_MANIFEST, saver->manifest.bytes, saver->manifest.size);
+    tki_set_step_aside(env, folder, saver->step);
+    char *path = tki_step_path(env, folder, saver->step, "");
+    tki_rename(env, saver->stage, path);
+    tki_free(env, path);
+    for (int64_t step = INT64_MAX; (step = tki_step_before(env, folder, step)) > saver->step;)
+        tki_set_step_aside(env, folder, step);
+    tki_sync_folder(env, folder);
+    if (!env->failed) __atomic_store_n(&saver->saved, saver->step, __ATOMIC_RELEASE);
+    for (int64_t step = saver->step, kept = 1; saver->desc.keep && (step = tki_step_before(env, folder, step)) >= 0;) {
+        path = kept++ < saver->desc.keep ? NULL : tki_step_path(env, folder, step, "");
+        if (path) tki_remove_checkpoint(env, path);
+        tki_free(env, path);
+    }
+}
+
+static void tki_write_own_part(tk_saver *saver) {
+    const tki_checksum *sum = &saver->slices.sum;
+    if (tki_slices_write(&saver->env, &saver->slices) && saver->world.rank > 0)
+        tki_write_into(&saver->env, saver->stage, tki_rank_file(saver->world.rank, ".receipt").text, sum, sizeof *sum);
+}
+
+static void *tki_writer_main(void *argument) {
+    tk_saver *saver = (tk_saver *)argument;
+    tki_write_own_part(saver);
+    if (saver->world.rank == 0) tki_commit(saver);
+    __atomic_store_n(&saver->ended, true, __ATOMIC_RELEASE);
+    return NULL;
+}
+
+static void tki_join_writer(tk_saver *saver) {
+    tki_env *env = &saver->object.tk->env;
+    if (env->failed) __atomic_store_n(&saver->abandoned, true, __ATOMIC_RELEASE);
+    tki_thread_join(&saver->thread);
+    if (saver->env.failed) tki_fail(env, "%s", saver->env.message);
+    saver->env.failed = false;
+}
+
+/* Rank 0 hears from the others before it waits for its writer, which would otherwise wait for one that has failed. */
+void tk_saver_wait(tk_saver *saver) {
+    if (!saver || !saver->pending) return;
+    tk_context *tk = saver->object.tk;
+    if (saver->world.rank > 0 || !saver->thread.running) tki_join_writer(saver);
+    tki_agree(&tk->mesh, (uint64_t)saver->step, "the step that they save");
+    if (saver->world.rank == 0 && !saver->desc.background && tk_ok(tk)) tki_commit(saver);
+    tki_join_writer(saver);
+    if (saver->world.rank == 0 && !tk_ok(tk)) tki_remove_folder(saver->stage);
+    tki_agree(&tk->mesh, 0, "saving");
+    if (tk_ok(tk)) saver->saved = saver->step;
+    tki_text_close(&saver->env, &saver->manifest);
+    saver->pending = false;
+}
+
+int64_t tk_saved_step(tk_saver *saver) {
+    if (saver && saver->thread.running && __atomic_load_n(&saver->ended, __ATOMIC_ACQUIRE)) tki_join_writer(saver);
+    return saver ? __atomic_load_n(&saver->saved, __ATOMIC_ACQUIRE) : -1;
+}
+
+/* Gives the ranks an empty stage, and makes sure that they all see it. */
+static bool tki_clear_stage(tk_saver *saver) {
+    tk_context *tk = saver->object.tk;
+    if (saver->world.rank == 0 && tk_ok(tk)) tki_remove_folder(saver->stage), tki_make_folders(&tk->env, saver->stage);
+    tki_agree(&tk->mesh, 0, "saving");
+    /* A network file system may remember for a minute that it was missing. */
+    for (const double deadline = tki_seconds() + fmin(saver->timeout / 2, 90);
+         tk_ok(tk) && !tki_path_kind_of(saver->stage); tki_pause(2))
+        if (tki_seconds() > deadline)
+            tki_fail(&tk->env, "%s: rank %d does not see what rank 0 puts there; checkpoints need a shared folder",
+                     saver->folder, saver->world.rank);
+    return tk_ok(tk);
+}
+
+void tk_save(tk_saver *saver, tk_run run) {
+    if (!saver) return;
+    tk_context *tk = saver->object.tk;
+    tk_saver_wait(saver);
+    if (run.step < 0) tki_fail(&tk->env, "tk_save: the step, %lld, is negative", (long long)run.step);
+    if (!tki_check_run(tk, "tk_save", run) || !tki_clear_stage(saver)) return;
+    saver->pending = true, saver->ended = saver->abandoned = false, saver->step = run.step;
+    if (saver->world.rank == 0) tki_manifest_begin(&saver->env, &saver->manifest, run);
+    char *path = tki_join_path(&saver->env, saver->stage, tki_rank_file(saver->world.rank, ".safetensors").text);
+    tki_slices_begin(&saver->env, &saver->slices, path, run);
+    tki_free(&saver->env, path);
+    if (saver->desc.background) tki_slices_copy(tk, &saver->slices);
+    if (saver->desc.background &&
+        tki_thread_start(&tk->env, &saver->thread, tki_writer_main, saver, "writing checkpoints"))
+        return;
+    if (!tk_ok(tk)) tki_fail(&saver->env, "%s", tk_error(tk));
+    tki_write_own_part(saver);
+    tk_saver_wait(saver);
+}
+
+static void tki_saver_destroy(tki_object *object) {
+    tk_saver *saver = (tk_saver *)object;
+    tki_env *env = &object->tk->env;
+    tki_join_writer(saver);
+    if (saver->pending && saver->world.rank == 0) tki_remove_folder(saver->stage);
+    tki_text_close(&saver->env, &saver->manifest);
+    tki_file_close(env, &saver->lock);
+    tki_free(env, saver->slices.copy);
+    tki_free(env, saver->stage);
+    tki_free(env, saver->folder);
+}
+
+tk_saver *tk_saver_open(tk_context *tk, tk_saver_desc desc) {
+    if (tk && (!desc.folder || !*desc.folder || desc.keep < 0))
+        tki_fail(&tk->env, "tk_saver_open: needs a folder, and a count to keep of 0 or more");
+    tk_saver *saver = (tk_saver *)tki_object_new(tk, sizeof *saver, tki_saver_destroy, "a saver");
+    if (!tk || !saver) return NULL;
+    tki_env *env = &tk->env;
+    const tk_allocator standard = TKI_ZERO;
+    tki_env_init(&saver->env, desc.background ? standard : env->allocator);
+    saver->desc = desc, saver->saved = -1, saver->world = tk->mesh.world;
+    saver->timeout = tk->mesh.comms[TK_GROUP_WORLD]->channel.timeout;
+    saver->folder = tki_copy_string(env, desc.folder),
+    saver->stage = tki_join_path(env, desc.folder, ".trainkit-saving");
+    char *lock = saver->world.rank == 0 && tki_make_folders(env, desc.folder)
+                     ? tki_join_path(env, desc.folder, ".trainkit-lock")
+                     : NULL;
+    if (lock && !tki_file_try_lock(env, &saver->lock, lock))
+        tki_fail(env, "%s: another run is saving its checkpoints there", desc.folder);
+    tki_free(env, lock);
+    tki_clear_stage(saver);
+    tki_agree(&tk->mesh, 0, "saving");
+    if (saver->world.rank == 0 && tk_ok(tk)) tki_remove_folder(saver->stage);
+    if (tk_ok(tk)) return saver;
+    tk_saver_free(saver);
+    return NULL;
+}
+
+void tk_saver_free(tk_saver *saver) { tki_object_free((tki_object *)saver); }
 #endif /* TRAINKIT_NO_IO */
 
 #endif /* TRAINKIT_IMPLEMENTATION */
@@ -16080,12 +17371,13 @@ TKV_FUNCTION void TKV(cross_entropy)(const void *job, int64_t task, int thread) 
 TKV_FUNCTION void TKV(measure)(const void *job, int64_t task, int thread) {
     const tki_measure_args *args = (const tki_measure_args *)tki_job_args(job);
     const tki_share part = tki_job_share(job, task);
-    const int64_t block = 4096; /* elements whose squares are summed in fp32 */
+    float widened[4096]; /* as many as have their squares summed in fp32 */
     tki_totals totals = TKI_ZERO;
     (void)thread;
-    for (int64_t start = 0; start < part.columns; start += block) {
-        const float *x = args->x + part.column + start;
-        const int64_t count = tki_min(block, part.columns - start);
+    for (int64_t start = 0; start < part.columns; start += TKI_COUNT(widened)) {
+        const int64_t count = tki_min(TKI_COUNT(widened), part.columns - start);
+        const float *x = (const float *)tki_view_at(args->x, 0, part.column + start).data;
+        if (args->x.type != TK_F32) tki_widen(widened, x, args->x.type, count), x = widened;
         tkv_float squares = tkv_all(0);
         tkv_int largest = (tkv_int)tkv_all(0), nonzero = largest;
         for (int64_t i = 0; i < count; i += TKV_LANES) {

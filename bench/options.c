@@ -11,13 +11,13 @@ static int device, precision, activation;
 static int64_t gpu, threads, gap, offset;
 
 #define HEADING(title) \
-    { FLAG_HEADING, title, NULL, NULL, NULL, 0, 0, NULL, false }
+    { FLAG_HEADING, title, NULL, NULL, NULL, 0, 0, NULL, NULL }
 #define SWITCH(name, value, standard, help) \
-    { FLAG_SWITCH, name, &(value), standard, help, 0, 0, NULL, false }
+    { FLAG_SWITCH, name, &(value), standard, help, 0, 0, NULL, NULL }
 #define COUNT(name, value, standard, least, most, help) \
-    { FLAG_COUNT, name, &(value), standard, help, least, most, NULL, false }
+    { FLAG_COUNT, name, &(value), standard, help, least, most, NULL, NULL }
 #define WORD(kind, name, value, standard, choices, help) \
-    { kind, name, &(value), standard, help, 0, 0, choices, false }
+    { kind, name, &(value), standard, help, 0, 0, choices, NULL }
 #define SIZE(name, most, help) COUNT(#name, parsed.given.name, NULL, 1, most, help)
 
 /* A choice lists its words in the order of its enum. */
@@ -65,7 +65,7 @@ static flag flags[] = {
 };
 
 static const flag_table table = {flags, TKI_COUNT(flags),
-                                 "Times trainkit's kernels:  bench [--kernel NAME] [--FLAG VALUE]...\n"};
+                                 "Times trainkit's kernels:  bench [--kernel NAME] [--FLAG VALUE]...\n", NULL};
 
 static int64_t given_or(int64_t given, int64_t standard) { return given ? given : standard; }
 

@@ -19,11 +19,11 @@ static bool stop_at_end;
 static int device, precision;
 
 #define TEXT(name, value, shape, help) \
-    { FLAG_TEXT, name, &(value), NULL, help, 0, 0, shape, false }
+    { FLAG_TEXT, name, &(value), NULL, help, 0, 0, shape, NULL }
 #define NUMBER(kind, name, standard, least, most, help) \
-    { kind, #name, &(name), standard, help, least, most, NULL, false }
+    { kind, #name, &(name), standard, help, least, most, NULL, NULL }
 #define CHOICE(name, choices, help) \
-    { FLAG_CHOICE, #name, &(name), "auto", help, 0, 0, choices, false }
+    { FLAG_CHOICE, #name, &(name), "auto", help, 0, 0, choices, NULL }
 
 static flag flags[] = {
     TEXT("model_dir", model_dir, "DIR", "a Hugging Face folder"),
@@ -98,7 +98,7 @@ static void continue_prompt(tk_context *tk, tk_model *model, tk_gpt_desc gpt, tk
 }
 
 int main(int argc, char **argv) {
-    parse_flags((flag_table){flags, sizeof flags / sizeof *flags, usage}, argc, argv);
+    parse_flags((flag_table){flags, sizeof flags / sizeof *flags, usage, NULL}, argc, argv);
     if (!model_dir) usage_error("there is no model: give --model_dir DIR; see --help");
     const char *why_not = NULL;
     const tk_backend *backend = device == CPU ? NULL : find_gpu(&why_not);

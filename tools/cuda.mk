@@ -81,7 +81,7 @@ $(EMULATOR_BUILD)/trainkit_cuda.o: examples/train/trainkit_cuda.cu trainkit.h tr
 EMULATED_BACKEND = $(EMULATOR_BUILD)/trainkit_cuda.o $(EMULATOR_OBJECTS)
 
 $(BUILD)/train_emulated: $(TRAINER) $(EMULATED_BACKEND)
-	$(EMULATOR_CXX) -rdynamic $^ -o $@ $(EMULATOR_LIBRARIES) -ldl
+	$(EMULATOR_CXX) -rdynamic $^ -o $@ $(YAML) $(EMULATOR_LIBRARIES) -ldl
 
 $(EMULATOR_BUILD)/cuda_tests: $(EMULATED_TESTS) $(EMULATED_BACKEND)
 	$(EMULATOR_CXX) $^ -o $@ $(EMULATOR_LIBRARIES)

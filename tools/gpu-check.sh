@@ -108,6 +108,7 @@ check() {
 }
 check kernels "$tests" backend_test
 check parity "$PYTHON" -B bench/parity.py "$build/train$suffix"
+check resume sh tests/cuda/resume.sh "$build/train$suffix"
 check example "$build/cuda/optimizer_only$suffix"
 check machine-code sh tools/check-sass.sh "$build/objects/trainkit_cuda.o" "${archs[@]}"
 check memcheck "${memcheck[@]}" "$tests" backend_test
@@ -126,7 +127,7 @@ part step-speed 100 "$PYTHON" -B bench/step_gpu.py "$build/train$suffix" "${smal
     echo && cat "$OUT/machine.log"
     echo && grep -h '^|' "$OUT/kernel-speed.log"
     echo && grep -h '^|' "$OUT/step-speed.log"
-    echo && (cd "$results" && cat compile-peer build kernels parity example machine-code ./*check ranks own-kernel ./*-speed)
+    echo && (cd "$results" && cat compile-peer build kernels parity resume example machine-code ./*check ranks own-kernel ./*-speed)
     echo "$([[ -e $results/failed ]] && echo FAILED || echo passed) in $SECONDS s; the logs are in $OUT"
 } | tee "$OUT/summary.md"
 [[ ! -e $results/failed ]]

@@ -3,21 +3,15 @@
 
 #include "layout.h"
 #include "model.h"
-#include "report.h"
+#include "speed.h"
 #include "text.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
 enum { LONGEST_PATH = 4096, QUIET_SECONDS = 1, SECONDS_BETWEEN_LINES = 10 };
-
-/* For what the options keep. */
-static void *needed(void *memory) {
-    if (memory) return memory;
-    print_error("out of memory");
-    exit(1);
-}
 
 /* A path with a comma in it is one path if it exists. */
 static path_list split_paths(const char *flag_name, const char *text) {
@@ -31,28 +25,12 @@ static path_list split_paths(const char *flag_name, const char *text) {
     }
 }
 
-/* Reads a list such as "3, 1", and returns its length. Only the first `room` numbers are kept. */
-static int64_t parse_numbers(const char *flag_name, const char *text, double *numbers, int64_t room) {
-    int64_t count = 0;
-    for (const char *at = text;; at++, count++) {
-        char item[64];
-        double number;
-        size_t length = strcspn(at, ",");
-        snprintf(item, sizeof item, "%.*s", (int)length, at);
-        at += length;
-        for (length = strlen(item); length && item[length - 1] == ' ';) item[--length] = '\0';
-        if (!parse_real(item, &number) || number < 0 || number > 1e18)
-            usage_error("--%s takes numbers from 0 up with commas between them, not \"%s\"", flag_name, text);
-        if (count < room) numbers[count] = number;
-        if (!*at) return count + 1;
-    }
-}
-
 static void derive_weights(options *o) {
     const int64_t count = o->train_paths.count;
     if (!count) usage_error("--train_data_weights needs --training_dir");
-    o->weights = needed(calloc((size_t)count, sizeof *o->weights));
-    const int64_t given = parse_numbers("train_data_weights", o->train_data_weights, o->weights, count);
+    const number_list weights = parse_numbers("train_data_weights", o->train_data_weights);
+    const int64_t given = weights.count;
+    o->weights = weights.values;
     if (given != count)
         usage_error("--train_data_weights has %lld weights, and --training_dir has %lld paths", (long long)given,
                     (long long)count);
@@ -62,9 +40,11 @@ static void derive_weights(options *o) {
 }
 
 static void derive_split(options *o) {
+    const number_list given = parse_numbers("split", o->split);
     double shares[3] = {0, 0, 0};
-    const int64_t count = parse_numbers("split", o->split, shares, 3);
-    if (count < 2 || count > 3 || shares[0] == 0)
+    for (int64_t i = 0; i < given.count && i < 3; i++) shares[i] = given.values[i];
+    free(given.values);
+    if (given.count < 2 || given.count > 3 || shares[0] == 0)
         usage_error("--split takes the shares of training, of validation and optionally of what is left unused, "
                     "such as 98,2, not \"%s\"",
                     o->split);
@@ -100,6 +80,7 @@ static void derive_tokens(options *o) {
 void derive_data(options *o) {
     o->split_ends[0] = o->split_ends[1] = 1;
     if (o->split) derive_split(o);
+    if (o->val_limit.kind && o->val_limit.amount == 0) o->test_dir = NULL, o->validation_freq = 0;
     if (o->training_dir) o->train_paths = split_paths("training_dir", o->training_dir);
     if (o->test_dir) o->test_paths = split_paths("test_dir", o->test_dir);
     if (o->train_data_weights) derive_weights(o);

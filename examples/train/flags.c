@@ -1,3 +1,4 @@
+#define _POSIX_C_SOURCE 200809L
 #include "flags.h"
 
 #include <errno.h>
@@ -6,6 +7,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <strings.h>
 
 enum { LONGEST_NAME = 64 };
 
@@ -44,10 +46,65 @@ void notice(const char *format, ...) {
     va_end(arguments);
 }
 
+void *needed(void *memory) {
+    if (memory) return memory;
+    print_error("out of memory");
+    exit(1);
+}
+
+char *formatted(const char *format, ...) {
+    static struct kept { struct kept *older; } *volatile newest; /* so that a leak checker finds them in use */
+    va_list arguments, again;
+    va_start(arguments, format);
+    va_copy(again, arguments);
+    const size_t size = (size_t)vsnprintf(NULL, 0, format, arguments) + 1;
+    struct kept *kept = needed(malloc(sizeof *kept + size));
+    vsnprintf((char *)(kept + 1), size, format, again);
+    va_end(again);
+    va_end(arguments);
+    kept->older = newest, newest = kept;
+    return (char *)(kept + 1);
+}
+
 bool parse_real(const char *text, double *value) {
     char *end;
     *value = strtod(text, &end);
     return end != text && !*end && !strpbrk(text, "aA"); /* which also refuses "nan" under any compiler flag */
+}
+
+int place_of_word(const char *choices, const char *word) {
+    for (int place = 0; *choices; place++) {
+        const size_t length = strcspn(choices, "|");
+        if (length == strlen(word) && strncasecmp(choices, word, length) == 0) return place;
+        choices += length + (choices[length] == '|');
+    }
+    return -1;
+}
+
+bool parse_switch(const char *text, bool *value) {
+    const int place = place_of_word("0|1|false|true", text);
+    if (place >= 0) *value = place % 2;
+    return place >= 0;
+}
+
+number_list parse_numbers(const char *flag_name, const char *text) {
+    number_list list = {needed(calloc(strlen(text) + 1, sizeof(double))), 0};
+    for (const char *at = text;; at++) {
+        char item[64];
+        size_t length = strcspn(at, ",");
+        snprintf(item, sizeof item, "%.*s", (int)length, at);
+        at += length;
+        for (length = strlen(item); length && item[length - 1] == ' ';) item[--length] = '\0';
+        double *number = &list.values[list.count++];
+        if (!parse_real(item, number) || *number < 0 || *number > 1e18)
+            usage_error("--%s takes numbers from 0 up with commas between them, not \"%s\"", flag_name, text);
+        if (!*at) return list;
+    }
+}
+
+/* What an error calls the flag. */
+static const char *label_of(const flag *f) {
+    return f->origin && *f->origin ? formatted("%s, which is --%s,", f->origin, f->name) : formatted("--%s", f->name);
 }
 
 static int64_t parse_count(const flag *f, const char *text) {
@@ -57,43 +114,36 @@ static int64_t parse_count(const flag *f, const char *text) {
     if (end != text && !*end && !errno) return count;
     double real; /* 1e4 will do too */
     if (!parse_real(text, &real) || fabs(real) > 9e15 || real != floor(real))
-        usage_error("--%s takes a whole number, not \"%s\"", f->name, text);
+        usage_error("%s takes a whole number, not \"%s\"", label_of(f), text);
     return (int64_t)real;
 }
 
 static void check_range(const flag *f, double value, const char *text) {
-    if (value < f->least) usage_error("--%s must be at least %.10g, not %s", f->name, f->least, text);
-    if (value > f->most) usage_error("--%s must be at most %.10g, not %s", f->name, f->most, text);
+    if (value < f->least) usage_error("%s must be at least %.10g, not %s", label_of(f), f->least, text);
+    if (value > f->most) usage_error("%s must be at most %.10g, not %s", label_of(f), f->most, text);
 }
 
-static int parse_choice(const flag *f, const char *text) {
-    int place = 0;
-    for (const char *word = f->choices; *word; place++) {
-        size_t length = strcspn(word, "|");
-        if (length == strlen(text) && strncmp(word, text, length) == 0) return place;
-        word += length + (word[length] == '|');
-    }
-    usage_error("--%s is one of %s, not \"%s\"", f->name, f->choices, text);
+static void add_path(path_list *list, const char *path) {
+    list->paths = needed(realloc(list->paths, (size_t)(list->count + 1) * sizeof *list->paths));
+    list->paths[list->count++] = path;
 }
 
 static void set_flag(const flag *f, const char *text) {
     if (f->kind == FLAG_SWITCH) {
-        if (strcmp(text, "0") != 0 && strcmp(text, "1") != 0)
-            usage_error("--%s takes 0 or 1, not \"%s\"", f->name, text);
-        *(bool *)f->value = text[0] == '1';
+        if (!parse_switch(text, f->value)) usage_error("%s takes 0 or 1, not \"%s\"", label_of(f), text);
     } else if (f->kind == FLAG_COUNT) {
         *(int64_t *)f->value = parse_count(f, text);
         check_range(f, (double)*(int64_t *)f->value, text);
     } else if (f->kind == FLAG_REAL) {
-        if (!parse_real(text, f->value)) usage_error("--%s takes a number, not \"%s\"", f->name, text);
+        if (!parse_real(text, f->value)) usage_error("%s takes a number, not \"%s\"", label_of(f), text);
         check_range(f, *(double *)f->value, text);
-    } else if (f->kind == FLAG_TEXT) {
-        if (!*text) usage_error("--%s is empty", f->name);
-        *(const char **)f->value = text;
     } else if (f->kind == FLAG_CHOICE) {
-        *(int *)f->value = parse_choice(f, text);
-    } else if (!f->given) {
-        notice("--%s has no effect: %s", f->name, f->help);
+        if ((*(int *)f->value = place_of_word(f->choices, text)) < 0)
+            usage_error("%s is one of %s, not \"%s\"", label_of(f), f->choices, text);
+    } else if (f->kind != FLAG_NOTICE) {
+        if (!*text) usage_error("%s is empty", label_of(f));
+        if (f->kind == FLAG_TEXT) *(const char **)f->value = text;
+        if (f->kind == FLAG_FILES) add_path(f->value, text);
     }
 }
 
@@ -165,13 +215,52 @@ void parse_flags(flag_table table, int argc, char **argv) {
         const char *equals = strchr(argv[i], '=');
         if (!equals && (i + 1 == argc || strncmp(argv[i + 1], "--", 2) == 0))
             usage_error("--%s needs a value%s", name, f->kind == FLAG_SWITCH ? ", 0 or 1" : "");
+        if (f->kind == FLAG_NOTICE && !f->origin) notice("--%s has no effect: %s", f->name, f->help);
+        f->origin = "";
         set_flag(f, equals ? equals + 1 : argv[++i]);
-        f->given = true;
+        const bool takes_more = f->kind == FLAG_FILES || (table.lists && place_of_word(table.lists, f->name) >= 0);
+        for (; takes_more && i + 1 < argc && argv[i + 1][0] != '-'; i++) {
+            if (f->kind == FLAG_FILES) set_flag(f, argv[i + 1]);
+            if (f->kind != FLAG_FILES) notice("--%s uses only its first value, and not %s", f->name, argv[i + 1]);
+        }
     }
 }
 
-bool flag_given(flag_table table, const void *value) {
+void offer_flag(flag_table table, const char *name, const char *text, const char *origin) {
+    flag *f = find_flag(table, name);
+    if (f->origin) return;
+    f->origin = origin;
+    set_flag(f, text);
+}
+
+static const char *origin_of(flag_table table, const void *value) {
     for (const flag *f = table.flags; f < table.flags + table.count; f++)
-        if (f->value == value) return f->given;
-    return false;
+        if (f->value == value) return f->origin;
+    return NULL;
+}
+
+bool flag_given(flag_table table, const void *value) { return origin_of(table, value); }
+
+bool flag_typed(flag_table table, const void *value) {
+    const char *origin = origin_of(table, value);
+    return origin && !*origin;
+}
+
+static const char *real_text(double value) {
+    const char *text = formatted("%.15g", value);
+    return strtod(text, NULL) == value ? text : formatted("%.17g", value);
+}
+
+/* One with no default that was not given may still have been derived, to something other than 0. */
+const char *flag_text(const flag *f) {
+    const bool known = f->standard || f->origin;
+    if (f->kind == FLAG_TEXT) return *(const char **)f->value;
+    if (f->kind == FLAG_SWITCH) return *(bool *)f->value ? "1" : known ? "0" : NULL;
+    if (f->kind == FLAG_COUNT && (known || *(int64_t *)f->value))
+        return formatted("%lld", (long long)*(int64_t *)f->value);
+    if (f->kind == FLAG_REAL && known) return real_text(*(double *)f->value);
+    if (f->kind != FLAG_CHOICE || !known) return NULL;
+    const char *word = f->choices;
+    for (int place = *(int *)f->value; place > 0; place--) word += strcspn(word, "|") + 1;
+    return formatted("%.*s", (int)strcspn(word, "|"), word);
 }

@@ -11,6 +11,7 @@ typedef enum flag_kind {
     FLAG_REAL,    /* double */
     FLAG_TEXT,    /* const char * */
     FLAG_CHOICE,  /* int: the place of the word among `choices` */
+    FLAG_FILES,   /* path_list: all the words up to the next flag */
     FLAG_ALIAS,   /* another name of the flag that `help` names */
     FLAG_NOTICE   /* accepted, with `help` as a notice */
 } flag_kind;
@@ -23,21 +24,48 @@ typedef struct flag {
     const char *help;
     double least, most;  /* of a number */
     const char *choices; /* "a|b|c"; for a text, the word that stands for it in --help */
-    bool given;
+    const char *origin;  /* NULL until it is given; then "" for the command line, or what offered it */
 } flag;
+
+typedef struct path_list {
+    const char **paths;
+    int64_t count;
+} path_list;
+
+typedef struct number_list {
+    double *values;
+    int64_t count;
+} number_list;
 
 typedef struct flag_table {
     flag *flags;
     int count;
     const char *usage;
+    const char *lists; /* optional "a|b": flags that other programs give several values, of which the first counts */
 } flag_table;
 
 /* Sets every value. Prints the help and exits on --help. */
 void parse_flags(flag_table table, int argc, char **argv);
-/* Whether the flag that sets `value` was on the command line. */
+/* Gives a flag a value, unless it has been given one. An error names `origin`. Both texts have to last. */
+void offer_flag(flag_table table, const char *name, const char *text, const char *origin);
+/* Whether the flag that sets `value` was given, and whether that was on the command line. */
 bool flag_given(flag_table table, const void *value);
+bool flag_typed(flag_table table, const void *value);
+/* The flag's value as it would be typed, or NULL if it has none. */
+const char *flag_text(const flag *f);
+
 /* A whole text as a number that is not NaN. */
 bool parse_real(const char *text, double *value);
+/* 0 or 1, or true or false in any case. */
+bool parse_switch(const char *text, bool *value);
+/* A list such as "3, 1" of numbers from 0 up. Anything else is a usage error. */
+number_list parse_numbers(const char *flag_name, const char *text);
+/* Among "a|b|c", in any case; -1 if it is not there. */
+int place_of_word(const char *choices, const char *word);
+
+/* For what options keep until the program ends, before any thread starts. Both exit if memory runs out. */
+void *needed(void *memory);
+char *formatted(const char *format, ...) __attribute__((format(printf, 1, 2)));
 
 /* Each prints one line to stderr. The first then exits with 2. */
 _Noreturn void usage_error(const char *format, ...) __attribute__((format(printf, 1, 2)));

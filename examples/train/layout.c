@@ -1,6 +1,8 @@
 #include "layout.h"
 
+#include <math.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 #define GIVEN(name) flag_given(o->table, &o->name)
@@ -47,30 +49,59 @@ static void derive_sharding(options *o) {
     if (o->layout.shard_degree && o->data_ranks % o->layout.shard_degree)
         usage_error("a --shard_degree of %d does not divide the number of data-parallel ranks, %lld",
                     o->layout.shard_degree, (long long)o->data_ranks);
-    if (stage && o->data_ranks == 1) notice("sharding has no effect on one data-parallel rank");
+    if (stage && o->data_ranks == 1 && !o->config.count) notice("sharding has no effect on one data-parallel rank");
 }
 
 int64_t micro_batch_of(const options *o, int64_t size) {
     return size * (o->prescaled_batch ? 1 : o->tensor_parallel_degree);
 }
 
+/* As in NeMo, a number with a point in it is a share. */
+static tk_limit parse_limit(const char *flag_name, const char *text) {
+    tk_limit limit = {!text ? TK_UNLIMITED : strchr(text, '.') ? TK_LIMIT_SHARE : TK_LIMIT_BATCHES, 0};
+    if (text && (!parse_real(text, &limit.amount) || limit.amount < 0 ||
+                 (limit.kind == TK_LIMIT_SHARE ? limit.amount > 1 : limit.amount != floor(limit.amount))))
+        usage_error("--%s takes a whole number of batches, or a share from 0.0 to 1.0, not \"%s\"", flag_name, text);
+    return limit;
+}
+
+static void derive_ramp(options *o) {
+    const number_list ramp = parse_numbers("rampup_batch_size", o->rampup_batch_size);
+    const double *sizes = ramp.values;
+    if (ramp.count != 3 || sizes[0] < 1 || sizes[0] != floor(sizes[0]) || sizes[1] != floor(sizes[1]))
+        usage_error("--rampup_batch_size takes three whole numbers, START,STEP,SAMPLES, not \"%s\"",
+                    o->rampup_batch_size);
+    o->batching.ramp_start = (int64_t)sizes[0], o->batching.ramp_increment = (int64_t)sizes[1],
+    o->batching.ramp_samples = (int64_t)sizes[2];
+    free(ramp.values);
+    const char *problem = tk_derive_batching(&o->batching);
+    if (problem)
+        usage_error("--rampup_batch_size %s: %s; the global batch is %lld, in micro-batches of %lld on %lld ranks",
+                    o->rampup_batch_size, problem, (long long)o->batching.global, (long long)o->batching.micro,
+                    (long long)o->batching.ranks);
+}
+
 static void derive_batch(options *o) {
-    const int64_t global = o->global_batch_size, readers = micro_batch_of(o, o->data_ranks);
-    const int64_t each = readers > 1 ? (global + readers - 1) / readers : global;
-    if (global && GIVEN(train_batch_size) && !GIVEN(gradient_accumulation_steps))
-        o->gradient_accumulation_steps = (each + o->train_batch_size - 1) / o->train_batch_size;
-    if (global && !GIVEN(train_batch_size))
-        o->train_batch_size = (each + o->gradient_accumulation_steps - 1) / o->gradient_accumulation_steps;
-    if (__builtin_mul_overflow(o->train_batch_size * o->gradient_accumulation_steps, readers, &o->global_batch_size))
-        usage_error("the global batch would have over 2^63 samples");
-    char ranks[48] = "";
-    if (readers > 1) snprintf(ranks, sizeof ranks, " on each of %lld ranks", (long long)readers);
-    if (global && global != o->global_batch_size)
+    tk_batching *b = &o->batching;
+    *b = (tk_batching){.global = o->global_batch_size,
+                       .micro = GIVEN(train_batch_size) || !o->global_batch_size ? o->train_batch_size : 0,
+                       .accumulation = GIVEN(gradient_accumulation_steps) ? o->gradient_accumulation_steps : 0,
+                       .ranks = micro_batch_of(o, o->data_ranks)};
+    const char *problem = tk_derive_batching(b);
+    if (problem && !b->global) usage_error("%s", problem);
+    if (problem)
         usage_error(
-            "--global_batch_size %lld is not --train_batch_size x --gradient_accumulation_steps: %lld x %lld%s is %lld",
-            (long long)global, (long long)o->train_batch_size, (long long)o->gradient_accumulation_steps, ranks,
-            (long long)o->global_batch_size);
+            "--global_batch_size %lld is not --train_batch_size x --gradient_accumulation_steps: %lld x %lld%s is %.0f",
+            (long long)b->global, (long long)b->micro, (long long)b->accumulation,
+            b->ranks > 1 ? formatted(" on each of %lld ranks", (long long)b->ranks) : "",
+            (double)b->micro * (double)b->accumulation * (double)b->ranks);
+    o->global_batch_size = b->global, o->train_batch_size = b->micro, o->gradient_accumulation_steps = b->accumulation;
     if (!o->val_batch_size) o->val_batch_size = o->train_batch_size;
+    if (o->rampup_batch_size) derive_ramp(o);
+    o->train_limit = parse_limit("limit_train_batches", o->limit_train_batches);
+    o->val_limit = parse_limit("limit_val_batches", o->limit_val_batches);
+    if (o->limit_val_batches && o->validation_batches)
+        usage_error("--limit_val_batches and --validation_batches contradict each other");
 }
 
 void derive_layout(options *o) {
@@ -99,6 +130,10 @@ static uint64_t digest_of(const options *o) {
         for (size_t i = 0; i < sizeof local / sizeof *local; i++) size = f->value == local[i] ? 0 : size;
         for (size_t i = 0; i < size; i++) digest = (digest ^ ((const unsigned char *)f->value)[i]) * 0x100000001B3;
     }
+    const char *const texts[] = {o->rampup_batch_size, o->limit_train_batches, o->limit_val_batches,
+                                 o->extra_save_iters, o->checkpoint_dir ? "saves" : NULL};
+    for (size_t i = 0; i < sizeof texts / sizeof *texts; i++)
+        for (const char *c = texts[i]; c && *c; c++) digest = (digest ^ (unsigned char)*c) * 0x100000001B3 + i;
     return digest ^ digest >> 32;
 }
 

@@ -81,8 +81,7 @@ learner make_learner(const options *o, tk_context *tk, tk_gpt_desc gpt) {
     return l;
 }
 
-tk_step_result learn(const options *o, learner l, tk_batch batch, double lr, double *loss) {
-    *loss = tk_forward_backward(l.model, batch);
+tk_step_result update(const options *o, learner l, double lr) {
     return tk_step(l.optimizer, (tk_step_desc){.lr = lr, .clip = o->grad_clip, .norm_p = o->grad_norm_type});
 }
 

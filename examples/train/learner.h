@@ -9,7 +9,6 @@ typedef struct learner {
 } learner;
 
 learner make_learner(const options *o, tk_context *tk, tk_gpt_desc gpt);
-/* One step. Returns its result, and the loss through `loss`. */
-tk_step_result learn(const options *o, learner l, tk_batch batch, double lr, double *loss);
+tk_step_result update(const options *o, learner l, double lr);
 /* The prompt and its continuation, for the caller to free; NULL on failure. */
 int32_t *generate_sample(const options *o, learner l, int64_t *count);

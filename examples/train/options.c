@@ -1,9 +1,12 @@
 #include "options.h"
 
+#include "checkpoints.h"
 #include "data.h"
 #include "gpu.h"
 #include "layout.h"
 #include "model.h"
+#include "neox.h"
+#include "sagemaker.h"
 
 #include <float.h>
 #include <math.h>
@@ -13,29 +16,35 @@ static options parsed;
 
 #define BIG 1e15
 #define HEADING(title) \
-    { FLAG_HEADING, title, NULL, NULL, NULL, 0, 0, NULL, false }
+    { FLAG_HEADING, title, NULL, NULL, NULL, 0, 0, NULL, NULL }
 #define SWITCH(name, standard, help) \
-    { FLAG_SWITCH, #name, &parsed.name, standard, help, 0, 0, NULL, false }
+    { FLAG_SWITCH, #name, &parsed.name, standard, help, 0, 0, NULL, NULL }
 #define COUNT(name, standard, least, most, help) \
-    { FLAG_COUNT, #name, &parsed.name, standard, help, least, most, NULL, false }
+    { FLAG_COUNT, #name, &parsed.name, standard, help, least, most, NULL, NULL }
 #define REAL(name, standard, least, most, help) \
-    { FLAG_REAL, #name, &parsed.name, standard, help, least, most, NULL, false }
+    { FLAG_REAL, #name, &parsed.name, standard, help, least, most, NULL, NULL }
 #define TEXT(name, shape, help) \
-    { FLAG_TEXT, #name, &parsed.name, NULL, help, 0, 0, shape, false }
+    { FLAG_TEXT, #name, &parsed.name, NULL, help, 0, 0, shape, NULL }
 #define CHOICE(name, standard, choices, help) \
-    { FLAG_CHOICE, #name, &parsed.name, standard, help, 0, 0, choices, false }
+    { FLAG_CHOICE, #name, &parsed.name, standard, help, 0, 0, choices, NULL }
 #define ALIAS(name, of) \
-    { FLAG_ALIAS, #name, NULL, NULL, #of, 0, 0, NULL, false }
+    { FLAG_ALIAS, #name, NULL, NULL, #of, 0, 0, NULL, NULL }
 #define NOTICE(name, why) \
-    { FLAG_NOTICE, #name, NULL, NULL, why, 0, 0, NULL, false }
+    { FLAG_NOTICE, #name, NULL, NULL, why, 0, 0, NULL, NULL }
 
 /* A choice lists its words in the order of its enum. */
 static flag flags[] = {
+    HEADING("Configuration"),
+    {FLAG_FILES, "config", &parsed.config, NULL, "GPT-NeoX's YAML or JSON files; flags override them", 0, 0, "FILE...",
+     NULL},
+    SWITCH(print_config, NULL, "print every flag's resolved value at the start [with --config]"),
+
     HEADING("Model"),
     CHOICE(model_type, "gpt2", "gpt2|gpt_neox|llama_v2|llama_v3|mistral|mixtral",
            "the family, which sets what has no default here"),
     TEXT(hf_pretrained_model_name_or_dir, "DIR",
          "a Hugging Face folder to start from; it sets the shape and the dropouts"),
+    ALIAS(model_id, hf_pretrained_model_name_or_dir),
     COUNT(num_layers, "4", 1, BIG, "transformer blocks"),
     COUNT(hidden_width, "128", 1, BIG, "channels of the residual stream"),
     COUNT(num_heads, "4", 1, BIG, "attention heads"),
@@ -88,6 +97,7 @@ static flag flags[] = {
     TEXT(training_dir, "PATH,...", "a file, a folder or a pattern such as 'shards/*train*'; several are blended"),
     ALIAS(train_data_paths, training_dir),
     ALIAS(data_path, training_dir),
+    TEXT(dataset_path, "DIR", "a `datasets` folder of splits, for both; it implies saving to --model_dir"),
     TEXT(train_data_weights, "X,...", "their shares of the samples [equal]"),
     TEXT(test_dir, "PATH,...", "the same, for validation"),
     ALIAS(valid_data_paths, test_dir),
@@ -105,12 +115,17 @@ static flag flags[] = {
     SWITCH(use_synthetic_data, "0", "train on random ids"),
     SWITCH(shuffle, "1", "a new order in each epoch; 0 is the files' order"),
     COUNT(train_batch_size, "12", 1, INT32_MAX, "samples in a micro-batch of one data-parallel rank"),
+    ALIAS(per_device_train_batch_size, train_batch_size),
     COUNT(gradient_accumulation_steps, "1", 1, INT32_MAX, "micro-batches in a step"),
     COUNT(global_batch_size, NULL, 1, INT32_MAX,
           "samples in a step, on all ranks; any two of these three give the third"),
+    TEXT(rampup_batch_size, "START,STEP,SAMPLES", "raise the global batch from START by STEP, over so many samples"),
     COUNT(max_steps, "1000", 0, BIG, "steps to run; if given, it wins over --epochs"),
     ALIAS(max_training_steps, max_steps),
+    ALIAS(max_train_steps, max_steps),
     REAL(epochs, NULL, 0, 1e9, "passes over the data"),
+    ALIAS(num_train_epochs, epochs),
+    TEXT(limit_train_batches, "N|X.X", "the steps that count as one of those, or their share"),
     COUNT(seed, "12345", 0, 1e19, "of the weights, the dropout and the order of samples"),
 
     HEADING("Learning rate"),
@@ -121,9 +136,14 @@ static flag flags[] = {
            "constant|linear|cosine|exponential|plateau|polynomial|inverse_sqrt|wsd|wsd_linear|wsd_sqrt", "the curve"),
     COUNT(lr_decay_iters, NULL, 1, BIG, "the step at which the decay ends [the last]"),
     REAL(warmup, "0.05", 0, 1, "the share of those steps that warms up"),
+    COUNT(warmup_steps, NULL, 0, BIG, "the same as a count"),
+    ALIAS(num_warmup_steps, warmup_steps),
     REAL(plateau, "0", 0, 1, "the share that then stays at the peak, for plateau and wsd"),
     REAL(lr_power, "1", FLT_MIN, FLT_MAX, "for polynomial"),
     CHOICE(lr_compat, "neox", "neox|nemo|sagemaker|transformers|deepspeed", "whose formulas to follow"),
+    CHOICE(lr_scheduler_type, NULL,
+           "linear|cosine|polynomial|constant|constant_with_warmup|inverse_sqrt|warmup_stable_decay",
+           "transformers' name of a curve, with its formulas"),
 
     HEADING("Optimizer"),
     SWITCH(use_adamw, "1", "0 is Adam with the decay added to the gradient"),
@@ -181,6 +201,7 @@ static flag flags[] = {
 
     HEADING("Memory"),
     SWITCH(activation_checkpointing, "0", "recompute activations in the backward pass; the next two imply it"),
+    ALIAS(gradient_checkpointing, activation_checkpointing),
     CHOICE(recompute_method, "uniform", "uniform|block",
            "keep the input of each group of n layers, or redo the first n"),
     COUNT(recompute_num_layers, "1", 1, INT32_MAX, "that n"),
@@ -188,24 +209,74 @@ static flag flags[] = {
     REAL(memory_limit_gib, NULL, 0, 1e9, "refuse a run that needs more on a rank; 0 refuses none [what is free]"),
     SWITCH(dry_run, "0", "train nothing, and print the run's size as JSON"),
 
+    HEADING("Checkpoints"),
+    TEXT(checkpoint_dir, "DIR", "where they go; one is also saved at the end, and on SIGTERM or SIGINT"),
+    COUNT(checkpoint_freq, "1000", 1, BIG, "steps between them"),
+    TEXT(extra_save_iters, "N,...", "more steps to save at; 0 is before the first"),
+    COUNT(num_kept_checkpoints, "2", 0, BIG, "the latest that stay; 0 is all"),
+    CHOICE(checkpoint_type, "sharded", "sharded|local|use_pg_with_util|async_sharded|async_local",
+           "all give one format; the async ones write in the background"),
+    TEXT(resume_from_checkpoint, "DIR|auto",
+         "a checkpoint or their folder; auto is --checkpoint_dir's latest, if it has any"),
+    SWITCH(finetune, "0", "take only its weights, and start at step 1"),
+    SWITCH(load_partial, "0", "resume from --checkpoint_dir, which has to have a checkpoint"),
+    SWITCH(load_full, "0", "start from the Hugging Face folder --model_dir"),
+
+    HEADING("Seeing the run"),
+    COUNT(logging_freq, "50", 1, BIG, "steps between lines of progress"),
+    COUNT(logging_freq_for_avg, NULL, 1, BIG, "steps between lines of averages over them [only at the end]"),
+    SWITCH(timers, "0", "show each phase's time too, as the least and the most over the ranks"),
+    REAL(peak_tflops, NULL, FLT_MIN, FLT_MAX, "of one GPU or machine, for MFU [known for the A100, H100 and H200]"),
+    TEXT(metrics_file, "FILE", "append one JSON object for each step and validation"),
+    TEXT(tensorboard_dir, "DIR", "write TensorBoard's event files there"),
+    SWITCH(ci, "0", "print SageMaker's metrics at the end, and hold a fresh run to these three"),
+    REAL(time_to_train, NULL, 0, FLT_MAX, "seconds that it stays below"),
+    REAL(throughput, NULL, 0, FLT_MAX, "samples a second that it stays above"),
+    REAL(loss, NULL, 0, FLT_MAX, "that its last step stays below"),
+
     HEADING("Validation and output"),
     COUNT(validation_freq, NULL, 1, BIG, "steps between validations [only after the last]"),
     COUNT(validation_batches, "0", 0, BIG, "the most batches in one; 0 is all of --test_dir"),
     COUNT(val_batch_size, NULL, 1, INT32_MAX, "a data-parallel rank's samples in each [train_batch_size]"),
-    COUNT(logging_freq, "50", 1, BIG, "steps between lines of progress"),
-    TEXT(metrics_file, "FILE", "append one JSON object for each step and validation"),
+    TEXT(limit_val_batches, "N|X.X", "NeMo's limit instead: global batches, or a share of --test_dir; 0 is none"),
     SWITCH(save_final_model, "0", "write a Hugging Face folder at the end"),
-    TEXT(model_dir, "DIR", "that folder"),
+    ALIAS(save_final_full_model, save_final_model),
+    TEXT(model_dir, "DIR", "that folder [model in --checkpoint_dir]"),
     CHOICE(save_dtype, "fp32", "fp32|bf16|fp16", "the type of its weights"),
     REAL(max_shard_size_gb, "5", 0, 1e6, "the most in one of its files"),
     COUNT(sample_tokens, "0", 0, 1e8, "tokens of text to generate at the end"),
     TEXT(sample_prompt, "TEXT", "what they continue [a line break]"),
     REAL(sample_temperature, "0.8", 0, FLT_MAX, "0 is greedy"),
-    NOTICE(checkpoint_dir, "this trainer writes no checkpoints; see --save_final_model"),
 
     HEADING("Debugging"),
     TEXT(watch, "PATTERN,...", "print statistics of these parameters or activations, and their gradients"),
     SWITCH(check_finite, "0", "stop at the first op that produces an infinity or a NaN"),
+
+    HEADING("Other flags of SageMaker's scripts"),
+    NOTICE(delayed_param, "no rank ever builds more than its part of the model"),
+    NOTICE(clean_cache, "memory is reused from step to step"),
+    NOTICE(log_reduced_training_loss, "the loss is always that of all ranks"),
+    NOTICE(summary_first_pdrop, "a language model has no summary head"),
+    NOTICE(use_smp_flash_attn, "attention never stores its scores"),
+    NOTICE(use_smp_implementation, "there is one implementation"),
+    NOTICE(smp_version, "there is one implementation"),
+    NOTICE(framework, "there is one implementation"),
+    NOTICE(fused_softmax, "it is always fused"),
+    NOTICE(fused_bias_gelu, "it is always fused"),
+    NOTICE(optimize, "--sequence_parallel 1 saves memory under tensor parallelism"),
+    NOTICE(static_mode, "nothing is traced"),
+    NOTICE(fast_mode, "nothing is traced"),
+    NOTICE(skip_tracing, "nothing is traced"),
+    NOTICE(activation_strategy, "see --recompute_method and --recompute_num_layers"),
+    NOTICE(fsdp_transformer_layer_cls_to_wrap, "each block is a unit of sharding"),
+    NOTICE(skip_full_optimizer, "the final model never has optimizer state, and a checkpoint always has"),
+    NOTICE(use_fsx, "checkpoints always need a folder that all ranks share"),
+    NOTICE(preserve_np_state, "validation draws no random numbers"),
+    NOTICE(nccl_test_log, "the network is not tested"),
+    NOTICE(profile_nsys, "NVTX ranges are always on; start the trainer under nsys"),
+    NOTICE(rank, "the launcher tells each process its rank"),
+    NOTICE(local_rank, "the launcher tells each process its rank"),
+    NOTICE(world_size, "the launcher tells each process its rank"),
 };
 
 static const char usage[] = "Trains a GPT. For example:\n"
@@ -242,12 +313,19 @@ static void check_together(const options *o) {
     if (!o->training_dir && !o->use_synthetic_data && !o->dry_run)
         usage_error("there is no data: give --training_dir PATH or --use_synthetic_data 1; see --help");
     if (o->save_final_model && !o->model_dir) usage_error("--save_final_model needs --model_dir");
+    if (flag_typed(o->table, &o->warmup) && GIVEN(warmup_steps))
+        usage_error("--warmup and --warmup_steps contradict each other");
     if (o->resid_pdrop == 1 || o->embd_pdrop == 1 || o->attn_pdrop == 1) usage_error("a dropout must be below 1");
     if (o->beta1 == 1 || o->beta2 == 1) usage_error("--beta1 and --beta2 must be below 1");
     const char *problem = tk_schedule_problem(schedule_of(o, 1));
     if (problem) usage_error("%s; see --lr, --min_lr, --lr_decay_style and --lr_compat", problem);
     if (o->training_dir && o->use_synthetic_data) notice("--training_dir has no effect with --use_synthetic_data 1");
-    if (o->model_dir && !o->save_final_model) notice("nothing is written to --model_dir without --save_final_model 1");
+    if (!o->ci && (GIVEN(time_to_train) || GIVEN(throughput) || GIVEN(loss)))
+        notice("--time_to_train, --throughput and --loss have no effect without --ci 1");
+    if (o->limit_train_batches && (GIVEN(max_steps) || !GIVEN(epochs)))
+        notice("--limit_train_batches has no effect unless --epochs sets the run's length");
+    if (o->model_dir && !o->save_final_model && !o->load_full)
+        notice("nothing is written to --model_dir without --save_final_model 1");
     if (o->validation_freq && !o->test_dir) notice("--validation_freq has no effect without --test_dir or --split");
     if (o->plateau > 0 && style != TK_PLATEAU && style < TK_WSD_COSINE)
         notice("--plateau has no effect on this decay style");
@@ -255,10 +333,23 @@ static void check_together(const options *o) {
         notice("--min_lr has no effect on this schedule of transformers");
 }
 
+static const tk_setting *settings_of(flag_table table) {
+    tk_setting *settings = needed(calloc((size_t)table.count + 1, sizeof *settings)), *next = settings;
+    for (const flag *f = table.flags; f < table.flags + table.count; f++)
+        if (!(parsed.split && f->value == &parsed.test_dir) && (next->value = flag_text(f))) next++->name = f->name;
+    return settings;
+}
+
 const options *read_options(int argc, char **argv) {
-    parsed.table = (flag_table){flags, sizeof flags / sizeof *flags, usage};
+    parsed.table = (flag_table){flags, sizeof flags / sizeof *flags, usage,
+                                "checkpoint_dir|checkpoint_freq|num_kept_checkpoints|tensorboard_dir"};
     if (tk_launched().rank > 0) mute_notices();
     parse_flags(parsed.table, argc, argv);
+    apply_sagemaker_flags(&parsed);
+    if (parsed.config.count) apply_neox_config(&parsed);
+    if (!GIVEN(print_config)) parsed.print_config = parsed.config.count;
+    apply_sagemaker_channels(&parsed);
+    derive_checkpoints(&parsed);
     derive_layout(&parsed);
     if (!GIVEN(activation_checkpointing))
         parsed.activation_checkpointing = GIVEN(recompute_method) || GIVEN(recompute_num_layers);
@@ -272,6 +363,7 @@ const options *read_options(int argc, char **argv) {
         notice("--threads and --isa have no effect on a GPU");
     if (parsed.device == DEVICE_CPU && (GIVEN(gpu) || parsed.tf32))
         notice("--gpu and --tf32 have no effect on the CPU");
+    parsed.settings = settings_of(parsed.table);
     return &parsed;
 }
 
@@ -314,12 +406,12 @@ tk_recompute recompute_of(const options *o) {
 
 int64_t steps_of(const options *o, int64_t samples) {
     if (GIVEN(max_steps) || !GIVEN(epochs)) return o->max_steps;
-    return (int64_t)fmin(BIG, ceil(o->epochs * (double)samples / (double)o->global_batch_size));
+    return (int64_t)fmin(BIG, (double)tk_steps_for(o->batching, samples, o->epochs, o->train_limit));
 }
 
 tk_schedule schedule_of(const options *o, int64_t steps) {
     const int64_t end = o->lr_decay_iters ? o->lr_decay_iters : steps > 0 ? steps : 1;
-    const double warmup = o->warmup * (double)end;
+    const double warmup = GIVEN(warmup_steps) ? (double)o->warmup_steps : o->warmup * (double)end;
     /* transformers turns a share into whole steps by rounding up */
     return (tk_schedule){.style = (tk_decay_style)o->lr_decay_style,
                          .peak = o->lr,

@@ -7,16 +7,15 @@ enum { DEVICE_AUTO, DEVICE_CPU, DEVICE_CUDA };
 enum { PRECISION_AUTO, PRECISION_FP32, PRECISION_BF16, PRECISION_FP16 };
 enum { RECOMPUTE_UNIFORM, RECOMPUTE_BLOCK };
 enum { NO_SHARD, SHARD_GRAD_OP, FULL_SHARD, HYBRID_SHARD, HYBRID_SHARD_ZERO2 };
+enum { CHECKPOINT_ASYNC = 3 }; /* this --checkpoint_type and those after it */
 enum { MOST_NPROC = 1024 };
-
-typedef struct path_list {
-    char **paths;
-    int64_t count;
-} path_list;
 
 /* A field is named after its flag. After read_options, those that follow from others are filled in. */
 typedef struct options {
     flag_table table;
+    const tk_setting *settings; /* every flag that has a value */
+    path_list config;
+    bool print_config;
 
     int model_type;
     const char *hf_pretrained_model_name_or_dir;
@@ -50,12 +49,15 @@ typedef struct options {
     tk_tokens prompt;              /* of --sample_prompt */
     bool use_synthetic_data, shuffle;
     int64_t train_batch_size, gradient_accumulation_steps, global_batch_size;
+    const char *rampup_batch_size, *limit_train_batches, *limit_val_batches, *dataset_path;
+    tk_batching batching;
+    tk_limit train_limit, val_limit;
     int64_t max_steps, seed;
     double epochs;
 
     double lr, min_lr, warmup, plateau, lr_power;
-    int lr_decay_style, lr_compat;
-    int64_t lr_decay_iters;
+    int lr_decay_style, lr_compat, lr_scheduler_type;
+    int64_t lr_decay_iters, warmup_steps;
     bool use_adamw;
     double weight_decay, beta1, beta2, adam_epsilon, grad_clip, grad_norm_type;
     const char *freeze, *lr_scales, *weight_decays;
@@ -83,8 +85,19 @@ typedef struct options {
     int64_t recompute_num_layers;
     double memory_limit_gib;
 
-    int64_t validation_freq, validation_batches, val_batch_size, logging_freq, sample_tokens;
-    const char *metrics_file, *model_dir, *sample_prompt, *watch;
+    const char *checkpoint_dir, *resume_from_checkpoint, *extra_save_iters;
+    number_list extra_saves;
+    int64_t checkpoint_freq, num_kept_checkpoints;
+    int checkpoint_type;
+    bool finetune, load_partial, load_full;
+
+    int64_t logging_freq, logging_freq_for_avg;
+    const char *metrics_file, *tensorboard_dir;
+    bool timers, ci;
+    double peak_tflops, time_to_train, throughput, loss;
+
+    int64_t validation_freq, validation_batches, val_batch_size, sample_tokens;
+    const char *model_dir, *sample_prompt, *watch;
     double sample_temperature, max_shard_size_gb;
     int save_dtype;
     bool save_final_model, check_finite;

@@ -27,8 +27,8 @@ static void rehearse(const options *o, learner l, int64_t length) {
                       .samples = trained * o->data_ranks,
                       .length = length,
                       .micro_batch = micro_batch};
-    double loss;
-    learn(o, l, batch, 0, &loss);
+    tk_forward_backward(l.model, batch);
+    update(o, l, 0);
     batch.samples = validated * o->data_ranks, batch.micro_batch = 0;
     if (o->test_dir) tk_evaluate(l.model, batch, &(tk_score){0});
     int64_t count;

@@ -1,19 +1,14 @@
 #define _POSIX_C_SOURCE 200809L
 #include "report.h"
 
-#include <errno.h>
 #include <math.h>
+#include <stdarg.h>
 #include <string.h>
-#include <time.h>
 #include <unistd.h>
 
-static const char *const memory_kinds[] = {"weights", "gradients", "optimizer", "activations", "total"};
+#define GIVEN(name) flag_given(r->o->table, &r->o->name)
 
-double seconds_now(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return (double)now.tv_sec + (double)now.tv_nsec * 1e-9;
-}
+enum { BAR_WIDTH = 20 };
 
 short_text size_text(int64_t bytes) {
     short_text out;
@@ -28,117 +23,117 @@ const char *precision_name(const options *o) {
     return o->precision == PRECISION_BF16 ? "bf16" : o->precision == PRECISION_FP16 ? "fp16" : "fp32";
 }
 
-/* By the bits, which -Ofast cannot reason away. */
-static bool is_finite(double x) {
-    uint64_t bits;
-    memcpy(&bits, &x, sizeof bits);
-    const volatile uint64_t exponent = bits >> 52 & 0x7FF;
-    return exponent != 0x7FF;
-}
-
-static void fail_to_write(report *r) {
-    char message[1024];
-    snprintf(message, sizeof message, "%s: cannot write the metrics: %s", r->o->metrics_file, strerror(errno));
-    tk_fail(r->tk, message);
-}
-
-report open_report(const options *o, tk_context *tk, int64_t steps) {
-    report r = {.o = o, .tk = tk, .silent = tk_world_of(tk).rank > 0, .steps = steps};
-    if (r.silent) return r;
-    r.terminal = isatty(STDOUT_FILENO) && !o->watch && !*o->world.launcher; /* mpirun makes a log look like one */
-    if (o->metrics_file && tk_ok(tk) && !(r.metrics = fopen(o->metrics_file, "a"))) fail_to_write(&r);
+report open_report(const options *o, tk_context *tk, int64_t done, int64_t steps) {
+    report r = {
+        .o = o, .tk = tk, .files = open_metrics(o, tk, done + 1), .silent = tk_world_of(tk).rank > 0, .steps = steps};
+    r.terminal =
+        !r.silent && isatty(STDOUT_FILENO) && !o->watch && !*o->world.launcher; /* mpirun makes a log look like one */
+    r.peak = peak_flops(o, tk), r.started = seconds_now();
     return r;
 }
 
-static void put_number(const report *r, const char *key, double value) {
-    if (is_finite(value)) fprintf(r->metrics, ", \"%s\": %.9g", key, value);
-    if (!is_finite(value)) fprintf(r->metrics, ", \"%s\": null", key);
-}
-
-static void end_object(report *r) {
-    if (fputs("}\n", r->metrics) < 0 || fflush(r->metrics) != 0) fail_to_write(r);
-}
-
-void print_peaks(FILE *file, const int64_t peaks[TK_MEMORY_TOTAL + 1]) {
-    fprintf(file, ", \"peak_bytes\": %lld", (long long)peaks[TK_MEMORY_TOTAL]);
-    for (int kind = 0; kind < TK_MEMORY_TOTAL; kind++)
-        fprintf(file, ", \"%s_bytes\": %lld", memory_kinds[kind], (long long)peaks[kind]);
-}
-
-static void write_step(report *r, step_record record) {
-    fprintf(r->metrics, "{\"step\": %lld", (long long)record.step);
-    put_number(r, "loss", record.loss);
-    put_number(r, "lr", record.lr);
-    put_number(r, "grad_norm", record.result.gradients.norm);
-    put_number(r, "step_ms", record.seconds * 1000);
-    fprintf(r->metrics, ", \"skipped\": %s, \"zero_gradients\": %lld", record.result.skipped ? "true" : "false",
-            (long long)record.result.gradients.zeros);
-    if (r->o->precision == PRECISION_FP16) fprintf(r->metrics, ", \"loss_scale\": %.17g", record.result.loss_scale);
-    tk_loss_term term;
-    for (int64_t i = 0; (term = tk_loss_term_at(record.model, i)).name; i++) put_number(r, term.name, term.value);
-    int64_t peaks[TK_MEMORY_TOTAL + 1];
-    for (int kind = 0; kind <= TK_MEMORY_TOTAL; kind++) peaks[kind] = tk_memory_of(r->tk, (tk_memory_kind)kind).peak;
-    if (r->o->enable_memory_profiling) print_peaks(r->metrics, peaks);
-    end_object(r);
-}
-
-/* Removes the line that a terminal shows between full ones. */
+/* Removes the bar that a terminal shows between full lines. */
 static void clear_line(const report *r) {
     if (r->terminal) printf("\r\033[K");
 }
 
-static void print_progress(const report *r, step_record record) {
-    const long long left =
-        llround(fmin(1e15, (seconds_now() - r->started) / (double)record.step * (double)(r->steps - record.step)));
+void report_line(report *r, const char *format, ...) {
+    if (r->silent || !tk_ok(r->tk)) return;
     clear_line(r);
-    printf("step %lld/%lld  ", (long long)record.step, (long long)r->steps);
-    if (r->recent.losses) printf("loss %.4f", r->recent.loss / (double)r->recent.losses);
-    if (!r->recent.losses) printf("loss none");
-    printf("  lr %.2e  %.0f tokens/s  %lld:%02lld:%02lld left", record.lr, (double)r->recent.tokens / r->recent.seconds,
-           left / 3600, left / 60 % 60, left % 60);
+    va_list arguments;
+    va_start(arguments, format);
+    vprintf(format, arguments);
+    va_end(arguments);
+    printf("\n");
+    fflush(stdout);
 }
 
-void report_step(report *r, step_record record) {
+static void add_step(tally *t, const step_record *record) {
+    if (is_finite(record->loss)) t->loss += record->loss, t->losses++;
+    t->seconds += record->seconds, t->samples += record->samples, t->tokens += record->tokens,
+        t->flops += record->flops;
+    t->steps++, t->skipped += record->result.skipped;
+}
+
+static void print_loss(tally t) {
+    if (t.losses) printf("loss %.4f", t.loss / (double)t.losses);
+    if (!t.losses) printf("loss none");
+}
+
+static void print_speed(const report *r, tally t) {
+    printf("  %.0f tokens/s  %.3g TFLOP/s", t.tokens / t.seconds, t.flops / t.seconds / 1e12);
+    if (r->peak > 0) printf("  MFU %.1f%%", 100 * t.flops / t.seconds / r->peak);
+}
+
+static void print_time_left(const report *r, int64_t step) {
+    const long long left =
+        llround(fmin(1e15, (seconds_now() - r->started) / (double)r->all.steps * (double)(r->steps - step)));
+    printf("  %lld:%02lld:%02lld left", left / 3600, left / 60 % 60, left % 60);
+}
+
+static void print_progress(const report *r, const step_record *record) {
+    printf("step %lld/%lld  ", (long long)record->step, (long long)r->steps);
+    print_loss(r->recent);
+    printf("  lr %.2e  grad %.3g  weights %.4g  zeros %lld", record->lr, record->result.gradients.norm,
+           record->weight_norm, (long long)record->result.gradients.zeros);
+    print_speed(r, r->recent);
+    print_time_left(r, record->step);
+    tk_loss_term term;
+    for (int64_t i = 0; (term = tk_loss_term_at(record->model, i)).name; i++)
+        printf("  %s %.3g", term.name, term.value);
+    if (r->recent.skipped) printf("  %lld skipped", (long long)r->recent.skipped);
+    if (r->o->precision == PRECISION_FP16) printf("  scale %.10g", record->result.loss_scale);
+    if (r->o->timers) printf("\n  ms a step:");
+    for (int p = 0; p < PHASES && r->o->timers; p++) {
+        printf("  %s %.2f", phase_names[p], 1000 * record->least.spent[p]);
+        if (r->o->world.size > 1) printf(" to %.2f", 1000 * record->most.spent[p]);
+    }
+    printf("\n");
+}
+
+/* With no wrapping, since clear_line could not remove the upper row of a narrow terminal. */
+static void draw_bar(const report *r, int64_t step) {
+    const double share = (double)step / (double)r->steps;
+    printf("\033[?7l[");
+    for (int i = 0; i < BAR_WIDTH; i++) putchar(i < (int)(share * BAR_WIDTH) ? '#' : '.');
+    printf("] %d%%  step %lld/%lld  ", (int)(100 * share), (long long)step, (long long)r->steps);
+    print_loss(r->recent.steps ? r->recent : r->all);
+    print_time_left(r, step);
+    printf("\033[?7h");
+}
+
+static void print_average(const report *r, tally t, int64_t step) {
+    printf("average of steps %lld to %lld  ", (long long)(step - t.steps) + 1, (long long)step);
+    print_loss(t);
+    printf("  %.4g samples/s", t.samples / t.seconds);
+    print_speed(r, t);
+    printf("\n");
+}
+
+bool is_logged(const report *r, int64_t step) {
+    return step == 1 || step == r->steps || step % r->o->logging_freq == 0;
+}
+
+void report_step(report *r, const step_record *record) {
     if (r->silent) return;
-    const double now = seconds_now();
-    if (record.step == 1) r->started = now - record.seconds;
-    if (r->metrics) write_step(r, record);
-    if (is_finite(record.loss)) {
-        r->recent.loss += record.loss;
-        r->recent.losses++;
-    }
-    r->recent.seconds += record.seconds;
-    r->recent.tokens += record.tokens;
-    r->recent.skipped += record.result.skipped;
-    if (record.step == 1 || record.step == r->steps || record.step % r->o->logging_freq == 0) {
-        print_progress(r, record);
-        tk_loss_term term;
-        for (int64_t i = 0; (term = tk_loss_term_at(record.model, i)).name; i++)
-            printf("  %s %.3g", term.name, term.value);
-        if (r->recent.skipped) printf("  %lld skipped", (long long)r->recent.skipped);
-        if (r->o->precision == PRECISION_FP16) printf("  scale %.10g", record.result.loss_scale);
-        printf("\n");
-        memset(&r->recent, 0, sizeof r->recent);
-    } else if (r->terminal && now - r->drawn > 0.2) {
-        printf("\033[?7l"); /* no wrapping: clear_line could not remove the upper row of a narrow terminal */
-        print_progress(r, record);
-        printf("\033[?7h");
-        r->drawn = now;
-    }
+    record_step(&r->files, record, r->peak);
+    add_step(&r->recent, record), add_step(&r->averaged, record), add_step(&r->all, record);
+    if (is_finite(r->last_loss = record->loss)) add_to_curve(&r->losses, record->step, record->loss);
+    r->last_step = record->step;
+    const bool averages = r->o->logging_freq_for_avg && record->step % r->o->logging_freq_for_avg == 0;
+    const bool redrawn = r->terminal && (record->logged || averages || seconds_now() - r->drawn > 0.2);
+    if (redrawn) clear_line(r), r->drawn = seconds_now();
+    if (record->logged) print_progress(r, record);
+    if (averages) print_average(r, r->averaged, record->step), r->averaged = (tally){0};
+    if (redrawn) draw_bar(r, record->step);
+    if (record->logged) r->recent = (tally){0};
     fflush(stdout);
 }
 
 void report_validation(report *r, int64_t step, tk_score score) {
-    if (r->silent) return;
-    clear_line(r);
-    printf("validation at step %lld  loss %.4f  perplexity %.6g  on %lld tokens\n", (long long)step, score.loss,
-           score.perplexity, (long long)score.targets);
-    fflush(stdout);
-    if (!r->metrics) return;
-    fprintf(r->metrics, "{\"step\": %lld", (long long)step);
-    put_number(r, "val_loss", score.loss);
-    put_number(r, "val_perplexity", score.perplexity);
-    end_object(r);
+    report_line(r, "validation at step %lld  loss %.4f  perplexity %.6g  on %lld tokens", (long long)step, score.loss,
+                score.perplexity, (long long)score.targets);
+    record_validation(&r->files, step, score);
 }
 
 void report_memory(report *r, const char *when) {
@@ -152,9 +147,32 @@ void report_memory(report *r, const char *when) {
     }
 }
 
+void report_end(report *r) {
+    if (r->silent || !tk_ok(r->tk) || !r->all.steps) return;
+    clear_line(r);
+    draw_curve(&r->losses);
+    print_average(r, r->all, r->last_step);
+}
+
+void report_ci(report *r, double seconds, bool judged) {
+    if (r->silent || !r->o->ci || !tk_ok(r->tk)) return;
+    const double rate = r->all.steps ? r->all.samples / r->all.seconds : 0, loss = r->last_loss;
+    report_line(r,
+                "[SMP_METRIC]__GPT2__Time_to_train__%.9g\n[SMP_METRIC]__GPT2__samples/"
+                "second__%.9g\n[SMP_METRIC]__GPT2__Loss__%.9g",
+                seconds, rate, loss);
+    if (!judged) notice("the thresholds of --ci are not applied to a run that was resumed");
+    if (judged && GIVEN(time_to_train) && seconds >= r->o->time_to_train)
+        fail(r->tk, "training took %.4g s, and --time_to_train is %g", seconds, r->o->time_to_train);
+    if (judged && GIVEN(throughput) && rate <= r->o->throughput)
+        fail(r->tk, "training ran at %.4g samples a second, and --throughput is %g", rate, r->o->throughput);
+    if (judged && r->o->loss > 0 && (!r->all.steps || !is_finite(loss) || loss >= r->o->loss))
+        fail(r->tk, "the last step's loss was %.6g, and --loss is %g", loss, r->o->loss);
+}
+
 void close_report(report *r) {
     clear_line(r);
-    if (r->metrics && fclose(r->metrics) != 0) fail_to_write(r);
+    close_metrics(&r->files);
 }
 
 void report_error(const options *o, const char *message) {
@@ -177,6 +195,8 @@ void report_error(const options *o, const char *message) {
         {"cannot be exported", "--save_final_model 0 trains it all the same"},
         {"timed out", "see --distributed_timeout"},
         {"no way to meet", "make builds in MPI and NCCL where it finds them; --nproc needs neither"},
+        {"load the weights alone", "--finetune 1"},
+        {"another run is saving", "see --checkpoint_dir"},
         {"out of memory", "--dry_run 1 tells what a run needs, and --memory_limit_gib how to fit it"},
     };
     const char *hint = NULL;

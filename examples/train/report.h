@@ -1,45 +1,46 @@
-/* What the trainer shows: progress on standard output, and the metrics file. */
+/* What the trainer shows on standard output. */
 #pragma once
-#include "options.h"
+#include "curve.h"
+#include "metrics.h"
 
-#include <stdio.h>
-
-typedef struct step_record {
-    int64_t step; /* from 1 */
-    double loss, lr, seconds;
-    int64_t tokens;
-    tk_step_result result;
-    const tk_model *model; /* has the auxiliary losses */
-} step_record;
+/* Sums over some steps. */
+typedef struct tally {
+    double loss, seconds, samples, tokens, flops;
+    int64_t steps, losses, skipped;
+} tally;
 
 typedef struct report {
     const options *o;
-    tk_context *tk; /* takes the error if the metrics cannot be written */
-    FILE *metrics;
+    tk_context *tk;
+    metrics files;
     bool silent; /* on every rank but the first */
     bool terminal;
-    int64_t steps;
-    double started, drawn;
-    struct {
-        double loss, seconds;
-        int64_t losses, tokens, skipped;
-    } recent; /* sums since the last full line */
+    int64_t steps, last_step;
+    double peak; /* FLOP/s, or 0 */
+    double started, drawn, last_loss;
+    tally recent, averaged, all; /* since the last line of progress, since the last of averages, and since the start */
+    curve losses;
 } report;
 
-double seconds_now(void);
-
-report open_report(const options *o, tk_context *tk, int64_t steps);
-void report_step(report *r, step_record record);
+/* For the steps after `done`, up to `steps`. */
+report open_report(const options *o, tk_context *tk, int64_t done, int64_t steps);
+/* Whether a step gets a line of progress. */
+bool is_logged(const report *r, int64_t step);
+void report_step(report *r, const step_record *record);
 void report_validation(report *r, int64_t step, tk_score score);
 void report_memory(report *r, const char *when);
+/* A line of text, in the place of the progress bar. */
+void report_line(report *r, const char *format, ...) __attribute__((format(printf, 2, 3)));
+/* The averages and the loss curve. */
+void report_end(report *r);
+/* With --ci: prints the three metrics and, if `judged`, sets an error for one that misses its threshold. */
+void report_ci(report *r, double seconds, bool judged);
 void close_report(report *r);
 /* Prints an error to stderr, with the flag that would mend it if there is one. */
 void report_error(const options *o, const char *message);
 
 /* A tk_watch_fn that prints the array's statistics. */
 void report_array(tk_array array, void *user);
-/* Prints the JSON members that give peak bytes by kind, each after a comma. */
-void print_peaks(FILE *file, const int64_t peaks[TK_MEMORY_TOTAL + 1]);
 
 typedef struct short_text {
     char text[32];

@@ -2,6 +2,7 @@
 #include "text.h"
 
 #include <stdio.h>
+#include <string.h>
 #include <unistd.h>
 
 bool has_tokenizer(const char *folder) {
@@ -38,4 +39,10 @@ void print_safely(tk_bytes text) {
         if (end == i && bytes[i++] != '\r') putchar('?');
         while (i < end) putchar(bytes[i++]);
     }
+}
+
+const char *setting_named(const tk_setting *settings, const char *name) {
+    for (; settings && settings->name; settings++)
+        if (strcmp(settings->name, name) == 0) return settings->value;
+    return NULL;
 }

@@ -33,10 +33,11 @@ bool tki_rename(tki_env *env, const char *from, const char *to) {
            (rename(from, to) == 0 || tki_fail(env, "%s: cannot move it to %s: %s", from, to, strerror(errno)));
 }
 
+bool tki_remove_if_empty(const char *path) { return rmdir(path) && (errno == ENOTEMPTY || errno == EEXIST); }
+
 void tki_remove_folder(const char *path) {
     char inside[4096];
-    const bool full = rmdir(path) && (errno == ENOTEMPTY || errno == EEXIST); /* so a link is never followed */
-    DIR *folder = full ? opendir(path) : NULL;
+    DIR *folder = tki_remove_if_empty(path) ? opendir(path) : NULL;
     for (const struct dirent *entry; folder && (entry = readdir(folder));)
         if (snprintf(inside, sizeof inside, "%s/%s", path, entry->d_name) < (int)sizeof inside) unlink(inside);
     if (folder && closedir(folder) == 0) rmdir(path);
@@ -196,6 +197,7 @@ bool tki_writer_open(tki_env *env, tki_writer *writer, const char *path) {
 }
 
 bool tki_writer_write(tki_env *env, tki_writer *writer, const void *from, int64_t bytes) {
+    if (writer->checksum && !env->failed) tki_checksum_add(writer->checksum, from, bytes);
     for (int64_t done = 0; done < bytes && !env->failed;) {
         size_t piece = (size_t)tki_min(bytes - done, TKI_MOST_TRANSFERRED);
         ssize_t written = write(writer->descriptor, (const char *)from + done, piece);

@@ -1,6 +1,7 @@
 /* Files and folders. Errors name the path, and once one is set only the calls that close something do any work. Each
  * struct may be closed when it is all zero, and after a call on it failed. */
 #pragma once
+#include "base/checksum.h"
 #include "base/env.h"
 
 typedef enum tki_path_kind { TKI_PATH_MISSING, TKI_PATH_FILE, TKI_PATH_FOLDER, TKI_PATH_SPECIAL } tki_path_kind;
@@ -20,6 +21,8 @@ TKI_API bool tki_remove_file(tki_env *env, const char *path);
 TKI_API bool tki_rename(tki_env *env, const char *from, const char *to);
 /* Makes renames in it last. A folder that may not be read, or whose file system cannot sync one, is left as it is. */
 TKI_API void tki_sync_folder(tki_env *env, const char *path);
+/* Removes a folder if it is empty, and returns whether one with something in it is left. A link to one is neither. */
+TKI_API bool tki_remove_if_empty(const char *path);
 /* Removes a folder of our own and the files in it, as far as it may, whether or not an error is set. */
 TKI_API void tki_remove_folder(const char *path);
 
@@ -55,6 +58,7 @@ TKI_API void tki_file_close(tki_env *env, tki_file *file);
  * The bytes go to a hidden file in the same folder, unbuffered. */
 typedef struct tki_writer {
     char *path, *folder, *temporary;
+    tki_checksum *checksum; /* optional, once it is open: gets all that is written */
     int descriptor;
     bool open;
 } tki_writer;

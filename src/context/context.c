@@ -91,6 +91,10 @@ const char *tk_device_name(const tk_context *tk) { return tk ? tk->own_device.de
 
 void *tk_stream_of(const tk_context *tk) { return tk ? tk->own_device.stream : NULL; }
 
+void tk_wait(tk_context *tk) {
+    if (tk_ok(tk)) tk->device->backend->lap(tk->device);
+}
+
 tk_memory tk_memory_of(const tk_context *tk, tk_memory_kind kind) {
     const tk_memory none = TKI_ZERO;
     return tk && (unsigned)kind <= TK_MEMORY_TOTAL ? tk->own_pool.accounts[kind] : none;

@@ -39,6 +39,8 @@ TK_API bool tk_clear_error(tk_context *tk);
 TK_API const char *tk_device_name(const tk_context *tk);
 /* The cudaStream_t on which a GPU's work is queued, for kernels of your own; NULL on the CPU. */
 TK_API void *tk_stream_of(const tk_context *tk);
+/* Returns once the device has done all the work that was queued. */
+TK_API void tk_wait(tk_context *tk);
 /* The device memory that this context holds. */
 TK_API tk_memory tk_memory_of(const tk_context *tk, tk_memory_kind kind);
 /* The bytes that the device has left, or 0 if it cannot tell. */

@@ -115,12 +115,20 @@ void tk_exchange_wait(tk_context *tk, tk_ticket ticket) {
     tki_await(comm, ticket.number);
 }
 
-void tk_sum(tk_context *tk, tk_group group, double *values, int64_t count) {
-    if (!tki_callers_comm(tk, "tk_sum", group, values, count) || !count) return;
+static void tki_reduce_numbers(tk_context *tk, tk_group group, double *values, int64_t count, bool largest) {
+    if (!tki_callers_comm(tk, largest ? "tk_largest" : "tk_sum", group, values, count) || !count) return;
     const double *all = (const double *)tki_gather(&tk->mesh, group, values, tki_size_mul(count, sizeof *values));
     for (int64_t i = 0; all && i < count; i++) {
-        double sum = all[i];
-        for (int rank = 1; rank < tk->mesh.places[group].size; rank++) sum += all[rank * count + i];
-        values[i] = sum;
+        double result = all[i];
+        for (int rank = 1; rank < tk->mesh.places[group].size; rank++)
+            result = largest ? fmax(result, all[rank * count + i]) : result + all[rank * count + i];
+        values[i] = result;
     }
+}
+
+void tk_sum(tk_context *tk, tk_group group, double *values, int64_t count) {
+    tki_reduce_numbers(tk, group, values, count, false);
+}
+void tk_largest(tk_context *tk, tk_group group, double *values, int64_t count) {
+    tki_reduce_numbers(tk, group, values, count, true);
 }

@@ -54,7 +54,7 @@ static __global__ void __launch_bounds__(TKI_BLOCK) tki_measure_kernel(const __g
     const int64_t end = tki_min(args.count, first + job.share);
     tki_totals own = {};
     for (int64_t at = first + threadIdx.x * TKI_PACK; at < end; at += blockDim.x * TKI_PACK) {
-        const tki_pack x = tki_get_floats(args.x + at, end - at);
+        const tki_pack x = tki_get(args.x, 0, at, end);
         int zeros = (int)tki_min(TKI_PACK, end - at);
         TKI_EACH (i, TKI_PACK) {
             const uint32_t size = __float_as_uint(x.v[i]) & 0x7FFFFFFFU;

@@ -29,6 +29,7 @@ struct tk_loader {
     tki_dataset *datasets;
     tki_turn *turns; /* of a blend */
     uint64_t key;
+    int64_t batch;
     tki_tray trays[2], *next; /* the caller has the other one */
     tki_thread reader;
     tki_monitor monitor; /* guards these two: */
@@ -104,7 +105,7 @@ static bool tki_lay_tray(tk_loader *loader) {
     const tk_loader_desc *desc = &loader->desc;
     tki_tray *tray = loader->next;
     const int64_t position = loader->info.consumed;
-    const int64_t samples = desc->once ? tki_min(desc->batch, loader->info.samples - position) : desc->batch;
+    const int64_t samples = desc->once ? tki_min(loader->batch, loader->info.samples - position) : loader->batch;
     const tk_batch batch = {tray->tokens, tray->targets, samples, 1, tray->lengths, desc->micro_batch};
     tray->batch = batch;
     tray->position = samples > 0 && position <= INT64_MAX - samples ? position : -1;
@@ -212,7 +213,7 @@ tk_loader *tk_load(tk_context *tk, tk_loader_desc desc) {
     desc.micro_batch = desc.micro_batch ? desc.micro_batch : desc.batch;
     desc.vocab = desc.vocab ? desc.vocab : TKI_MOST_VOCAB;
     if (!tk_tokenizer_info_of(desc.tokenizer).fingerprint) desc.tokenizer = NULL; /* bytes need no converting */
-    loader->desc = desc;
+    loader->desc = desc, loader->batch = desc.batch;
     loader->key = tki_key_named(tk->seed, "shuffle");
     loader->next = loader->trays, loader->info.end_token = -1;
     const int64_t bytes = tki_size_mul(tki_size_mul(desc.batch, desc.length) + 1, sizeof(int32_t));
@@ -264,6 +265,17 @@ void tk_seek(tk_loader *loader, int64_t consumed) {
     if (!loader) return;
     if (consumed < 0) tki_fail(&loader->object.tk->env, "tk_seek: the position %lld is negative", (long long)consumed);
     if (tk_ok(loader->object.tk)) loader->info.consumed = consumed;
+}
+
+void tk_set_batch(tk_loader *loader, int64_t samples) {
+    if (!loader || samples == loader->batch) return;
+    if (samples < 1 || samples > loader->desc.batch)
+        tki_fail(&loader->object.tk->env, "tk_set_batch: this loader's batches have 1 to %lld samples, not %lld",
+                 (long long)loader->desc.batch, (long long)samples);
+    if (!tk_ok(loader->object.tk)) return;
+    tki_await_reading(loader, false);
+    loader->batch = samples;
+    tki_read_ahead(loader);
 }
 
 void tk_loader_free(tk_loader *loader) { tki_object_free((tki_object *)loader); }

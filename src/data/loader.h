@@ -33,6 +33,8 @@ TK_API tk_batch tk_next(tk_loader *loader);
 TK_API tk_loader_info tk_loader_info_of(const tk_loader *loader);
 /* Goes on as if `consumed` samples had been handed out, in constant time. 0 starts a single pass again. */
 TK_API void tk_seek(tk_loader *loader, int64_t consumed);
+/* Makes the batches that follow this many samples, at most as many as tk_load was given. */
+TK_API void tk_set_batch(tk_loader *loader, int64_t samples);
 /* Optional: tk_close frees a loader too. Until one of them, it may call a dataset's callback. */
 TK_API void tk_loader_free(tk_loader *loader);
 /* END PUBLIC */

@@ -293,7 +293,7 @@ enum { TKI_MOST_LISTED = 32 };
 /* Adds x[count] to the totals: |x / unit|^power to the sum, or x itself if power is 0. */
 typedef struct tki_measure_args {
     int64_t count;
-    const float *x;
+    tki_view x;
     double power, unit;
     tki_totals *totals;
     const struct tki_measure_args *next; /* optional; it differs only in its count and x */

@@ -5,14 +5,15 @@
 
 enum { TKI_INFINITY_BITS = 0x7F800000 };
 
-/* Measures the gradients that this rank counts, or else those of which it has copies. */
-static void tki_measure_params(const tk_params *params, bool counted, tki_measure_args args) {
+/* Measures the gradients or the weights that this rank counts, or else those of which it has copies. */
+static void tki_measure_params(const tk_params *params, bool weights, bool counted, tki_measure_args args) {
     tki_measure_args list[TKI_MOST_LISTED];
     for (const tki_param *p = params->list, *end = p + params->count; p < end;) {
         int listed = 0;
         for (; p < end && listed < TKI_MOST_LISTED; p++) {
-            if (!tki_is_trained(p) || !p->count || p->counted != counted) continue;
-            args.count = p->count, args.x = p->gradients;
+            if (!(weights || tki_is_trained(p)) || !p->count || p->counted != counted) continue;
+            args.count = p->count,
+            args.x = weights ? tki_view_of(p->weights.data, p->weights.type, 0) : tki_view_of(p->gradients, TK_F32, 0);
             if (listed) list[listed - 1].next = &list[listed];
             list[listed++] = args;
         }
@@ -20,15 +21,15 @@ static void tki_measure_params(const tk_params *params, bool counted, tki_measur
     }
 }
 
-static tki_totals tki_gradient_totals(tk_params *params, double power, double unit) {
+static tki_totals tki_totals_of(tk_params *params, bool weights, double power, double unit) {
     tk_context *tk = params->object.tk;
     tki_totals totals = TKI_ZERO, own[2] = {totals, totals}; /* of what this rank counts, and of its copies */
     tki_totals *running = (tki_totals *)params->totals->data;
-    tki_settle_gradients(params);
+    if (!weights) tki_settle_gradients(params);
     tki_zero(tk->device, running, sizeof own);
     for (int i = 0; i < 2; i++) {
-        const tki_measure_args args = {0, NULL, power, unit, running + i, NULL};
-        tki_measure_params(params, i == 0, args);
+        const tki_measure_args args = {0, tki_view_of(NULL, TK_F32, 0), power, unit, running + i, NULL};
+        tki_measure_params(params, weights, i == 0, args);
     }
     tki_download(tk->device, own, running, sizeof own);
     if (own[1].largest >= TKI_INFINITY_BITS) own[0].largest = own[1].largest;
@@ -47,7 +48,7 @@ tk_gradient_stats tki_measure_gradients(tk_params *params, double p, double *lar
     const bool infinite = tki_is_infinity(p);
     if (!infinite && !tki_is_at_least(p, 0)) tki_fail(&tk->env, "a norm's order is positive or infinite, not %g", p);
     if (!tk_ok(tk)) return stats;
-    const tki_totals totals = tki_gradient_totals(params, 2, 1);
+    const tki_totals totals = tki_totals_of(params, false, 2, 1);
     stats.zeros = totals.zeros;
     stats.overflow = totals.largest >= TKI_INFINITY_BITS;
     if (stats.overflow) {
@@ -60,7 +61,7 @@ tk_gradient_stats tki_measure_gradients(tk_params *params, double p, double *lar
     } else if (p == 0 || p == 2) {
         stats.norm = sqrt(totals.sum);
     } else { /* in units of the largest element, no power overflows */
-        stats.norm = *largest * pow(tki_gradient_totals(params, p, *largest).sum, 1 / p);
+        stats.norm = *largest * pow(tki_totals_of(params, false, p, *largest).sum, 1 / p);
     }
     stats.norm /= params->scaler.scale;
     return stats;
@@ -69,6 +70,11 @@ tk_gradient_stats tki_measure_gradients(tk_params *params, double p, double *lar
 tk_gradient_stats tk_measure_gradients(tk_params *params, double p) {
     double largest;
     return tki_measure_gradients(params, p, &largest);
+}
+
+double tk_weight_norm(tk_params *params) {
+    const double squares = tk_ok(tki_params_context(params)) ? tki_totals_of(params, true, 2, 1).sum : 0;
+    return tk_ok(tki_params_context(params)) ? sqrt(squares) : tki_nan();
 }
 
 static void tki_multiply_gradients(tk_params *params, double factor) {

@@ -12,6 +12,8 @@ typedef struct tk_gradient_stats {
 
 /* `p` is the norm's order: any positive number or INFINITY. Here and below, 0 means 2. */
 TK_API tk_gradient_stats tk_measure_gradients(tk_params *params, double p);
+/* The 2-norm of all the weights, frozen ones too, as the ops read them. */
+TK_API double tk_weight_norm(tk_params *params);
 /* Multiplies the gradients by limit / (norm + 1e-6) if that is below 1, and returns their stats from before.
  * An overflow or a limit of 0 or less changes nothing. tk_step can do the same with one pass fewer. */
 TK_API tk_gradient_stats tk_clip(tk_params *params, double limit, double p);

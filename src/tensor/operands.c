@@ -62,7 +62,7 @@ void tki_report_loss(tk_context *tk, const char *name, const float *terms, int64
     if (index >= TKI_MOST_LOSS_TERMS)
         tki_fail(&tk->env, "%s: a model has at most %d auxiliary losses", name, TKI_MOST_LOSS_TERMS);
     if (index < 0 || !terms || !tk_ok(tk)) return;
-    const tki_measure_args sum = {count, terms, 0, 1, frame->term_totals + index, NULL};
+    const tki_measure_args sum = {count, tki_view_of((void *)terms, TK_F32, 0), 0, 1, frame->term_totals + index, NULL};
     tki_run_measure(tk->device, &sum);
 }
 

@@ -73,7 +73,7 @@ static void tki_forward_loss(tk_model *model, const tk_batch *micro) {
         tki_fail(&tk->env, "the model was given targets, but did not return tk_head's losses");
     if (losses) {
         const tki_measure_args sum = {
-            tki_elements(losses->shape), (const float *)losses->data, 0, 1, (tki_totals *)model->totals->data, NULL};
+            tki_elements(losses->shape), tki_matrix(losses), 0, 1, (tki_totals *)model->totals->data, NULL};
         tki_run_measure(tk->device, &sum);
     }
     tki_unwind(tk, mark);

@@ -294,8 +294,9 @@ static void plain_cross_entropy(const tki_cross_entropy_args *a) {
 static void plain_measure(const tki_measure_args *a) {
     for (; a; a = a->next)
         for (int64_t i = 0; i < a->count; i++) {
-            const uint32_t size = tki_bits_of(a->x[i]) & 0x7FFFFFFF;
-            a->totals->sum += a->power == 0 ? a->x[i] : pow(fabs(a->x[i] / a->unit), a->power);
+            const double x = get(a->x, 0, i);
+            const uint32_t size = tki_bits_of((float)x) & 0x7FFFFFFF;
+            a->totals->sum += a->power == 0 ? x : pow(fabs(x / a->unit), a->power);
             a->totals->zeros += size == 0;
             if (size > a->totals->largest) a->totals->largest = size;
         }

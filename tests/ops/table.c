@@ -415,7 +415,9 @@ static void prepare_cross_entropy_part(op_case *c) {
 static void prepare_measure(op_case *c) {
     const int64_t count = c->shape.m * c->shape.n;
     const double power = !c->options.variant ? 2 : c->options.bias ? 0 : 3.5;
-    c->args.measure = (tki_measure_args){count, floats(c, "x", OP_INPUT, count, sparse), power, 2, NULL, NULL};
+    const tki_view x =
+        add(c, (operand){"x", OP_INPUT, c->options.residual ? c->options.type : TK_F32, 1, count, sparse, true});
+    c->args.measure = (tki_measure_args){count, x, power, 2, NULL, NULL};
     c->args.measure.totals = (tki_totals *)floats(c, "totals", OP_SCRATCH, sizeof(tki_totals) / sizeof(float), NULL);
     tki_zero(c->tk->device, c->args.measure.totals, sizeof(tki_totals));
     c->run = run_measure;

@@ -28,6 +28,12 @@ test_a_gpu_follows_the_cpu_and_tf32_rounds() {
     near "$(field loss) $(field grad_norm) $(field val_loss)" "$cpu" 1e-3
 }
 
+test_a_gpus_checkpoint_resumes_there_and_on_the_cpu() {
+    use_the_emulator
+    run 0 sh "$root/tests/cuda/resume.sh" "$build/train_emulated"
+    has out "the same bits in bf16 and fp16"
+}
+
 test_the_gpu_flag_picks_one() {
     use_the_emulator
     export EMULATOR_DEVICES=2

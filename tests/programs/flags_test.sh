@@ -25,7 +25,7 @@ test_bad_values_are_usage_errors() {
     refused 2 '--lr takes a number, not "1x"' --lr 1x
     refused 2 '--lr must be at least 0, not -1' --lr -1
     refused 2 '--warmup must be at most 1, not 100' --warmup 100
-    refused 2 '--shuffle takes 0 or 1, not "true"' --shuffle true
+    refused 2 '--shuffle takes 0 or 1, not "maybe"' --shuffle maybe
     refused 2 '--shuffle needs a value, 0 or 1' --shuffle --lr 1
     refused 2 '--lr needs a value' --lr
     refused 2 '--test_dir is empty' --test_dir=

@@ -174,3 +174,28 @@ TEST(a_backward_pass_reads_the_latest_weights_at_every_stage) {
     for (int stage = 1; stage <= 3; stage++)
         on_ranks(2, (tk_context_desc){.layout.zero_stage = stage}, change_weights_under_a_tape, &alone);
 }
+
+static void check_weight_norm(tk_context *tk, void *user) {
+    tk_params *params = tk_params_of(tk_gpt(tk, tiny_gpt(1)));
+    tk_freeze(params, "norm.*");
+    CHECK_NEAR(tk_weight_norm(params), *(const double *)user, tk->precision == TK_F32 ? 1e-5 : 1e-2);
+    double numbers[] = {tk_world_of(tk).rank, -tk_world_of(tk).rank};
+    tk_largest(tk, TK_GROUP_WORLD, numbers, 2);
+    CHECK(numbers[0] == tk_world_of(tk).size - 1 && numbers[1] == 0);
+}
+
+TEST(the_weight_norm_counts_each_weight_once) {
+    static tiny_values weights;
+    tk_context *tk = tiny_open(TK_F32);
+    weights = tiny_weights(tk_params_of(tk_gpt(tk, tiny_gpt(1))));
+    double norm = tiny_norm(&weights);
+    tk_close(tk);
+    for (tk_type type = TK_F32; type <= TK_F16; type++) {
+        const tk_context_desc desc = {.seed = 1,
+                                      .precision = type,
+                                      .threads = 1,
+                                      .ranks.count = 4,
+                                      .layout = {.tensor = 2, .zero_stage = (int)type}};
+        CHECK(tk_run_ranks(desc, check_weight_norm, &norm) == 0);
+    }
+}

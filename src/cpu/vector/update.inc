@@ -4,12 +4,13 @@
 TKV_FUNCTION void TKV(measure)(const void *job, int64_t task, int thread) {
     const tki_measure_args *args = (const tki_measure_args *)tki_job_args(job);
     const tki_share part = tki_job_share(job, task);
-    const int64_t block = 4096; /* elements whose squares are summed in fp32 */
+    float widened[4096]; /* as many as have their squares summed in fp32 */
     tki_totals totals = TKI_ZERO;
     (void)thread;
-    for (int64_t start = 0; start < part.columns; start += block) {
-        const float *x = args->x + part.column + start;
-        const int64_t count = tki_min(block, part.columns - start);
+    for (int64_t start = 0; start < part.columns; start += TKI_COUNT(widened)) {
+        const int64_t count = tki_min(TKI_COUNT(widened), part.columns - start);
+        const float *x = (const float *)tki_view_at(args->x, 0, part.column + start).data;
+        if (args->x.type != TK_F32) tki_widen(widened, x, args->x.type, count), x = widened;
         tkv_float squares = tkv_all(0);
         tkv_int largest = (tkv_int)tkv_all(0), nonzero = largest;
         for (int64_t i = 0; i < count; i += TKV_LANES) {

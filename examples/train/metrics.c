@@ -1,0 +1,155 @@
+#define _POSIX_C_SOURCE 200809L
+#include "metrics.h"
+
+#include "tensorboard.h"
+
+#include <errno.h>
+#include <stdarg.h>
+#include <string.h>
+#include <sys/stat.h>
+
+enum { LONGEST_PATH = 4096, LINE_WIDTH = 110 };
+
+const char *const memory_kinds[TK_MEMORY_TOTAL + 1] = {"weights", "gradients", "optimizer", "activations", "total"};
+
+bool is_finite(double x) {
+    uint64_t bits;
+    memcpy(&bits, &x, sizeof bits);
+    const volatile uint64_t exponent = bits >> 52 & 0x7FF;
+    return exponent != 0x7FF;
+}
+
+void fail(tk_context *tk, const char *format, ...) {
+    char message[1024];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(message, sizeof message, format, arguments);
+    va_end(arguments);
+    tk_fail(tk, message);
+}
+
+static void fail_to_write(const metrics *m, const char *path) {
+    fail(m->tk, "%s: cannot write the metrics: %s", path, strerror(errno));
+}
+
+/* Returns the columns that it took. */
+static int print_quoted(FILE *file, const char *text) {
+    if (!text[strspn(text, "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-+.,/=:")])
+        return fprintf(file, "%s", text);
+    int width = fprintf(file, "'");
+    for (; *text; text++)
+        width += *text == '\'' ? fprintf(file, "'\\''")
+                               : fprintf(file, "%c", (unsigned char)*text < ' ' || *text == 0x7F ? '?' : *text);
+    return width + fprintf(file, "'");
+}
+
+void print_flags(FILE *file, const options *o) {
+    int width = 0;
+    for (const tk_setting *s = o->settings; s->name; s++) {
+        if (width && width + strlen(s->name) + strlen(s->value) > LINE_WIDTH) fputs(" \\\n", file), width = 0;
+        width += fprintf(file, "%s--%s=", width ? " " : "    ", s->name);
+        width += print_quoted(file, s->value);
+    }
+    fputc('\n', file);
+}
+
+static void make_folders(const char *folder) {
+    char path[LONGEST_PATH];
+    snprintf(path, sizeof path, "%s/", folder);
+    for (char *slash = path; (slash = strchr(slash + 1, '/')); *slash = '/') *slash = '\0', mkdir(path, 0777);
+}
+
+/* Each start of a run adds to the file. */
+static void record_flags(const metrics *m, const char *folder, int64_t first) {
+    char path[LONGEST_PATH];
+    snprintf(path, sizeof path, "%s/trainkit-flags.txt", folder);
+    FILE *file = fopen(path, "a");
+    if (file) fprintf(file, "# from step %lld\n", (long long)first), print_flags(file, m->o);
+    if (!file || ferror(file) | fclose(file)) fail(m->tk, "%s: cannot write it: %s", path, strerror(errno));
+}
+
+metrics open_metrics(const options *o, tk_context *tk, int64_t first) {
+    metrics m = {.o = o, .tk = tk};
+    if (!tk_ok(tk) || tk_world_of(tk).rank > 0) return m;
+    if (o->metrics_file && !(m.lines = fopen(o->metrics_file, "a"))) fail_to_write(&m, o->metrics_file);
+    if (o->tensorboard_dir) make_folders(o->tensorboard_dir);
+    if (o->tensorboard_dir && !(m.events = open_events(o->tensorboard_dir, first)))
+        fail_to_write(&m, o->tensorboard_dir);
+    const char *folder = o->checkpoint_dir ? o->checkpoint_dir : o->tensorboard_dir;
+    if (folder && tk_ok(tk)) record_flags(&m, folder, first);
+    return m;
+}
+
+/* A number with its key in the metrics and its tag in TensorBoard. Either may be NULL. */
+static void put(const metrics *m, int64_t step, const char *key, const char *tag, double value) {
+    if (m->lines && key && is_finite(value)) fprintf(m->lines, ", \"%s\": %.9g", key, value);
+    if (m->lines && key && !is_finite(value)) fprintf(m->lines, ", \"%s\": null", key);
+    if (m->events && tag) write_scalar(m->events, step, tag, value);
+}
+
+static void begin_object(const metrics *m, int64_t step) {
+    if (m->lines) fprintf(m->lines, "{\"step\": %lld", (long long)step);
+}
+
+static void end_object(const metrics *m) {
+    if (m->lines && (fputs("}\n", m->lines) < 0 || fflush(m->lines) != 0)) fail_to_write(m, m->o->metrics_file);
+    if (m->events && (fflush(m->events) != 0 || ferror(m->events))) fail_to_write(m, m->o->tensorboard_dir);
+}
+
+void print_peaks(FILE *file, const int64_t peaks[TK_MEMORY_TOTAL + 1]) {
+    fprintf(file, ", \"peak_bytes\": %lld", (long long)peaks[TK_MEMORY_TOTAL]);
+    for (int kind = 0; kind < TK_MEMORY_TOTAL; kind++)
+        fprintf(file, ", \"%s_bytes\": %lld", memory_kinds[kind], (long long)peaks[kind]);
+}
+
+/* Counts are not rounded to 9 digits. */
+static void put_counts(const metrics *m, const step_record *record) {
+    fprintf(m->lines, ", \"skipped\": %s, \"zero_gradients\": %lld, \"consumed_samples\": %lld",
+            record->result.skipped ? "true" : "false", (long long)record->result.gradients.zeros,
+            (long long)record->consumed);
+    if (m->o->precision == PRECISION_FP16) fprintf(m->lines, ", \"loss_scale\": %.17g", record->result.loss_scale);
+    int64_t peaks[TK_MEMORY_TOTAL + 1];
+    for (int kind = 0; kind <= TK_MEMORY_TOTAL; kind++) peaks[kind] = tk_memory_of(m->tk, (tk_memory_kind)kind).peak;
+    if (m->o->enable_memory_profiling) print_peaks(m->lines, peaks);
+}
+
+void record_step(metrics *m, const step_record *record, double peak) {
+    const int64_t step = record->step;
+    char tag[64];
+    begin_object(m, step);
+    put(m, step, "loss", "Loss/train", record->loss);
+    put(m, step, "lr", "LR/learning_rate", record->lr);
+    put(m, step, "grad_norm", "Norms/grad_norm", record->result.gradients.norm);
+    put(m, step, "step_ms", "Perf/StepMs", record->seconds * 1000);
+    put(m, step, NULL, "Perf/SeqPerSec", record->samples / record->seconds);
+    put(m, step, NULL, "Perf/TokensPerSec", record->tokens / record->seconds);
+    put(m, step, NULL, "Perf/ModelTFLOPs", record->flops / record->seconds / 1e12);
+    if (peak > 0) put(m, step, NULL, "Perf/MFU", record->flops / record->seconds / peak);
+    put(m, step, NULL, "Norms/zero_gradients", (double)record->result.gradients.zeros);
+    if (m->o->precision == PRECISION_FP16) put(m, step, NULL, "Loss/scale", record->result.loss_scale);
+    if (record->logged)
+        put(m, step, step % m->o->logging_freq ? NULL : "param_norm", "Norms/param_norm", record->weight_norm);
+    tk_loss_term term;
+    for (int64_t i = 0; (term = tk_loss_term_at(record->model, i)).name; i++) {
+        snprintf(tag, sizeof tag, "Loss/%s", term.name);
+        put(m, step, term.name, tag, term.value);
+    }
+    for (int p = 0; p < PHASES && record->logged && m->o->timers; p++) {
+        snprintf(tag, sizeof tag, "Timers/%s_ms", phase_names[p]);
+        put(m, step, NULL, tag, record->most.spent[p] * 1000);
+    }
+    if (m->lines) put_counts(m, record);
+    end_object(m);
+}
+
+void record_validation(metrics *m, int64_t step, tk_score score) {
+    begin_object(m, step);
+    put(m, step, "val_loss", "Loss/val", score.loss);
+    put(m, step, "val_perplexity", "Loss/perplexity", score.perplexity);
+    end_object(m);
+}
+
+void close_metrics(metrics *m) {
+    if (m->lines && fclose(m->lines) != 0) fail_to_write(m, m->o->metrics_file);
+    if (m->events && fclose(m->events) != 0) fail_to_write(m, m->o->tensorboard_dir);
+}

@@ -1,0 +1,356 @@
+#define _POSIX_C_SOURCE 200809L
+#include "neox.h"
+
+#include "entries.h"
+#include "hostfile.h"
+
+#include <fnmatch.h>
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+typedef struct config {
+    options *o;
+    entries all;
+} config;
+
+/* Whether the flag was on the command line. */
+#define TYPED(name) flag_typed(c->o->table, &c->o->name)
+
+/* Keys that are a flag by another name, with GPT-NeoX's default where it is not the flag's. */
+static const struct {
+    const char *key, *flag, *standard;
+} plain_keys[] = {
+    {"num_layers", "num_layers", NULL},
+    {"hidden_size", "hidden_width", NULL},
+    {"num_attention_heads", "num_heads", NULL},
+    {"num_kv_heads", "num_key_value_heads", NULL},
+    {"sliding_window_width", "sliding_window", NULL},
+    {"gpt_j_residual", "parallel_residual", "0"},
+    {"use_bias_in_attn_linear", "attention_bias", "1"},
+    {"use_bias_in_mlp", "mlp_bias", "1"},
+    {"hidden_dropout", "resid_pdrop", NULL},
+    {"hidden_dropout", "embd_pdrop", NULL},
+    {"attention_dropout", "attn_pdrop", NULL},
+    {"init_method_std", "initializer_range", NULL},
+    {"init_method", "init_method", "normal"},
+    {"output_layer_init_method", "output_layer_init_method", "scaled_normal"},
+    {"make_vocab_size_divisible_by", "make_vocab_size_divisible_by", NULL},
+    {"seed", "seed", "1234"},
+    {"optimizer.params.lr", "lr", NULL},
+    {"optimizer.params.eps", "adam_epsilon", NULL},
+    {"min_lr", "min_lr", NULL},
+    {"lr_decay_style", "lr_decay_style", "linear"},
+    {"lr_decay_iters", "lr_decay_iters", NULL},
+    {"warmup", "warmup", "0.01"},
+    {"weight_decay", "weight_decay", NULL},
+    {"gradient_clipping", "grad_clip", NULL},
+    {"clip_grad", "grad_clip", NULL},
+    {"fp16.loss_scale", "loss_scale", NULL},
+    {"fp16.loss_scale_window", "loss_scale_window", NULL},
+    {"fp16.hysteresis", "hysteresis", NULL},
+    {"fp16.consecutive_hysteresis", "consecutive_hysteresis", NULL},
+    {"fp16.min_loss_scale", "min_loss_scale", NULL},
+    {"model_parallel_size", "tensor_parallel_degree", NULL},
+    {"sequence_parallel", "sequence_parallel", NULL},
+    {"checkpoint_activations", "activation_checkpointing", "0"},
+    {"checkpoint_num_layers", "recompute_num_layers", NULL},
+    {"save", "checkpoint_dir", NULL},
+    {"checkpoint_factor", "checkpoint_freq", NULL},
+    {"save_interval", "checkpoint_freq", NULL},
+    {"extra_save_iters", "extra_save_iters", NULL},
+    {"keep_last_n_checkpoints", "num_kept_checkpoints", "0"},
+    {"finetune", "finetune", NULL},
+    {"log_interval", "logging_freq", "100"},
+    {"tensorboard_dir", "tensorboard_dir", NULL},
+    {"wall_clock_breakdown", "timers", NULL},
+    {"peak_theoretical_tflops", "peak_tflops", NULL},
+};
+
+/* Patterns of keys that change no result. */
+static const char idle_keys[] =
+    "*_fusion use_flashattn_swiglu partition_activations synchronize_each_layer contiguous_checkpointing "
+    "deepspeed_activation_checkpointing output_layer_parallelism pipe_partition_method num_workers data_impl "
+    "mmap_warmup "
+    "use_shared_fs distributed_backend steps_per_print log_dir log_grad_* log_param_norm zero_optimization.* "
+    "zero_allow_untested_optimizer fp16.fp16 bf16.* fp32_allreduce data_types.* communication_data_type "
+    "attention_softmax_in_fp32 apply_query_key_layer_scaling use_cpu_initialization rotary_* *_epsilon launcher "
+    "deepspeed deepspeed_slurm deepspeed_mpi deepspeed_extra_args.comms_logger.* comms_logger.* flops_profiler.* "
+    "master_addr master_port no_ssh_check force_multi account comment use_wandb wandb_* use_comet comet_* "
+    "checkpoint_validation_with_forward_pass override_lr_scheduler no_save_rng no_load_rng test_data_* "
+    "optimizer.params.freeze_step optimizer.params.cuda_aware optimizer.params.comm_backend_name";
+
+/* Keys that are accepted only with the value that turns their feature off. */
+static const char neutral_values[] =
+    "pipe_parallel_size=0 pipe_parallel_size=1 use_qk_layernorm=0 gpt_j_tied=0 fp16_lm_cross_entropy=0 eod_mask_loss=0 "
+    "use_mup=0 use_bnb_optimizer=0 z_loss=0 moe_num_experts=1 opt_pos_emb_offset=0 weight_by_num_documents=0 "
+    "pack_impl=packed dataset_impl=gpt2 train_impl=normal checkpoint_scale=linear checkpoint_in_cpu=0 no_save_optim=0 "
+    "no_load_optim=0 use_checkpoint_lr_scheduler=0 char_level_ppl=0 onnx_safe=0 prescale_gradients=0 "
+    "zero_optimization.cpu_offload=0 zero_optimization.offload_optimizer.device=none "
+    "zero_optimization.offload_param.device=none";
+
+static const char *text_at(const config *c, const char *key, const char *standard) {
+    const entry *e = take(c->all, key);
+    return e && *e->value ? e->value : standard;
+}
+
+static double number_at(const config *c, const char *key, double standard) {
+    const entry *e = take(c->all, key);
+    if (e && (!parse_real(e->value, &standard) || fabs(standard) > 1e12))
+        usage_error("%s takes a number, not \"%s\"", e->origin, e->value);
+    return standard;
+}
+
+static bool switch_at(const config *c, const char *key, bool standard) {
+    const entry *e = take(c->all, key);
+    if (e && !parse_switch(e->value, &standard)) usage_error("%s takes true or false, not \"%s\"", e->origin, e->value);
+    return standard;
+}
+
+/* Offers the flag a value that follows from the key, whether or not that is in the files. */
+static void offer(const config *c, const char *flag_name, const char *key, const char *value) {
+    const entry *e = take(c->all, key);
+    if (value) offer_flag(c->o->table, flag_name, value, e ? e->origin : formatted("GPT-NeoX's default %s", key));
+}
+
+static void pass_on(const config *c, const char *flag_name, const char *key, const char *standard) {
+    offer(c, flag_name, key, text_at(c, key, standard));
+}
+
+_Noreturn static void unsupported(const entry *e) { usage_error("%s: %s is not supported", e->origin, e->value); }
+
+/* The word's place among the choices. The first is the default. */
+static int choice_at(const config *c, const char *key, const char *choices) {
+    const entry *e = take(c->all, key);
+    const int place = e ? place_of_word(choices, e->value) : 0;
+    if (e && place < 0) usage_error("%s: %s is not supported; these are: %s", e->origin, e->value, choices);
+    return place;
+}
+
+static void require(const config *c, const char *key, bool typed) {
+    if (!typed && !take(c->all, key)) usage_error("the configuration lacks %s", key);
+}
+
+/* Reads items of "[[PATTERN,...],COUNT]", or of bare names. Every layer has to have plain attention. */
+static void check_attention(const config *c) {
+    const entry *e = take(c->all, "attention_config");
+    const int64_t layers = (int64_t)number_at(c, "num_layers", (double)c->o->num_layers);
+    double total = 0, pattern = 0, tiled = 0;
+    for (const char *at = e ? e->value : ""; *(at += strspn(at, "[],")); at += strcspn(at, "[],")) {
+        const char *word = formatted("%.*s", (int)strcspn(at, "[],"), at);
+        double count;
+        if (strcmp(word, "all") == 0) {
+            tiled = pattern, pattern = 0;
+        } else if (parse_real(word, &count)) {
+            total += pattern * count, pattern = 0;
+        } else if (pattern++, place_of_word("global|flash", word) < 0) {
+            usage_error("%s: %s attention is not supported; global and flash are", e->origin, word);
+        }
+    }
+    if (e && (tiled > 0 ? fmod((double)layers, tiled) != 0 : total + pattern != (double)layers))
+        usage_error("%s covers %.0f layers, but there are %lld", e->origin, tiled > 0 ? tiled : total + pattern,
+                    (long long)layers);
+}
+
+static void apply_mlp(const config *c, bool *gated) {
+    static const char *const activations[] = {"gelu", "relu", "silu", "silu", "geglu", "reglu", "swiglu"};
+    const int activation = choice_at(c, "activation", "gelu|relu|swish|silu|geglu|reglu|swiglu");
+    offer(c, "activation", "activation", activations[activation]);
+    if (take(c->all, "intermediate_size") && take(c->all, "expansion_factor"))
+        usage_error("intermediate_size and expansion_factor contradict each other");
+    const double multiple = fmax(1, number_at(c, "mlp_multiple_of", 1));
+    double hidden =
+        number_at(c, "intermediate_size", trunc(number_at(c, "expansion_factor", 4) * (double)c->o->hidden_width));
+    if ((*gated = activation >= 4)) hidden = trunc(trunc(hidden * 2 / 3) / 2);
+    offer(c, "intermediate_size", "intermediate_size", formatted("%.0f", ceil(hidden / multiple) * multiple));
+}
+
+static void apply_model(const config *c) {
+    enum { LEARNED, ROTARY };
+    require(c, "num_layers", TYPED(num_layers));
+    require(c, "hidden_size", TYPED(hidden_width));
+    require(c, "num_attention_heads", TYPED(num_heads));
+    require(c, "max_position_embeddings", TYPED(max_context_width));
+    const int positions = choice_at(c, "pos_emb", "learned|rotary|none"),
+              rms = choice_at(c, "norm", "layernorm|rmsnorm");
+    const double most = number_at(c, "max_position_embeddings", INT32_MAX), length = number_at(c, "seq_length", most);
+    if (length > most) usage_error("seq_length, %.0f, is above max_position_embeddings, %.0f", length, most);
+    if (length < most && positions == LEARNED) notice("only the %.0f positions of seq_length are learned", length);
+    offer(c, "max_context_width", "seq_length", formatted("%.15g", length));
+    pass_on(c, "pos_emb", "pos_emb", "learned");
+    if (positions == ROTARY)
+        pass_on(c, "rotary_pct", "rotary_pct", "1"), pass_on(c, "rotary_emb_base", "rotary_emb_base", "10000");
+    pass_on(c, "norm", "norm", "layernorm");
+    pass_on(c, "norm_epsilon", rms ? "rms_norm_epsilon" : "layernorm_epsilon", rms ? "1e-8" : "1e-5");
+    if (!switch_at(c, "use_bias_in_norms", true) && !rms) unsupported(take(c->all, "use_bias_in_norms"));
+    offer(c, "tie_word_embeddings", "no_weight_tying", switch_at(c, "no_weight_tying", false) ? "0" : "1");
+    bool gated;
+    apply_mlp(c, &gated);
+    check_attention(c);
+    /* With every option set, the family decides only what the model is exported as. */
+    const char *family = positions == LEARNED   ? "gpt2"
+                         : !rms || !gated       ? "gpt_neox"
+                         : c->o->sliding_window ? "mistral"
+                                                : "llama_v2";
+    if (!c->o->hf_pretrained_model_name_or_dir) offer(c, "model_type", "family", family);
+}
+
+static void apply_optimizer(const config *c) {
+    const int type = choice_at(c, "optimizer.type", "adam|adamw|cpu_adam|cpu_torch_adam");
+    offer(c, "use_adamw", "optimizer.type", type == 3 ? "0" : "1"); /* the others decay as AdamW does */
+    const char *betas = text_at(c, "optimizer.params.betas", "0.9,0.999"), *comma = strchr(betas, ',');
+    offer(c, "beta1", "optimizer.params.betas", formatted("%.*s", (int)strcspn(betas, ","), betas));
+    offer(c, "beta2", "optimizer.params.betas", comma ? comma + 1 : "");
+    const bool by_steps = take(c->all, "train_iters"), by_epochs = take(c->all, "train_epochs");
+    if (by_steps && by_epochs) usage_error("train_iters and train_epochs contradict each other");
+    if (!c->o->dry_run) require(c, "train_iters", by_epochs || TYPED(epochs) || TYPED(max_steps));
+    if (!TYPED(epochs)) pass_on(c, "max_steps", "train_iters", NULL);
+    pass_on(c, "epochs", "train_epochs", NULL);
+}
+
+static void apply_precision(const config *c) {
+    enum { UNSAID, FP32, FP16, BF16 };
+    static const char *const words = "|fp32|fp16|bfloat16", *const flags[] = {"fp32", "fp32", "fp16", "bf16"};
+    const int named = choice_at(c, "precision", words), type = choice_at(c, "fp16.type", words);
+    const bool half = switch_at(c, "fp16.enabled", false), brain = switch_at(c, "bf16.enabled", false);
+    const int enabled = brain || (type ? type : named) == BF16 ? BF16 : half ? FP16 : UNSAID;
+    if ((half && brain) || (named && enabled && named != enabled))
+        usage_error("precision, fp16 and bf16 contradict each other");
+    if (!TYPED(bf16) && !TYPED(fp16)) offer(c, "precision", "precision", flags[enabled ? enabled : named]);
+    offer(c, "initial_loss_scale", "fp16.initial_scale_power",
+          formatted("%.17g", exp2(number_at(c, "fp16.initial_scale_power", 16))));
+}
+
+/* The launcher decides how many ranks there are. With none, those of one machine are threads. */
+static void apply_devices(const config *c) {
+    const char *named = text_at(c, "hostfile", NULL), *hostfile = named ? named : "/job/hostfile";
+    const char *include = text_at(c, "include", NULL), *exclude = text_at(c, "exclude", NULL);
+    const int64_t nodes = (int64_t)fmax(0, number_at(c, "num_nodes", 0)), launched = tk_launched().size;
+    cluster asked = {nodes ? nodes : 1, (int64_t)number_at(c, "num_gpus", 0) * (nodes ? nodes : 1)};
+    asked.devices = (int64_t)number_at(c, "global_num_gpus", (double)asked.devices);
+    if (asked.devices < 1 && access(hostfile, F_OK) == 0) asked = read_hostfile(hostfile, include, exclude, nodes);
+    if (asked.devices < 1 && (named || include || exclude))
+        notice("there is no hostfile %s, so the launcher or --nproc decides the ranks", hostfile);
+    if (asked.devices < 1 || TYPED(nproc)) return;
+    if (launched > 1 && launched != asked.devices)
+        notice("the configuration has %lld devices, but %lld ranks were started", (long long)asked.devices,
+               (long long)launched);
+    if (launched == 1 && asked.hosts > 1 && !c->o->dry_run)
+        usage_error("the configuration has %lld devices on %lld hosts: start that many ranks with mpirun or srun, or "
+                    "give --nproc",
+                    (long long)asked.devices, (long long)asked.hosts);
+    if (launched == 1)
+        offer_flag(c->o->table, "nproc", formatted("%lld", (long long)asked.devices), "the configuration's devices");
+}
+
+/* Any two sizes give the third, so the files supply only as many as the command line leaves open. */
+static void apply_batch(const config *c) {
+    const char *rounds = take(c->all, "gradient_accumulation_steps") ? "gradient_accumulation_steps" : "gas";
+    const char *const keys[] = {"train_micro_batch_size_per_gpu", "train_batch_size", rounds};
+    const char *const flags[] = {"train_batch_size", "global_batch_size", "gradient_accumulation_steps"};
+    const bool typed[] = {TYPED(train_batch_size), TYPED(global_batch_size), TYPED(gradient_accumulation_steps)};
+    const int count = typed[0] + typed[1] + typed[2];
+    if (!take(c->all, keys[1])) require(c, keys[0], typed[0] || typed[1] || c->o->dry_run);
+    for (int i = 0, open = count ? 2 - count : 3; i < 3; i++)
+        if (take(c->all, keys[i]) && !typed[i] && open-- > 0) pass_on(c, flags[i], keys[i], NULL);
+    take(c->all, "gas");
+    if (take(c->all, "zero_optimization.stage") && !TYPED(sharding_strategy) && !TYPED(shard_optimizer_state) &&
+        !TYPED(shard_degree))
+        pass_on(c, "zero_stage", "zero_optimization.stage", NULL);
+}
+
+static void apply_data(const config *c) {
+    const char *whole = text_at(c, "data_path", NULL), *train = text_at(c, "train_data_paths", NULL);
+    const bool replaced = c->o->training_dir || c->o->use_synthetic_data, held_out = c->o->test_dir || c->o->split;
+    if (whole && train) usage_error("data_path and train_data_paths contradict each other");
+    const bool split = take(c->all, "split"), valid = take(c->all, "valid_data_paths");
+    if (!replaced) pass_on(c, "training_dir", whole ? "data_path" : "train_data_paths", NULL);
+    if (take(c->all, "train_data_weights") && !replaced) pass_on(c, "train_data_weights", "train_data_weights", NULL);
+    if (!held_out && !c->o->use_synthetic_data && (whole || (split && !train)))
+        pass_on(c, "split", "split", "969,30,1");
+    if (!held_out && !replaced) pass_on(c, "test_dir", "valid_data_paths", NULL);
+    if (!held_out && replaced && valid)
+        notice("valid_data_paths is left out with the configuration's other data; see --test_dir and --split");
+    if (take(c->all, "valid_data_weights"))
+        notice("valid_data_weights has no effect: validation counts each sample once");
+    const char *interval = text_at(c, "eval_interval", "1000"), *batches = text_at(c, "eval_iters", "100");
+    if (!c->o->test_dir && !c->o->split) return;
+    if (strcmp(interval, "0") != 0) offer(c, "validation_freq", "eval_interval", interval);
+    if (!TYPED(validation_batches)) offer(c, "limit_val_batches", "eval_iters", batches);
+}
+
+static void apply_tokenizer(const config *c) {
+    const char *path = text_at(c, "vocab_file", NULL), *merges = text_at(c, "merge_file", NULL);
+    const bool needs_none = c->o->dry_run || c->o->use_synthetic_data;
+    const entry *type = take(c->all, "tokenizer_type");
+    if (c->o->tokenizer) return;
+    if (TYPED(vocab_size) && (!path || access(path, F_OK) != 0)) {
+        if (path && !needs_none) notice("there is no %s, so the data has to be token ids", path);
+        return;
+    }
+    const int kind = choice_at(c, "tokenizer_type", "GPT2BPETokenizer|HFTokenizer|CharLevelTokenizer");
+    if (kind == 2) offer(c, "vocab_size", "tokenizer_type", "512");
+    if (kind == 2 || (!path && !type)) return;
+    if (!path) usage_error("%s needs vocab_file; or give --tokenizer or --vocab_size", type->origin);
+    const int stem = (int)strlen(path) - (int)strlen("vocab.json");
+    if (kind == 0 && merges && (stem < 0 || strcmp(merges, formatted("%.*smerges.txt", stem, path)) != 0))
+        usage_error("vocab_file and merge_file have to be named NAMEvocab.json and NAMEmerges.txt, in one folder");
+    offer(c, "tokenizer", "vocab_file", path);
+}
+
+static void apply_load(const config *c) {
+    const char *load = text_at(c, "load", NULL), *save = text_at(c, "save", "");
+    if (!load || c->o->resume_from_checkpoint || c->o->load_partial) return;
+    if (access(formatted("%s/latest", load), F_OK) == 0 && !c->o->dry_run)
+        usage_error("%s holds GPT-NeoX's own checkpoints: convert one to a Hugging Face folder, and start from that",
+                    load);
+    offer(c, "resume_from_checkpoint", "load", strcmp(load, save) == 0 ? "auto" : load);
+}
+
+/* Whether any of the patterns, which have spaces between them, matches. */
+static bool is_listed(const char *patterns, const char *text) {
+    for (const char *at = patterns; *at; at += strspn(at, " ")) {
+        char pattern[64];
+        at += snprintf(pattern, sizeof pattern, "%.*s", (int)strcspn(at, " "), at);
+        if (fnmatch(pattern, text, 0) == 0) return true;
+    }
+    return false;
+}
+
+static void check_the_rest(const config *c) {
+    const char *idle = NULL;
+    for (const entry *e = c->all.list; e < c->all.list + c->all.count; e++) {
+        if (e->taken) continue;
+        bool on;
+        double number;
+        const char *value = parse_switch(e->value, &on)     ? on ? "1" : "0"
+                            : parse_real(e->value, &number) ? formatted("%g", number)
+                                                            : e->value;
+        if (is_listed(neutral_values, formatted("%s=%s", e->key, value))) continue;
+        const char *found = strstr(neutral_values, formatted("%s=", e->key));
+        if (found && (found == neutral_values || found[-1] == ' ')) unsupported(e);
+        if (!is_listed(idle_keys, e->key))
+            usage_error("%s is not a key that the trainer knows; docs/configs.md lists those", e->origin);
+        const char *top = formatted("%.*s", (int)strcspn(e->key, "."), e->key);
+        if (strcmp(top, "zero_optimization") == 0 || strcmp(top, "fp16") == 0 || strcmp(top, "bf16") == 0) continue;
+        if (!idle || !strstr(idle, top)) idle = idle ? formatted("%s, %s", idle, top) : top;
+    }
+    if (idle) notice("these keys have no effect: %s", idle);
+}
+
+void apply_neox_config(options *o) {
+    const config c = {o, read_entries(o->config)};
+    for (size_t i = 0; i < sizeof plain_keys / sizeof *plain_keys; i++)
+        pass_on(&c, plain_keys[i].flag, plain_keys[i].key, plain_keys[i].standard);
+    apply_model(&c);
+    apply_optimizer(&c);
+    apply_precision(&c);
+    apply_devices(&c);
+    apply_batch(&c);
+    apply_data(&c);
+    apply_tokenizer(&c);
+    apply_load(&c);
+    check_the_rest(&c);
+}

@@ -1,0 +1,60 @@
+#define _POSIX_C_SOURCE 200809L
+#include "speed.h"
+
+#include <string.h>
+#include <time.h>
+
+const char *const phase_names[PHASES] = {"data", "forward_backward", "update", "validation", "checkpoint"};
+
+double seconds_now(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (double)now.tv_sec + (double)now.tv_nsec * 1e-9;
+}
+
+void end_phase(const options *o, tk_context *tk, timers *t, phase p, double *since) {
+    if (o->timers) tk_wait(tk);
+    const double now = seconds_now();
+    t->spent[p] += now - *since;
+    *since = now;
+}
+
+void spread_of(tk_context *tk, timers own, timers *least, timers *most) {
+    double both[2][PHASES];
+    for (int p = 0; p < PHASES; p++) both[0][p] = -own.spent[p], both[1][p] = own.spent[p];
+    tk_largest(tk, TK_GROUP_WORLD, (double *)both, sizeof both / sizeof(double));
+    for (int p = 0; p < PHASES; p++) least->spent[p] = -both[0][p], most->spent[p] = both[1][p];
+}
+
+/* A multiply-add is 2, and the backward pass has two products for each of the forward's. */
+flop_rule flop_rule_of(learner l, tk_gpt_desc gpt) {
+    const int64_t channels = gpt.head_size ? gpt.head_size * gpt.heads : gpt.width;
+    flop_rule rule = {0, 6.0 * 2 * (double)(gpt.layers * channels), gpt.window};
+    tk_param_info param;
+    for (int64_t i = 0; (param = tk_param_at(tk_params_of(l.model), i)).name; i++) {
+        const bool looked_up =
+            strcmp(param.name, "positions.weight") == 0 || (!gpt.tied && strcmp(param.name, "tokens.weight") == 0);
+        const double share = param.shape.rank == 3 ? (double)gpt.mixture.active / (double)gpt.mixture.experts : 1;
+        if (param.shape.rank > 1 && !looked_up) rule.per_token += (param.frozen ? 4 : 6) * share * (double)param.count;
+    }
+    return rule;
+}
+
+double flops_of(flop_rule rule, int64_t length) {
+    const double tokens = (double)length, seen = rule.window && rule.window < length ? (double)rule.window : tokens;
+    return rule.per_token * tokens + rule.per_pair * (tokens * seen - seen * (seen - 1) / 2);
+}
+
+double peak_flops(const options *o, tk_context *tk) {
+    /* NVIDIA's dense TFLOP/s in 16 bits. The first whose name the GPU has counts. */
+    static const struct {
+        const char *name;
+        double tflops;
+    } gpus[] = {{"H100 PCIe", 756}, {"H100 NVL", 835}, {"H200 NVL", 835}, {"H100", 989}, {"H200", 989}, {"A100", 312}};
+    const int devices = o->backend ? o->world.size : o->world.size / o->world.local_size;
+    if (o->peak_tflops > 0) return o->peak_tflops * 1e12 * devices;
+    for (size_t i = 0; i < sizeof gpus / sizeof *gpus && o->precision != PRECISION_FP32; i++)
+        if (strstr(tk_device_name(tk), gpus[i].name) && !strstr(tk_device_name(tk), "MIG"))
+            return gpus[i].tflops * 1e12 * devices;
+    return 0;
+}

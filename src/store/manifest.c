@@ -1,0 +1,278 @@
+#include "store/manifest.h"
+
+#include "base/file.h"
+
+#include <stddef.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+/* Structs are written and read through one table of their fields. A field that a manifest lacks stays zero. */
+typedef enum tki_field_kind { TKI_FIELD_INTEGER, TKI_FIELD_REAL, TKI_FIELD_BOOL, TKI_FIELD_WORD } tki_field_kind;
+
+typedef struct tki_field {
+    const char *name;
+    size_t offset;
+    tki_field_kind kind;
+    bool fixed;        /* weights mean something else if it changes */
+    const char *words; /* of an enum, in its order and each with a space after it */
+} tki_field;
+
+#define TKI_FIELD(name, kind) \
+    { #name, offsetof(tk_checkpoint_info, name), TKI_FIELD_##kind, false, NULL }
+#define TKI_FIXED(name, kind) \
+    { #name, offsetof(tk_checkpoint_info, name), TKI_FIELD_##kind, true, NULL }
+#define TKI_WORDS(name, fixed, words) \
+    { #name, offsetof(tk_checkpoint_info, name), TKI_FIELD_WORD, fixed, words }
+#define TKI_INIT_WORDS "normal scaled single_residual small wang xavier_normal xavier_uniform zero "
+
+/* clang-format off */
+static const tki_field tki_fields[] = {
+    TKI_FIELD(step, INTEGER), TKI_WORDS(precision, false, "fp32 bf16 fp16 "), TKI_FIELD(ranks, INTEGER),
+    TKI_FIELD(iteration, INTEGER), TKI_FIELD(updates, INTEGER), TKI_FIELD(consumed, INTEGER),
+    TKI_FIELD(samples, INTEGER), TKI_FIELD(own_block, BOOL),
+    TKI_FIELD(scaler.scale, REAL), TKI_FIELD(scaler.window, INTEGER), TKI_FIELD(scaler.min_scale, REAL),
+    TKI_FIELD(scaler.hysteresis, INTEGER), TKI_FIELD(scaler.consecutive, BOOL), TKI_FIELD(scaler.patience, INTEGER),
+    TKI_FIELD(scaler.clean, INTEGER), TKI_FIELD(scaler.forgiven, INTEGER), TKI_FIELD(scaler.stuck, INTEGER),
+    TKI_FIELD(adam.beta1, REAL), TKI_FIELD(adam.beta2, REAL), TKI_FIELD(adam.epsilon, REAL),
+    TKI_FIELD(adam.weight_decay, REAL), TKI_FIELD(adam.l2, BOOL),
+    TKI_WORDS(schedule.style, false,
+              "constant linear cosine exponential plateau polynomial inverse_sqrt wsd_cosine wsd_linear wsd_sqrt "),
+    TKI_WORDS(schedule.formulas, false, "neox nemo sagemaker transformers deepspeed "),
+    TKI_FIELD(schedule.peak, REAL), TKI_FIELD(schedule.minimum, REAL), TKI_FIELD(schedule.warmup, REAL),
+    TKI_FIELD(schedule.steps, INTEGER), TKI_FIELD(schedule.hold, REAL), TKI_FIELD(schedule.power, REAL),
+    TKI_FIELD(schedule.timescale, REAL), TKI_FIELD(schedule.cycles, REAL), TKI_FIELD(schedule.linear_warmup, BOOL),
+    TKI_WORDS(gpt.family, false, "gpt2 gpt_neox llama llama3 mistral mixtral "),
+    TKI_FIXED(gpt.layers, INTEGER), TKI_FIXED(gpt.width, INTEGER), TKI_FIXED(gpt.heads, INTEGER),
+    TKI_FIXED(gpt.vocab, INTEGER), TKI_FIXED(gpt.hidden, INTEGER), TKI_FIXED(gpt.kv_heads, INTEGER),
+    TKI_FIXED(gpt.head_size, INTEGER), TKI_FIXED(gpt.tied, BOOL), TKI_FIXED(gpt.rms, BOOL),
+    TKI_FIXED(gpt.parallel_residual, BOOL), TKI_FIXED(gpt.gated, BOOL), TKI_FIXED(gpt.no_bias, BOOL),
+    TKI_FIXED(gpt.no_mlp_bias, BOOL), TKI_FIXED(gpt.mixture.experts, INTEGER),
+    TKI_WORDS(gpt.activation, true, "identity gelu_tanh relu relu2 silu gelu gelu_sigmoid "),
+    TKI_WORDS(gpt.positions, true, "learned rotary none "),
+    TKI_FIXED(gpt.rope.share, REAL), TKI_FIXED(gpt.rope.interleaved, BOOL), TKI_FIELD(gpt.rope.base, REAL),
+    TKI_FIELD(gpt.rope.factor, REAL), TKI_FIELD(gpt.rope.low, REAL), TKI_FIELD(gpt.rope.high, REAL),
+    TKI_FIELD(gpt.rope.original_context, INTEGER), TKI_FIELD(gpt.context, INTEGER), TKI_FIELD(gpt.window, INTEGER),
+    TKI_FIELD(gpt.embedding_dropout, REAL), TKI_FIELD(gpt.attention_dropout, REAL),
+    TKI_FIELD(gpt.residual_dropout, REAL), TKI_FIELD(gpt.init_deviation, REAL), TKI_FIELD(gpt.norm_epsilon, REAL),
+    TKI_WORDS(gpt.init, false, TKI_INIT_WORDS), TKI_WORDS(gpt.output_init, false, TKI_INIT_WORDS),
+    TKI_FIELD(gpt.vocab_multiple, INTEGER), TKI_FIELD(gpt.begin_token, INTEGER), TKI_FIELD(gpt.pad_token, INTEGER),
+    TKI_FIELD(gpt.mixture.active, INTEGER), TKI_WORDS(gpt.mixture.router, false, "top sinkhorn balanced "),
+    TKI_FIELD(gpt.mixture.aux_loss, REAL), TKI_FIELD(gpt.mixture.z_loss, REAL)};
+/* clang-format on */
+
+/* The word with that number, or an empty one. */
+static tki_file_name tki_word_of(const tki_field *field, int number) {
+    const char *at = field->words;
+    for (; number && *at; number--) at += strcspn(at, " ") + 1;
+    tki_file_name word;
+    snprintf(word.text, sizeof word.text, "%.*s", (int)strcspn(at, " "), at);
+    return word;
+}
+
+static void tki_write_field(tki_env *env, tki_text *text, const tki_field *field, const tk_checkpoint_info *info) {
+    const char *value = (const char *)info + field->offset;
+    int number = 0;
+    if (field->kind == TKI_FIELD_INTEGER) tki_text_add(env, text, "%lld", (long long)*(const int64_t *)value);
+    if (field->kind == TKI_FIELD_REAL) tki_text_number(env, text, *(const double *)value);
+    if (field->kind == TKI_FIELD_BOOL) tki_text_add(env, text, *(const bool *)value ? "true" : "false");
+    if (field->kind != TKI_FIELD_WORD) return;
+    memcpy(&number, value, sizeof number);
+    if (!tki_word_of(field, number).text[0]) tki_fail(env, "tk_save: no %s is numbered %d", field->name, number);
+    tki_text_string(env, text, tki_word_of(field, number).text);
+}
+
+static void tki_read_field(tki_json json, const tki_field *field, tk_checkpoint_info *info) {
+    char *value = (char *)info + field->offset;
+    if (!tki_json_given(json)) return;
+    if (field->kind == TKI_FIELD_INTEGER) *(int64_t *)value = tki_json_integer(json);
+    if (field->kind == TKI_FIELD_REAL) *(double *)value = tki_json_double(json);
+    if (field->kind == TKI_FIELD_BOOL) *(bool *)value = tki_json_bool(json);
+    if (field->kind != TKI_FIELD_WORD) return;
+    int number = 0;
+    while (tki_word_of(field, number).text[0] && !tki_json_is(json, tki_word_of(field, number).text)) number++;
+    if (!tki_word_of(field, number).text[0]) tki_json_fail(json, "%s is none of: %s", field->name, field->words);
+    if (!json.env->failed) memcpy(value, &number, sizeof number);
+}
+
+tki_file_name tki_rank_file(int64_t rank, const char *ending) {
+    tki_file_name name;
+    snprintf(name.text, sizeof name.text, "rank-%05lld%.16s", (long long)rank, ending);
+    return name;
+}
+
+static tk_checkpoint_info tki_info_of_run(tk_run run) {
+    const tk_context *tk = run.model->object.tk;
+    const tk_gpt_desc *gpt = tki_gpt_desc_of(run.model);
+    tk_checkpoint_info info = TKI_ZERO;
+    info.step = run.step, info.seed = tk->seed, info.precision = tk->precision, info.ranks = tk->mesh.world.size;
+    if (gpt) info.gpt = *gpt, info.own_block = gpt->block != tk_gpt_block;
+    info.iteration = run.model->iteration, info.scaler = run.model->params->scaler, info.schedule = run.schedule;
+    info.updates = run.optimizer ? run.optimizer->updates : -1;
+    if (run.optimizer) info.adam = run.optimizer->desc;
+    info.consumed = run.loader ? tk_loader_info_of(run.loader).consumed : -1;
+    info.samples = tk_loader_info_of(run.loader).samples;
+    return info;
+}
+
+static void tki_write_key(tki_env *env, tki_text *text, bool first, const char *key) {
+    tki_text_add(env, text, "%s\n    ", first ? "" : ",");
+    tki_text_string(env, text, key);
+    tki_text_add(env, text, ": ");
+}
+
+void tki_manifest_begin(tki_env *env, tki_text *text, tk_run run) {
+    const tk_checkpoint_info info = tki_info_of_run(run);
+    tki_text_add(env, text, "{\n  \"format\": \"trainkit checkpoint\",\n  \"version\": %d,\n  \"seed\": \"%llu\"",
+                 TKI_CHECKPOINT_VERSION, (unsigned long long)info.seed);
+    for (const tki_field *field = tki_fields; field < tki_fields + TKI_COUNT(tki_fields); field++) {
+        const bool integer = field->kind == TKI_FIELD_INTEGER;
+        if (integer && fabs((double)*(const int64_t *)((const char *)&info + field->offset)) >= 1e18)
+            tki_fail(env, "tk_save: %s has more than 18 digits", field->name);
+        tki_text_add(env, text, ",\n  \"%s\": ", field->name);
+        tki_write_field(env, text, field, &info);
+    }
+    tki_text_add(env, text, ",\n  \"gpt.end_tokens\": [");
+    for (int64_t i = 0; i < tki_min(info.gpt.end_tokens.count, TK_MAX_END_TOKENS); i++)
+        tki_text_add(env, text, "%s%lld", i ? ", " : "", (long long)info.gpt.end_tokens.ids[i]);
+    tki_text_add(env, text, "],\n  \"settings\": {");
+    for (const tk_setting *setting = run.settings; setting && setting->name; setting++) {
+        tki_write_key(env, text, setting == run.settings, setting->name);
+        tki_text_string(env, text, setting->value ? setting->value : "");
+    }
+    tki_text_add(env, text, "\n  },\n  \"parameters\": {");
+    for (int64_t i = 0; i < run.model->params->count; i++) {
+        tki_write_key(env, text, i == 0, run.model->params->list[i].info.name);
+        tki_text_add(env, text, "%s", tki_describe(run.model->params->list[i].info.shape).text);
+    }
+    tki_text_add(env, text, "\n  },\n  \"files\": {");
+    if (text->size > TKI_MOST_MANIFEST_BYTES / 2) tki_fail(env, "tk_save: the settings are too large for a manifest");
+}
+
+void tki_manifest_add_file(tki_env *env, tki_text *text, int64_t rank, const tki_checksum *sum) {
+    tki_write_key(env, text, rank == 0, tki_rank_file(rank, ".safetensors").text);
+    tki_text_add(env, text, "{\"bytes\": %lld, \"xxh64\": \"%s\"}", (long long)sum->size,
+                 tki_checksum_digest(sum).text);
+}
+
+/* The last two lines of every version: the checksum of all that comes before them. */
+static tki_file_name tki_seal_of(const char *text, int64_t size) {
+    tki_checksum sum = TKI_ZERO;
+    tki_checksum_add(&sum, text, size);
+    tki_file_name seal;
+    snprintf(seal.text, sizeof seal.text, "  \"xxh64\": \"%s\"\n}\n", tki_checksum_digest(&sum).text);
+    return seal;
+}
+
+void tki_manifest_end(tki_env *env, tki_text *text) {
+    tki_text_add(env, text, "\n  },\n");
+    if (!env->failed) tki_text_add(env, text, "%s", tki_seal_of(text->bytes, text->size).text);
+}
+
+static void tki_read_settings(tki_env *env, tki_json object, tk_checkpoint_info *info) {
+    int64_t count = 0;
+    for (tki_json item = tki_json_first(object); item.kind; tki_json_next(&item)) count++;
+    tk_setting *setting = (tk_setting *)tki_alloc(env, count + 1, sizeof *setting, "a checkpoint's settings");
+    info->settings = setting;
+    for (tki_json item = tki_json_first(object); setting && item.kind; tki_json_next(&item), setting++)
+        setting->name = tki_json_string(tki_json_key(item)), setting->value = tki_json_string(item);
+}
+
+static void tki_read_manifest(tki_env *env, tki_manifest *manifest, tki_json all) {
+    tk_checkpoint_info *info = &manifest->info;
+    if (!tki_json_is(tki_json_get(all, "format"), "trainkit checkpoint"))
+        tki_fail(env, "%s: is not a checkpoint's", manifest->path);
+    const int64_t version = tki_json_integer(tki_json_get(all, "version"));
+    manifest->too_new = version > TKI_CHECKPOINT_VERSION;
+    if (version != TKI_CHECKPOINT_VERSION)
+        tki_fail(env, "%s: has format version %lld, and this trainkit reads up to %d", manifest->path,
+                 (long long)version, TKI_CHECKPOINT_VERSION);
+    char *seed = tki_json_string(tki_json_get(all, "seed"));
+    if (seed) info->seed = strtoull(seed, NULL, 10);
+    tki_free(env, seed);
+    const char *names[TKI_COUNT(tki_fields)];
+    tki_json values[TKI_COUNT(tki_fields)];
+    for (int i = 0; i < TKI_COUNT(tki_fields); i++) names[i] = tki_fields[i].name;
+    tki_json_pick(all, names, values, TKI_COUNT(tki_fields));
+    for (int i = 0; i < TKI_COUNT(tki_fields); i++) tki_read_field(values[i], &tki_fields[i], info);
+    tk_end_tokens *ends = &info->gpt.end_tokens;
+    for (tki_json id = tki_json_first(tki_json_get(all, "gpt.end_tokens")); id.kind && ends->count < TK_MAX_END_TOKENS;)
+        ends->ids[ends->count++] = tki_json_take_integer(&id);
+    tki_read_settings(env, tki_json_get(all, "settings"), info);
+    manifest->parameters = tki_json_get(all, "parameters"), manifest->files = tki_json_get(all, "files");
+    tki_json_expect(manifest->parameters, TKI_JSON_OBJECT);
+    int64_t files = 0;
+    for (tki_json file = tki_json_first(manifest->files); file.kind; tki_json_next(&file))
+        if (!tki_json_is(tki_json_key(file), tki_rank_file(files++, ".safetensors").text))
+            tki_json_fail(file, "this is not the next rank's file");
+    if (files != info->ranks || info->step < 0 || info->iteration < 0)
+        tki_fail(env, "%s: its counts are impossible", manifest->path);
+}
+
+bool tki_manifest_open(tki_env *env, tki_manifest *manifest, const char *folder) {
+    memset(manifest, 0, sizeof *manifest);
+    manifest->path = tki_join_path(env, folder, TKI_MANIFEST);
+    tki_file file;
+    tki_file_open(env, &file, manifest->path);
+    const int64_t size = file.size, sealed = size - (int64_t)strlen(tki_seal_of("", 0).text);
+    if (size > TKI_MOST_MANIFEST_BYTES) tki_fail(env, "%s: is too large for a manifest", manifest->path);
+    manifest->text = (char *)tki_alloc_raw(env, size + 1, "a manifest");
+    tki_file_read(env, &file, 0, manifest->text, size);
+    tki_file_close(env, &file);
+    if (env->failed) return false;
+    if (sealed < 0 ||
+        memcmp(manifest->text + sealed, tki_seal_of(manifest->text, sealed).text, (size_t)(size - sealed)) != 0)
+        return tki_fail(env, "%s: is damaged or was edited: its checksum is wrong", manifest->path);
+    tki_read_manifest(env, manifest, tki_json_parse(env, manifest->path, manifest->text, size));
+    return !env->failed;
+}
+
+void tki_manifest_close(tki_env *env, tki_manifest *manifest) {
+    for (const tk_setting *setting = manifest->info.settings; setting && setting->name; setting++)
+        tki_free(env, (void *)setting->name), tki_free(env, (void *)setting->value);
+    tki_free(env, (void *)manifest->info.settings);
+    tki_free(env, manifest->text);
+    tki_free(env, manifest->path);
+    memset(manifest, 0, sizeof *manifest);
+}
+
+static void tki_compare_gpts(tki_env *env, const tki_manifest *manifest, const tk_gpt_desc *gpt) {
+    tk_checkpoint_info own = TKI_ZERO;
+    own.gpt = *gpt;
+    for (const tki_field *field = tki_fields; field < tki_fields + TKI_COUNT(tki_fields); field++) {
+        if (!field->fixed) continue;
+        tki_text saved = TKI_ZERO, wanted = TKI_ZERO;
+        tki_write_field(env, &saved, field, &manifest->info), tki_write_field(env, &wanted, field, &own);
+        if (!env->failed && strcmp(saved.bytes, wanted.bytes) != 0)
+            tki_fail(env, "%s: the checkpoint's model has %s %s, but this one has %s", manifest->path,
+                     field->name + strlen("gpt."), saved.bytes, wanted.bytes);
+        tki_text_close(env, &saved), tki_text_close(env, &wanted);
+    }
+}
+
+bool tki_manifest_fits(const tki_manifest *manifest, const tk_model *model) {
+    tki_env *env = &model->object.tk->env;
+    const tk_params *params = model->params;
+    if (manifest->info.gpt.layers && tki_gpt_desc_of(model)) tki_compare_gpts(env, manifest, tki_gpt_desc_of(model));
+    bool *found = (bool *)tki_alloc(env, params->count + 1, sizeof *found, "a checkpoint's parameters");
+    tki_json all = manifest->parameters;
+    all.env = env;
+    for (tki_json item = tki_json_first(all); item.kind; tki_json_next(&item)) {
+        char *name = tki_json_string(tki_json_key(item));
+        const tki_param *param = name ? tki_params_find(params, name) : NULL;
+        tk_shape shape = TKI_ZERO;
+        for (tki_json size = tki_json_first(item); size.kind && shape.rank < TK_MAX_RANK;)
+            shape.size[shape.rank++] = tki_json_take_integer(&size);
+        if (name && !param) tki_fail(env, "%s: the checkpoint has %s, but this model does not", manifest->path, name);
+        if (param && !tki_same_shape(shape, param->info.shape))
+            tki_fail(env, "%s: the checkpoint's %s is %s, but this model's is %s", manifest->path, name,
+                     tki_describe(shape).text, tki_describe(param->info.shape).text);
+        if (param && found) found[param - params->list] = true;
+        tki_free(env, name);
+    }
+    for (int64_t i = 0; found && i < params->count; i++)
+        if (!found[i])
+            tki_fail(env, "%s: this model has %s, but the checkpoint does not", manifest->path,
+                     params->list[i].info.name);
+    tki_free(env, found);
+    return !env->failed;
+}

@@ -1,0 +1,73 @@
+/* A checkpoint's manifest.json. docs/checkpoints.md describes the format. */
+#pragma once
+#include "base/checksum.h"
+#include "data/loader.h"
+#include "format/json.h"
+#include "model/gpt.h"
+#include "optim/adam.h"
+#include "optim/schedule.h"
+
+/* BEGIN PUBLIC */
+typedef struct tk_setting {
+    const char *name, *value;
+} tk_setting;
+
+/* What a checkpoint is made of, or is loaded into. Only the model is needed. */
+typedef struct tk_run {
+    tk_model *model;         /* its fp32 masters, its scaler and its count of batches, which picks the dropout masks */
+    tk_optimizer *optimizer; /* its moments and tk_updates */
+    tk_loader *loader;       /* its position */
+    int64_t step;            /* names the checkpoint; these three come back in tk_checkpoint_info */
+    tk_schedule schedule;
+    const tk_setting *settings; /* your configuration, with distinct names, up to one that has no name */
+} tk_run;
+
+typedef struct tk_checkpoint_info {
+    const char *path; /* of its folder; NULL if there is no checkpoint */
+    int64_t step;
+    uint64_t seed;
+    tk_type precision;
+    int64_t ranks;     /* that wrote it */
+    tk_gpt_desc gpt;   /* with no layers unless the model came from tk_gpt, and never with a block */
+    bool own_block;    /* it had a block of the caller's */
+    int64_t iteration; /* the model's count of batches */
+    tk_scaler scaler;
+    int64_t updates; /* -1 if it has no optimizer */
+    tk_adam_desc adam;
+    int64_t consumed; /* -1 if it has no loader */
+    int64_t samples;  /* in that loader's epoch */
+    tk_schedule schedule;
+    const tk_setting *settings;
+    int64_t passed_over; /* newer checkpoints that are damaged, */
+    const char *damage;  /* and what is wrong with the newest of them */
+} tk_checkpoint_info;
+/* END PUBLIC */
+
+#define TKI_MANIFEST "manifest.json"
+enum { TKI_CHECKPOINT_VERSION = 1, TKI_MOST_MANIFEST_BYTES = 1 << 26 };
+
+typedef struct tki_file_name {
+    char text[48];
+} tki_file_name;
+
+/* "rank-00003" and an ending. */
+TKI_API tki_file_name tki_rank_file(int64_t rank, const char *ending);
+
+/* A manifest's text, all but the entries of its files and its end. */
+TKI_API void tki_manifest_begin(tki_env *env, tki_text *text, tk_run run);
+/* The entry of a file that has been written. */
+TKI_API void tki_manifest_add_file(tki_env *env, tki_text *text, int64_t rank, const tki_checksum *sum);
+TKI_API void tki_manifest_end(tki_env *env, tki_text *text);
+
+typedef struct tki_manifest {
+    char *path, *text;
+    tk_checkpoint_info info; /* without its path and what was passed over */
+    tki_json parameters, files;
+    bool too_new; /* it is whole, but of a later version, which is an error too */
+} tki_manifest;
+
+/* Reads a folder's manifest and checks its checksum. Close it whether or not this succeeds. */
+TKI_API bool tki_manifest_open(tki_env *env, tki_manifest *manifest, const char *folder);
+TKI_API void tki_manifest_close(tki_env *env, tki_manifest *manifest);
+/* Sets an error that names the first difference, unless the model has the shape of the manifest's. */
+TKI_API bool tki_manifest_fits(const tki_manifest *manifest, const tk_model *model);

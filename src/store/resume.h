@@ -1,0 +1,29 @@
+/* Finding checkpoints, and resuming from them. */
+#pragma once
+#include "store/slices.h"
+
+/* BEGIN PUBLIC */
+typedef struct tk_checkpoint tk_checkpoint;
+
+/* Opens a checkpoint's folder or, in a folder of checkpoints, the one with the highest step that is whole. The ranks
+ * share the work of checking every byte. Returns NULL with no error if the folder is missing or has no checkpoint,
+ * and with an error that names a file if all that it has are damaged. */
+TK_API tk_checkpoint *tk_checkpoint_open(tk_context *tk, const char *path);
+/* Its pointers last as long as the checkpoint. All zero for NULL. */
+TK_API tk_checkpoint_info tk_checkpoint_info_of(const tk_checkpoint *checkpoint);
+/* Loads it into the run's model, optimizer and loader, whatever ranks, backend and precision wrote it, and returns its
+ * step. With NULL it returns 0. With no optimizer it loads the weights alone. Hyperparameters stay as you set them, the
+ * scaler's too, and so does the seed: with the same ones the run goes on bit for bit. A model of another shape is an
+ * error that names the difference, before anything changes. */
+TK_API int64_t tk_resume(const tk_checkpoint *checkpoint, tk_run run);
+TK_API void tk_checkpoint_free(tk_checkpoint *checkpoint);
+/* The highest step among a folder's checkpoints, whole or not, or -1. It reads no file, and needs no other rank. */
+TK_API int64_t tk_latest_step(tk_context *tk, const char *folder);
+/* END PUBLIC */
+
+/* "folder/step-1000" and an ending, for the caller to free. */
+TKI_API char *tki_step_path(tki_env *env, const char *folder, int64_t step, const char *ending);
+/* The highest step below `limit` that has a checkpoint in the folder, whole or not; -1 if there is none. */
+TKI_API int64_t tki_step_before(tki_env *env, const char *folder, int64_t limit);
+/* Whether a run is one that can be saved or loaded. If not, it sets an error that names `call`. */
+TKI_API bool tki_check_run(tk_context *tk, const char *call, tk_run run);

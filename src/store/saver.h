@@ -1,0 +1,29 @@
+/* Saving checkpoints. */
+#pragma once
+#include "store/resume.h"
+
+/* BEGIN PUBLIC */
+typedef struct tk_saver tk_saver;
+
+typedef struct tk_saver_desc {
+    const char *folder; /* that all ranks share; it is made if need be, and gets a folder step-N for each checkpoint */
+    int64_t keep;       /* once a checkpoint is whole, all but this many of the latest are removed; 0 keeps them all */
+    /* tk_save returns once this rank's state is copied to host memory, at most 12 bytes for each of its parameters, and
+     * a thread writes it. That thread uses malloc, whatever the context's allocator. */
+    bool background;
+} tk_saver_desc;
+
+/* It is an error if the folder cannot be written to, or if another saver has it. */
+TK_API tk_saver *tk_saver_open(tk_context *tk, tk_saver_desc desc);
+/* Saves a run between two steps, after waiting for the save before. Whenever the program or the machine stops, the
+ * checkpoint is there whole or not at all. Any with the same step or a higher one, left by a run that was abandoned,
+ * get ".old" after their names. Only files that a saver wrote are ever removed. With NULL it does nothing. */
+TK_API void tk_save(tk_saver *saver, tk_run run);
+/* The step of the latest save that is whole, or -1. Only rank 0 can tell before tk_saver_wait. It never waits, and sets
+ * the error of a save that has failed in the background. */
+TK_API int64_t tk_saved_step(tk_saver *saver);
+/* Returns once every save is whole, or has failed. */
+TK_API void tk_saver_wait(tk_saver *saver);
+/* This and tk_close wait for this rank's save, but only tk_saver_wait tells all ranks how it ended. */
+TK_API void tk_saver_free(tk_saver *saver);
+/* END PUBLIC */

@@ -1,0 +1,202 @@
+#include "store/slices.h"
+
+#include "base/system.h"
+
+#include <stdio.h>
+
+enum { TKI_SLICE_CHUNK = 1 << 18 /* elements that move at a time */ };
+
+typedef struct tki_tensor_name {
+    char text[2 * TKI_MAX_NAME];
+} tki_tensor_name;
+
+static tki_tensor_name tki_slice_name(int kind, const tki_param *param) {
+    tki_tensor_name name;
+    snprintf(name.text, sizeof name.text, "%s/%s",
+             kind == TKI_MASTERS ? "weights"
+             : kind == TKI_MEANS ? "adam.m"
+                                 : "adam.v",
+             param->info.name);
+    return name;
+}
+
+/* This rank's slice of a kind, which has no data if there is none. */
+static tki_weights tki_slice_of(tk_run run, int64_t index, int kind) {
+    const tki_param *param = &run.model->params->list[index];
+    tki_weights slice = {NULL, NULL, TK_F32};
+    if (kind == TKI_MASTERS) return param->weights;
+    if (run.optimizer && tki_is_trained(param))
+        slice.data = kind == TKI_MEANS ? run.optimizer->entries[index].m : run.optimizer->entries[index].v;
+    return slice;
+}
+
+/* Where a slice lies. The parameter is taken as rows of `row` elements; from each row come the runs, end to end; and of
+ * all those the slice starts at element `first`. */
+typedef struct tki_placing {
+    int64_t row, first, taken; /* the last is the runs' total */
+    tk_range runs[TKI_MOST_PIECES];
+} tki_placing;
+
+static void tki_note_placing(tki_env *env, tki_safetensors_writer *writer, const tki_param *param) {
+    const tki_cut *cut = &param->cut;
+    int64_t inner = 1, before = 0;
+    for (int axis = cut->axis + 1; cut->ranks && axis < cut->whole.rank; axis++) inner *= cut->whole.size[axis];
+    const long long row = cut->ranks ? cut->whole.size[cut->axis] * inner : param->info.count;
+    tki_text text = TKI_ZERO;
+    tki_text_add(env, &text, "{\"row\": %lld, \"first\": %lld, \"runs\": [", row, (long long)param->first);
+    if (!cut->ranks) tki_text_add(env, &text, "[0, %lld]", row);
+    for (int i = 0; cut->ranks && i < TKI_MOST_PIECES && cut->pieces[i]; before += cut->pieces[i++]) {
+        const int64_t first = cut->rank * cut->shares[i], count = tki_min(cut->shares[i], cut->pieces[i] - first);
+        tki_text_add(env, &text, "%s[%lld, %lld]", i ? ", " : "", (long long)((before + first) * inner),
+                     (long long)(count * inner));
+    }
+    tki_text_add(env, &text, "]}");
+    if (!env->failed) tki_safetensors_note(env, writer, tki_slice_name(TKI_MASTERS, param).text, text.bytes);
+    tki_text_close(env, &text);
+}
+
+void tki_slices_begin(tki_env *env, tki_slices *slices, const char *path, tk_run run) {
+    const tk_params *params = run.model->params;
+    tki_safetensors_create(env, &slices->writer, path);
+    memset(&slices->sum, 0, sizeof slices->sum);
+    slices->writer.file.checksum = &slices->sum;
+    slices->device = params->object.tk->device, slices->count = 0;
+    slices->list =
+        (tki_slice *)tki_alloc(env, TKI_SLICE_KINDS * params->count, sizeof(tki_slice), "a checkpoint's slices");
+    for (int64_t i = 0; i < params->count && !env->failed; i++) {
+        const tki_param *param = &params->list[i];
+        if (!param->counted || !param->count) continue;
+        tki_note_placing(env, &slices->writer, param);
+        for (int kind = 0; kind < TKI_SLICE_KINDS; kind++) {
+            tki_slice slice = {tki_slice_of(run, i, kind), param->count};
+            if (slice.from.type == TK_F16)
+                slice.from.data = slice.from.master, slice.from.master = NULL, slice.from.type = TK_F32;
+            if (slice.from.data && tki_safetensors_declare(env, &slices->writer, tki_slice_name(kind, param).text,
+                                                           TK_F32, 1, &slice.count))
+                slices->list[slices->count++] = slice;
+        }
+    }
+}
+
+/* Downloads some elements of a slice to 4 bytes each of host memory, and returns them there. */
+static tki_weights tki_download_slice(tki_device *device, tki_weights from, int64_t count, char *to) {
+    const int64_t bytes = count * tki_type_size(from.type);
+    const tki_weights host = {to, from.master ? to + bytes : NULL, from.type};
+    tki_download(device, host.data, from.data, bytes);
+    tki_download(device, host.master, from.master, count * tki_master_size(from.type));
+    return host;
+}
+
+void tki_slices_copy(tk_context *tk, tki_slices *slices) {
+    if (slices->writer.declared > slices->copy_bytes) {
+        tki_free(&tk->env, slices->copy);
+        slices->copy =
+            (char *)tki_alloc_raw(&tk->env, slices->writer.declared, "the copy that a checkpoint is written from");
+        slices->copy_bytes = slices->copy ? slices->writer.declared : 0;
+        if (slices->copy) tki_prefer_huge_pages(slices->copy, slices->copy_bytes);
+    }
+    char *to = slices->copy;
+    for (tki_slice *slice = slices->list; to && slice < slices->list + slices->count; to += 4 * slice++->count)
+        slice->from = tki_download_slice(tk->device, slice->from, slice->count, to);
+    slices->device = NULL;
+}
+
+bool tki_slices_write(tki_env *env, tki_slices *slices) {
+    float *joined = (float *)tki_alloc_raw(env, (int64_t)2 * TKI_SLICE_CHUNK * sizeof *joined, "writing a checkpoint");
+    for (int64_t i = 0; i < slices->count; i++)
+        for (int64_t done = 0; done < slices->list[i].count && !env->failed; done += TKI_SLICE_CHUNK) {
+            const int64_t count = tki_min(TKI_SLICE_CHUNK, slices->list[i].count - done);
+            tki_weights from = tki_weights_at(slices->list[i].from, done);
+            if (slices->device)
+                from = tki_download_slice(slices->device, from, count, (char *)(joined + TKI_SLICE_CHUNK));
+            if (slices->device && slices->device->env->failed) tki_fail(env, "%s", slices->device->env->message);
+            if (from.master && !env->failed) tki_weights_join(joined, from, count);
+            tki_safetensors_append(env, &slices->writer, from.master ? joined : from.data, 4 * count);
+        }
+    tki_free(env, joined);
+    tki_free(env, slices->list);
+    slices->list = NULL, slices->count = 0;
+    return tki_safetensors_finish(env, &slices->writer);
+}
+
+static tki_placing tki_read_placing(tki_json note, const tki_param *param, int64_t count) {
+    char *text = tki_json_string(note);
+    tki_placing placing = TKI_ZERO;
+    if (!text) return placing;
+    const tki_json all = tki_json_parse(note.env, note.path, text, (int64_t)strlen(text));
+    placing.row = tki_json_integer(tki_json_get(all, "row")),
+    placing.first = tki_json_integer(tki_json_get(all, "first"));
+    bool possible = placing.row > 0 && param->info.count % placing.row == 0 && placing.first >= 0;
+    tki_json run = tki_json_first(tki_json_get(all, "runs"));
+    for (int64_t i = 0, end = 0; run.kind && possible; tki_json_next(&run), i++) {
+        tki_json number = tki_json_first(run);
+        const int64_t first = tki_json_take_integer(&number), taken = tki_json_take_integer(&number);
+        possible = i < TKI_MOST_PIECES && first >= end && taken >= 0 && (end = first + taken) <= placing.row;
+        if (possible) placing.runs[i].first = first, placing.runs[i].count = taken, placing.taken += taken;
+    }
+    if (!possible || placing.first + count > param->info.count / placing.row * placing.taken)
+        tki_fail(note.env, "%s: its slice of %s does not lie in that", note.path, param->info.name);
+    tki_free(note.env, text);
+    return placing;
+}
+
+/* The parameter's element that is number `index` of the slice, and the run that follows it in both. */
+static tk_range tki_place_in_whole(const tki_placing *placing, int64_t index) {
+    int64_t at = (placing->first + index) % placing->taken;
+    const tk_range *run = placing->runs;
+    for (; at >= run->count; run++) at -= run->count;
+    const tk_range whole = {(placing->first + index) / placing->taken * placing->row + run->first + at,
+                            run->count - at};
+    return whole;
+}
+
+/* Returns how many of its elements are this rank's. With `room`, for three chunks, it loads those. */
+static int64_t tki_load_slice(const tki_safetensors *file, const tki_stored *tensor, const tki_placing *placing,
+                              const tki_param *param, tki_weights to, float *room) {
+    tk_context *tk = param->owner->object.tk;
+    int64_t found = 0, read_from = 0, read_to = 0;
+    for (int64_t index = 0; index < tensor->count && tk_ok(tk);) {
+        const tk_range whole = tki_place_in_whole(placing, index), own = tki_find_in_slice(param, whole.first);
+        int64_t count = tki_min(tki_min(whole.count, own.count), tensor->count - index);
+        if (own.first >= 0 && room) {
+            const tki_weights host = {room + TKI_SLICE_CHUNK, to.master ? room + (int64_t)2 * TKI_SLICE_CHUNK : NULL,
+                                      to.type};
+            if (index >= read_to) {
+                read_from = index, read_to = tki_min(tensor->count, index + TKI_SLICE_CHUNK);
+                if (!tki_safetensors_read(&tk->env, file, tensor, read_from, read_to - read_from, room)) break;
+            }
+            count = tki_min(count, read_to - index);
+            tki_weights_split(host, room + (index - read_from), count);
+            const tki_weights at = tki_weights_at(to, own.first);
+            tki_upload(tk->device, at.data, host.data, count * tki_type_size(to.type));
+            tki_upload(tk->device, at.master, host.master, count * tki_master_size(to.type));
+        }
+        index += count, found += own.first >= 0 ? count : 0;
+    }
+    return found;
+}
+
+void tki_slices_read(const char *path, tk_run run, bool load, int64_t *found) {
+    tk_params *params = run.model->params;
+    tki_env *env = &params->object.tk->env;
+    tki_safetensors file;
+    tki_safetensors_open(env, &file, path);
+    float *room =
+        !load ? NULL : (float *)tki_alloc_raw(env, (int64_t)3 * TKI_SLICE_CHUNK * sizeof *room, "reading a checkpoint");
+    for (tki_json note = tki_json_first(file.metadata); note.kind; tki_json_next(&note)) {
+        char *name = tki_json_string(tki_json_key(note));
+        const tki_param *param =
+            name && tki_starts_with(name, "weights/") ? tki_params_find(params, name + strlen("weights/")) : NULL;
+        tki_free(env, name);
+        for (int kind = 0; param && kind < TKI_SLICE_KINDS; kind++) {
+            const tki_stored *tensor = tki_safetensors_find(&file, tki_slice_name(kind, param).text);
+            const tki_weights to = tki_slice_of(run, param - params->list, kind);
+            if (!tensor || !to.data) continue;
+            const tki_placing placing = tki_read_placing(note, param, tensor->count);
+            found[(param - params->list) * TKI_SLICE_KINDS + kind] +=
+                tki_load_slice(&file, tensor, &placing, param, to, room);
+        }
+    }
+    tki_free(env, room);
+    tki_safetensors_close(env, &file);
+}

@@ -1,0 +1,34 @@
+/* A rank's file of a checkpoint: its slices of the masters and of the moments, and where each lies in its parameter. */
+#pragma once
+#include "format/safetensors.h"
+#include "store/manifest.h"
+
+enum { TKI_MASTERS, TKI_MEANS, TKI_VARIANCES, TKI_SLICE_KINDS };
+
+/* A tensor on its way to a file. */
+typedef struct tki_slice {
+    tki_weights from;
+    int64_t count;
+} tki_slice;
+
+/* It starts as all zero, and may be used again for another file. */
+typedef struct tki_slices {
+    tki_safetensors_writer writer;
+    tki_checksum sum;
+    tki_slice *list;
+    int64_t count;
+    tki_device *device; /* that has them; NULL once they are in the copy */
+    char *copy;
+    int64_t copy_bytes;
+} tki_slices;
+
+/* Begins the file with the slices that this rank counts. All of the file's own memory is from `env`, which need not be
+ * the context's. tki_slices_write has to follow, also after an error. */
+TKI_API void tki_slices_begin(tki_env *env, tki_slices *slices, const char *path, tk_run run);
+/* Copies them to host memory from the context's allocator, so that training may go on. */
+TKI_API void tki_slices_copy(tk_context *tk, tki_slices *slices);
+/* Writes and syncs the file. After a copy, any thread may. */
+TKI_API bool tki_slices_write(tki_env *env, tki_slices *slices);
+
+/* Adds the elements that a file has of this rank's slices to found[parameter][kind], and loads them if asked. */
+TKI_API void tki_slices_read(const char *path, tk_run run, bool load, int64_t *found);

@@ -1,0 +1,78 @@
+#include "train/budget.h"
+
+#include "base/floats.h"
+
+#include <math.h>
+
+#define TKI_MOST_COUNTED 1e18
+
+static const char *tki_ramp_problem(const tk_batching *b) {
+    if (!b->ramp_start && !b->ramp_increment && !b->ramp_samples) return NULL;
+    if (b->ramp_start < 1 || b->ramp_increment < 1 || b->ramp_samples < 0 || b->ramp_start > b->global)
+        return "a ramp needs a start from 1 to the global batch, and an increment of at least 1";
+    if ((b->global - b->ramp_start) % b->ramp_increment) return "the ramp's increments do not end at the global batch";
+    const int64_t round = b->micro * b->ranks;
+    if (b->ramp_start % round || b->ramp_increment % round)
+        return "the ramp's start and increment have to be multiples of the micro-batch times the ranks";
+    return tki_size_mul(b->ramp_samples, (b->global - b->ramp_start) / b->ramp_increment + 1) == TKI_TOO_LARGE
+               ? "the ramp is too long"
+               : NULL;
+}
+
+const char *tk_derive_batching(tk_batching *b) {
+    if (!b || b->global < 0 || b->micro < 0 || b->accumulation < 0 || b->ranks < 0) return "a batch size is negative";
+    if (!b->global && !b->micro) return "it takes the global batch or the micro-batch";
+    if (!b->ranks) b->ranks = 1;
+    const int64_t each = tki_ceil_div(tki_min(b->global, TKI_TOO_LARGE), tki_min(b->ranks, TKI_TOO_LARGE));
+    if (!b->accumulation) b->accumulation = b->global && b->micro ? (each - 1) / b->micro + 1 : 1;
+    if (!b->micro) b->micro = (each - 1) / b->accumulation + 1;
+    const int64_t product = tki_size_mul(tki_size_mul(b->micro, b->accumulation), b->ranks);
+    if (product == TKI_TOO_LARGE) return "the global batch is too large to count";
+    if (!b->global) b->global = product;
+    return b->global == product ? tki_ramp_problem(b)
+                                : "the global batch is not the micro-batch times the accumulation times the ranks";
+}
+
+static int64_t tki_ramp_stages(tk_batching b) {
+    return b.ramp_increment > 0 ? (b.global - b.ramp_start) / b.ramp_increment : 0;
+}
+
+int64_t tk_batch_after(tk_batching b, int64_t consumed) {
+    if (consumed >= b.ramp_samples || tki_ramp_stages(b) < 1) return b.global;
+    return b.ramp_start + b.ramp_increment * (tki_size_mul(tki_max(consumed, 0), tki_ramp_stages(b)) / b.ramp_samples);
+}
+
+static int64_t tki_whole_up(double x) { return tki_is_positive(x) ? (int64_t)ceil(fmin(x, TKI_MOST_COUNTED)) : 0; }
+static int64_t tki_whole_down(double x) { return tki_is_positive(x) ? (int64_t)fmin(x, TKI_MOST_COUNTED) : 0; }
+
+/* The steps until so many samples have been consumed, a stage of the ramp at a time. */
+static int64_t tki_steps_until(tk_batching b, int64_t samples) {
+    int64_t steps = 0;
+    for (int64_t consumed = 0; consumed < samples && b.global > 0;) {
+        const int64_t size = tk_batch_after(b, consumed);
+        int64_t end = samples;
+        if (size < b.global)
+            end = tki_min(
+                end, tki_ceil_div(((size - b.ramp_start) / b.ramp_increment + 1) * b.ramp_samples, tki_ramp_stages(b)));
+        const int64_t taken = tki_ceil_div(end - consumed, size);
+        steps += taken, consumed += taken * size;
+    }
+    return steps;
+}
+
+int64_t tk_steps_for(tk_batching batching, int64_t samples, double epochs, tk_limit limit) {
+    const int64_t steps = tki_steps_until(batching, tki_whole_up(epochs * (double)samples));
+    if (!limit.kind || batching.global < 1 || (limit.kind == TK_LIMIT_SHARE && limit.amount >= 1)) return steps;
+    const int64_t batches = samples / batching.global;
+    const double each = limit.kind == TK_LIMIT_SHARE ? limit.amount * (double)batches : limit.amount;
+    return tki_min(steps, tki_whole_up(epochs * (double)tki_whole_down(each)));
+}
+
+int64_t tk_validation_batches(tk_batching batching, int64_t available, tk_limit limit) {
+    const int64_t round = tki_max(1, batching.accumulation);
+    if (!limit.kind || (limit.kind == TK_LIMIT_SHARE && limit.amount >= 1)) return available;
+    if (limit.kind != TK_LIMIT_SHARE) return tki_min(available, tki_size_mul(tki_whole_down(limit.amount), round));
+    const int64_t share = tki_whole_down(limit.amount * (double)available);
+    if (!share) return tki_is_positive(limit.amount) ? -1 : 0;
+    return tki_min(available, tki_max(round, share / round * round));
+}
