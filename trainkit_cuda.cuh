@@ -15,6 +15,7 @@ BUILDING
 
         nvcc -O2 -arch=native main.cu -lcublasLt
 
+    On Hopper, write -gencode arch=compute_90a,code=sm_90a for -arch=native, which leaves out the faster attention.
     Without -O2, nvcc leaves host code unoptimised. For several GPUs, add -DTRAINKIT_NCCL and -lnccl to nvcc's line.
 
 USING

@@ -114,7 +114,7 @@ def main() -> None:
     torch.set_num_threads(args.threads)
     torch.manual_seed(0)
     with torch.device(args.device):
-        model = MODELS[args.model_type](args)
+        model: nn.Module = MODELS[args.model_type](args)
     matrices = [parameter for parameter in model.parameters() if parameter.ndim == 2]
     vectors = [parameter for parameter in model.parameters() if parameter.ndim == 1]
     for matrix in matrices:

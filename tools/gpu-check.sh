@@ -60,7 +60,7 @@ else
     : "${TIME_LIMIT:=470}"
     gpu=$(nvidia-smi --query-gpu=name,memory.total,driver_version --format=csv,noheader 2>&1 | head -n 1)
     found=$(nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>&1 | grep -Ex '[0-9]+\.[0-9]' | tr -d . | sort -nu)
-    found=$(sed 's/^90$/90a/' <<<"$found")
+    found=${found/90/90a}
     : "${CUDA_ARCHS:=${found:-80}}"
 fi
 read -r -d '' -a archs <<<"$CUDA_ARCHS"

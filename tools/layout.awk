@@ -31,7 +31,7 @@ sub(/^[ \t]*#[ \t]*include[ \t]*/, "") {
     target = substr($1, 2, length($1) - 2)
     other = folder_of(target)
     if ($1 ~ /^</) {
-        if (folder == "cuda" && $1 ~ /^<(cuda_|cublasLt|nvtx3|nccl)/) next
+        if (folder == "cuda" && $1 ~ /^<(cuda[_.]|cublasLt|nvtx3|nccl|initializer_list)/) next
         if (folder == "comm" && $1 == "<mpi.h>") next
         if (folder == "format" && $1 == "<zlib.h>") next
         if (folder != "base" && !($1 in portable)) complain(place, "only base/ may include " $1)
