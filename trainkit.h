@@ -12,7 +12,7 @@ BUILDING
     No other flag is needed for speed: AVX-512, AVX2 or NEON kernels are chosen at run time.
 
     TRAINKIT_STATIC   makes every function static, so that a program can hold several copies.
-    TRAINKIT_NO_IO    leaves out files: tokenizers, the loader, and Hugging Face folders.
+    TRAINKIT_NO_IO    leaves out files: tokenizers, the loader, checkpoints, and Hugging Face folders.
     TRAINKIT_MPI      lets ranks meet over MPI. Build with mpicc.
     TRAINKIT_ZLIB     lets the loader read gzip. Link with -lz.
     TRAINKIT_FILE     this file's name, in quotes. The file includes itself once for each instruction set, so define
@@ -38,6 +38,7 @@ TRAINING
     give any forward function to tk_model_new. For the optimizer alone, on your own buffers, see tk_params_wrap.
 
     The same program runs on many ranks: start it with a launcher, or through tk_run_ranks, and see tk_layout.
+    To stop and go on, on any layout, see tk_save and tk_resume.
 
 RULES THAT HOLD EVERYWHERE
 
@@ -1277,6 +1278,8 @@ typedef struct tk_saver_desc {
 
 /* It is an error if the folder cannot be written to, or if another saver has it. */
 TK_API tk_saver *tk_saver_open(tk_context *tk, tk_saver_desc desc);
+/* Optional: takes the host memory for saves in the background now, so that a lack of it shows at the start. */
+TK_API void tk_saver_reserve(tk_saver *saver, tk_run run);
 /* Saves a run between two steps, after waiting for the save before. Whenever the program or the machine stops, the
  * checkpoint is there whole or not at all. Any with the same step or a higher one, left by a run that was abandoned,
  * get ".old" after their names. Only files that a saver wrote are ever removed. With NULL it does nothing. */
@@ -2892,6 +2895,7 @@ typedef struct tki_writer {
     tki_checksum *checksum; /* optional, once it is open: gets all that is written */
     int descriptor;
     bool open;
+    bool fleeting; /* it need not outlast the machine, so nothing is synced and the rename is the last step */
 } tki_writer;
 
 TKI_API bool tki_writer_open(tki_env *env, tki_writer *writer, const char *path);
@@ -3121,11 +3125,11 @@ void tki_sync_folder(tki_env *env, const char *path) {
 
 bool tki_writer_close(tki_env *env, tki_writer *writer) {
     if (writer->open) {
-        if (!env->failed && fsync(writer->descriptor)) tki_fail_errno(env, "sync", writer->path);
+        if (!env->failed && !writer->fleeting && fsync(writer->descriptor)) tki_fail_errno(env, "sync", writer->path);
         if (close(writer->descriptor)) tki_fail_errno(env, "write", writer->path);
         if (!env->failed && rename(writer->temporary, writer->path)) tki_fail_errno(env, "replace", writer->path);
         if (env->failed) unlink(writer->temporary);
-        tki_sync_folder(env, writer->folder);
+        if (!writer->fleeting) tki_sync_folder(env, writer->folder);
     }
     tki_free(env, writer->path);
     tki_free(env, writer->folder);
@@ -15642,7 +15646,9 @@ typedef struct tki_slices {
 /* Begins the file with the slices that this rank counts. All of the file's own memory is from `env`, which need not be
  * the context's. tki_slices_write has to follow, also after an error. */
 TKI_API void tki_slices_begin(tki_env *env, tki_slices *slices, const char *path, tk_run run);
-/* Copies them to host memory from the context's allocator, so that training may go on. */
+/* Takes room for the copy from the context's allocator. This has to come before tki_slices_copy. */
+TKI_API void tki_slices_reserve(tk_context *tk, tki_slices *slices, tk_run run);
+/* Copies them to host memory, so that training may go on. */
 TKI_API void tki_slices_copy(tk_context *tk, tki_slices *slices);
 /* Writes and syncs the file. After a copy, any thread may. */
 TKI_API bool tki_slices_write(tki_env *env, tki_slices *slices);
@@ -15735,14 +15741,22 @@ static tki_weights tki_download_slice(tki_device *device, tki_weights from, int6
     return host;
 }
 
+void tki_slices_reserve(tk_context *tk, tki_slices *slices, tk_run run) {
+    const tk_params *params = run.model->params;
+    int64_t bytes = 0;
+    for (int64_t i = 0; i < params->count; i++)
+        for (int kind = 0; kind < TKI_SLICE_KINDS && params->list[i].counted; kind++)
+            bytes += tki_slice_of(run, i, kind).data ? 4 * params->list[i].count : 0;
+    if (bytes <= slices->copy_bytes) return;
+    tki_free(&tk->env, slices->copy);
+    slices->copy = (char *)tki_alloc_raw(&tk->env, bytes, "the copy that a checkpoint is written from");
+    slices->copy_bytes = slices->copy ? bytes : 0;
+    if (!slices->copy) return;
+    tki_prefer_huge_pages(slices->copy, bytes);
+    memset(slices->copy, 0, (size_t)bytes); /* the system gives pages only when they are touched */
+}
+
 void tki_slices_copy(tk_context *tk, tki_slices *slices) {
-    if (slices->writer.declared > slices->copy_bytes) {
-        tki_free(&tk->env, slices->copy);
-        slices->copy =
-            (char *)tki_alloc_raw(&tk->env, slices->writer.declared, "the copy that a checkpoint is written from");
-        slices->copy_bytes = slices->copy ? slices->writer.declared : 0;
-        if (slices->copy) tki_prefer_huge_pages(slices->copy, slices->copy_bytes);
-    }
     char *to = slices->copy;
     for (tki_slice *slice = slices->list; to && slice < slices->list + slices->count; to += 4 * slice++->count)
         slice->from = tki_download_slice(tk->device, slice->from, slice->count, to);
@@ -16161,10 +16175,17 @@ static void tki_commit(tk_saver *saver) {
     }
 }
 
+/* Nothing may follow the receipt, as rank 0 may then move the stage and prune. */
 static void tki_write_own_part(tk_saver *saver) {
-    const tki_checksum *sum = &saver->slices.sum;
-    if (tki_slices_write(&saver->env, &saver->slices) && saver->world.rank > 0)
-        tki_write_into(&saver->env, saver->stage, tki_rank_file(saver->world.rank, ".receipt").text, sum, sizeof *sum);
+    tki_env *env = &saver->env;
+    if (!tki_slices_write(env, &saver->slices) || saver->world.rank == 0) return;
+    char *path = tki_join_path(env, saver->stage, tki_rank_file(saver->world.rank, ".receipt").text);
+    tki_writer receipt;
+    tki_writer_open(env, &receipt, path);
+    receipt.fleeting = true;
+    tki_writer_write(env, &receipt, &saver->slices.sum, sizeof saver->slices.sum);
+    tki_writer_close(env, &receipt);
+    tki_free(env, path);
 }
 
 static void *tki_writer_main(void *argument) {
@@ -16217,12 +16238,22 @@ static bool tki_clear_stage(tk_saver *saver) {
     return tk_ok(tk);
 }
 
+static bool tki_get_ready(tk_saver *saver, const char *call, tk_run run) {
+    tk_context *tk = saver->object.tk;
+    tk_saver_wait(saver);
+    if (tki_check_run(tk, call, run) && saver->desc.background) tki_slices_reserve(tk, &saver->slices, run);
+    return tk_ok(tk);
+}
+
+void tk_saver_reserve(tk_saver *saver, tk_run run) {
+    if (saver) tki_get_ready(saver, "tk_saver_reserve", run);
+}
+
 void tk_save(tk_saver *saver, tk_run run) {
     if (!saver) return;
     tk_context *tk = saver->object.tk;
-    tk_saver_wait(saver);
     if (run.step < 0) tki_fail(&tk->env, "tk_save: the step, %lld, is negative", (long long)run.step);
-    if (!tki_check_run(tk, "tk_save", run) || !tki_clear_stage(saver)) return;
+    if (!tki_get_ready(saver, "tk_save", run) || !tki_clear_stage(saver)) return;
     saver->pending = true, saver->ended = saver->abandoned = false, saver->step = run.step;
     if (saver->world.rank == 0) tki_manifest_begin(&saver->env, &saver->manifest, run);
     char *path = tki_join_path(&saver->env, saver->stage, tki_rank_file(saver->world.rank, ".safetensors").text);

@@ -1,7 +1,7 @@
 """Times how long a checkpoint holds up training, written at once and in the background, and prints a Markdown table.
 
-The pause is the trainer's own timer for the phase. A background writer also competes with the steps that follow, so their
-time above those before the first save is shown too. Run it on a quiet machine, with --folder on the disk to be measured.
+The pause is the trainer's own timer for the phase. A background writer also competes with the steps that follow, so
+their time above those before the first save is shown too. Run it on a quiet machine, with --folder on the disk to time.
 """
 
 import argparse

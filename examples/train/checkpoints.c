@@ -90,6 +90,7 @@ int64_t resume(checkpoints *c, learner l, tk_loader *data, tk_schedule schedule)
     const bool weights_alone = c->o->finetune;
     const int64_t step = tk_resume(c->resumed, weights_alone ? (tk_run){.model = l.model} : c->run);
     if (c->resumed && tk_ok(c->tk) && !weights_alone) compare_flags(c->o, info, c->run);
+    tk_saver_reserve(c->saver, c->run);
     return weights_alone ? 0 : step;
 }
 

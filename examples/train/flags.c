@@ -246,6 +246,11 @@ bool flag_typed(flag_table table, const void *value) {
     return origin && !*origin;
 }
 
+bool is_default(flag_table table, const char *name, const char *text) {
+    const flag *f = find_flag(table, name);
+    return !f->origin && f->standard && (f->kind == FLAG_REAL || strcmp(text, f->standard) == 0);
+}
+
 static const char *real_text(double value) {
     const char *text = formatted("%.15g", value);
     return strtod(text, NULL) == value ? text : formatted("%.17g", value);

@@ -53,6 +53,8 @@ bool flag_given(flag_table table, const void *value);
 bool flag_typed(flag_table table, const void *value);
 /* The flag's value as it would be typed, or NULL if it has none. */
 const char *flag_text(const flag *f);
+/* Whether the flag of that name was never given, and this text of it says no more than its default. */
+bool is_default(flag_table table, const char *name, const char *text);
 
 /* A whole text as a number that is not NaN. */
 bool parse_real(const char *text, double *value);

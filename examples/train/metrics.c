@@ -46,6 +46,7 @@ static int print_quoted(FILE *file, const char *text) {
 void print_flags(FILE *file, const options *o) {
     int width = 0;
     for (const tk_setting *s = o->settings; s->name; s++) {
+        if (is_default(o->table, s->name, s->value)) continue;
         if (width && width + strlen(s->name) + strlen(s->value) > LINE_WIDTH) fputs(" \\\n", file), width = 0;
         width += fprintf(file, "%s--%s=", width ? " " : "    ", s->name);
         width += print_quoted(file, s->value);

@@ -37,7 +37,7 @@ static flag flags[] = {
     HEADING("Configuration"),
     {FLAG_FILES, "config", &parsed.config, NULL, "GPT-NeoX's YAML or JSON files; flags override them", 0, 0, "FILE...",
      NULL},
-    SWITCH(print_config, NULL, "print every flag's resolved value at the start [with --config]"),
+    SWITCH(print_config, NULL, "print the flags that the run resolves to, at the start [with --config]"),
 
     HEADING("Model"),
     CHOICE(model_type, "gpt2", "gpt2|gpt_neox|llama_v2|llama_v3|mistral|mixtral",
@@ -253,6 +253,8 @@ static flag flags[] = {
     SWITCH(check_finite, "0", "stop at the first op that produces an infinity or a NaN"),
 
     HEADING("Other flags of SageMaker's scripts"),
+    SWITCH(do_train, "1", "0 is --max_steps 0, which only validates"),
+    SWITCH(do_eval, "1", "0 is --limit_val_batches 0"),
     NOTICE(delayed_param, "no rank ever builds more than its part of the model"),
     NOTICE(clean_cache, "memory is reused from step to step"),
     NOTICE(log_reduced_training_loss, "the loss is always that of all ranks"),
@@ -267,6 +269,7 @@ static flag flags[] = {
     NOTICE(static_mode, "nothing is traced"),
     NOTICE(fast_mode, "nothing is traced"),
     NOTICE(skip_tracing, "nothing is traced"),
+    NOTICE(trace_device, "nothing is traced"),
     NOTICE(activation_strategy, "see --recompute_method and --recompute_num_layers"),
     NOTICE(fsdp_transformer_layer_cls_to_wrap, "each block is a unit of sharding"),
     NOTICE(skip_full_optimizer, "the final model never has optimizer state, and a checkpoint always has"),

@@ -89,7 +89,7 @@ typedef struct options {
     number_list extra_saves;
     int64_t checkpoint_freq, num_kept_checkpoints;
     int checkpoint_type;
-    bool finetune, load_partial, load_full;
+    bool finetune, load_partial, load_full, do_train, do_eval;
 
     int64_t logging_freq, logging_freq_for_avg;
     const char *metrics_file, *tensorboard_dir;

@@ -158,7 +158,7 @@ static void begin(trainer *t, tk_gpt_desc gpt) {
     t->step = resume(&t->saves, t->l, t->feeds.train.loader, t->schedule);
     t->r = open_report(o, tk, t->step, t->steps);
     if (!tk_ok(tk) || t->r.silent) return;
-    if (o->print_config) printf("the configuration is\n"), print_flags(stdout, o);
+    if (o->print_config) printf("the configuration, beside the defaults of --help, is\n"), print_flags(stdout, o);
     print_layout(o, tk);
     report_line(&t->r, "%lld parameters in %s on %s\nsteps: %lld, samples in a step: %lld, in an epoch: %lld",
                 (long long)tk_params_count(tk_params_of(t->l.model)), precision_name(o), tk_device_name(tk),

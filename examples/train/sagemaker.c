@@ -32,6 +32,11 @@ static void apply_dataset_path(const options *o) {
 void apply_sagemaker_flags(options *o) {
     if (GIVEN(lr_scheduler_type)) apply_scheduler_type(o);
     if (o->dataset_path) apply_dataset_path(o);
+    if (!o->do_train) o->max_steps = 0, offer_flag(o->table, "max_steps", "0", "--do_train");
+    if (!o->do_eval) {
+        o->validation_batches = 0, o->limit_val_batches = "0";
+        offer_flag(o->table, "limit_val_batches", "0", "--do_eval");
+    }
     if (o->load_full && !o->model_dir) usage_error("--load_full needs --model_dir");
     if (o->load_full && o->load_partial) notice("--load_partial has no effect with --load_full");
     if (o->load_full) offer_flag(o->table, "hf_pretrained_model_name_or_dir", o->model_dir, "--load_full");

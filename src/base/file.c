@@ -217,11 +217,11 @@ void tki_sync_folder(tki_env *env, const char *path) {
 
 bool tki_writer_close(tki_env *env, tki_writer *writer) {
     if (writer->open) {
-        if (!env->failed && fsync(writer->descriptor)) tki_fail_errno(env, "sync", writer->path);
+        if (!env->failed && !writer->fleeting && fsync(writer->descriptor)) tki_fail_errno(env, "sync", writer->path);
         if (close(writer->descriptor)) tki_fail_errno(env, "write", writer->path);
         if (!env->failed && rename(writer->temporary, writer->path)) tki_fail_errno(env, "replace", writer->path);
         if (env->failed) unlink(writer->temporary);
-        tki_sync_folder(env, writer->folder);
+        if (!writer->fleeting) tki_sync_folder(env, writer->folder);
     }
     tki_free(env, writer->path);
     tki_free(env, writer->folder);

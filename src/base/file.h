@@ -61,6 +61,7 @@ typedef struct tki_writer {
     tki_checksum *checksum; /* optional, once it is open: gets all that is written */
     int descriptor;
     bool open;
+    bool fleeting; /* it need not outlast the machine, so nothing is synced and the rename is the last step */
 } tki_writer;
 
 TKI_API bool tki_writer_open(tki_env *env, tki_writer *writer, const char *path);

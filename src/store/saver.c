@@ -97,10 +97,17 @@ static void tki_commit(tk_saver *saver) {
     }
 }
 
+/* Nothing may follow the receipt, as rank 0 may then move the stage and prune. */
 static void tki_write_own_part(tk_saver *saver) {
-    const tki_checksum *sum = &saver->slices.sum;
-    if (tki_slices_write(&saver->env, &saver->slices) && saver->world.rank > 0)
-        tki_write_into(&saver->env, saver->stage, tki_rank_file(saver->world.rank, ".receipt").text, sum, sizeof *sum);
+    tki_env *env = &saver->env;
+    if (!tki_slices_write(env, &saver->slices) || saver->world.rank == 0) return;
+    char *path = tki_join_path(env, saver->stage, tki_rank_file(saver->world.rank, ".receipt").text);
+    tki_writer receipt;
+    tki_writer_open(env, &receipt, path);
+    receipt.fleeting = true;
+    tki_writer_write(env, &receipt, &saver->slices.sum, sizeof saver->slices.sum);
+    tki_writer_close(env, &receipt);
+    tki_free(env, path);
 }
 
 static void *tki_writer_main(void *argument) {
@@ -153,12 +160,22 @@ static bool tki_clear_stage(tk_saver *saver) {
     return tk_ok(tk);
 }
 
+static bool tki_get_ready(tk_saver *saver, const char *call, tk_run run) {
+    tk_context *tk = saver->object.tk;
+    tk_saver_wait(saver);
+    if (tki_check_run(tk, call, run) && saver->desc.background) tki_slices_reserve(tk, &saver->slices, run);
+    return tk_ok(tk);
+}
+
+void tk_saver_reserve(tk_saver *saver, tk_run run) {
+    if (saver) tki_get_ready(saver, "tk_saver_reserve", run);
+}
+
 void tk_save(tk_saver *saver, tk_run run) {
     if (!saver) return;
     tk_context *tk = saver->object.tk;
-    tk_saver_wait(saver);
     if (run.step < 0) tki_fail(&tk->env, "tk_save: the step, %lld, is negative", (long long)run.step);
-    if (!tki_check_run(tk, "tk_save", run) || !tki_clear_stage(saver)) return;
+    if (!tki_get_ready(saver, "tk_save", run) || !tki_clear_stage(saver)) return;
     saver->pending = true, saver->ended = saver->abandoned = false, saver->step = run.step;
     if (saver->world.rank == 0) tki_manifest_begin(&saver->env, &saver->manifest, run);
     char *path = tki_join_path(&saver->env, saver->stage, tki_rank_file(saver->world.rank, ".safetensors").text);

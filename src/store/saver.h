@@ -15,6 +15,8 @@ typedef struct tk_saver_desc {
 
 /* It is an error if the folder cannot be written to, or if another saver has it. */
 TK_API tk_saver *tk_saver_open(tk_context *tk, tk_saver_desc desc);
+/* Optional: takes the host memory for saves in the background now, so that a lack of it shows at the start. */
+TK_API void tk_saver_reserve(tk_saver *saver, tk_run run);
 /* Saves a run between two steps, after waiting for the save before. Whenever the program or the machine stops, the
  * checkpoint is there whole or not at all. Any with the same step or a higher one, left by a run that was abandoned,
  * get ".old" after their names. Only files that a saver wrote are ever removed. With NULL it does nothing. */

@@ -87,14 +87,22 @@ static tki_weights tki_download_slice(tki_device *device, tki_weights from, int6
     return host;
 }
 
+void tki_slices_reserve(tk_context *tk, tki_slices *slices, tk_run run) {
+    const tk_params *params = run.model->params;
+    int64_t bytes = 0;
+    for (int64_t i = 0; i < params->count; i++)
+        for (int kind = 0; kind < TKI_SLICE_KINDS && params->list[i].counted; kind++)
+            bytes += tki_slice_of(run, i, kind).data ? 4 * params->list[i].count : 0;
+    if (bytes <= slices->copy_bytes) return;
+    tki_free(&tk->env, slices->copy);
+    slices->copy = (char *)tki_alloc_raw(&tk->env, bytes, "the copy that a checkpoint is written from");
+    slices->copy_bytes = slices->copy ? bytes : 0;
+    if (!slices->copy) return;
+    tki_prefer_huge_pages(slices->copy, bytes);
+    memset(slices->copy, 0, (size_t)bytes); /* the system gives pages only when they are touched */
+}
+
 void tki_slices_copy(tk_context *tk, tki_slices *slices) {
-    if (slices->writer.declared > slices->copy_bytes) {
-        tki_free(&tk->env, slices->copy);
-        slices->copy =
-            (char *)tki_alloc_raw(&tk->env, slices->writer.declared, "the copy that a checkpoint is written from");
-        slices->copy_bytes = slices->copy ? slices->writer.declared : 0;
-        if (slices->copy) tki_prefer_huge_pages(slices->copy, slices->copy_bytes);
-    }
     char *to = slices->copy;
     for (tki_slice *slice = slices->list; to && slice < slices->list + slices->count; to += 4 * slice++->count)
         slice->from = tki_download_slice(tk->device, slice->from, slice->count, to);

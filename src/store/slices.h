@@ -25,7 +25,9 @@ typedef struct tki_slices {
 /* Begins the file with the slices that this rank counts. All of the file's own memory is from `env`, which need not be
  * the context's. tki_slices_write has to follow, also after an error. */
 TKI_API void tki_slices_begin(tki_env *env, tki_slices *slices, const char *path, tk_run run);
-/* Copies them to host memory from the context's allocator, so that training may go on. */
+/* Takes room for the copy from the context's allocator. This has to come before tki_slices_copy. */
+TKI_API void tki_slices_reserve(tk_context *tk, tki_slices *slices, tk_run run);
+/* Copies them to host memory, so that training may go on. */
 TKI_API void tki_slices_copy(tk_context *tk, tki_slices *slices);
 /* Writes and syncs the file. After a copy, any thread may. */
 TKI_API bool tki_slices_write(tki_env *env, tki_slices *slices);

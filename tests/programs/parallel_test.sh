@@ -10,16 +10,6 @@ train_and_validate() {
         --embd_pdrop 0.2 --test_dir held_out "$@"
 }
 
-use_mpi() {
-    if [ ! -x "$build/mpi_tests" ] || ! command -v mpirun >/dev/null; then
-        skip "install Open MPI (libopenmpi-dev and openmpi-bin on Debian)"
-    fi
-    export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 OMPI_MCA_pml=ob1 OMPI_MCA_btl=self,vader \
-        OMPI_MCA_oob_tcp_if_include=lo OMPI_MCA_btl_vader_single_copy_mechanism=none
-    export ASAN_OPTIONS="$ASAN_OPTIONS:detect_leaks=0" # Open MPI keeps some memory to the end
-    mpirun="mpirun --oversubscribe --quiet -n"
-}
-
 test_each_layout_gives_the_numbers_and_the_model_of_one_process() {
     train_and_validate --save_final_model 1 --model_dir one
     alone=$(numbers)
@@ -92,9 +82,9 @@ test_an_error_of_any_rank_is_printed_once() {
 test_one_rank_watches_and_samples() {
     set -- --max_steps 1 --watch block.1.up --sample_tokens 8 --sample_temperature 0
     train "$@"
-    grep -v '^step \|ranks over' out >alone
+    grep -v -e '^step ' -e '^average ' -e 'ranks over' out >alone
     train "$@" --nproc 2 --tensor_parallel_degree 2
-    same "$(grep -v '^step \|ranks over' out)" "$(cat alone)"
+    same "$(grep -v -e '^step ' -e '^average ' -e 'ranks over' out)" "$(cat alone)"
 }
 
 test_a_launcher_with_no_transport_is_an_error() {

@@ -117,6 +117,18 @@ refused() {
     same "$(awk 'END { print NR }' err) $(cat out)" "1 "
 }
 
+# Sets $mpirun, which takes the number of ranks.
+use_mpi() {
+    if [ ! -x "$build/mpi_tests" ] || ! command -v mpirun >/dev/null; then
+        skip "install Open MPI (libopenmpi-dev and openmpi-bin on Debian)"
+    fi
+    export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 OMPI_MCA_pml=ob1 OMPI_MCA_btl=self,vader \
+        OMPI_MCA_oob_tcp_if_include=lo OMPI_MCA_btl_vader_single_copy_mechanism=none
+    export ASAN_OPTIONS="$ASAN_OPTIONS:detect_leaks=0" # Open MPI keeps some memory to the end
+    # shellcheck disable=SC2034 # the tests read it
+    mpirun="mpirun --oversubscribe --quiet -n"
+}
+
 is_chosen() {
     [ $# -gt 0 ] || return 0
     for word; do

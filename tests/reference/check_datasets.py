@@ -6,9 +6,7 @@ tokenizers/neox-20B-tokenizer.json and tinyshakespeare.txt.
 """
 
 import gzip
-import importlib
 import json
-import os
 import random
 import struct
 import subprocess
@@ -17,29 +15,13 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+from packages import require
 from tokenizers import Tokenizer
 
 FIXTURES = Path(__file__).parent.parent / "fixtures" / "tokenizers"
 MEGATRON_TYPES = {3: np.int16, 4: np.int32, 5: np.int64, 8: np.uint16}
 TINY = "--num_layers 1 --hidden_width 8 --num_heads 1 --max_context_width 24 --train_batch_size 8 --max_steps 3"
-
-
-def import_pyarrow():
-    folder = (
-        Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / f"trainkit-{sys.implementation.cache_tag}"
-    )
-    sys.path.append(str(folder))
-    try:
-        return importlib.import_module("pyarrow")
-    except ImportError:
-        subprocess.run(
-            [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", folder, "pyarrow"], check=True
-        )
-        importlib.invalidate_caches()
-        return importlib.import_module("pyarrow")
-
-
-pa = import_pyarrow()
+pa = require("pyarrow", "pyarrow")
 
 
 class Checks:

@@ -323,6 +323,23 @@ TEST(the_manifest_gives_back_what_it_was_given) {
     tk_close(tk);
 }
 
+TEST(memory_for_the_background_can_be_taken_ahead) {
+    int64_t taken[2];
+    for (int background = 0; background < 2; background++) {
+        test_heap heap = {0};
+        tk_context *tk = tk_open((tk_context_desc){.threads = 1, .allocator = test_allocator(&heap)});
+        const tk_run run = {.model = tiny_model(tk, table_alone, NULL)};
+        tk_saver *saver = saver_in(tk, "run", 0, background);
+        const int64_t before = heap.live;
+        tk_saver_reserve(saver, run);
+        taken[background] = heap.live - before;
+        tk_save(saver, run);
+        tk_saver_wait(saver);
+        CHECK(heap.live - before == taken[background] && tk_close(tk) == 0);
+    }
+    CHECK(taken[0] == 0 && taken[1] > 0);
+}
+
 static void save_and_resume(tk_context *tk) {
     tk_run run = {.model = tiny_model(tk, table_alone, NULL), .settings = (tk_setting[]){{"a", "b"}, {NULL, NULL}}};
     run.optimizer = tk_adam(tk_params_of(run.model), tk_adamw_defaults());

@@ -2,6 +2,7 @@
 #include "base/random.h"
 #include "data.h"
 #include "format/json.h"
+#include "store/saver.h"
 
 #include <fcntl.h>
 #include <string.h>
@@ -95,6 +96,12 @@ TEST(markers_past_4_gib_are_read_back) {
         tk_seek(loader, places[i % 3] + samples * 1000 * (i / 3));
         CHECK_NEXT(loader, ((const char *[]){"65>66;", "65>67;", "65>68;"})[i % 3]);
     }
+    const tk_run run = {.model = tk_gpt(tk, tk_gpt_preset(TK_LLAMA, 1, 8, 1, 256)), .loader = loader};
+    tk_seek(loader, places[1] + samples * 1000);
+    tk_save(tk_saver_open(tk, (tk_saver_desc){.folder = test_path("saves")}), run);
+    tk_seek(loader, 0);
+    tk_resume(tk_checkpoint_open(tk, test_path("saves")), run);
+    CHECK_NEXT(loader, "65>67;");
     tk_seek(loader, INT64_MAX - 1);
     CHECK(tk_next(loader).samples == 1);
     CHECK(tk_next(loader).samples == 0);
