@@ -1128,8 +1128,14 @@ typedef struct tk_limit {
     double amount; /* global batches, or a share from 0 to 1 of all that there are */
 } tk_limit;
 
-/* The steps that take `epochs` passes over so many samples, the last step rounded up. A limit shortens an epoch. */
-TK_API int64_t tk_steps_for(tk_batching batching, int64_t samples, double epochs, tk_limit limit);
+/* What a resumed run has behind it, perhaps in batches of another size. */
+typedef struct tk_progress {
+    int64_t steps, samples;
+} tk_progress;
+
+/* The steps, with those that are done, that take `epochs` passes over so many samples. The last is rounded up. A limit
+ * shortens an epoch. */
+TK_API int64_t tk_steps_for(tk_batching batching, int64_t samples, double epochs, tk_limit limit, tk_progress done);
 /* How many of a validation's `available` micro-batches to run: whole global batches, and at least one of those unless
  * the limit is 0 or there are fewer. -1 if a share above 0 comes to less than one micro-batch. */
 TK_API int64_t tk_validation_batches(tk_batching batching, int64_t available, tk_limit limit);
@@ -1281,8 +1287,9 @@ TK_API tk_saver *tk_saver_open(tk_context *tk, tk_saver_desc desc);
 /* Optional: takes the host memory for saves in the background now, so that a lack of it shows at the start. */
 TK_API void tk_saver_reserve(tk_saver *saver, tk_run run);
 /* Saves a run between two steps, after waiting for the save before. Whenever the program or the machine stops, the
- * checkpoint is there whole or not at all. Any with the same step or a higher one, left by a run that was abandoned,
- * get ".old" after their names. Only files that a saver wrote are ever removed. With NULL it does nothing. */
+ * checkpoint is there whole or not at all. Those of an abandoned run get ".old" after their names: any from this step
+ * up, or past the one that the model was resumed from. Only files that a saver wrote are ever removed. With NULL it
+ * does nothing. */
 TK_API void tk_save(tk_saver *saver, tk_run run);
 /* The step of the latest save that is whole, or -1. Only rank 0 can tell before tk_saver_wait. It never waits, and sets
  * the error of a save that has failed in the background. */
@@ -13179,6 +13186,7 @@ struct tk_model {
     tki_names activations;             /* the names of its ops and blocks */
     struct tki_watcher *watcher;       /* an object of its own, made by the first watch */
     int64_t iteration;                 /* batches trained on */
+    int64_t checkpointed;              /* the step that it was last saved as or resumed from; at first the highest */
     int64_t most_tokens[2];            /* in one forward pass so far, without a tape and with one */
     tki_span *totals;                  /* of the loss, and then of the auxiliary ones */
     double terms[TKI_MOST_LOSS_TERMS]; /* their means in the latest batch that was trained on */
@@ -13312,7 +13320,7 @@ tk_model *tk_model_new(tk_context *tk, tk_model_desc desc) {
     tk_model *model = (tk_model *)tki_object_new(tk, sizeof *model, tki_model_destroy, "the model");
     if (model) {
         model->desc = desc;
-        model->params = params;
+        model->params = params, model->checkpointed = INT64_MAX;
         model->frame.model = model;
         params->users++;
         if (tk->precision == TK_F16) params->scaler = tk_dynamic_scaler();
@@ -14240,9 +14248,9 @@ static int64_t tki_whole_up(double x) { return tki_is_positive(x) ? (int64_t)cei
 static int64_t tki_whole_down(double x) { return tki_is_positive(x) ? (int64_t)fmin(x, TKI_MOST_COUNTED) : 0; }
 
 /* The steps until so many samples have been consumed, a stage of the ramp at a time. */
-static int64_t tki_steps_until(tk_batching b, int64_t samples) {
-    int64_t steps = 0;
-    for (int64_t consumed = 0; consumed < samples && b.global > 0;) {
+static int64_t tki_steps_until(tk_batching b, int64_t samples, tk_progress done) {
+    int64_t steps = tki_min(tki_max(done.steps, 0), TKI_TOO_LARGE);
+    for (int64_t consumed = tki_max(done.samples, 0); consumed < samples && b.global > 0;) {
         const int64_t size = tk_batch_after(b, consumed);
         int64_t end = samples;
         if (size < b.global)
@@ -14254,8 +14262,8 @@ static int64_t tki_steps_until(tk_batching b, int64_t samples) {
     return steps;
 }
 
-int64_t tk_steps_for(tk_batching batching, int64_t samples, double epochs, tk_limit limit) {
-    const int64_t steps = tki_steps_until(batching, tki_whole_up(epochs * (double)samples));
+int64_t tk_steps_for(tk_batching batching, int64_t samples, double epochs, tk_limit limit, tk_progress done) {
+    const int64_t steps = tki_steps_until(batching, tki_whole_up(epochs * (double)samples), done);
     if (!limit.kind || batching.global < 1 || (limit.kind == TK_LIMIT_SHARE && limit.amount >= 1)) return steps;
     const int64_t batches = samples / batching.global;
     const double each = limit.kind == TK_LIMIT_SHARE ? limit.amount * (double)batches : limit.amount;
@@ -15336,7 +15344,7 @@ typedef struct tki_manifest {
     char *path, *text;
     tk_checkpoint_info info; /* without its path and what was passed over */
     tki_json parameters, files;
-    bool too_new; /* it is whole, but of a later version, which is an error too */
+    bool sealed; /* its checksum is right, so an error in it is no damage: a later trainkit may have written it */
 } tki_manifest;
 
 /* Reads a folder's manifest and checks its checksum. Close it whether or not this succeeds. */
@@ -15525,7 +15533,6 @@ static void tki_read_manifest(tki_env *env, tki_manifest *manifest, tki_json all
     if (!tki_json_is(tki_json_get(all, "format"), "trainkit checkpoint"))
         tki_fail(env, "%s: is not a checkpoint's", manifest->path);
     const int64_t version = tki_json_integer(tki_json_get(all, "version"));
-    manifest->too_new = version > TKI_CHECKPOINT_VERSION;
     if (version != TKI_CHECKPOINT_VERSION)
         tki_fail(env, "%s: has format version %lld, and this trainkit reads up to %d", manifest->path,
                  (long long)version, TKI_CHECKPOINT_VERSION);
@@ -15565,6 +15572,7 @@ bool tki_manifest_open(tki_env *env, tki_manifest *manifest, const char *folder)
     if (sealed < 0 ||
         memcmp(manifest->text + sealed, tki_seal_of(manifest->text, sealed).text, (size_t)(size - sealed)) != 0)
         return tki_fail(env, "%s: is damaged or was edited: its checksum is wrong", manifest->path);
+    manifest->sealed = true;
     tki_read_manifest(env, manifest, tki_json_parse(env, manifest->path, manifest->text, size));
     return !env->failed;
 }
@@ -15585,7 +15593,7 @@ static void tki_compare_gpts(tki_env *env, const tki_manifest *manifest, const t
         if (!field->fixed) continue;
         tki_text saved = TKI_ZERO, wanted = TKI_ZERO;
         tki_write_field(env, &saved, field, &manifest->info), tki_write_field(env, &wanted, field, &own);
-        if (!env->failed && strcmp(saved.bytes, wanted.bytes) != 0)
+        if (saved.bytes && wanted.bytes && strcmp(saved.bytes, wanted.bytes) != 0)
             tki_fail(env, "%s: the checkpoint's model has %s %s, but this one has %s", manifest->path,
                      field->name + strlen("gpt."), saved.bytes, wanted.bytes);
         tki_text_close(env, &saved), tki_text_close(env, &wanted);
@@ -15701,8 +15709,8 @@ static void tki_note_placing(tki_env *env, tki_safetensors_writer *writer, const
     if (!cut->ranks) tki_text_add(env, &text, "[0, %lld]", row);
     for (int i = 0; cut->ranks && i < TKI_MOST_PIECES && cut->pieces[i]; before += cut->pieces[i++]) {
         const int64_t first = cut->rank * cut->shares[i], count = tki_min(cut->shares[i], cut->pieces[i] - first);
-        tki_text_add(env, &text, "%s[%lld, %lld]", i ? ", " : "", (long long)((before + first) * inner),
-                     (long long)(count * inner));
+        tki_text_add(env, &text, "%s[%lld, %lld]", i ? ", " : "", (long long)(before + first) * inner,
+                     (long long)count * inner);
     }
     tki_text_add(env, &text, "]}");
     if (!env->failed) tki_safetensors_note(env, writer, tki_slice_name(TKI_MASTERS, param).text, text.bytes);
@@ -15733,9 +15741,9 @@ void tki_slices_begin(tki_env *env, tki_slices *slices, const char *path, tk_run
 }
 
 /* Downloads some elements of a slice to 4 bytes each of host memory, and returns them there. */
-static tki_weights tki_download_slice(tki_device *device, tki_weights from, int64_t count, char *to) {
+static tki_weights tki_download_slice(tki_device *device, tki_weights from, int64_t count, void *to) {
     const int64_t bytes = count * tki_type_size(from.type);
-    const tki_weights host = {to, from.master ? to + bytes : NULL, from.type};
+    const tki_weights host = {to, from.master ? (char *)to + bytes : NULL, from.type};
     tki_download(device, host.data, from.data, bytes);
     tki_download(device, host.master, from.master, count * tki_master_size(from.type));
     return host;
@@ -15769,8 +15777,7 @@ bool tki_slices_write(tki_env *env, tki_slices *slices) {
         for (int64_t done = 0; done < slices->list[i].count && !env->failed; done += TKI_SLICE_CHUNK) {
             const int64_t count = tki_min(TKI_SLICE_CHUNK, slices->list[i].count - done);
             tki_weights from = tki_weights_at(slices->list[i].from, done);
-            if (slices->device)
-                from = tki_download_slice(slices->device, from, count, (char *)(joined + TKI_SLICE_CHUNK));
+            if (slices->device) from = tki_download_slice(slices->device, from, count, joined + TKI_SLICE_CHUNK);
             if (slices->device && slices->device->env->failed) tki_fail(env, "%s", slices->device->env->message);
             if (from.master && !env->failed) tki_weights_join(joined, from, count);
             tki_safetensors_append(env, &slices->writer, from.master ? joined : from.data, 4 * count);
@@ -15817,7 +15824,7 @@ static int64_t tki_load_slice(const tki_safetensors *file, const tki_stored *ten
                               const tki_param *param, tki_weights to, float *room) {
     tk_context *tk = param->owner->object.tk;
     int64_t found = 0, read_from = 0, read_to = 0;
-    for (int64_t index = 0; index < tensor->count && tk_ok(tk);) {
+    for (int64_t index = 0; index < tensor->count && placing->taken && tk_ok(tk);) {
         const tk_range whole = tki_place_in_whole(placing, index), own = tki_find_in_slice(param, whole.first);
         int64_t count = tki_min(tki_min(whole.count, own.count), tensor->count - index);
         if (own.first >= 0 && room) {
@@ -15930,7 +15937,7 @@ int64_t tki_step_before(tki_env *env, const char *folder, int64_t limit) {
 
 int64_t tk_latest_step(tk_context *tk, const char *folder) {
     if (tk && !folder) tki_fail(&tk->env, "tk_latest_step: there is no folder");
-    return tk_ok(tk) && folder ? tki_step_before(&tk->env, folder, INT64_MAX) : -1;
+    return tk && tk_ok(tk) && folder ? tki_step_before(&tk->env, folder, INT64_MAX) : -1;
 }
 
 static void tki_check_file(tki_env *env, const char *folder, int64_t rank, tki_json entry, char *room) {
@@ -15951,7 +15958,7 @@ static void tki_check_file(tki_env *env, const char *folder, int64_t rank, tki_j
 }
 
 /* Tries the checkpoint's folder, on every rank together. Damage is no error: it is noted, and the answer is false. */
-static bool tki_try_checkpoint(tk_checkpoint *checkpoint) {
+static bool tki_try_checkpoint(tk_checkpoint *checkpoint, int64_t named_step) {
     tk_context *tk = checkpoint->object.tk;
     char *room = (char *)tki_alloc_raw(&tk->env, TKI_CHECKED_AT_ONCE, "checking a checkpoint");
     if (!room) return false;
@@ -15959,14 +15966,18 @@ static bool tki_try_checkpoint(tk_checkpoint *checkpoint) {
     tki_env_init(&trial, tk->env.allocator);
     memset(trial.message, 0, sizeof trial.message);
     tki_manifest_close(&tk->env, &checkpoint->manifest);
-    if (tki_manifest_open(&trial, &checkpoint->manifest, checkpoint->folder)) {
+    const bool readable = tki_manifest_open(&trial, &checkpoint->manifest, checkpoint->folder);
+    if (readable) {
+        if (named_step >= 0 && named_step != checkpoint->manifest.info.step)
+            tki_fail(&trial, "%s: is misnamed: it holds step %lld", checkpoint->folder,
+                     (long long)checkpoint->manifest.info.step);
         int64_t rank = 0;
         for (tki_json entry = tki_json_first(checkpoint->manifest.files); entry.kind; tki_json_next(&entry), rank++)
             if (rank % tk->mesh.world.size == tk->mesh.world.rank)
                 tki_check_file(&trial, checkpoint->folder, rank, entry, room);
     }
     tki_free(&tk->env, room);
-    if (checkpoint->manifest.too_new || tki_starts_with(trial.message, "out of memory"))
+    if ((checkpoint->manifest.sealed && !readable) || tki_starts_with(trial.message, "out of memory"))
         tki_fail(&tk->env, "%s", trial.message);
     const char *all = (const char *)tki_gather(&tk->mesh, TK_GROUP_WORLD, trial.message, sizeof trial.message);
     for (int rank = 0; all && rank < tk->mesh.world.size; rank++, all += sizeof trial.message) {
@@ -15986,7 +15997,7 @@ tk_checkpoint *tk_checkpoint_open(tk_context *tk, const char *path) {
     if (tk && (!path || !*path)) tki_fail(&tk->env, "tk_checkpoint_open: there is no path");
     tk_checkpoint *checkpoint =
         (tk_checkpoint *)tki_object_new(tk, sizeof *checkpoint, tki_checkpoint_destroy, "a checkpoint");
-    if (!checkpoint || !path) return NULL;
+    if (!tk || !checkpoint || !path) return NULL;
     tki_env *env = &tk->env;
     const tki_path_kind kind = tki_path_kind_of(path);
     if (kind != TKI_PATH_MISSING && kind != TKI_PATH_FOLDER)
@@ -15994,11 +16005,11 @@ tk_checkpoint *tk_checkpoint_open(tk_context *tk, const char *path) {
     int64_t step = tki_step_before(env, path, INT64_MAX);
     const bool alone = step < 0 && tki_is_checkpoint(env, path);
     tki_agree(&tk->mesh, (uint64_t)(step - alone), "the checkpoints that they see; they need a shared folder");
-    bool whole = alone && (checkpoint->folder = tki_copy_string(env, path)) && tki_try_checkpoint(checkpoint);
+    bool whole = alone && (checkpoint->folder = tki_copy_string(env, path)) && tki_try_checkpoint(checkpoint, -1);
     for (; step >= 0 && !whole; step = tki_step_before(env, path, step)) {
         tki_free(env, checkpoint->folder);
         checkpoint->folder = tki_step_path(env, path, step, "");
-        whole = tki_try_checkpoint(checkpoint);
+        whole = tki_try_checkpoint(checkpoint, step);
     }
     if (!whole && checkpoint->passed_over)
         tki_fail(env, "%s%s", checkpoint->damage, alone ? "" : "; no checkpoint beside it is whole");
@@ -16018,7 +16029,7 @@ tk_checkpoint_info tk_checkpoint_info_of(const tk_checkpoint *checkpoint) {
 void tk_checkpoint_free(tk_checkpoint *checkpoint) { tki_object_free((tki_object *)checkpoint); }
 
 bool tki_check_run(tk_context *tk, const char *call, tk_run run) {
-    if (!tk_ok(tk)) return false;
+    if (!tk || !tk_ok(tk)) return false;
     if (tki_model_context(run.model) != tk)
         return tki_fail(&tk->env, "%s: the run needs a model of this context", call);
     if (run.optimizer && run.optimizer->params != run.model->params)
@@ -16073,6 +16084,7 @@ int64_t tk_resume(const tk_checkpoint *checkpoint, tk_run run) {
         tk_set_scaler(params, scaler);
         run.optimizer->updates = info->updates, run.model->iteration = info->iteration;
     }
+    run.model->checkpointed = info->step;
     tki_agree(&tk->mesh, 0, "resuming");
     return tk_ok(tk) ? info->step : 0;
 }
@@ -16097,7 +16109,7 @@ struct tk_saver {
     tki_env env;
     tki_slices slices;
     tki_text manifest;
-    int64_t step;
+    int64_t step, previous; /* checkpoints after the previous step of this run are another's */
     tki_thread thread;
     bool pending;
 
@@ -16135,7 +16147,7 @@ static void tki_set_step_aside(tki_env *env, const char *folder, int64_t step) {
 }
 
 /* Removes the files that the manifest lists, and it last, so that a removal that is cut short is taken up again.
- * A folder with no manifest to vouch for it stays, and so does one behind a link. */
+ * A folder with no manifest to vouch for it stays, and so does one behind a link, or one that is protected. */
 static void tki_remove_checkpoint(tki_env *env, const char *folder) {
     tki_env trial;
     tki_env_init(&trial, env->allocator);
@@ -16144,7 +16156,7 @@ static void tki_remove_checkpoint(tki_env *env, const char *folder) {
     for (int64_t rank = 0; ours && rank <= manifest.info.ranks; rank++) {
         char *path = tki_join_path(
             env, folder, rank < manifest.info.ranks ? tki_rank_file(rank, ".safetensors").text : TKI_MANIFEST);
-        tki_remove_file(env, path);
+        if (path) tki_remove_file(&trial, path);
         tki_free(env, path);
     }
     if (ours) tki_remove_if_empty(folder);
@@ -16164,8 +16176,8 @@ static void tki_commit(tk_saver *saver) {
     char *path = tki_step_path(env, folder, saver->step, "");
     tki_rename(env, saver->stage, path);
     tki_free(env, path);
-    for (int64_t step = INT64_MAX; (step = tki_step_before(env, folder, step)) > saver->step;)
-        tki_set_step_aside(env, folder, step);
+    for (int64_t step = INT64_MAX; (step = tki_step_before(env, folder, step)) > saver->previous;)
+        if (step != saver->step) tki_set_step_aside(env, folder, step);
     tki_sync_folder(env, folder);
     if (!env->failed) __atomic_store_n(&saver->saved, saver->step, __ATOMIC_RELEASE);
     for (int64_t step = saver->step, kept = 1; saver->desc.keep && (step = tki_step_before(env, folder, step)) >= 0;) {
@@ -16255,6 +16267,7 @@ void tk_save(tk_saver *saver, tk_run run) {
     if (run.step < 0) tki_fail(&tk->env, "tk_save: the step, %lld, is negative", (long long)run.step);
     if (!tki_get_ready(saver, "tk_save", run) || !tki_clear_stage(saver)) return;
     saver->pending = true, saver->ended = saver->abandoned = false, saver->step = run.step;
+    saver->previous = tki_min(run.model->checkpointed, run.step), run.model->checkpointed = run.step;
     if (saver->world.rank == 0) tki_manifest_begin(&saver->env, &saver->manifest, run);
     char *path = tki_join_path(&saver->env, saver->stage, tki_rank_file(saver->world.rank, ".safetensors").text);
     tki_slices_begin(&saver->env, &saver->slices, path, run);

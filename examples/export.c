@@ -22,10 +22,12 @@ static flag flags[] = {
 static const char usage[] = "Turns a checkpoint into a Hugging Face folder. For example:\n"
                             "  export --checkpoint checkpoints/step-1000 --model_dir my-gpt\n";
 
-/* A path that the trainer was given, if it can be found from here. */
-static const char *runs_path(tk_checkpoint_info info, const char *name) {
+/* A path that the trainer was given, if it is still there. */
+static const char *runs_path(tk_checkpoint_info info, const char *name, const char *loss) {
     const char *path = setting_named(info.settings, name);
-    return path && access(path, F_OK) == 0 ? path : NULL;
+    if (!path || access(path, F_OK) == 0) return path;
+    notice("the run's %s is not there, so the folder gets %s", path, loss);
+    return NULL;
 }
 
 static void convert(tk_context *tk, const tk_checkpoint *saved) {
@@ -34,16 +36,14 @@ static void convert(tk_context *tk, const tk_checkpoint *saved) {
     if (!info.gpt.layers || info.own_block)
         tk_fail(tk, "the checkpoint's model has a block of its program's own, which transformers lacks");
     if (!tk_hf_check(tk, info.gpt)) return;
-    if (!tokenizer && !(tokenizer = runs_path(info, "tokenizer")) && setting_named(info.settings, "tokenizer"))
-        notice("the run's tokenizer, %s, is not there, so the folder gets none; see --tokenizer",
-               setting_named(info.settings, "tokenizer"));
+    if (!tokenizer) tokenizer = runs_path(info, "tokenizer", "no tokenizer; see --tokenizer");
     tk_tokenizer_free(tk_tokenizer_load(tk, tokenizer));
     info.gpt.init = info.gpt.output_init = TK_INIT_ZERO;
     tk_model *model = tk_gpt(tk, info.gpt);
     tk_resume(saved, (tk_run){.model = model});
     tk_hf_save(model, model_dir,
                (tk_hf_desc){(tk_type)save_dtype, 1 + (int64_t)(max_shard_size_gb * 1e9), tokenizer,
-                            runs_path(info, "hf_pretrained_model_name_or_dir")});
+                            runs_path(info, "hf_pretrained_model_name_or_dir", "none of its other files")});
     if (tk_ok(tk)) printf("saved step %lld in %s\n", (long long)info.step, model_dir);
 }
 

@@ -30,34 +30,43 @@ void derive_checkpoints(options *o) {
     if (o->extra_save_iters) o->extra_saves = parse_numbers("extra_save_iters", o->extra_save_iters);
 }
 
+/* Whether the path is the folder, or one of its checkpoints. */
 static bool is_within(const char *path, const char *folder) {
     char *inner = realpath(path, NULL), *outer = realpath(folder, NULL);
-    const size_t length = outer ? strlen(outer) : 0;
-    const bool within =
-        inner && outer && strncmp(inner, outer, length) == 0 && (!inner[length] || inner[length] == '/');
+    const char *rest = inner && outer && strncmp(inner, outer, strlen(outer)) == 0 ? inner + strlen(outer) : NULL;
+    const bool within = rest && (!*rest || (strncmp(rest, "/step-", 6) == 0 && !strchr(rest + 1, '/')));
     free(inner), free(outer);
     return within;
 }
 
-/* A run that does not go on from its folder's checkpoints would push them out, so it is refused. */
+/* A run that does not go on from its folder's checkpoints would push them out, so it is refused. But if they began from
+ * the same place as this run would, it is that run, started again. */
+static tk_checkpoint *restarted(const options *o, tk_context *tk, const char *from) {
+    tk_checkpoint *latest = from ? tk_checkpoint_open(tk, o->checkpoint_dir) : NULL;
+    const char *began = setting_named(tk_checkpoint_info_of(latest).settings, "resume_from_checkpoint");
+    if (began && from && strcmp(began, from) == 0) return latest;
+    fail(tk,
+         "%s has checkpoints already: go on from them with --resume_from_checkpoint auto, or name another "
+         "--checkpoint_dir",
+         o->checkpoint_dir);
+    return NULL;
+}
+
 checkpoints open_checkpoints(const options *o, tk_context *tk) {
     checkpoints c = {.o = o, .tk = tk, .begun = -1, .announced = -1};
     const char *from = is_auto(o) ? o->checkpoint_dir : o->resume_from_checkpoint;
     const tk_saver_desc desc = {o->checkpoint_dir, o->num_kept_checkpoints, o->checkpoint_type >= CHECKPOINT_ASYNC};
     if (o->checkpoint_dir) c.saver = tk_saver_open(tk, desc);
     const bool own = from && c.saver && !o->finetune && is_within(from, o->checkpoint_dir);
-    if (c.saver && !own && tk_latest_step(tk, o->checkpoint_dir) >= 0)
-        fail(tk,
-             "%s has checkpoints already: go on from them with --resume_from_checkpoint auto, or name another "
-             "--checkpoint_dir",
-             o->checkpoint_dir);
-    if (from) c.resumed = tk_checkpoint_open(tk, from);
+    const bool again = c.saver && !own && tk_latest_step(tk, o->checkpoint_dir) >= 0;
+    c.resumed = again ? restarted(o, tk, from) : from ? tk_checkpoint_open(tk, from) : NULL;
+    c.weights_alone = o->finetune && !again;
     const tk_checkpoint_info info = tk_checkpoint_info_of(c.resumed);
     if (from && !c.resumed && !is_auto(o)) fail(tk, "%s: there is no checkpoint to resume from", from);
     if (info.passed_over)
         notice("passing over %lld damaged checkpoint%s: %s", (long long)info.passed_over,
                info.passed_over > 1 ? "s" : "", info.damage);
-    if (own && c.resumed) c.begun = c.announced = info.step;
+    if ((own || again) && c.resumed) c.begun = c.announced = info.step;
     return c;
 }
 
@@ -67,7 +76,7 @@ static void compare_flags(const options *o, tk_checkpoint_info saved, tk_run run
         "max_steps|epochs|train_batch_size|gradient_accumulation_steps|cache_dir|device|gpu|threads|isa|bf16|fp16";
     char changes[1024] = "";
     for (const flag *f = o->table.flags; f->value != &o->nproc; f++) {
-        if (!f->value || place_of_word(free_to_change, f->name) >= 0) continue;
+        if (!f->value || f->value == &o->print_config || place_of_word(free_to_change, f->name) >= 0) continue;
         const char *before = setting_named(saved.settings, f->name), *now = setting_named(run.settings, f->name);
         const size_t used = strlen(changes);
         if (strcmp(before ? before : "", now ? now : "") != 0)
@@ -84,14 +93,17 @@ static void compare_flags(const options *o, tk_checkpoint_info saved, tk_run run
                (long long)tk_loader_info_of(run.loader).samples, (long long)saved.samples);
 }
 
-int64_t resume(checkpoints *c, learner l, tk_loader *data, tk_schedule schedule) {
+tk_progress progress_of(const checkpoints *c) {
+    const tk_checkpoint_info info = tk_checkpoint_info_of(c->weights_alone ? NULL : c->resumed);
+    return (tk_progress){info.step, info.consumed};
+}
+
+void resume(checkpoints *c, learner l, tk_loader *data, tk_schedule schedule) {
     c->run = (tk_run){l.model, l.optimizer, data, 0, schedule, c->o->settings};
     const tk_checkpoint_info info = tk_checkpoint_info_of(c->resumed);
-    const bool weights_alone = c->o->finetune;
-    const int64_t step = tk_resume(c->resumed, weights_alone ? (tk_run){.model = l.model} : c->run);
-    if (c->resumed && tk_ok(c->tk) && !weights_alone) compare_flags(c->o, info, c->run);
+    tk_resume(c->resumed, c->weights_alone ? (tk_run){.model = l.model} : c->run);
+    if (c->resumed && tk_ok(c->tk) && !c->weights_alone) compare_flags(c->o, info, c->run);
     tk_saver_reserve(c->saver, c->run);
-    return weights_alone ? 0 : step;
 }
 
 bool is_save_due(const options *o, int64_t step) {
@@ -114,19 +126,20 @@ int64_t newly_saved(checkpoints *c, bool wait) {
 
 static atomic_int caught;
 
-static void note_signal(int number) { atomic_store(&caught, number); }
+static void note_signal(int number) { atomic_compare_exchange_strong(&caught, &(int){0}, number); }
 
 void catch_signals(void) {
     struct sigaction action = {.sa_handler = note_signal, .sa_flags = SA_RESTART};
     sigemptyset(&action.sa_mask);
     sigaction(SIGTERM, &action, NULL); /* launchers pass this on more than once */
+    sigaction(SIGPIPE, &action, NULL); /* the others may have ended the program that reads the log */
     action.sa_flags |= SA_RESETHAND;
     sigaction(SIGINT, &action, NULL);
 }
 
 /* After a signal, its repeats stay harmless until the process ends. */
 void release_signals(void) {
-    if (!caught_signal()) signal(SIGTERM, SIG_DFL), signal(SIGINT, SIG_DFL);
+    if (!caught_signal()) signal(SIGTERM, SIG_DFL), signal(SIGINT, SIG_DFL), signal(SIGPIPE, SIG_DFL);
 }
 
 int caught_signal(void) { return atomic_load(&caught); }

@@ -36,7 +36,7 @@ static void give_up_after(double seconds, const char *words) {
 
 /* Prints the first error of this process. A rank that is stuck must not then keep the process alive. */
 static void conclude(job *j, tk_context *tk) {
-    if (fflush(stdout) != 0 || ferror(stdout)) tk_fail(tk, "cannot write to standard output");
+    if ((fflush(stdout) != 0 || ferror(stdout)) && !j->stopped_by) tk_fail(tk, "cannot write to standard output");
     if (tk_ok(tk) || atomic_exchange(&j->reported, true)) return;
     report_error(j->o, tk_error(tk));
     if (j->o->world.size > 1) give_up_after(0, "");

@@ -73,10 +73,13 @@ static const struct {
 static const char idle_keys[] =
     "*_fusion use_flashattn_swiglu partition_activations synchronize_each_layer contiguous_checkpointing "
     "deepspeed_activation_checkpointing output_layer_parallelism pipe_partition_method num_workers data_impl "
-    "mmap_warmup "
-    "use_shared_fs distributed_backend steps_per_print log_dir log_grad_* log_param_norm zero_optimization.* "
-    "zero_allow_untested_optimizer fp16.fp16 bf16.* fp32_allreduce data_types.* communication_data_type "
-    "attention_softmax_in_fp32 apply_query_key_layer_scaling use_cpu_initialization rotary_* *_epsilon launcher "
+    "mmap_warmup use_shared_fs distributed_backend steps_per_print log_dir log_grad_* log_param_norm "
+    "zero_optimization.*_bucket_size zero_optimization.allgather_partitions zero_optimization.overlap_comm "
+    "zero_optimization.reduce_scatter zero_optimization.contiguous_gradients zero_optimization.stage3_* "
+    "zero_optimization.sub_group_size zero_optimization.round_robin_gradients zero_optimization.offload_*.pin_memory "
+    "zero_allow_untested_optimizer fp16.fp16 fp32_allreduce data_types.* communication_data_type "
+    "attention_softmax_in_fp32 apply_query_key_layer_scaling use_cpu_initialization rotary_pct rotary_emb_base "
+    "rotary_save_freqs_buffer layernorm_epsilon rms_norm_epsilon scalenorm_epsilon launcher "
     "deepspeed deepspeed_slurm deepspeed_mpi deepspeed_extra_args.comms_logger.* comms_logger.* flops_profiler.* "
     "master_addr master_port no_ssh_check force_multi account comment use_wandb wandb_* use_comet comet_* "
     "checkpoint_validation_with_forward_pass override_lr_scheduler no_save_rng no_load_rng test_data_* "
@@ -138,7 +141,8 @@ static void check_attention(const config *c) {
     const entry *e = take(c->all, "attention_config");
     const int64_t layers = (int64_t)number_at(c, "num_layers", (double)c->o->num_layers);
     double total = 0, pattern = 0, tiled = 0;
-    for (const char *at = e ? e->value : ""; *(at += strspn(at, "[],")); at += strcspn(at, "[],")) {
+    if (!e) return;
+    for (const char *at = e->value; *(at += strspn(at, "[],")); at += strcspn(at, "[],")) {
         const char *word = formatted("%.*s", (int)strcspn(at, "[],"), at);
         double count;
         if (strcmp(word, "all") == 0) {
@@ -149,7 +153,7 @@ static void check_attention(const config *c) {
             usage_error("%s: %s attention is not supported; global and flash are", e->origin, word);
         }
     }
-    if (e && (tiled > 0 ? fmod((double)layers, tiled) != 0 : total + pattern != (double)layers))
+    if (tiled > 0 ? fmod((double)layers, tiled) != 0 : total + pattern != (double)layers)
         usage_error("%s covers %.0f layers, but there are %lld", e->origin, tiled > 0 ? tiled : total + pattern,
                     (long long)layers);
 }
@@ -180,7 +184,7 @@ static void apply_model(const config *c) {
     if (length < most && positions == LEARNED) notice("only the %.0f positions of seq_length are learned", length);
     offer(c, "max_context_width", "seq_length", formatted("%.15g", length));
     pass_on(c, "pos_emb", "pos_emb", "learned");
-    if (positions == ROTARY)
+    if (c->o->pos_emb == ROTARY)
         pass_on(c, "rotary_pct", "rotary_pct", "1"), pass_on(c, "rotary_emb_base", "rotary_emb_base", "10000");
     pass_on(c, "norm", "norm", "layernorm");
     pass_on(c, "norm_epsilon", rms ? "rms_norm_epsilon" : "layernorm_epsilon", rms ? "1e-8" : "1e-5");
@@ -248,11 +252,11 @@ static void apply_devices(const config *c) {
 /* Any two sizes give the third, so the files supply only as many as the command line leaves open. */
 static void apply_batch(const config *c) {
     const char *rounds = take(c->all, "gradient_accumulation_steps") ? "gradient_accumulation_steps" : "gas";
-    const char *const keys[] = {"train_micro_batch_size_per_gpu", "train_batch_size", rounds};
-    const char *const flags[] = {"train_batch_size", "global_batch_size", "gradient_accumulation_steps"};
-    const bool typed[] = {TYPED(train_batch_size), TYPED(global_batch_size), TYPED(gradient_accumulation_steps)};
+    const char *const keys[] = {"train_batch_size", "train_micro_batch_size_per_gpu", rounds};
+    const char *const flags[] = {"global_batch_size", "train_batch_size", "gradient_accumulation_steps"};
+    const bool typed[] = {TYPED(global_batch_size), TYPED(train_batch_size), TYPED(gradient_accumulation_steps)};
     const int count = typed[0] + typed[1] + typed[2];
-    if (!take(c->all, keys[1])) require(c, keys[0], typed[0] || typed[1] || c->o->dry_run);
+    if (!take(c->all, keys[0])) require(c, keys[1], typed[0] || typed[1] || c->o->dry_run);
     for (int i = 0, open = count ? 2 - count : 3; i < 3; i++)
         if (take(c->all, keys[i]) && !typed[i] && open-- > 0) pass_on(c, flags[i], keys[i], NULL);
     take(c->all, "gas");
@@ -300,13 +304,34 @@ static void apply_tokenizer(const config *c) {
     offer(c, "tokenizer", "vocab_file", path);
 }
 
+/* Whether two paths are spelled alike but for "./" in front and slashes behind. */
+static bool is_same_path(const char *a, const char *b) {
+    while (strncmp(a, "./", 2) == 0) a += 2;
+    while (strncmp(b, "./", 2) == 0) b += 2;
+    while (*a && *a == *b) a++, b++;
+    return !a[strspn(a, "/")] && !b[strspn(b, "/")];
+}
+
 static void apply_load(const config *c) {
     const char *load = text_at(c, "load", NULL), *save = text_at(c, "save", "");
     if (!load || c->o->resume_from_checkpoint || c->o->load_partial) return;
     if (access(formatted("%s/latest", load), F_OK) == 0 && !c->o->dry_run)
         usage_error("%s holds GPT-NeoX's own checkpoints: convert one to a Hugging Face folder, and start from that",
                     load);
-    offer(c, "resume_from_checkpoint", "load", strcmp(load, save) == 0 ? "auto" : load);
+    const bool own = c->o->checkpoint_dir && is_same_path(load, c->o->checkpoint_dir);
+    const bool unused = is_same_path(load, save) && access(load, F_OK) != 0;
+    offer(c, "resume_from_checkpoint", "load", own || unused ? "auto" : load);
+}
+
+static void check_synonyms(const config *c) {
+    static const char *const pairs[][2] = {{"gradient_accumulation_steps", "gas"},
+                                           {"gradient_clipping", "clip_grad"},
+                                           {"checkpoint_factor", "save_interval"}};
+    for (size_t i = 0; i < sizeof pairs / sizeof *pairs; i++) {
+        const entry *a = take(c->all, pairs[i][0]), *b = take(c->all, pairs[i][1]);
+        if (a && b && number_at(c, a->key, 0) != number_at(c, b->key, 0))
+            usage_error("%s and %s contradict each other", a->origin, b->origin);
+    }
 }
 
 /* Whether any of the patterns, which have spaces between them, matches. */
@@ -334,7 +359,7 @@ static void check_the_rest(const config *c) {
         if (!is_listed(idle_keys, e->key))
             usage_error("%s is not a key that the trainer knows; docs/configs.md lists those", e->origin);
         const char *top = formatted("%.*s", (int)strcspn(e->key, "."), e->key);
-        if (strcmp(top, "zero_optimization") == 0 || strcmp(top, "fp16") == 0 || strcmp(top, "bf16") == 0) continue;
+        if (strcmp(top, "zero_optimization") == 0 || strcmp(top, "fp16") == 0) continue;
         if (!idle || !strstr(idle, top)) idle = idle ? formatted("%s, %s", idle, top) : top;
     }
     if (idle) notice("these keys have no effect: %s", idle);
@@ -344,6 +369,7 @@ void apply_neox_config(options *o) {
     const config c = {o, read_entries(o->config)};
     for (size_t i = 0; i < sizeof plain_keys / sizeof *plain_keys; i++)
         pass_on(&c, plain_keys[i].flag, plain_keys[i].key, plain_keys[i].standard);
+    check_synonyms(&c);
     apply_model(&c);
     apply_optimizer(&c);
     apply_precision(&c);

@@ -1,3 +1,4 @@
+#define _XOPEN_SOURCE 700
 #include "options.h"
 
 #include "checkpoints.h"
@@ -11,6 +12,7 @@
 #include <float.h>
 #include <math.h>
 #include <stdlib.h>
+#include <string.h>
 
 static options parsed;
 
@@ -325,6 +327,8 @@ static void check_together(const options *o) {
     if (o->training_dir && o->use_synthetic_data) notice("--training_dir has no effect with --use_synthetic_data 1");
     if (!o->ci && (GIVEN(time_to_train) || GIVEN(throughput) || GIVEN(loss)))
         notice("--time_to_train, --throughput and --loss have no effect without --ci 1");
+    if (GIVEN(max_steps) && flag_typed(o->table, &o->epochs))
+        notice("--epochs has no effect with --max_steps; --limit_train_batches shortens each epoch");
     if (o->limit_train_batches && (GIVEN(max_steps) || !GIVEN(epochs)))
         notice("--limit_train_batches has no effect unless --epochs sets the run's length");
     if (o->model_dir && !o->save_final_model && !o->load_full)
@@ -336,10 +340,25 @@ static void check_together(const options *o) {
         notice("--min_lr has no effect on this schedule of transformers");
 }
 
-static const tk_setting *settings_of(flag_table table) {
-    tk_setting *settings = needed(calloc((size_t)table.count + 1, sizeof *settings)), *next = settings;
-    for (const flag *f = table.flags; f < table.flags + table.count; f++)
-        if (!(parsed.split && f->value == &parsed.test_dir) && (next->value = flag_text(f))) next++->name = f->name;
+/* Whether another flag, or the pretrained model, decides in this one's place. */
+static bool is_superseded(const options *o, const flag *f, bool shapes_model) {
+    if (f->origin && strcmp(f->origin, "--dataset_path") == 0) return true;
+    if (shapes_model && o->hf_pretrained_model_name_or_dir && !f->origin) return true;
+    return (o->split && f->value == &o->test_dir) || (GIVEN(warmup_steps) && f->value == &o->warmup);
+}
+
+/* The files that go with an export have absolute paths, as it may be made from another folder. */
+static const tk_setting *settings_of(const options *o) {
+    tk_setting *settings = needed(calloc((size_t)o->table.count + 1, sizeof *settings)), *next = settings;
+    bool shapes_model = false;
+    for (const flag *f = o->table.flags; f < o->table.flags + o->table.count; f++) {
+        if (f->value == &o->model_type || f->value == &o->training_dir) shapes_model = f->value == &o->model_type;
+        if (is_superseded(o, f, shapes_model) || !(next->value = flag_text(f))) continue;
+        const bool exported = f->value == &o->tokenizer || f->value == &o->hf_pretrained_model_name_or_dir;
+        const char *absolute = exported ? realpath(next->value, NULL) : NULL;
+        if (absolute) next->value = absolute;
+        next++->name = f->name;
+    }
     return settings;
 }
 
@@ -366,7 +385,7 @@ const options *read_options(int argc, char **argv) {
         notice("--threads and --isa have no effect on a GPU");
     if (parsed.device == DEVICE_CPU && (GIVEN(gpu) || parsed.tf32))
         notice("--gpu and --tf32 have no effect on the CPU");
-    parsed.settings = settings_of(parsed.table);
+    parsed.settings = settings_of(&parsed);
     return &parsed;
 }
 
@@ -407,9 +426,9 @@ tk_recompute recompute_of(const options *o) {
                                                   : (tk_recompute){.group = layers};
 }
 
-int64_t steps_of(const options *o, int64_t samples) {
+int64_t steps_of(const options *o, int64_t samples, tk_progress done) {
     if (GIVEN(max_steps) || !GIVEN(epochs)) return o->max_steps;
-    return (int64_t)fmin(BIG, (double)tk_steps_for(o->batching, samples, o->epochs, o->train_limit));
+    return (int64_t)fmin(BIG, (double)tk_steps_for(o->batching, samples, o->epochs, o->train_limit, done));
 }
 
 tk_schedule schedule_of(const options *o, int64_t steps) {

@@ -110,5 +110,5 @@ tk_context_desc context_of(const options *o);
 tk_scaler scaler_of(const options *o);
 tk_recompute recompute_of(const options *o);
 /* The steps of a run with this many samples in an epoch. */
-int64_t steps_of(const options *o, int64_t samples);
+int64_t steps_of(const options *o, int64_t samples, tk_progress done);
 tk_schedule schedule_of(const options *o, int64_t steps);

@@ -63,8 +63,15 @@ static void plan_validation(trainer *t) {
              (long long)available);
     t->validation_freq = o->validation_freq;
     if (o->dataset_path && !o->validation_freq)
-        t->validation_freq =
-            tk_steps_for(o->batching, tk_loader_info_of(t->feeds.train.loader).samples, 1, o->train_limit);
+        t->validation_freq = tk_steps_for(o->batching, tk_loader_info_of(t->feeds.train.loader).samples, 1,
+                                          o->train_limit, (tk_progress){0});
+}
+
+/* The ranks learn whether any of them has been told to stop. */
+static bool is_stopped(trainer *t) {
+    double signal_number = caught_signal();
+    if (t->saves.saver && !t->stop) tk_largest(t->tk, TK_GROUP_WORLD, &signal_number, 1), t->stop = (int)signal_number;
+    return t->stop;
 }
 
 static void validate(trainer *t) {
@@ -74,20 +81,18 @@ static void validate(trainer *t) {
     for (int64_t done = 0; done < t->validation_batches; done++) {
         const tk_batch batch = tk_next(data);
         if (!batch.samples) break;
+        if (t->step < t->steps && is_stopped(t)) return;
         tk_evaluate(t->l.model, batch, &score);
     }
     if (data && tk_ok(t->tk)) report_validation(&t->r, t->step, score);
 }
 
-/* The ranks pool their counts, and learn whether any of them has been told to stop. */
 static void count_work(trainer *t, tk_batch batch, step_record *record) {
-    const int signal_number = caught_signal();
-    double counts[] = {0, 0, signal_number == SIGINT, signal_number == SIGTERM};
+    double counts[] = {0, 0};
     for (int64_t i = 0; i < batch.samples && tk_place_in(t->tk, TK_GROUP_TENSOR).rank == 0; i++)
         counts[0] += (double)batch.lengths[i], counts[1] += flops_of(t->flops, batch.lengths[i]);
     tk_sum(t->tk, TK_GROUP_WORLD, counts, sizeof counts / sizeof *counts);
     record->samples = (double)batch.samples, record->tokens = counts[0], record->flops = counts[1];
-    t->stop = counts[3] > 0 ? SIGTERM : counts[2] > 0 ? SIGINT : 0;
 }
 
 static void take_step(trainer *t) {
@@ -105,7 +110,7 @@ static void take_step(trainer *t) {
     record.result = update(o, t->l, record.lr);
     end_phase(o, t->tk, &t->times, PHASE_UPDATE, &since);
     record.consumed = tk_loader_info_of(data).consumed;
-    if ((record.logged = is_logged(&t->r, t->step) || t->stop))
+    if ((record.logged = is_stopped(t) || is_logged(&t->r, t->step)))
         record.weight_norm = tk_weight_norm(tk_params_of(t->l.model));
     record.seconds = seconds_now() - start;
     if (record.logged && o->timers) {
@@ -131,10 +136,10 @@ static void run_steps(trainer *t) {
         take_step(t);
         if (t->step == first) report_memory(&t->r, "after one step");
         double since = seconds_now();
-        if (t->validation_freq && t->step % t->validation_freq == 0 && t->step < t->steps && !t->stop) validate(t);
-        end_phase(t->o, t->tk, &t->times, PHASE_VALIDATION, &since);
         tend_checkpoints(t, is_save_due(t->o, t->step), false);
         end_phase(t->o, t->tk, &t->times, PHASE_CHECKPOINT, &since);
+        if (t->validation_freq && t->step % t->validation_freq == 0 && t->step < t->steps && !t->stop) validate(t);
+        end_phase(t->o, t->tk, &t->times, PHASE_VALIDATION, &since);
     }
     tend_checkpoints(t, true, true);
     release_signals();
@@ -149,13 +154,14 @@ static void begin(trainer *t, tk_gpt_desc gpt) {
     t->saves = open_checkpoints(o, tk);
     t->feeds = open_feeds(o, tk, &gpt);
     const tk_loader_info data = tk_loader_info_of(t->feeds.train.loader);
-    t->steps = steps_of(o, data.samples), t->schedule = schedule_of(o, t->steps);
+    t->step = progress_of(&t->saves).steps;
+    t->steps = steps_of(o, data.samples, progress_of(&t->saves)), t->schedule = schedule_of(o, t->steps);
     plan_validation(t);
     add_end_token(&gpt, data.end_token);
     t->l = make_learner(o, tk, gpt), t->flops = flop_rule_of(t->l, gpt);
     if (o->hf_pretrained_model_name_or_dir && !t->saves.resumed)
         tk_hf_load(t->l.model, o->hf_pretrained_model_name_or_dir);
-    t->step = resume(&t->saves, t->l, t->feeds.train.loader, t->schedule);
+    resume(&t->saves, t->l, t->feeds.train.loader, t->schedule);
     t->r = open_report(o, tk, t->step, t->steps);
     if (!tk_ok(tk) || t->r.silent) return;
     if (o->print_config) printf("the configuration, beside the defaults of --help, is\n"), print_flags(stdout, o);
@@ -164,7 +170,7 @@ static void begin(trainer *t, tk_gpt_desc gpt) {
                 (long long)tk_params_count(tk_params_of(t->l.model)), precision_name(o), tk_device_name(tk),
                 (long long)t->steps, (long long)o->global_batch_size, (long long)data.samples);
     if (t->saves.resumed)
-        report_line(&t->r, "%s %s", o->finetune ? "starting from the weights of" : "resuming from",
+        report_line(&t->r, "%s %s", t->saves.weights_alone ? "starting from the weights of" : "resuming from",
                     tk_checkpoint_info_of(t->saves.resumed).path);
     if (t->step > t->steps) notice("the checkpoint is past the run's last step already; raise --max_steps to go on");
     report_memory(&t->r, "before training");
@@ -183,7 +189,7 @@ static void finish(trainer *t, double seconds) {
     free(sample);
     if (o->save_final_model) report_line(&t->r, "saved the model in %s", o->model_dir);
     report_memory(&t->r, "at the end");
-    report_ci(&t->r, seconds, !o->load_full && (!t->saves.resumed || o->finetune));
+    report_ci(&t->r, seconds, !o->load_full && (!t->saves.resumed || t->saves.weights_alone));
 }
 
 int train(const options *o, tk_context *tk, tk_gpt_desc gpt) {
@@ -194,7 +200,10 @@ int train(const options *o, tk_context *tk, tk_gpt_desc gpt) {
     report_end(&t.r);
     if (cut_short)
         report_line(&t.r, "stopped by %s after step %lld; --resume_from_checkpoint auto goes on",
-                    t.stop == SIGINT ? "SIGINT" : "SIGTERM", (long long)t.step);
+                    t.stop == SIGINT    ? "SIGINT"
+                    : t.stop == SIGTERM ? "SIGTERM"
+                                        : "SIGPIPE",
+                    (long long)t.step);
     if (!cut_short) finish(&t, seconds_now() - t.r.started);
     close_report(&t.r);
     close_feeds(t.feeds);

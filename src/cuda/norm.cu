@@ -49,7 +49,7 @@ struct tki_norm_job {
 
 /* y = n gain + bias, where n = (x - mean) / deviation. */
 template <class Packs, bool WIDE>
-static __global__ void __launch_bounds__(TKI_NORM_THREADS) tki_norm_kernel(const tki_norm_job job) {
+static __global__ void __launch_bounds__(TKI_NORM_THREADS, WIDE ? 1 : 0) tki_norm_kernel(const tki_norm_job job) {
     enum { ROWS = Packs::AT_ONCE };
     const tki_norm_args &args = job.args;
     const int64_t top = ((int64_t)blockIdx.x * blockDim.y + threadIdx.y) * ROWS;

@@ -107,7 +107,7 @@ tk_model *tk_model_new(tk_context *tk, tk_model_desc desc) {
     tk_model *model = (tk_model *)tki_object_new(tk, sizeof *model, tki_model_destroy, "the model");
     if (model) {
         model->desc = desc;
-        model->params = params;
+        model->params = params, model->checkpointed = INT64_MAX;
         model->frame.model = model;
         params->users++;
         if (tk->precision == TK_F16) params->scaler = tk_dynamic_scaler();

@@ -182,7 +182,6 @@ static void tki_read_manifest(tki_env *env, tki_manifest *manifest, tki_json all
     if (!tki_json_is(tki_json_get(all, "format"), "trainkit checkpoint"))
         tki_fail(env, "%s: is not a checkpoint's", manifest->path);
     const int64_t version = tki_json_integer(tki_json_get(all, "version"));
-    manifest->too_new = version > TKI_CHECKPOINT_VERSION;
     if (version != TKI_CHECKPOINT_VERSION)
         tki_fail(env, "%s: has format version %lld, and this trainkit reads up to %d", manifest->path,
                  (long long)version, TKI_CHECKPOINT_VERSION);
@@ -222,6 +221,7 @@ bool tki_manifest_open(tki_env *env, tki_manifest *manifest, const char *folder)
     if (sealed < 0 ||
         memcmp(manifest->text + sealed, tki_seal_of(manifest->text, sealed).text, (size_t)(size - sealed)) != 0)
         return tki_fail(env, "%s: is damaged or was edited: its checksum is wrong", manifest->path);
+    manifest->sealed = true;
     tki_read_manifest(env, manifest, tki_json_parse(env, manifest->path, manifest->text, size));
     return !env->failed;
 }
@@ -242,7 +242,7 @@ static void tki_compare_gpts(tki_env *env, const tki_manifest *manifest, const t
         if (!field->fixed) continue;
         tki_text saved = TKI_ZERO, wanted = TKI_ZERO;
         tki_write_field(env, &saved, field, &manifest->info), tki_write_field(env, &wanted, field, &own);
-        if (!env->failed && strcmp(saved.bytes, wanted.bytes) != 0)
+        if (saved.bytes && wanted.bytes && strcmp(saved.bytes, wanted.bytes) != 0)
             tki_fail(env, "%s: the checkpoint's model has %s %s, but this one has %s", manifest->path,
                      field->name + strlen("gpt."), saved.bytes, wanted.bytes);
         tki_text_close(env, &saved), tki_text_close(env, &wanted);

@@ -63,7 +63,7 @@ typedef struct tki_manifest {
     char *path, *text;
     tk_checkpoint_info info; /* without its path and what was passed over */
     tki_json parameters, files;
-    bool too_new; /* it is whole, but of a later version, which is an error too */
+    bool sealed; /* its checksum is right, so an error in it is no damage: a later trainkit may have written it */
 } tki_manifest;
 
 /* Reads a folder's manifest and checks its checksum. Close it whether or not this succeeds. */

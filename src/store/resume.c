@@ -58,7 +58,7 @@ int64_t tki_step_before(tki_env *env, const char *folder, int64_t limit) {
 
 int64_t tk_latest_step(tk_context *tk, const char *folder) {
     if (tk && !folder) tki_fail(&tk->env, "tk_latest_step: there is no folder");
-    return tk_ok(tk) && folder ? tki_step_before(&tk->env, folder, INT64_MAX) : -1;
+    return tk && tk_ok(tk) && folder ? tki_step_before(&tk->env, folder, INT64_MAX) : -1;
 }
 
 static void tki_check_file(tki_env *env, const char *folder, int64_t rank, tki_json entry, char *room) {
@@ -79,7 +79,7 @@ static void tki_check_file(tki_env *env, const char *folder, int64_t rank, tki_j
 }
 
 /* Tries the checkpoint's folder, on every rank together. Damage is no error: it is noted, and the answer is false. */
-static bool tki_try_checkpoint(tk_checkpoint *checkpoint) {
+static bool tki_try_checkpoint(tk_checkpoint *checkpoint, int64_t named_step) {
     tk_context *tk = checkpoint->object.tk;
     char *room = (char *)tki_alloc_raw(&tk->env, TKI_CHECKED_AT_ONCE, "checking a checkpoint");
     if (!room) return false;
@@ -87,14 +87,18 @@ static bool tki_try_checkpoint(tk_checkpoint *checkpoint) {
     tki_env_init(&trial, tk->env.allocator);
     memset(trial.message, 0, sizeof trial.message);
     tki_manifest_close(&tk->env, &checkpoint->manifest);
-    if (tki_manifest_open(&trial, &checkpoint->manifest, checkpoint->folder)) {
+    const bool readable = tki_manifest_open(&trial, &checkpoint->manifest, checkpoint->folder);
+    if (readable) {
+        if (named_step >= 0 && named_step != checkpoint->manifest.info.step)
+            tki_fail(&trial, "%s: is misnamed: it holds step %lld", checkpoint->folder,
+                     (long long)checkpoint->manifest.info.step);
         int64_t rank = 0;
         for (tki_json entry = tki_json_first(checkpoint->manifest.files); entry.kind; tki_json_next(&entry), rank++)
             if (rank % tk->mesh.world.size == tk->mesh.world.rank)
                 tki_check_file(&trial, checkpoint->folder, rank, entry, room);
     }
     tki_free(&tk->env, room);
-    if (checkpoint->manifest.too_new || tki_starts_with(trial.message, "out of memory"))
+    if ((checkpoint->manifest.sealed && !readable) || tki_starts_with(trial.message, "out of memory"))
         tki_fail(&tk->env, "%s", trial.message);
     const char *all = (const char *)tki_gather(&tk->mesh, TK_GROUP_WORLD, trial.message, sizeof trial.message);
     for (int rank = 0; all && rank < tk->mesh.world.size; rank++, all += sizeof trial.message) {
@@ -114,7 +118,7 @@ tk_checkpoint *tk_checkpoint_open(tk_context *tk, const char *path) {
     if (tk && (!path || !*path)) tki_fail(&tk->env, "tk_checkpoint_open: there is no path");
     tk_checkpoint *checkpoint =
         (tk_checkpoint *)tki_object_new(tk, sizeof *checkpoint, tki_checkpoint_destroy, "a checkpoint");
-    if (!checkpoint || !path) return NULL;
+    if (!tk || !checkpoint || !path) return NULL;
     tki_env *env = &tk->env;
     const tki_path_kind kind = tki_path_kind_of(path);
     if (kind != TKI_PATH_MISSING && kind != TKI_PATH_FOLDER)
@@ -122,11 +126,11 @@ tk_checkpoint *tk_checkpoint_open(tk_context *tk, const char *path) {
     int64_t step = tki_step_before(env, path, INT64_MAX);
     const bool alone = step < 0 && tki_is_checkpoint(env, path);
     tki_agree(&tk->mesh, (uint64_t)(step - alone), "the checkpoints that they see; they need a shared folder");
-    bool whole = alone && (checkpoint->folder = tki_copy_string(env, path)) && tki_try_checkpoint(checkpoint);
+    bool whole = alone && (checkpoint->folder = tki_copy_string(env, path)) && tki_try_checkpoint(checkpoint, -1);
     for (; step >= 0 && !whole; step = tki_step_before(env, path, step)) {
         tki_free(env, checkpoint->folder);
         checkpoint->folder = tki_step_path(env, path, step, "");
-        whole = tki_try_checkpoint(checkpoint);
+        whole = tki_try_checkpoint(checkpoint, step);
     }
     if (!whole && checkpoint->passed_over)
         tki_fail(env, "%s%s", checkpoint->damage, alone ? "" : "; no checkpoint beside it is whole");
@@ -146,7 +150,7 @@ tk_checkpoint_info tk_checkpoint_info_of(const tk_checkpoint *checkpoint) {
 void tk_checkpoint_free(tk_checkpoint *checkpoint) { tki_object_free((tki_object *)checkpoint); }
 
 bool tki_check_run(tk_context *tk, const char *call, tk_run run) {
-    if (!tk_ok(tk)) return false;
+    if (!tk || !tk_ok(tk)) return false;
     if (tki_model_context(run.model) != tk)
         return tki_fail(&tk->env, "%s: the run needs a model of this context", call);
     if (run.optimizer && run.optimizer->params != run.model->params)
@@ -201,6 +205,7 @@ int64_t tk_resume(const tk_checkpoint *checkpoint, tk_run run) {
         tk_set_scaler(params, scaler);
         run.optimizer->updates = info->updates, run.model->iteration = info->iteration;
     }
+    run.model->checkpointed = info->step;
     tki_agree(&tk->mesh, 0, "resuming");
     return tk_ok(tk) ? info->step : 0;
 }

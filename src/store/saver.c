@@ -19,7 +19,7 @@ struct tk_saver {
     tki_env env;
     tki_slices slices;
     tki_text manifest;
-    int64_t step;
+    int64_t step, previous; /* checkpoints after the previous step of this run are another's */
     tki_thread thread;
     bool pending;
 
@@ -57,7 +57,7 @@ static void tki_set_step_aside(tki_env *env, const char *folder, int64_t step) {
 }
 
 /* Removes the files that the manifest lists, and it last, so that a removal that is cut short is taken up again.
- * A folder with no manifest to vouch for it stays, and so does one behind a link. */
+ * A folder with no manifest to vouch for it stays, and so does one behind a link, or one that is protected. */
 static void tki_remove_checkpoint(tki_env *env, const char *folder) {
     tki_env trial;
     tki_env_init(&trial, env->allocator);
@@ -66,7 +66,7 @@ static void tki_remove_checkpoint(tki_env *env, const char *folder) {
     for (int64_t rank = 0; ours && rank <= manifest.info.ranks; rank++) {
         char *path = tki_join_path(
             env, folder, rank < manifest.info.ranks ? tki_rank_file(rank, ".safetensors").text : TKI_MANIFEST);
-        tki_remove_file(env, path);
+        if (path) tki_remove_file(&trial, path);
         tki_free(env, path);
     }
     if (ours) tki_remove_if_empty(folder);
@@ -86,8 +86,8 @@ static void tki_commit(tk_saver *saver) {
     char *path = tki_step_path(env, folder, saver->step, "");
     tki_rename(env, saver->stage, path);
     tki_free(env, path);
-    for (int64_t step = INT64_MAX; (step = tki_step_before(env, folder, step)) > saver->step;)
-        tki_set_step_aside(env, folder, step);
+    for (int64_t step = INT64_MAX; (step = tki_step_before(env, folder, step)) > saver->previous;)
+        if (step != saver->step) tki_set_step_aside(env, folder, step);
     tki_sync_folder(env, folder);
     if (!env->failed) __atomic_store_n(&saver->saved, saver->step, __ATOMIC_RELEASE);
     for (int64_t step = saver->step, kept = 1; saver->desc.keep && (step = tki_step_before(env, folder, step)) >= 0;) {
@@ -177,6 +177,7 @@ void tk_save(tk_saver *saver, tk_run run) {
     if (run.step < 0) tki_fail(&tk->env, "tk_save: the step, %lld, is negative", (long long)run.step);
     if (!tki_get_ready(saver, "tk_save", run) || !tki_clear_stage(saver)) return;
     saver->pending = true, saver->ended = saver->abandoned = false, saver->step = run.step;
+    saver->previous = tki_min(run.model->checkpointed, run.step), run.model->checkpointed = run.step;
     if (saver->world.rank == 0) tki_manifest_begin(&saver->env, &saver->manifest, run);
     char *path = tki_join_path(&saver->env, saver->stage, tki_rank_file(saver->world.rank, ".safetensors").text);
     tki_slices_begin(&saver->env, &saver->slices, path, run);

@@ -18,8 +18,9 @@ TK_API tk_saver *tk_saver_open(tk_context *tk, tk_saver_desc desc);
 /* Optional: takes the host memory for saves in the background now, so that a lack of it shows at the start. */
 TK_API void tk_saver_reserve(tk_saver *saver, tk_run run);
 /* Saves a run between two steps, after waiting for the save before. Whenever the program or the machine stops, the
- * checkpoint is there whole or not at all. Any with the same step or a higher one, left by a run that was abandoned,
- * get ".old" after their names. Only files that a saver wrote are ever removed. With NULL it does nothing. */
+ * checkpoint is there whole or not at all. Those of an abandoned run get ".old" after their names: any from this step
+ * up, or past the one that the model was resumed from. Only files that a saver wrote are ever removed. With NULL it
+ * does nothing. */
 TK_API void tk_save(tk_saver *saver, tk_run run);
 /* The step of the latest save that is whole, or -1. Only rank 0 can tell before tk_saver_wait. It never waits, and sets
  * the error of a save that has failed in the background. */

@@ -47,8 +47,8 @@ static void tki_note_placing(tki_env *env, tki_safetensors_writer *writer, const
     if (!cut->ranks) tki_text_add(env, &text, "[0, %lld]", row);
     for (int i = 0; cut->ranks && i < TKI_MOST_PIECES && cut->pieces[i]; before += cut->pieces[i++]) {
         const int64_t first = cut->rank * cut->shares[i], count = tki_min(cut->shares[i], cut->pieces[i] - first);
-        tki_text_add(env, &text, "%s[%lld, %lld]", i ? ", " : "", (long long)((before + first) * inner),
-                     (long long)(count * inner));
+        tki_text_add(env, &text, "%s[%lld, %lld]", i ? ", " : "", (long long)(before + first) * inner,
+                     (long long)count * inner);
     }
     tki_text_add(env, &text, "]}");
     if (!env->failed) tki_safetensors_note(env, writer, tki_slice_name(TKI_MASTERS, param).text, text.bytes);
@@ -79,9 +79,9 @@ void tki_slices_begin(tki_env *env, tki_slices *slices, const char *path, tk_run
 }
 
 /* Downloads some elements of a slice to 4 bytes each of host memory, and returns them there. */
-static tki_weights tki_download_slice(tki_device *device, tki_weights from, int64_t count, char *to) {
+static tki_weights tki_download_slice(tki_device *device, tki_weights from, int64_t count, void *to) {
     const int64_t bytes = count * tki_type_size(from.type);
-    const tki_weights host = {to, from.master ? to + bytes : NULL, from.type};
+    const tki_weights host = {to, from.master ? (char *)to + bytes : NULL, from.type};
     tki_download(device, host.data, from.data, bytes);
     tki_download(device, host.master, from.master, count * tki_master_size(from.type));
     return host;
@@ -115,8 +115,7 @@ bool tki_slices_write(tki_env *env, tki_slices *slices) {
         for (int64_t done = 0; done < slices->list[i].count && !env->failed; done += TKI_SLICE_CHUNK) {
             const int64_t count = tki_min(TKI_SLICE_CHUNK, slices->list[i].count - done);
             tki_weights from = tki_weights_at(slices->list[i].from, done);
-            if (slices->device)
-                from = tki_download_slice(slices->device, from, count, (char *)(joined + TKI_SLICE_CHUNK));
+            if (slices->device) from = tki_download_slice(slices->device, from, count, joined + TKI_SLICE_CHUNK);
             if (slices->device && slices->device->env->failed) tki_fail(env, "%s", slices->device->env->message);
             if (from.master && !env->failed) tki_weights_join(joined, from, count);
             tki_safetensors_append(env, &slices->writer, from.master ? joined : from.data, 4 * count);
@@ -163,7 +162,7 @@ static int64_t tki_load_slice(const tki_safetensors *file, const tki_stored *ten
                               const tki_param *param, tki_weights to, float *room) {
     tk_context *tk = param->owner->object.tk;
     int64_t found = 0, read_from = 0, read_to = 0;
-    for (int64_t index = 0; index < tensor->count && tk_ok(tk);) {
+    for (int64_t index = 0; index < tensor->count && placing->taken && tk_ok(tk);) {
         const tk_range whole = tki_place_in_whole(placing, index), own = tki_find_in_slice(param, whole.first);
         int64_t count = tki_min(tki_min(whole.count, own.count), tensor->count - index);
         if (own.first >= 0 && room) {

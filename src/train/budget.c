@@ -46,9 +46,9 @@ static int64_t tki_whole_up(double x) { return tki_is_positive(x) ? (int64_t)cei
 static int64_t tki_whole_down(double x) { return tki_is_positive(x) ? (int64_t)fmin(x, TKI_MOST_COUNTED) : 0; }
 
 /* The steps until so many samples have been consumed, a stage of the ramp at a time. */
-static int64_t tki_steps_until(tk_batching b, int64_t samples) {
-    int64_t steps = 0;
-    for (int64_t consumed = 0; consumed < samples && b.global > 0;) {
+static int64_t tki_steps_until(tk_batching b, int64_t samples, tk_progress done) {
+    int64_t steps = tki_min(tki_max(done.steps, 0), TKI_TOO_LARGE);
+    for (int64_t consumed = tki_max(done.samples, 0); consumed < samples && b.global > 0;) {
         const int64_t size = tk_batch_after(b, consumed);
         int64_t end = samples;
         if (size < b.global)
@@ -60,8 +60,8 @@ static int64_t tki_steps_until(tk_batching b, int64_t samples) {
     return steps;
 }
 
-int64_t tk_steps_for(tk_batching batching, int64_t samples, double epochs, tk_limit limit) {
-    const int64_t steps = tki_steps_until(batching, tki_whole_up(epochs * (double)samples));
+int64_t tk_steps_for(tk_batching batching, int64_t samples, double epochs, tk_limit limit, tk_progress done) {
+    const int64_t steps = tki_steps_until(batching, tki_whole_up(epochs * (double)samples), done);
     if (!limit.kind || batching.global < 1 || (limit.kind == TK_LIMIT_SHARE && limit.amount >= 1)) return steps;
     const int64_t batches = samples / batching.global;
     const double each = limit.kind == TK_LIMIT_SHARE ? limit.amount * (double)batches : limit.amount;

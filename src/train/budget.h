@@ -25,8 +25,14 @@ typedef struct tk_limit {
     double amount; /* global batches, or a share from 0 to 1 of all that there are */
 } tk_limit;
 
-/* The steps that take `epochs` passes over so many samples, the last step rounded up. A limit shortens an epoch. */
-TK_API int64_t tk_steps_for(tk_batching batching, int64_t samples, double epochs, tk_limit limit);
+/* What a resumed run has behind it, perhaps in batches of another size. */
+typedef struct tk_progress {
+    int64_t steps, samples;
+} tk_progress;
+
+/* The steps, with those that are done, that take `epochs` passes over so many samples. The last is rounded up. A limit
+ * shortens an epoch. */
+TK_API int64_t tk_steps_for(tk_batching batching, int64_t samples, double epochs, tk_limit limit, tk_progress done);
 /* How many of a validation's `available` micro-batches to run: whole global batches, and at least one of those unless
  * the limit is 0 or there are fewer. -1 if a share above 0 comes to less than one micro-batch. */
 TK_API int64_t tk_validation_batches(tk_batching batching, int64_t available, tk_limit limit);

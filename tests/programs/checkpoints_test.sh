@@ -34,6 +34,8 @@ test_a_run_never_pushes_out_checkpoints_that_it_does_not_go_on_from() {
     train --checkpoint_dir other
     refused 1 "saves has checkpoints already" --checkpoint_dir saves
     refused 1 "saves has checkpoints already" --checkpoint_dir saves --resume_from_checkpoint other
+    cp -R other saves/inner
+    refused 1 "saves has checkpoints already" --checkpoint_dir saves --resume_from_checkpoint saves/inner
     refused 1 "missing: there is no checkpoint" --resume_from_checkpoint missing
     refused 1 "new: there is no checkpoint" --checkpoint_dir new --load_partial 1
     refused 2 "auto needs --checkpoint_dir" --resume_from_checkpoint auto
@@ -41,6 +43,42 @@ test_a_run_never_pushes_out_checkpoints_that_it_does_not_go_on_from() {
     same "$(steps_in saves)" step-4
     train --checkpoint_dir saves --load_partial 1 --max_steps 5
     same "$(field step)" 5
+}
+
+test_going_back_sets_the_abandoned_checkpoints_aside() {
+    train --checkpoint_dir saves --checkpoint_freq 1 --num_kept_checkpoints 0 --max_steps 3
+    train --checkpoint_dir saves --resume_from_checkpoint saves/step-1 --max_steps 5
+    same "$(steps_in saves)" "step-1 step-2.old step-3.old step-5"
+    cp -R saves/step-1 saves/step-9
+    train --resume_from_checkpoint saves --max_steps 6
+    has err "saves/step-9: is misnamed: it holds step 1"
+    same "$(field step)" 6
+}
+
+test_a_run_that_began_from_another_is_restarted_by_the_same_command() {
+    train --checkpoint_dir base
+    set -- --resume_from_checkpoint base --finetune 1 --lr_decay_iters 4
+    train "$@"
+    expected=$(pick "$(field loss)" 3 4)
+    train "$@" --checkpoint_dir saves --max_steps 2
+    train "$@" --checkpoint_dir saves
+    same "$(field loss)" "$expected"
+}
+
+test_epochs_hold_across_a_change_of_the_batch() {
+    set -- "$build/train" --device cpu --num_layers 1 --hidden_width 8 --max_context_width 16 --training_dir "$work/text" \
+        --epochs 1
+    run 0 "$@" --train_batch_size 10 --checkpoint_dir saves --extra_save_iters 10
+    run 0 "$@" --train_batch_size 50 --resume_from_checkpoint saves/step-10 --metrics_file metrics
+    same "$(field consumed_samples)" "150 200 250"
+}
+
+test_export_finds_the_runs_tokenizer_from_another_folder() {
+    cp "$root/tests/fixtures/tokenizers/neox.json" tokenizer.json
+    train --checkpoint_dir saves --tokenizer tokenizer.json
+    mkdir elsewhere && cd elsewhere && cp "$root/tests/fixtures/tokenizers/llama2.json" tokenizer.json
+    run 0 "$build/export" --checkpoint ../saves --model_dir model
+    run 0 cmp model/tokenizer.json ../tokenizer.json
 }
 
 test_another_shape_is_an_error_and_other_changes_are_named() {

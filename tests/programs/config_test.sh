@@ -42,6 +42,8 @@ test_a_configuration_trains_as_its_flags_do() {
     same "$(field loss configured) $(field lr configured)" "$(field loss) $(field lr)"
     run 0 "$build/train" --config model.yml rest.yml --device cpu --max_steps 5
     has out "resuming from saves/step-4"
+    run 0 "$build/train" --config model.yml rest.yml --device cpu --max_steps 6 --checkpoint_dir other
+    has out "resuming from saves/step-5"
 }
 
 test_the_printed_flags_repeat_the_run() {
@@ -68,6 +70,9 @@ test_the_batch_sizes_are_derived_as_gpt_neox_does() {
 	END
     planned --global_batch_size 24
     same "$(batches)" "24 3 2"
+    configure "$@" "train_batch_size: 48" "train_micro_batch_size_per_gpu: 3"
+    planned --gradient_accumulation_steps 2
+    same "$(batches)" "48 6 2"
     config_refused "48" "$@" "train_batch_size: 48" "train_micro_batch_size_per_gpu: 3" "gas: 2"
 }
 
@@ -128,6 +133,9 @@ test_a_mistake_in_a_configuration_is_named_with_its_place() {
     config_refused "rest.yml:1: optimizer.params.lr" "optimizer: {params: {lr: fast}}"
     config_refused "rest.yml:1: pos_emb: alibi is not supported" "pos_emb: alibi"
     config_refused "rest.yml:1: use_mup: true is not supported" "use_mup: true"
+    config_refused "zero_optimization.Stage is not a key" "zero_optimization: {Stage: 3}"
+    config_refused "bf16.enable is not a key" "bf16: {enable: true}"
+    config_refused "rest.yml:1: gas contradict" "gas: 4" "gradient_accumulation_steps: 2"
     config_refused "covers 3 layers, but there are 2" "attention_config: [[[global], 3]]"
     config_refused "contradict" "precision: fp32" "fp16: {enabled: true}"
     config_refused "--min_lr" "min_lr: 1"
@@ -180,8 +188,11 @@ test_the_fsdp_scripts_flags_train_validate_each_epoch_and_save() {
     train --save_final_model 1 --model_dir base
     run 0 "$build/train" --device cpu --model_id base --dataset_path "$root/tests/fixtures/arrow/ids" --model_dir tuned \
         --per_device_train_batch_size 2 --num_train_epochs 2 --gradient_checkpointing True --forward_prefetch False \
-        --fsdp_transformer_layer_cls_to_wrap GPT2Block
+        --fsdp_transformer_layer_cls_to_wrap GPT2Block --lr_scheduler_type linear --num_warmup_steps 2 --tensorboard_dir log
     same "$(grep -c '^validation' out) $(grep -c 'has no effect' err)" "2 2"
+    first=$(grep '^validation' out)
+    run 0 sh -c "'$build/train' $(sed 1d log/trainkit-flags.txt)"
+    same "$(grep '^validation' out)" "$first"
     has tuned/config.json gpt2
     train --test_dir "$work/text" --do_train False
     same "$(field step) $(grep -c val_loss metrics)" "0 1"

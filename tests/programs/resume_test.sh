@@ -135,6 +135,21 @@ test_a_signal_finishes_the_step_and_saves_it() {
 	END
 }
 
+test_a_log_whose_reader_has_gone_stops_the_run_with_a_checkpoint() {
+    { tiny --checkpoint_dir saves --max_steps 1000000 --checkpoint_freq 1000000 --logging_freq 1 || echo $? >ended; } |
+        grep -q '^step 2/'
+    same "$(cat ended) $(find saves -name manifest.json)" "141 saves/step-$(pick "$(field step)" 0)/manifest.json"
+}
+
+test_a_signal_cuts_a_validation_short_after_the_save() {
+    dd if=/dev/zero of=endless bs=1 count=0 seek=10000000000 2>/dev/null
+    started --test_dir endless --dataset_type text --validation_freq 1 --checkpoint_freq 1
+    until grep -q "saved the checkpoint of step 1" log; do kill -0 $! && sleep 0.01; done
+    kill -TERM $!
+    ended=0 && wait $! || ended=$?
+    same "$ended $(grep -c validation log || :)" "143 0"
+}
+
 test_a_fault_at_any_write_sync_or_rename_leaves_a_whole_checkpoint() {
     [ "$(uname)" = Linux ] || skip "it needs Linux"
     # shellcheck disable=SC2086 # it may have flags

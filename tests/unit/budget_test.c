@@ -12,6 +12,8 @@ static bool refuses(tk_batching b, const char *why) {
     return problem && strstr(problem, why);
 }
 
+static const tk_progress fresh;
+
 TEST(any_two_batch_sizes_give_the_third) {
     CHECK(derives((tk_batching){48, 4, 3, .ranks = 4}, 48, 4, 3));
     CHECK(derives((tk_batching){48, 4, 0, .ranks = 4}, 48, 4, 3));
@@ -32,8 +34,8 @@ TEST(the_batch_ramps_up_in_equal_stages) {
     CHECK(!tk_derive_batching(&b));
     for (int64_t step = 0, consumed = 0; step < TKI_COUNT(sizes); consumed += sizes[step++]) {
         CHECKF(tk_batch_after(b, consumed) == sizes[step], "step %d", (int)step);
-        CHECK(tk_steps_for(b, consumed, 1, (tk_limit){0}) == step &&
-              tk_steps_for(b, consumed + 1, 1, (tk_limit){0}) == step + 1);
+        CHECK(tk_steps_for(b, consumed, 1, (tk_limit){0}, fresh) == step &&
+              tk_steps_for(b, consumed + 1, 1, (tk_limit){0}, fresh) == step + 1);
     }
     CHECK(derives((tk_batching){64, 4, 0, 2, 64, 16, 300}, 64, 4, 8));
     CHECK(tk_batch_after((tk_batching){64, 4, 8, 2, 64, 16, 300}, 0) == 64);
@@ -44,10 +46,12 @@ TEST(the_batch_ramps_up_in_equal_stages) {
 
 TEST(limits_shorten_epochs_and_validations) {
     const tk_batching b = {.global = 10, .micro = 2, .accumulation = 5, .ranks = 1};
-    CHECK(tk_steps_for(b, 95, 2, (tk_limit){0}) == 19 && tk_steps_for(b, 95, 2, (tk_limit){TK_LIMIT_SHARE, 1}) == 19);
-    CHECK(tk_steps_for(b, 95, 2, (tk_limit){TK_LIMIT_BATCHES, 4}) == 8);
-    CHECK(tk_steps_for(b, 95, 2, (tk_limit){TK_LIMIT_BATCHES, 40}) == 19);
-    CHECK(tk_steps_for(b, 95, 3, (tk_limit){TK_LIMIT_SHARE, 0.5}) == 12);
+    CHECK(tk_steps_for(b, 95, 2, (tk_limit){0}, fresh) == 19 &&
+          tk_steps_for(b, 95, 2, (tk_limit){TK_LIMIT_SHARE, 1}, fresh) == 19);
+    CHECK(tk_steps_for(b, 95, 2, (tk_limit){0}, (tk_progress){50, 100}) == 59);
+    CHECK(tk_steps_for(b, 95, 2, (tk_limit){TK_LIMIT_BATCHES, 4}, fresh) == 8);
+    CHECK(tk_steps_for(b, 95, 2, (tk_limit){TK_LIMIT_BATCHES, 40}, fresh) == 19);
+    CHECK(tk_steps_for(b, 95, 3, (tk_limit){TK_LIMIT_SHARE, 0.5}, fresh) == 12);
     const struct {
         tk_limit limit;
         int64_t batches;

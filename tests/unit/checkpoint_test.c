@@ -223,16 +223,16 @@ TEST(the_latest_whole_checkpoint_is_found_and_a_later_version_is_no_damage) {
 
 TEST(only_files_that_a_saver_wrote_are_removed) {
     tk_context *tk = tiny_open(TK_F32);
-    tk_run run = {.model = tiny_model(tk, table_alone, NULL), .step = 1};
+    tk_run run = {.model = tiny_model(tk, table_alone, NULL), .step = 2};
     tk_save(saver_in(tk, "archive", 0, false), run);
     tk_saver *saver = saver_in(tk, "run", 2, false);
-    CHECK(symlink(test_path("archive/step-1"), test_path("run/step-1")) == 0);
+    CHECK(symlink(test_path("archive/step-2"), test_path("run/step-1")) == 0);
     test_text("run/step-2/manifest.json", "another program's"), test_text("run/step-5/notes.txt", "in the way");
     for (run.step = 3; run.step <= 7; run.step++) {
         tk_save(saver, run);
         if (run.step == 3) test_text("run/step-3/notes.txt", "mine");
     }
-    CHECK(exists("archive/step-1/manifest.json") && exists("run/step-2/manifest.json") &&
+    CHECK(exists("archive/step-2/manifest.json") && exists("run/step-2/manifest.json") &&
           exists("run/step-5.old/notes.txt"));
     CHECK(exists("run/step-3/notes.txt") && !exists("run/step-3/manifest.json") &&
           !exists("run/step-3/rank-00000.safetensors"));
