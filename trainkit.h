@@ -161,7 +161,8 @@ typedef enum tk_memory_kind {
     TK_MEMORY_GRADIENTS,
     TK_MEMORY_OPTIMIZER,
     TK_MEMORY_ACTIVATIONS, /* with their gradients, and kernels' workspaces */
-    TK_MEMORY_TOTAL        /* taken from the device: all of the above, and the pool's free space */
+    TK_MEMORY_TOTAL,       /* taken from the device: all of the above, and the pool's free space */
+    TK_MEMORY_HOST         /* taken from the host for what is offloaded, which none of the above counts */
 } tk_memory_kind;
 
 typedef struct tk_memory {
@@ -208,14 +209,29 @@ typedef enum tk_group {
 /* How the ranks share the work. Every layout gives one process's numbers, up to rounding, unless an op says that it
  * looks at padding or at the rest of its micro-batch. */
 typedef struct tk_layout {
-    int tensor;                    /* the sizes of those groups, by default 1; the ranks left over are data-parallel */
-    int context, expert, pipeline; /* these make groups for exchanges of your own; a model refuses them */
+    int tensor; /* the sizes of those groups, by default 1; the ranks left over are data-parallel */
+    int context, expert,
+        pipeline; /* these divide each sample's positions, a mixture's experts, and the outermost blocks */
     /* P, D and T, for pipeline, middle and tensor, from the slowest to the fastest. Default: "PDT", as in Megatron. */
     const char *placement;
     bool sequence_parallel; /* the tensor group divides the tokens wherever it does not divide the channels */
     int zero_stage;         /* 1 shards masters and optimizer state, 2 gradients too, and 3 weights too, */
     int shard_degree;       /* among this many ranks; default: the whole middle */
     int64_t bucket_bytes;   /* gradients are summed once this many are ready; default 25 MiB */
+
+    int virtual_stages;   /* chunks of blocks for each stage of a pipeline; chunk c is on stage c mod pipeline */
+    const int *partition; /* the blocks of each chunk, of which the first may have none. By default they are equal, */
+    bool balanced;        /* with one more for the last chunks; this evens out their FLOPs, the head's among them */
+    int active_micro_batches; /* the most that wait for their backward pass; by default, enough to fill the pipeline */
+
+    bool context_gathers; /* attention gathers all keys and values, rather than passing them round a ring */
+    bool shuffle_tokens;  /* in training, the expert group deals its tokens out among itself before they are routed */
+
+    /* These keep things in pinned host memory, and change no bit of a result. */
+    bool offload_activations; /* what the backward pass needs, */
+    int offload_horizon;      /* which it fetches this many blocks ahead; default 1 */
+    bool offload_optimizer;   /* masters and moments */
+    bool offload_weights;     /* which are then brought a block at a time, as at ZeRO stage 3 */
 } tk_layout;
 
 /* A rank's number in a group, whose ranks are in the world's order. */
@@ -277,6 +293,16 @@ TK_API void *tk_stream_of(const tk_context *tk);
 TK_API void tk_wait(tk_context *tk);
 /* The device memory that this context holds. */
 TK_API tk_memory tk_memory_of(const tk_context *tk, tk_memory_kind kind);
+
+/* What this rank has done since the context was opened. */
+typedef struct tk_work {
+    double flops; /* of the model's products and attention, with recomputation */
+    /* That it has sent to other ranks, by tk_exchange_kind, if a collective among n is a ring: n - 1 times its count of
+     * elements, or 2 (n - 1) / n times for an all-reduce, and once for a broadcast. */
+    int64_t bytes[TK_SEND + 1];
+} tk_work;
+
+TK_API tk_work tk_work_of(const tk_context *tk);
 /* The bytes that the device has left, or 0 if it cannot tell. */
 TK_API int64_t tk_memory_available(tk_context *tk);
 
@@ -353,7 +379,7 @@ TK_API tk_type tk_type_of(tk_context *tk, tk_tensor x);
  * a third more arithmetic for memory, and changes no bit of the result. */
 typedef struct tk_recompute {
     int group; /* keep only the inputs of each run of this many blocks; 1 is each block, and 0 turns it off */
-    int first; /* recompute only this many blocks from the start; 0 is all of them */
+    int first; /* recompute only this many blocks from the start, of each chunk in a pipeline; 0 is all of them */
 } tk_recompute;
 
 /* ======== Tapes =================================================================================================== */
@@ -846,7 +872,8 @@ TK_API tk_model *tk_model_new(tk_context *tk, tk_model_desc desc);
 TK_API void tk_model_free(tk_model *model);
 TK_API tk_params *tk_params_of(tk_model *model);
 TK_API void tk_set_recompute(tk_model *model, tk_recompute recompute);
-/* Runs the model, on the open tape if there is one. The result is yours to drop. */
+/* Runs the model, on the open tape if there is one. The result is yours to drop. It takes whole samples on every
+ * rank of a context group. In a pipeline it takes no tape, and every stage gets the result. */
 TK_API tk_tensor tk_forward(tk_model *model, tk_inputs inputs);
 
 /* How a parameter starts. All zero is its role's default: random weights, biases of 0 and gains of 1. */
@@ -1079,6 +1106,12 @@ TK_API tk_array tk_fetch(tk_model *model, const char *name, bool gradient);
 /* While on, the first op to produce an infinity or a NaN, forward or backward, sets an error that names it. That
  * includes the overflows that a dynamic loss scale would recover from. Every result is copied to the host. */
 TK_API void tk_check_finite(tk_model *model, bool on);
+
+/* ======== The schedule of a pipeline's step ======================================================================= */
+
+/* The share of a step that a pipeline's stages wait, if their chunks are equal, a backward pass takes twice a forward
+ * pass and exchanges take no time. NaN if the layout or the count is impossible, or memory runs out. */
+TK_API double tk_pipeline_bubble(tk_layout layout, int64_t micro_batches);
 
 /* ======== Running a batch through a model ========================================================================= */
 
@@ -1912,6 +1945,15 @@ TKI_INLINE tki_view tki_view_at(tki_view view, int64_t row, int64_t column) {
     return view;
 }
 
+/* Where a rank's positions lie in their sample: from `first` on, with so many skipped after the first `half`. */
+typedef struct tki_spread {
+    int64_t first, half, skipped;
+} tki_spread;
+
+TKI_INLINE int64_t tki_spread_at(const tki_spread *spread, int64_t position) {
+    return spread->first + position + (position < spread->half ? 0 : spread->skipped);
+}
+
 /* Element `column` of a row is dropped if tki_mask_bits(row's key, column) < threshold, and else scaled. */
 typedef struct tki_dropout {
     uint32_t threshold; /* 0 turns it off */
@@ -1920,19 +1962,22 @@ typedef struct tki_dropout {
     int64_t first_sample;            /* in the global batch */
     int64_t positions;               /* rows in a sample */
     int64_t first_row, first_column; /* of this rank's part of the tensor; for attention, the column is a head */
+    tki_spread spread;               /* not for attention, */
+    int64_t first_key;               /* which has this instead */
 } tki_dropout;
 
 /* tki_mask_bits adds the column to the key's low half, so the first column can go there too. */
 TKI_INLINE uint64_t tki_dropout_row_key(const tki_dropout *dropout, int64_t row) {
     row += dropout->first_row;
     uint64_t sample = tki_key_at(dropout->key, (uint64_t)(dropout->first_sample + row / dropout->positions));
-    const uint64_t key = tki_key_at(sample, (uint64_t)(row % dropout->positions));
+    const uint64_t key = tki_key_at(sample, (uint64_t)tki_spread_at(&dropout->spread, row % dropout->positions));
     return key >> 32 << 32 | (uint32_t)(key + (uint64_t)dropout->first_column);
 }
 
 TKI_INLINE uint64_t tki_dropout_query_key(const tki_dropout *dropout, int64_t sample, int64_t head, int64_t query) {
     uint64_t key = tki_key_at(dropout->key, (uint64_t)(dropout->first_sample + sample));
-    return tki_key_at(tki_key_at(key, (uint64_t)(dropout->first_column + head)), (uint64_t)query);
+    key = tki_key_at(tki_key_at(key, (uint64_t)(dropout->first_column + head)), (uint64_t)(dropout->first_row + query));
+    return key >> 32 << 32 | (uint32_t)(key + (uint64_t)dropout->first_key);
 }
 
 /* What a kernel does with its result v[rows, columns] on the way out:
@@ -1986,16 +2031,19 @@ typedef struct tki_matmul_args {
     const tki_norm_args *norm; /* optional: a norm whose x is the output, to be run in the same pass if possible */
 } tki_matmul_args;
 
-/* Row r has the id ids[r] or, if `ids` is NULL, (first_row + r) mod positions. A table holds `count` ids. */
+/* Row r has the id ids[r] or, if `ids` is NULL, its position: (first_row + r) mod positions, spread. A table holds
+ * `count` ids. */
 typedef struct tki_lookup {
     const int32_t *ids;
     int64_t positions, first_row;
     int64_t first_id, count;
+    tki_spread spread;
 } tki_lookup;
 
 /* The table's row for row r, or -1 if another rank has it. */
 TKI_INLINE int64_t tki_look_up(const tki_lookup *lookup, int64_t r) {
-    const int64_t id = lookup->ids ? lookup->ids[r] : (lookup->first_row + r) % lookup->positions;
+    const int64_t id =
+        lookup->ids ? lookup->ids[r] : tki_spread_at(&lookup->spread, (lookup->first_row + r) % lookup->positions);
     return id >= lookup->first_id && id - lookup->first_id < lookup->count ? id - lookup->first_id : -1;
 }
 
@@ -2031,6 +2079,24 @@ static inline int64_t tki_attention_sheet(const tki_attention_args *args) {
     return (args->length + 8) * tki_round_up(tki_max(args->head_size, 2 * args->heads / args->kv_heads), 32);
 }
 
+/* Makes y and its log_sums those of attention over the keys of a part too, or of the part alone unless y accumulates:
+ *     new = log(exp(log_sums) + exp(part_log_sums));  y = y exp(log_sums - new) + part exp(part_log_sums - new) */
+typedef struct tki_merge_args {
+    int64_t length, heads, head_size;
+    tki_view part, y;           /* [length, heads x head_size]; y is fp32 */
+    const float *part_log_sums; /* [heads, length] */
+    tki_view log_sums;          /* likewise, in fp32 */
+} tki_merge_args;
+
+/* Updates one query's log_sum, and returns the share of its part. */
+TKI_INLINE float tki_merge_share(const tki_merge_args *args, int64_t row, int64_t head, float *kept) {
+    float *log_sum = (float *)args->log_sums.data + head * args->log_sums.stride + row;
+    const float part = args->part_log_sums[head * args->length + row], before = args->y.accumulate ? *log_sum : -1e30F;
+    const float top = fmaxf(part, before), old = expf(before - top), added = expf(part - top);
+    *log_sum = top + logf(old + added), *kept = old / (old + added);
+    return added / (old + added);
+}
+
 /* y[heads, head_size] = softmax(scale q k^T) v for one query, which sees all the rows of k and v. */
 typedef struct tki_decode_args {
     int64_t keys, heads, kv_heads, head_size;
@@ -2044,7 +2110,8 @@ typedef struct tki_decode_args {
  * which a product of integers gives without losing a bit at any position. y does not overlap x. */
 typedef struct tki_rope_args {
     int64_t rows, heads, head_size, pairs;
-    int64_t positions, first_position; /* row r is at first_position + r mod positions */
+    int64_t positions; /* row r is at r mod positions, */
+    tki_spread spread; /* spread by this */
     bool interleaved;
     tki_view x, y;
     uint32_t turns[TKI_MAX_HEAD_SIZE / 2];
@@ -2183,6 +2250,7 @@ typedef struct tki_adam_args {
     X(embed_backward, tki_embed_args)         \
     X(attention, tki_attention_args)          \
     X(attention_backward, tki_attention_args) \
+    X(merge, tki_merge_args)                  \
     X(decode, tki_decode_args)                \
     X(rope, tki_rope_args)                    \
     X(gate, tki_gate_args)                    \
@@ -2312,7 +2380,7 @@ TKI_INLINE void tki_route_token_backward(const tki_route_args *args, int64_t t) 
 /* The backend table: all that the rest of the kit knows of a device. */
 
 /* Raised with any change to the section that trainkit_cuda.cuh shares: this module and all that it includes. */
-#define TKI_BACKEND_VERSION 1
+#define TKI_BACKEND_VERSION 2
 
 enum { TKI_ALIGNMENT = 256 };
 
@@ -2324,6 +2392,7 @@ typedef struct tki_device {
     void *stream; /* on which its work is queued, if it has one */
     bool broken;  /* its error cannot be cleared */
     char description[96];
+    double flops; /* of the products and the attention that ops have run */
 } tki_device;
 
 typedef struct tki_device_options {
@@ -2333,6 +2402,15 @@ typedef struct tki_device_options {
     void *stream;
     bool tf32;
 } tki_device_options;
+
+/* Host memory that every call of a backend takes as it takes the device's, though more slowly. */
+typedef struct tki_mover {
+    void *(*pin)(tki_device *device, int64_t bytes, const char *what); /* zeroed; NULL sets the error */
+    void (*unpin)(tki_device *device, void *memory);
+    /* Starts a copy between the two after the work so far and the earlier moves, and beside later work. */
+    int64_t (*move)(tki_device *device, void *to, const void *from, int64_t bytes);
+    void (*land)(tki_device *device, int64_t ticket); /* later work comes after that move */
+} tki_mover;
 
 /* NOLINTNEXTLINE(bugprone-macro-parentheses): it declares a member */
 #define TKI_KERNEL_ENTRY(name, type) void (*name)(tki_device * device, const type *args);
@@ -2354,6 +2432,7 @@ struct tk_backend {
     /* How many this process sees, or 0 and the error. It needs no `open`. NULL if the backend works in host memory. */
     int (*devices)(tki_device *device);
     const struct tki_transport *transport; /* optional: one that reaches the device's memory */
+    const tki_mover *mover;                /* NULL if its memory is the host's */
     TKI_KERNELS(TKI_KERNEL_ENTRY)
 };
 
@@ -2379,6 +2458,18 @@ static inline void tki_download(tki_device *device, void *to, const void *from, 
 
 static inline void tki_copy_bytes(tki_device *device, void *to, const void *from, int64_t bytes) {
     if (!device->env->failed && bytes > 0) device->backend->copy(device, to, from, bytes);
+}
+
+/* Returns a ticket for tki_land. */
+static inline int64_t tki_move(tki_device *device, void *to, const void *from, int64_t bytes) {
+    if (device->backend->mover && !device->env->failed && bytes > 0)
+        return device->backend->mover->move(device, to, from, bytes);
+    tki_copy_bytes(device, to, from, bytes);
+    return 0;
+}
+
+static inline void tki_land(tki_device *device, int64_t ticket) {
+    if (ticket) device->backend->mover->land(device, ticket);
 }
 
 static inline void tki_annotate(tki_device *device, const char *name) {
@@ -4223,6 +4314,7 @@ const tk_backend *tk_shapes_only(void) {
                                      NULL,
                                      NULL,
                                      NULL,
+                                     NULL,
                                      TKI_KERNELS(TKI_SHAPES_ENTRY)};
     return &table;
 }
@@ -4241,6 +4333,7 @@ typedef struct tki_span {
 
 typedef struct tki_pool {
     tki_device *device;
+    const tki_mover *mover; /* if its memory is pinned */
     tki_span *first, *last; /* regions in the order of their making, and each region's spans by address */
     int64_t activation_room;
     tk_memory accounts[TK_MEMORY_TOTAL + 1];
@@ -4291,7 +4384,8 @@ static tki_span *tki_pool_add_region(tki_pool *pool, int64_t bytes, tk_memory_ki
         return NULL;
     }
     tki_span *span = (tki_span *)tki_recycler_take(device->env, &pool->records, sizeof *span);
-    if (span) span->data = (char *)device->backend->allocate(device, bytes, kinds[kind]);
+    if (span)
+        span->data = (char *)(pool->mover ? pool->mover->pin : device->backend->allocate)(device, bytes, kinds[kind]);
     if (!span || !span->data) {
         tki_recycler_give(&pool->records, span);
         return NULL;
@@ -4324,9 +4418,13 @@ tki_span *tki_pool_take(tki_pool *pool, int64_t bytes, tk_memory_kind kind) {
     return span;
 }
 
+static void tki_pool_release(const tki_pool *pool, void *memory) {
+    (pool->mover ? pool->mover->unpin : pool->device->backend->release)(pool->device, memory);
+}
+
 /* `head` is the span of no bytes that starts it. */
 static void tki_pool_release_region(tki_pool *pool, tki_span *head) {
-    pool->device->backend->release(pool->device, head->data);
+    tki_pool_release(pool, head->data);
     tki_pool_account(pool, TK_MEMORY_TOTAL, -head->room);
     tki_pool_unlink(pool, head);
 }
@@ -4351,7 +4449,7 @@ void tki_pool_trim(tki_pool *pool) {
 
 void tki_pool_close(tki_pool *pool) {
     for (tki_span *span = pool->first; span; span = span->next)
-        if (span->bytes == 0) pool->device->backend->release(pool->device, span->data);
+        if (span->bytes == 0) tki_pool_release(pool, span->data);
     tki_recycler_close(pool->device->env, &pool->records);
 }
 
@@ -4406,7 +4504,7 @@ typedef struct tki_isa {
     int64_t tile_rows, tile_columns;
     tki_task_fn map, sum_pieces, matmul, norm, norm_backward, embed, embed_backward;
     tki_task_fn attention, attention_backward, cross_entropy, measure, adam;
-    tki_task_fn decode, rope, gate, combine, combine_backward;
+    tki_task_fn decode, rope, gate, combine, combine_backward, merge;
 } tki_isa;
 
 enum { TKI_MOST_ISAS = 3 };
@@ -4714,6 +4812,11 @@ static void tki_cpu_attention_backward(tki_device *device, const tki_attention_a
     tki_cpu_run(device, tki_cpu_of(device)->isa->attention_backward, job);
 }
 
+static void tki_cpu_merge(tki_device *device, const tki_merge_args *args) {
+    tki_cpu_run(device, tki_cpu_of(device)->isa->merge,
+                tki_cut_whole_rows(args, args->length, args->heads * args->head_size));
+}
+
 static void tki_cpu_decode(tki_device *device, const tki_decode_args *args) {
     const tki_job job = {args, args->heads, 1, 1, 1, NULL, NULL};
     tki_cpu_run(device, tki_cpu_of(device)->isa->decode, job);
@@ -4794,6 +4897,7 @@ const tk_backend *tki_cpu_backend(void) {
                                      NULL,
                                      NULL,
                                      NULL,
+                                     NULL,
                                      TKI_KERNELS(TKI_CPU_ENTRY)};
     return &table;
 }
@@ -4809,6 +4913,7 @@ typedef struct tki_comm {
     int64_t started, awaited; /* tickets */
     char *staging;            /* host memory, for a transport that cannot reach the device's */
     int64_t staging_capacity;
+    int64_t sent[TK_RECEIVE + 1]; /* bytes so far, by kind */
 } tki_comm;
 
 /* Adds an exchange to the next batch, and returns that batch's ticket. */
@@ -4850,6 +4955,11 @@ int64_t tki_bytes_written(const tki_channel *channel, const tk_exchange *exchang
 int64_t tki_post(tki_comm *comm, tk_exchange exchange) {
     if (!comm || !exchange.count) return 0;
     const tki_channel *channel = &comm->channel;
+    const int64_t bytes = tki_size_mul(exchange.count, tki_type_size(exchange.type)), others = channel->size - 1;
+    const bool once = exchange.kind == TK_BROADCAST || exchange.kind >= TK_SEND;
+    const int64_t sent = exchange.kind == TK_ALL_REDUCE ? 2 * (bytes - bytes / channel->size)
+                                                        : tki_size_mul(bytes, once ? others > 0 : others);
+    comm->sent[exchange.kind] = tki_size_add(comm->sent[exchange.kind], sent);
     if (channel->size == 1 && exchange.from != exchange.to)
         tki_copy_bytes(channel->device, exchange.to, exchange.from, tki_bytes_written(channel, &exchange));
     if (!channel->transport) return 0;
@@ -5533,14 +5643,22 @@ void tki_pass_through_folder(const tki_channel *world, const char *folder, tki_m
 
 /* The layout of ranks, and the groups that it makes. */
 
-/* Replica x tensor: the ranks that hold the same slice of a parameter which the tensor group does not cut. */
-enum { TKI_GROUP_COPIES = TK_GROUP_PIPELINE + 1, TKI_GROUPS };
+enum {
+    TKI_GROUP_COPIES =
+        TK_GROUP_PIPELINE + 1, /* replica x tensor: they hold the same slice of a parameter with no cut */
+    TKI_GROUP_EXPERT_SHARD,    /* shard and replica among the ranks that have the same experts */
+    TKI_GROUP_EXPERT_REPLICA,
+    TKI_GROUPS
+};
+
+enum { TKI_MOST_STAGES = 64, TKI_MOST_VIRTUAL_STAGES = 1024 };
 
 typedef struct tki_mesh {
     tki_pool *pool;
     tk_world world;
     tk_layout layout; /* with its defaults filled in; shard_degree is 1 at stage 0 */
     char placement[4];
+    int *partition;
     tk_place places[TKI_GROUPS];
     tki_comm *comms[TKI_GROUPS]; /* groups of the same ranks share one */
     tki_comm own_comms[TKI_GROUPS];
@@ -5549,6 +5667,8 @@ typedef struct tki_mesh {
     int64_t gathered_capacity;
 } tki_mesh;
 
+/* Fills in the defaults of a layout's pipeline, and checks it. */
+TKI_API bool tki_settle_pipeline(tki_env *env, tk_layout *layout);
 /* Checks the layout against the world, whose channel is open, and makes the world's group. */
 TKI_API void tki_mesh_arrange(tki_mesh *mesh, tk_layout layout);
 /* Makes the other groups. The ranks have to agree on the layout first. */
@@ -5593,10 +5713,19 @@ static tki_coordinates tki_coordinates_of(const tki_mesh *mesh, int rank) {
 static tki_extent tki_extent_of(const tki_mesh *mesh, int group) {
     const tk_layout *l = &mesh->layout;
     const int middle = tki_middle_size(mesh);
-    const tki_extent extents[TKI_GROUPS] = {
-        {l->tensor, 1, middle, l->pipeline}, {l->tensor, 1, 1, 1},   {1, 1, l->context, 1},
-        {1, l->context, middle, 1},          {1, 1, l->expert, 1},   {1, 1, l->shard_degree, 1},
-        {1, l->shard_degree, middle, 1},     {1, 1, 1, l->pipeline}, {l->tensor, l->shard_degree, middle, 1}};
+    int both = l->shard_degree; /* the least multiple of it and the expert degree */
+    while (both % l->expert) both += l->shard_degree;
+    const tki_extent extents[TKI_GROUPS] = {{l->tensor, 1, middle, l->pipeline},
+                                            {l->tensor, 1, 1, 1},
+                                            {1, 1, l->context, 1},
+                                            {1, l->context, middle, 1},
+                                            {1, 1, l->expert, 1},
+                                            {1, 1, l->shard_degree, 1},
+                                            {1, l->shard_degree, middle, 1},
+                                            {1, 1, 1, l->pipeline},
+                                            {l->tensor, l->shard_degree, middle, 1},
+                                            {1, l->expert, both, 1},
+                                            {1, both, middle, 1}};
     tki_extent extent = extents[group];
     if (extent.low == extent.high) extent.low = extent.high = 1;
     return extent;
@@ -5622,9 +5751,30 @@ bool tki_is_first_copy(const tki_mesh *mesh, unsigned split) {
     return !at.tensor && !at.pipeline && at.middle % above < below;
 }
 
+bool tki_settle_pipeline(tki_env *env, tk_layout *l) {
+    l->pipeline += !l->pipeline;
+    if (l->pipeline < 0 || l->virtual_stages < 0 || l->active_micro_batches < 0)
+        return tki_fail(env, "a pipeline's degree, virtual stages and active micro-batches cannot be negative");
+    if (l->pipeline > TKI_MOST_STAGES || l->virtual_stages > TKI_MOST_VIRTUAL_STAGES)
+        return tki_fail(env, "a pipeline has at most %d stages of %d chunks, not %d of %d", TKI_MOST_STAGES,
+                        TKI_MOST_VIRTUAL_STAGES, l->pipeline, l->virtual_stages);
+    if (l->pipeline == 1) l->virtual_stages = 1, l->partition = NULL;
+    l->virtual_stages += !l->virtual_stages;
+    if (l->virtual_stages > 1 && l->active_micro_batches && l->active_micro_batches < 2 * l->pipeline)
+        return tki_fail(env, "virtual stages keep up to %d micro-batches active on %d stages, and cannot do with %d",
+                        2 * l->pipeline, l->pipeline, l->active_micro_batches);
+    if (l->partition && l->balanced) return tki_fail(env, "a pipeline is either balanced or has a partition");
+    for (int i = 0; l->partition && i < l->pipeline * l->virtual_stages; i++)
+        if (l->partition[i] < (i > 0))
+            return tki_fail(env, "chunk %d of the pipeline cannot have %d blocks; only the first may have none", i,
+                            l->partition[i]);
+    return true;
+}
+
 static bool tki_check_layout(tki_env *env, tk_layout l, int ranks) {
-    if (l.tensor < 1 || l.context < 1 || l.expert < 1 || l.pipeline < 1 || l.shard_degree < 0 || l.bucket_bytes < 0)
-        return tki_fail(env, "a layout's degrees and its bucket size cannot be negative");
+    if (l.tensor < 1 || l.context < 1 || l.expert < 1 || l.shard_degree < 0 || l.bucket_bytes < 0 ||
+        l.offload_horizon < 0)
+        return tki_fail(env, "a layout's degrees, its bucket size and its horizon cannot be negative");
     if (strlen(l.placement) != 3 || !strchr(l.placement, 'D') || !strchr(l.placement, 'P') || !strchr(l.placement, 'T'))
         return tki_fail(env, "the placement \"%s\" is not the letters D, P and T in some order", l.placement);
     if (l.zero_stage < 0 || l.zero_stage > 3) return tki_fail(env, "the ZeRO stage is 0 to 3, not %d", l.zero_stage);
@@ -5666,11 +5816,14 @@ static void tki_make_group(tki_mesh *mesh, int group) {
 
 void tki_mesh_arrange(tki_mesh *mesh, tk_layout layout) {
     tki_env *env = mesh->pool->device->env;
-    int *const degrees[] = {&layout.tensor, &layout.context, &layout.expert, &layout.pipeline};
+    int *const degrees[] = {&layout.tensor, &layout.context, &layout.expert, &layout.offload_horizon};
     for (int i = 0; i < TKI_COUNT(degrees); i++) *degrees[i] += !*degrees[i];
     if (!layout.placement) layout.placement = "PDT";
     if (!layout.bucket_bytes) layout.bucket_bytes = 25 << 20;
-    if (env->failed || !tki_check_layout(env, layout, mesh->world.size)) return;
+    if (env->failed || !tki_settle_pipeline(env, &layout) || !tki_check_layout(env, layout, mesh->world.size)) return;
+    const int64_t bytes = (int64_t)sizeof(int) * layout.pipeline * layout.virtual_stages;
+    if (layout.partition && !(mesh->partition = (int *)tki_alloc_raw(env, bytes, "the pipeline"))) return;
+    if (layout.partition) layout.partition = (const int *)memcpy(mesh->partition, layout.partition, (size_t)bytes);
     snprintf(mesh->placement, sizeof mesh->placement, "%s", layout.placement);
     mesh->layout = layout;
     mesh->layout.placement = mesh->placement;
@@ -5701,6 +5854,7 @@ void tki_mesh_close(tki_mesh *mesh) {
     tki_comm_close(&mesh->side);
     env->on_failure = NULL;
     tki_free(env, mesh->gathered);
+    tki_free(env, mesh->partition);
 }
 
 /* ======== comm/host =============================================================================================== */
@@ -5888,7 +6042,7 @@ struct tk_context {
     tki_device *device; /* where ops run: own_device, except while a model's parameters are being found */
     tki_pool *pool;     /* likewise */
     tki_device own_device;
-    tki_pool own_pool;
+    tki_pool own_pool, host_pool;
     tki_mesh mesh;
     struct tki_graph *graph; /* made by the first tensor */
     tki_object *newest;
@@ -5915,10 +6069,23 @@ static tki_device_options tki_options_for(const tk_context *tk, tk_context_desc 
 
 static void tki_agree_on_options(tk_context *tk) {
     const tk_layout *layout = &tk->mesh.layout;
-    const int64_t numbers[] = {layout->tensor,       layout->context,           layout->expert,
-                               layout->pipeline,     layout->sequence_parallel, layout->zero_stage,
-                               layout->shard_degree, layout->bucket_bytes};
+    const int64_t numbers[] = {layout->tensor,
+                               layout->context,
+                               layout->expert,
+                               layout->pipeline,
+                               layout->sequence_parallel,
+                               layout->zero_stage,
+                               layout->shard_degree,
+                               layout->bucket_bytes,
+                               layout->virtual_stages,
+                               layout->active_micro_batches,
+                               layout->balanced,
+                               layout->context_gathers,
+                               layout->shuffle_tokens,
+                               layout->offload_weights};
     uint64_t key = tki_key_named(0, layout->placement);
+    for (int i = 0; layout->partition && i < layout->pipeline * layout->virtual_stages; i++)
+        key = tki_key_at(key, (uint64_t)layout->partition[i]);
     for (int i = 0; i < TKI_COUNT(numbers); i++) key = tki_key_at(key, (uint64_t)numbers[i]);
     tki_agree(&tk->mesh, tki_key_at(tki_key_at(key, tk->seed), tk->precision), "the seed, the precision or the layout");
 }
@@ -5940,7 +6107,8 @@ tk_context *tki_open(tk_context_desc desc, tki_team *team) {
         tki_fail(&tk->env, "tk_open: the backend was built with another version of trainkit.h");
     tk->device->env = &tk->env;
     tk->pool = &tk->own_pool;
-    tk->pool->device = tk->device;
+    tk->pool->device = tk->host_pool.device = tk->device;
+    tk->host_pool.mover = tk->device->backend->mover;
     if (!desc.allocator.allocate != !desc.allocator.release)
         tki_fail(&tk->env, "tk_open: an allocator needs both its allocate and its release function");
     if (!tki_is_real_type(desc.precision)) tki_fail(&tk->env, "tk_open: precision must be TK_F32, TK_BF16 or TK_F16");
@@ -5963,6 +6131,7 @@ int tk_close(tk_context *tk) {
     tki_mesh_drain(&tk->mesh);
     while (tk->newest) tki_object_free(tk->newest);
     tki_mesh_close(&tk->mesh);
+    tki_pool_close(&tk->host_pool);
     tki_pool_close(tk->pool);
     tk->device->backend->close(tk->device);
     tki_env env = tk->env;
@@ -5995,7 +6164,16 @@ void tk_wait(tk_context *tk) {
 
 tk_memory tk_memory_of(const tk_context *tk, tk_memory_kind kind) {
     const tk_memory none = TKI_ZERO;
+    if (tk && kind == TK_MEMORY_HOST) return tk->host_pool.accounts[TK_MEMORY_TOTAL];
     return tk && (unsigned)kind <= TK_MEMORY_TOTAL ? tk->own_pool.accounts[kind] : none;
+}
+
+tk_work tk_work_of(const tk_context *tk) {
+    tk_work work = TKI_ZERO;
+    if (tk) work.flops = tk->own_device.flops;
+    for (int group = 0; tk && group < TKI_GROUPS; group++)
+        for (int kind = 0; kind <= TK_SEND; kind++) work.bytes[kind] += tk->mesh.own_comms[group].sent[kind];
+    return work;
 }
 
 int64_t tk_memory_available(tk_context *tk) { return tk_ok(tk) ? tk->device->backend->available(tk->device) : 0; }
@@ -6023,9 +6201,15 @@ void tki_object_free(tki_object *object) {
 
 /* Working with several ranks. */
 
-/* NULL after an error, and while a model's parameters are being found. */
+/* NULL after an error, and while ops run on shapes alone: to find a model's parameters, or in another stage's blocks.
+ */
 static inline tki_comm *tki_comm_of(tk_context *tk, int group) {
     return tk && tk_ok(tk) && tk->device == &tk->own_device ? tk->mesh.comms[group] : NULL;
+}
+
+/* tki_gather, or NULL when that is. */
+static inline const void *tki_gather_over(tk_context *tk, tk_group group, const void *own, int64_t bytes) {
+    return tki_comm_of(tk, group) ? tki_gather(&tk->mesh, group, own, bytes) : NULL;
 }
 
 enum { TKI_MOST_TEAM = 1024 };
@@ -6196,6 +6380,10 @@ typedef struct tki_value {
     struct tki_value *base; /* or the value whose memory it shares, */
     tki_loan *loan;         /* or, for a parameter, its owner */
     int64_t links, holds;   /* users of the record, and those among them that use the data */
+    int64_t shift;          /* bytes from its base's data to its own */
+    tki_span *away;         /* its copy in host memory, if it has been offloaded */
+    int64_t accounted;      /* holds, while a parcel is packed */
+    int chunk;              /* the graph's, when it was made */
 
     bool needs_gradient;
     bool leaf;                     /* its gradient outlives the backward pass */
@@ -6230,12 +6418,15 @@ typedef struct tki_frame {
     struct tk_model *model;
     void (*observe)(struct tki_frame *frame, tki_event event, const char *name, tki_value *value); /* optional */
     tk_recompute recompute;
-    int64_t scene;                    /* outermost blocks entered and left in this pass: odd inside one */
-    struct tki_node *last_recomputed; /* in this pass */
-    tki_cache *cache;                 /* optional */
-    bool uncachable;                  /* a position's result may depend on more than the cache keeps */
-    tki_names terms;                  /* of the auxiliary losses, */
-    tki_totals *term_totals;          /* and their sums on the device */
+    int64_t scene;                          /* outermost blocks entered and left in this pass: odd inside one */
+    struct tki_node *last_recomputed;       /* in this pass */
+    struct tki_stages *stages;              /* optional */
+    int64_t first_block;                    /* of the pipeline's chunk */
+    void (*enter)(struct tki_frame *frame); /* optional: called in front of each outermost block */
+    tki_cache *cache;                       /* optional */
+    bool uncachable;                        /* a position's result may depend on more than the cache keeps */
+    tki_names terms;                        /* of the auxiliary losses, */
+    tki_totals *term_totals;                /* and their sums on the device */
 } tki_frame;
 
 /* The state that a block changes on entry and restores on exit. */
@@ -6269,6 +6460,11 @@ typedef struct tki_graph {
     uint64_t groups;   /* of recomputed blocks, so far */
     int64_t tapes, live_tapes;
     bool retreating; /* the block that runs next is the one before this one */
+
+    int chunk;                /* of the pipeline, from 1; 0 outside a pass that has any */
+    bool elsewhere;           /* another stage computes it, so values have no memory and nothing is recorded */
+    bool divided, padded;     /* the context group divides the positions; and it has added some to do so */
+    struct tki_node *leaving; /* the end of the parcel that is on its way to the host */
 } tki_graph;
 
 /* NULL once an error is set. */
@@ -6280,10 +6476,15 @@ static inline int64_t tki_past(const tk_context *tk) {
     return frame && frame->cache ? frame->cache->past : 0;
 }
 
-/* For a call through which a model could mix its positions, or tell them apart, unseen. */
+/* Where this rank's positions lie, if it has that many of each sample. */
+TKI_API tki_spread tki_spread_of(const tk_context *tk, int64_t positions);
+
 static inline void tki_forbid_cache(const tk_context *tk) {
     if (tk && tk->graph && tk->graph->scope.frame) tk->graph->scope.frame->uncachable = true;
 }
+
+/* For a call through which a model could mix its positions, or tell them apart, unseen. */
+TKI_API void tki_expose_positions(tk_context *tk, const char *call);
 
 /* The name under the current block, or `name` itself after a leading slash. It lives as long as the context.
  * Returns "" on failure. */
@@ -6330,6 +6531,10 @@ TKI_API void tki_release(tk_context *tk, tki_value *x);
 
 /* to = from, or to += from, where either may be a view; with no `from`, zeros. */
 TKI_API void tki_copy(tk_context *tk, const tki_value *to, const tki_value *from, bool accumulate);
+/* The same for views. Nothing runs if `to` is absent. */
+TKI_API void tki_copy_rows(tk_context *tk, tki_view to, tki_view from, int64_t rows, int64_t columns);
+/* x, or a copy if it is a view. It records nothing. */
+TKI_API tki_value *tki_dense(tk_context *tk, tki_value *x);
 
 #include <stdio.h>
 
@@ -6425,8 +6630,9 @@ tki_value *tki_hold(tki_value *x) {
 void tki_release(tk_context *tk, tki_value *x) {
     if (x && --x->holds == 0) {
         tki_pool_give(tk->pool, x->span);
+        tki_pool_give(&tk->host_pool, x->away);
         tki_release(tk, x->base);
-        x->data = NULL, x->span = NULL, x->base = NULL;
+        x->data = NULL, x->span = x->away = NULL, x->base = NULL;
     }
     tki_unlink(tk, x);
 }
@@ -6441,11 +6647,13 @@ tki_value *tki_use(tk_context *tk, const char *op, tk_tensor x) {
     const tki_graph *graph = tki_graph_of(tk);
     if (!graph) return NULL;
     const tki_slot *slot = tki_slot_of(graph, x);
-    if (slot && slot - graph->slots >= graph->scope.first_slot) return slot->value;
+    const bool in_scope = slot && slot - graph->slots >= graph->scope.first_slot;
+    if (in_scope && (!graph->chunk || !slot->value->chunk || slot->value->chunk == graph->chunk)) return slot->value;
     tki_fail(&tk->env, "%s: %s", op,
-             slot   ? "a tensor was made outside this block; pass it as one of the block's inputs"
-             : x.id ? "a tensor handle is stale: it was dropped, or the block that made it has returned"
-                    : "a tensor is missing");
+             in_scope ? "a tensor is from an earlier stage of the pipeline; pass it to each block between as an input"
+             : slot   ? "a tensor was made outside this block; pass it as one of the block's inputs"
+             : x.id   ? "a tensor handle is stale: it was dropped, or the block that made it has returned"
+                      : "a tensor is missing");
     return NULL;
 }
 
@@ -6478,6 +6686,7 @@ tki_value *tki_value_over(tk_context *tk, tk_type type, tk_shape shape, void *da
     x->shape = shape;
     x->type = type;
     x->data = data;
+    x->chunk = graph->chunk;
     if (tki_handle(tk, x).id) return x;
     tki_recycler_give(&graph->records, x);
     return NULL;
@@ -6485,8 +6694,8 @@ tki_value *tki_value_over(tk_context *tk, tk_type type, tk_shape shape, void *da
 
 void tki_value_allocate(tk_context *tk, tki_value *x) {
     int64_t bytes = tki_size_mul(tki_elements(x->shape), tki_type_size(x->type));
-    x->span = tki_pool_take(tk->pool, bytes, TK_MEMORY_ACTIVATIONS);
-    x->data = x->span ? x->span->data : NULL;
+    x->span = tk->graph->elsewhere ? NULL : tki_pool_take(tk->pool, bytes, TK_MEMORY_ACTIVATIONS);
+    x->data = x->span ? x->span->data : tk->graph->elsewhere ? tk->device->backend->allocate(tk->device, 0, "") : NULL;
 }
 
 tki_value *tki_value_new(tk_context *tk, tk_type type, tk_shape shape) {
@@ -6500,6 +6709,7 @@ tki_value *tki_value_part(tk_context *tk, tki_value *base, tk_shape shape, int64
     tki_value *part = tki_value_over(tk, view.type, shape, view.data);
     if (!part) return NULL;
     part->base = tki_hold(base);
+    part->shift = offset * tki_type_size(view.type);
     part->run = run;
     part->stride = view.stride;
     return part;
@@ -6515,14 +6725,36 @@ void tki_copy(tk_context *tk, const tki_value *to, const tki_value *from, bool a
         tki_copy_bytes(tk->device, to->data, from->data, tki_elements(to->shape) * tki_type_size(to->type));
         return;
     }
+    const int64_t columns = to->run ? to->run : from && from->run ? from->run : tki_columns(to);
+    tki_view out = tki_view_by(to, columns);
+    out.accumulate = accumulate;
+    tki_copy_rows(tk, out, tki_view_by(from, columns), tki_elements(to->shape) / columns, columns);
+}
+
+void tki_copy_rows(tk_context *tk, tki_view to, tki_view from, int64_t rows, int64_t columns) {
     tki_map_args map = TKI_ZERO;
-    map.columns = to->run ? to->run : from && from->run ? from->run : tki_columns(to);
-    map.rows = tki_elements(to->shape) / map.columns;
-    map.x = tki_view_by(from, map.columns);
-    map.scale = 1;
-    map.then.out = tki_view_by(to, map.columns);
-    map.then.out.accumulate = accumulate;
-    tki_run_map(tk->device, &map);
+    map.rows = rows, map.columns = columns, map.scale = 1, map.x = from, map.then.out = to;
+    if (to.data) tki_run_map(tk->device, &map);
+}
+
+tki_value *tki_dense(tk_context *tk, tki_value *x) {
+    if (!x || !x->run) return x;
+    tki_value *dense = tki_value_new(tk, x->type, x->shape);
+    tki_copy(tk, dense, x, false);
+    return dense;
+}
+
+tki_spread tki_spread_of(const tk_context *tk, int64_t positions) {
+    const tk_place place = tk->mesh.places[TK_GROUP_CONTEXT];
+    const int64_t half = tk->graph->divided && positions % 2 == 0 ? positions / 2 : 0;
+    const tki_spread spread = {tki_past(tk) + place.rank * half, half, half * 2 * (place.size - 1 - place.rank)};
+    return spread;
+}
+
+void tki_expose_positions(tk_context *tk, const char *call) {
+    tki_forbid_cache(tk);
+    if (tk && tk->graph && tk->graph->scope.frame && tk->mesh.layout.context > 1)
+        tki_fail(&tk->env, "%s cannot be called in a model whose positions the context group divides", call);
 }
 
 static void tki_write_values(tk_context *tk, const tki_value *x, const float *values) {
@@ -6551,6 +6783,7 @@ tk_tensor tk_tensor_new(tk_context *tk, tk_tensor_desc desc) {
     if (!tki_check_shape(tk, "tk_tensor_new", desc.shape)) return handle;
     if (!desc.values + !desc.ids + !desc.memory != 2)
         tki_fail(&tk->env, "tk_tensor_new: give one of memory, values or ids");
+    tki_expose_positions(tk, "tk_tensor_new");
     if (desc.ids && desc.needs_gradient) tki_fail(&tk->env, "tk_tensor_new: ids have no gradient");
     const int64_t mark = tki_mark(tk);
     tki_value *x = tki_value_over(tk, desc.ids ? TK_I32 : tk->precision, desc.shape, desc.memory);
@@ -6563,15 +6796,15 @@ tk_tensor tk_tensor_new(tk_context *tk, tk_tensor_desc desc) {
     }
     x->needs_gradient = desc.needs_gradient;
     x->leaf = true;
-    tki_forbid_cache(tk);
     handle.id = tk->graph->slots[mark].id;
     return handle;
 }
 
 void tk_drop(tk_context *tk, tk_tensor x) {
-    if (!tk || !x.id || (tk_ok(tk) && !tki_use(tk, "tk_drop", x))) return;
+    if (!tk || !x.id) return;
     tki_graph *graph = tk->graph;
     tki_slot *slot = tki_slot_of(graph, x);
+    if (tk_ok(tk) && (!slot || slot - graph->slots < graph->scope.first_slot)) slot = NULL, tki_use(tk, "tk_drop", x);
     if (!slot) return;
     tki_release(tk, slot->value);
     memset(slot, 0, sizeof *slot);
@@ -6687,7 +6920,7 @@ tki_node *tki_record(tk_context *tk, tki_node_desc desc) {
     tki_graph *graph = tki_graph_of(tk);
     bool wanted = false;
     for (int i = 0; i < desc.input_count; i++) wanted |= tki_wants_gradient(desc.inputs[i]);
-    if (!graph || !graph->scope.tape || !wanted) return NULL;
+    if (!graph || !graph->scope.tape || graph->elsewhere || !wanted) return NULL;
     for (int i = 0; i < desc.output_count; i++) desc.outputs[i]->needs_gradient = true;
     graph->forgotten += graph->scope.forgetful;
     return graph->scope.forgetful ? NULL : tki_append(tk, desc);
@@ -6766,7 +6999,7 @@ static const tki_op tki_probe_op = {tki_probe_backward, NULL, true};
 
 void tki_publish(tk_context *tk, const char *name, tki_value *result) {
     const tki_scope *scope = result && tk && tk_ok(tk) ? &tk->graph->scope : NULL;
-    if (!scope || !name || !scope->frame || !scope->frame->observe) return;
+    if (!scope || !name || !scope->frame || !scope->frame->observe || tk->graph->elsewhere) return;
     if (!scope->replaying) tki_observe(tk, scope->frame, TKI_SAW_OUTPUT, name, result);
     const tki_node_desc probe = {&tki_probe_op, name, &result, NULL, 1, 0, 0, 0};
     tki_record(tk, probe);
@@ -6891,217 +7124,6 @@ tk_tensor tk_gradient(tk_context *tk, tk_tensor x) {
     tki_value *copy = value ? tki_value_new(tk, value->type, value->shape) : NULL;
     if (copy) tki_copy(tk, copy, value->gradient, false);
     return tki_conclude(tk, mark, NULL, copy);
-}
-
-/* ======== tensor/block ============================================================================================ */
-
-/* Blocks, and their recomputation. */
-
-/* Runs a model's forward function as a block with no name. */
-TKI_API void tki_run_frame(tk_context *tk, tki_frame *frame, tk_block_desc desc, tk_tensor targets);
-
-#include <stdio.h>
-
-/* One run of a block: its values, which the call holds, and the handles that its body sees. Inputs come first. */
-typedef struct tki_call {
-    const char *name;
-    tk_block_desc desc;
-    tki_value **values;
-    tk_tensor *handles;
-} tki_call;
-
-static tki_call tki_call_open(tk_context *tk, const char *name, tk_block_desc desc) {
-    const int64_t count = (int64_t)desc.input_count + desc.output_count;
-    tki_call call = {name, desc, NULL, NULL};
-    call.handles =
-        (tk_tensor *)tki_recycler_take(&tk->env, &tk->graph->records, 2 * count * (int64_t)sizeof(tk_tensor));
-    if (call.handles) call.values = (tki_value **)(call.handles + count);
-    return call;
-}
-
-static void tki_call_close(tk_context *tk, const tki_call *call) {
-    for (int i = 0; i < call->desc.input_count + call->desc.output_count; i++) tki_release(tk, call->values[i]);
-    tki_recycler_give(&tk->graph->records, call->handles);
-}
-
-/* Runs the body one level below `scope`. */
-static void tki_call_run(tk_context *tk, const tki_call *call, tki_scope scope) {
-    tki_graph *graph = tki_graph_of(tk);
-    if (!graph) return;
-    const tki_scope outer = graph->scope;
-    const int inputs = call->desc.input_count;
-    char outer_path[TKI_MAX_NAME];
-    memcpy(outer_path, graph->path, sizeof outer_path);
-    scope.first_slot = graph->slot_count;
-    scope.depth++;
-    scope.path_length = call->name ? (size_t)snprintf(graph->path, sizeof graph->path, "%s.", call->name) : 0;
-    graph->scope = scope;
-    for (int i = 0; i < inputs; i++) call->handles[i] = tki_handle(tk, call->values[i]);
-    tki_annotate(tk->device, call->name ? call->name : "forward");
-    if (tk_ok(tk)) call->desc.run(tk, call->handles, call->handles + inputs, call->desc.args);
-    tki_annotate(tk->device, NULL);
-    for (int i = inputs; i < inputs + call->desc.output_count; i++) {
-        const char *name = call->name ? call->name : "the model";
-        if (!call->handles[i].id) tki_fail(&tk->env, "%s did not return its output %d", name, i - inputs);
-        call->values[i] = tki_hold(tki_use(tk, name, call->handles[i]));
-    }
-    tki_unwind(tk, scope.first_slot);
-    graph->scope = outer;
-    memcpy(graph->path, outer_path, sizeof outer_path);
-}
-
-/* The node of a recomputed block. Its extras are the second run's outputs, and the targets. A copy of the block's
- * arguments follows it. */
-typedef struct __attribute__((aligned(16))) tki_replay {
-    tk_block_desc desc;
-    tk_tape_desc tape_desc;
-    uint64_t group;
-    tki_node *first_in_group, *next_in_group;
-    tk_tape *tape; /* of the second run */
-} tki_replay;
-
-/* Runs the block again on a tape of its own. The second run uses the very records of the first run's inputs, so
- * gradients are summed in the same order as with no recomputation. */
-static void tki_replay_forward(tk_context *tk, tki_node *node) {
-    tki_replay *replay = (tki_replay *)node->state;
-    tki_scope scope = TKI_ZERO;
-    scope.depth = 1;
-    scope.frame = node->frame;
-    scope.tape = replay->tape = tki_tape_new(tk, replay->tape_desc);
-    scope.replaying = true;
-    scope.targets = node->extras[node->output_count].value;
-    const tki_call call = tki_call_open(tk, node->name, replay->desc);
-    if (!call.values) return;
-    tk->graph->retreating = !replay->next_in_group;
-    tki_borrow_inputs(tk, node);
-    for (int i = 0; i < node->input_count; i++) call.values[i] = tki_hold(node->inputs[i].value);
-    tki_call_run(tk, &call, scope);
-    for (int i = 0; tk_ok(tk) && i < node->output_count; i++) {
-        tki_value *first = node->outputs[i].value, *again = call.values[node->input_count + i];
-        if (!first) continue;
-        if (!tki_same_shape(first->shape, again->shape) || first->run != again->run || first->type != again->type) {
-            tki_fail(&tk->env, "%s returned %s, but %s when it was recomputed", node->name,
-                     tki_describe(first->shape).text, tki_describe(again->shape).text);
-            break;
-        }
-        if (!first->data) first->data = again->data, first->base = tki_hold(again);
-        tki_save(&node->outputs[i]);
-        node->extras[i].value = tki_link(again);
-    }
-    tki_call_close(tk, &call);
-}
-
-static void tki_replay_backward(tk_context *tk, tki_node *node) {
-    const tki_replay *replay = (const tki_replay *)node->state;
-    /* The last block of a group runs them all again, in order, since each makes the next one's inputs. */
-    for (tki_node *next = replay->first_in_group; !replay->tape && tk_ok(tk);
-         next = ((tki_replay *)next->state)->next_in_group)
-        tki_replay_forward(tk, next);
-    for (int i = 0; tk_ok(tk) && i < node->output_count; i++) {
-        tki_value *first = node->outputs[i].value;
-        if (!first) continue;
-        if (first->gradient) tki_add_gradient(tk, node->extras[i].value, first->gradient);
-        tki_release(tk, first->gradient);
-        first->gradient = NULL;
-        tki_release(tk, first); /* early, as nothing reads it any more */
-        node->outputs[i].value = NULL;
-    }
-    if (tk_ok(tk)) tki_tape_run(replay->tape);
-}
-
-static void tki_replay_dispose(tk_context *tk, tki_node *node) {
-    (void)tk;
-    tk_tape_free(((tki_replay *)node->state)->tape);
-}
-
-static const tki_op tki_replay_op = {tki_replay_backward, tki_replay_dispose, true};
-
-/* Whether an output is new: not an input handed through, an earlier output again, or a parameter. */
-static bool tki_is_made_by(const tki_call *call, int index) {
-    for (int i = 0; i < index; i++)
-        if (call->values[i] == call->values[index]) return false;
-    return !call->values[index]->leaf;
-}
-
-static void tki_record_replay(tk_context *tk, const tki_call *call, tki_frame *frame) {
-    const tk_block_desc *desc = &call->desc;
-    const tki_node_desc shape = {
-        &tki_replay_op,    call->name,         call->values,           call->values + desc->input_count,
-        desc->input_count, desc->output_count, desc->output_count + 1, sizeof(tki_replay) + desc->args_size};
-    tki_node *node = tki_append(tk, shape);
-    if (!node) return;
-    tki_replay *replay = (tki_replay *)node->state;
-    tki_save_extra(node, desc->output_count, tk->graph->scope.targets);
-    replay->desc = *desc;
-    if (desc->args_size) replay->desc.args = memcpy(replay + 1, desc->args, desc->args_size);
-    replay->tape_desc = tk->graph->scope.tape->desc;
-    tki_replay *earlier = frame->last_recomputed ? (tki_replay *)frame->last_recomputed->state : NULL;
-    if (earlier) earlier->next_in_group = node;
-    replay->first_in_group = earlier ? earlier->first_in_group : node;
-    replay->group = earlier ? earlier->group : ++tk->graph->groups;
-    frame->last_recomputed = node;
-    for (int i = 0; i < desc->input_count; i++)
-        if (call->values[i] && call->values[i]->group != replay->group) tki_save(&node->inputs[i]);
-    for (int i = 0; i < desc->output_count; i++) {
-        if (tki_is_made_by(call, desc->input_count + i)) {
-            node->outputs[i].value->group = replay->group;
-        } else {
-            tki_unlink(tk, node->outputs[i].value);
-            node->outputs[i].value = NULL;
-        }
-    }
-}
-
-/* Whether an outermost block that has just been entered is to be recomputed. */
-static bool tki_is_recomputed(const tki_scope *scope) {
-    tki_frame *frame = scope->frame;
-    if (!frame->recompute.group || !scope->tape) return false;
-    const int64_t index = frame->scene / 2;
-    if (index % frame->recompute.group == 0) frame->last_recomputed = NULL;
-    return !frame->recompute.first || index < frame->recompute.first;
-}
-
-/* Returns whether it got far enough to set the outputs. */
-static bool tki_run_block(tk_context *tk, const char *name, tk_block_desc desc, tki_scope scope) {
-    const tki_call call = tki_call_open(tk, name, desc);
-    if (!call.values) return false;
-    for (int i = 0; tk_ok(tk) && i < desc.input_count; i++)
-        if (desc.inputs[i].id) call.values[i] = tki_hold(tki_use(tk, name ? name : "tk_forward", desc.inputs[i]));
-    const bool outermost = scope.frame && scope.depth == 1;
-    if (outermost) scope.frame->scene++;
-    const bool recomputed = outermost && tki_is_recomputed(&scope);
-    const int64_t forgotten = tk->graph->forgotten;
-    scope.forgetful |= recomputed;
-    tki_call_run(tk, &call, scope);
-    if (outermost) scope.frame->scene++;
-    if (recomputed && tk->graph->forgotten > forgotten && tk_ok(tk)) tki_record_replay(tk, &call, scope.frame);
-    for (int i = 0; i < desc.output_count; i++) {
-        tki_value *output = tk_ok(tk) ? call.values[desc.input_count + i] : NULL;
-        desc.outputs[i] = tki_conclude(tk, tki_mark(tk), i == 0 ? name : NULL, output);
-    }
-    tki_call_close(tk, &call);
-    return true;
-}
-
-void tk_block(tk_context *tk, const char *name, tk_block_desc desc) {
-    name = tki_full_name(tk, name);
-    if (tk && !desc.run) tki_fail(&tk->env, "%s: the block has no function", name);
-    if (tk && (desc.input_count < 0 || desc.output_count < 0 || (desc.input_count && !desc.inputs) ||
-               (desc.output_count && !desc.outputs) || (desc.args_size && !desc.args)))
-        tki_fail(&tk->env, "%s: the block's inputs, outputs or args do not agree with their counts", name);
-    if (tk && tk_ok(tk) && tki_run_block(tk, name, desc, tk->graph->scope)) return;
-    if (desc.outputs && desc.output_count > 0)
-        memset(desc.outputs, 0, (size_t)desc.output_count * sizeof *desc.outputs);
-}
-
-void tki_run_frame(tk_context *tk, tki_frame *frame, tk_block_desc desc, tk_tensor targets) {
-    tki_scope scope = tk->graph->scope;
-    scope.frame = frame;
-    scope.targets = targets.id ? tki_use(tk, "tk_forward", targets) : NULL;
-    if (scope.targets && scope.targets->type != TK_I32) scope.targets = NULL;
-    frame->scene = 0;
-    if (frame->cache) frame->cache->calls = 0;
-    tki_run_block(tk, NULL, desc, scope);
 }
 
 /* ======== tensor/cut ============================================================================================== */
@@ -7235,13 +7257,6 @@ static void tki_copy_part(tk_context *tk, const tki_cut *cut, int rank, tki_view
     }
 }
 
-static tki_value *tki_dense(tk_context *tk, tki_value *x) {
-    if (!x || !x->run) return x;
-    tki_value *dense = tki_value_new(tk, x->type, x->shape);
-    tki_copy(tk, dense, x, false);
-    return dense;
-}
-
 tki_value *tki_gathered(tk_context *tk, tki_value *x) {
     if (!x || !x->cut.ranks) return x;
     const tki_cut *cut = &x->cut;
@@ -7333,6 +7348,566 @@ tki_value *tki_applied_to(tk_context *tk, const char *name, tki_value *param, co
     return tk_ok(tk) ? param : NULL;
 }
 
+/* ======== tensor/offload ========================================================================================== */
+
+/* Keeping what the backward pass needs in host memory meanwhile. */
+
+/* Ends a *parcel*: the open tape's nodes since the last one. With `send`, the data that only those still hold starts to
+ * leave the device, and is gone once the next parcel ends. The backward pass fetches it some parcels ahead. */
+TKI_API void tki_end_parcel(tk_context *tk, bool send);
+
+typedef enum tki_parcel_place { TKI_ON_DEVICE, TKI_LEAVING, TKI_ON_HOST, TKI_RETURNING } tki_parcel_place;
+
+/* The state of the node that follows a parcel. */
+typedef struct tki_parcel {
+    tki_parcel_place place;
+    int64_t ticket;   /* of its latest move */
+    tki_node *before; /* the node that follows the parcel before, if there is one */
+} tki_parcel;
+
+typedef void (*tki_visit_fn)(tk_context *tk, tki_parcel *parcel, tki_value *x);
+
+static void tki_visit_saved(tk_context *tk, tki_node *end, tki_visit_fn visit) {
+    tki_parcel *parcel = (tki_parcel *)end->state;
+    for (const tki_node *node = end->earlier; node && node != parcel->before; node = node->earlier)
+        for (const tki_edge *edge = node->inputs; edge < node->extras + node->extra_count; edge++)
+            if (edge->saved && edge->value) visit(tk, parcel, edge->value);
+}
+
+/* A value leaves once the parcel has accounted for all of its holds, those of its views among them. */
+static void tki_send_saved(tk_context *tk, tki_parcel *parcel, tki_value *x) {
+    while (++x->accounted == x->holds && x->base) x = x->base;
+    if (x->accounted != x->holds || !x->span) return;
+    x->away = tki_pool_take(&tk->host_pool, x->span->bytes, TK_MEMORY_ACTIVATIONS);
+    if (x->away) parcel->ticket = tki_move(tk->device, x->away->data, x->data, x->span->bytes);
+}
+
+static void tki_forget_saved(tk_context *tk, tki_parcel *parcel, tki_value *x) {
+    (void)tk, (void)parcel;
+    for (; x; x = x->base) x->accounted = 0;
+}
+
+static tki_value *tki_owner_of(tki_value *x) {
+    while (x->base) x = x->base;
+    return x;
+}
+
+static void tki_free_saved(tk_context *tk, tki_parcel *parcel, tki_value *x) {
+    (void)parcel;
+    if (!(x = tki_owner_of(x))->away) return;
+    tki_pool_give(tk->pool, x->span);
+    x->span = NULL, x->data = NULL;
+}
+
+static void tki_fetch_saved(tk_context *tk, tki_parcel *parcel, tki_value *x) {
+    tki_value *owner = tki_owner_of(x);
+    if (!owner->away) return;
+    if (!owner->span) {
+        if (!(owner->span = tki_pool_take(tk->pool, owner->away->bytes, TK_MEMORY_ACTIVATIONS))) return;
+        parcel->ticket = tki_move(tk->device, owner->data = owner->span->data, owner->away->data, owner->away->bytes);
+    }
+    int64_t shift = 0;
+    for (const tki_value *view = x; view != owner; view = view->base) shift += view->shift;
+    x->data = (char *)owner->data + shift;
+}
+
+static void tki_fetch_parcel(tk_context *tk, tki_node *end) {
+    tki_parcel *parcel = (tki_parcel *)end->state;
+    if (parcel->place == TKI_ON_HOST) tki_visit_saved(tk, end, tki_fetch_saved), parcel->place = TKI_RETURNING;
+}
+
+static void tki_parcel_backward(tk_context *tk, tki_node *node) {
+    tki_node *next = node;
+    for (int ahead = 0; next && ahead <= tk->mesh.layout.offload_horizon; ahead++) {
+        tki_fetch_parcel(tk, next);
+        next = ((tki_parcel *)next->state)->before;
+    }
+}
+
+/* This comes between that and the parcel's own nodes. */
+static void tki_parcel_dispose(tk_context *tk, tki_node *node) {
+    tki_land(tk->device, ((tki_parcel *)node->state)->ticket);
+    if (tk->graph->leaving == node) tk->graph->leaving = NULL;
+}
+
+void tki_end_parcel(tk_context *tk, bool send) {
+    static const tki_op op = {tki_parcel_backward, tki_parcel_dispose, true};
+    tki_graph *graph = tk->graph;
+    if (!tk_ok(tk) || !tk->mesh.layout.offload_activations || !graph->scope.tape || graph->elsewhere) return;
+    if (graph->leaving) {
+        tki_parcel *left = (tki_parcel *)graph->leaving->state;
+        tki_land(tk->device, left->ticket);
+        tki_visit_saved(tk, graph->leaving, tki_free_saved);
+        left->place = TKI_ON_HOST, graph->leaving = NULL;
+    }
+    const tki_node_desc shape = {&op, "offload", NULL, NULL, 0, 0, 0, sizeof(tki_parcel)};
+    tki_node *node = tki_append(tk, shape);
+    if (!node) return;
+    tki_parcel *parcel = (tki_parcel *)node->state;
+    for (parcel->before = node->earlier; parcel->before && parcel->before->op != &op;)
+        parcel->before = parcel->before->earlier;
+    if (!send) return;
+    tki_visit_saved(tk, node, tki_send_saved);
+    tki_visit_saved(tk, node, tki_forget_saved);
+    parcel->place = TKI_LEAVING, graph->leaving = node;
+}
+
+/* ======== tensor/stages =========================================================================================== */
+
+/* Dividing a model's pass among the stages of a pipeline.
+ *
+ * The outermost blocks form *chunks*, which the stages take in turn. Every stage runs the whole forward function, but
+ * on shapes alone while it is *elsewhere*: outside the chunk that it computes. What crosses into a chunk is the inputs
+ * of its first block. */
+
+enum { TKI_MOST_CROSSING = 8, TKI_EVERY_CHUNK = -1, TKI_NO_CHUNK = -2 };
+
+/* The values at one end of a chunk. */
+typedef struct tki_crossing {
+    int count;
+    tki_value *records[TKI_MOST_CROSSING];                             /* links */
+    tki_value *data[TKI_MOST_CROSSING], *gradients[TKI_MOST_CROSSING]; /* holds on what is on its way */
+} tki_crossing;
+
+/* The one new tensor that a block returned for inputs of some shapes. */
+typedef struct tki_memo {
+    uint64_t key; /* of those; 0 if there is none */
+    tk_shape shape;
+    tki_cut cut;
+    tk_type type;
+} tki_memo;
+
+typedef struct tki_stages {
+    int chunks;      /* 0 if there is no pipeline */
+    int64_t *firsts; /* the block that starts each, and the number of blocks */
+    tki_memo *memos; /* of each block, which spare running it again elsewhere */
+
+    /* A pass computes one chunk, or each of this stage's in turn, or none. With one, the caller exchanges its two
+     * crossings, and `arrive` has to fill the first before it returns. */
+    int computed;
+    tki_crossing *in, *out;
+    void (*arrive)(void *user);
+    void *user;
+
+    tki_device shapes, *home;
+} tki_stages;
+
+/* Divides `blocks` blocks as the layout says. costs[i] is the work before block i, up to costs[blocks] for all of it.
+ */
+TKI_API void tki_divide_stages(tk_context *tk, tki_stages *stages, const double *costs, int64_t blocks);
+
+TKI_API void tki_begin_stages(tk_context *tk, tki_stages *stages);
+/* Call it as an outermost block is entered. Returns whether it starts a chunk; if so, its inputs have been replaced. */
+TKI_API bool tki_cross_into(tk_context *tk, tki_stages *stages, int64_t block, tki_value **inputs, int count);
+/* For a block of one output that is elsewhere: that output, or NULL if it has to be run; and noting what it then gave.
+ */
+TKI_API tki_value *tki_recall_block(tk_context *tk, const tki_stages *stages, int64_t block, tki_value *const *inputs,
+                                    int count);
+TKI_API void tki_note_block(const tki_stages *stages, int64_t block, tki_value *const *inputs, int count,
+                            const tki_value *output);
+TKI_API void tki_end_stages(tk_context *tk, const tki_stages *stages);
+
+/* Adds a dense value's exchange with the stage of a chunk to the pipeline group's next batch, and returns its ticket.
+ */
+TKI_API int64_t tki_post_to_stage(tk_context *tk, tk_exchange_kind kind, const tki_value *x, int chunk);
+TKI_API void tki_crossing_close(tk_context *tk, tki_crossing *crossing);
+
+/* From the end, each chunk takes all that fits the bound and leaves a block for each before it but the first, which may
+ * have none. Returns the first chunk's cost, or more if another could not keep to the bound. */
+static double tki_fill_chunks(tki_stages *stages, const double *costs, int64_t blocks, double bound) {
+    double worst = 0;
+    int64_t end = blocks;
+    for (int chunk = stages->chunks - 1; chunk > 0; end = stages->firsts[chunk--]) {
+        int64_t first = end - 1;
+        while (first >= chunk && costs[end] - costs[first - 1] <= bound) first--;
+        stages->firsts[chunk] = first, worst = fmax(worst, costs[end] - costs[first]);
+    }
+    return fmax(worst, costs[end]);
+}
+
+static void tki_balance_chunks(tki_stages *stages, const double *costs, int64_t blocks) {
+    double low = 0, high = costs[blocks];
+    for (int i = 0; i < 50; i++) {
+        const double bound = (low + high) / 2;
+        *(tki_fill_chunks(stages, costs, blocks, bound) <= bound ? &high : &low) = bound;
+    }
+    tki_fill_chunks(stages, costs, blocks, high);
+}
+
+void tki_divide_stages(tk_context *tk, tki_stages *stages, const double *costs, int64_t blocks) {
+    const tk_layout *layout = &tk->mesh.layout;
+    const int chunks = layout->pipeline * layout->virtual_stages;
+    if (blocks < chunks - (layout->partition || layout->balanced))
+        tki_fail(&tk->env, "%lld blocks are too few for a pipeline of %d stages with %d chunk%s each",
+                 (long long)blocks, layout->pipeline, layout->virtual_stages, layout->virtual_stages > 1 ? "s" : "");
+    stages->firsts = (int64_t *)tki_alloc(&tk->env, chunks + 1, sizeof(int64_t), "the pipeline");
+    stages->memos = (tki_memo *)tki_alloc(&tk->env, blocks, sizeof(tki_memo), "the pipeline");
+    if (!stages->firsts || !stages->memos) return;
+    stages->chunks = chunks, stages->computed = TKI_EVERY_CHUNK;
+    for (int i = 0; i < chunks; i++)
+        stages->firsts[i + 1] =
+            stages->firsts[i] +
+            (layout->partition ? layout->partition[i] : blocks / chunks + (i >= chunks - blocks % chunks));
+    if (stages->firsts[chunks] != blocks)
+        tki_fail(&tk->env, "the pipeline's partition has %lld blocks, but the model has %lld",
+                 (long long)stages->firsts[chunks], (long long)blocks);
+    if (layout->balanced) tki_balance_chunks(stages, costs, blocks);
+}
+
+static void tki_enter_chunk(tk_context *tk, tki_stages *stages, int chunk) {
+    const tk_place place = tk_place_in(tk, TK_GROUP_PIPELINE);
+    const bool here =
+        stages->computed == TKI_EVERY_CHUNK ? chunk % place.size == place.rank : chunk == stages->computed;
+    tk->graph->chunk = chunk + 1, tk->graph->elsewhere = !here;
+    tk->device = here ? stages->home : &stages->shapes;
+}
+
+void tki_begin_stages(tk_context *tk, tki_stages *stages) {
+    stages->shapes.backend = tk_shapes_only(), stages->shapes.env = &tk->env, stages->home = tk->device;
+    tki_enter_chunk(tk, stages, 0);
+}
+
+static uint64_t tki_memo_key(tki_value *const *inputs, int count) {
+    uint64_t key = 0;
+    for (int i = 0; i < count; i++) {
+        const tki_value *x = inputs[i];
+        key = tki_key_at(key, x ? (uint64_t)(x->type + 8 * (x->cut.ranks ? x->cut.axis + 3 : 1)) : 0);
+        for (int axis = 0; x && axis < tki_whole_shape(x).rank; axis++)
+            key = tki_key_at(key, (uint64_t)tki_whole_shape(x).size[axis]);
+    }
+    return key | 1;
+}
+
+tki_value *tki_recall_block(tk_context *tk, const tki_stages *stages, int64_t block, tki_value *const *inputs,
+                            int count) {
+    const tki_memo *memo = block < stages->firsts[stages->chunks] ? &stages->memos[block] : NULL;
+    tki_value *x = memo && memo->key == tki_memo_key(inputs, count) ? tki_value_new(tk, memo->type, memo->shape) : NULL;
+    if (x) x->cut = memo->cut;
+    return x;
+}
+
+void tki_note_block(const tki_stages *stages, int64_t block, tki_value *const *inputs, int count,
+                    const tki_value *output) {
+    bool plain = output && output->type != TK_I32 && !output->terminal && block < stages->firsts[stages->chunks];
+    for (int i = 0; i < count; i++) plain &= inputs[i] != output;
+    if (!plain) return;
+    const tki_memo memo = {tki_memo_key(inputs, count), output->shape, output->cut, output->type};
+    stages->memos[block] = memo;
+}
+
+void tki_end_stages(tk_context *tk, const tki_stages *stages) {
+    if (tk->graph->chunk != stages->chunks) tki_fail(&tk->env, "the model ran fewer blocks than in its first pass");
+    tk->graph->chunk = 0, tk->graph->elsewhere = false, tk->device = stages->home;
+}
+
+int64_t tki_post_to_stage(tk_context *tk, tk_exchange_kind kind, const tki_value *x, int chunk) {
+    if (!x) return 0;
+    const tk_exchange exchange = {
+        kind,    kind == TK_SEND ? x->data : NULL, kind == TK_SEND ? NULL : x->data, tki_elements(x->shape),
+        x->type, chunk % tk->mesh.layout.pipeline};
+    return tki_post(tki_comm_of(tk, TK_GROUP_PIPELINE), exchange);
+}
+
+void tki_crossing_close(tk_context *tk, tki_crossing *crossing) {
+    for (int i = 0; i < crossing->count; i++)
+        tki_release(tk, crossing->data[i]), tki_release(tk, crossing->gradients[i]),
+            tki_unlink(tk, crossing->records[i]);
+    memset(crossing, 0, sizeof *crossing);
+}
+
+/* The model's own inputs are on every stage already. */
+static int tki_find_crossing(tk_context *tk, tki_value *const *inputs, int count, tki_value **found) {
+    int total = 0;
+    for (int i = 0; i < count; i++) {
+        bool fresh = inputs[i] && inputs[i]->chunk;
+        for (int j = 0; j < total; j++) fresh &= found[j] != inputs[i];
+        if (fresh && total == TKI_MOST_CROSSING)
+            tki_fail(&tk->env, "at most %d tensors can pass from one stage to the next", TKI_MOST_CROSSING);
+        if (fresh && total < TKI_MOST_CROSSING) found[total++] = inputs[i];
+    }
+    return total;
+}
+
+static void tki_leave_chunk(tk_context *tk, const tki_stages *stages, tki_value *const *values, int count, int next) {
+    for (int i = 0; i < count; i++) {
+        tki_value *dense = tki_dense(tk, values[i]);
+        if (stages->out) stages->out->records[i] = tki_link(values[i]), stages->out->data[i] = tki_hold(dense);
+        if (!stages->out) tki_post_to_stage(tk, TK_SEND, dense, next);
+    }
+    if (stages->out) stages->out->count = count;
+    if (!stages->out) tki_drain(tki_comm_of(tk, TK_GROUP_PIPELINE));
+}
+
+/* Makes a value of the new chunk, and puts it wherever the model still has the old one. */
+static tki_value *tki_stand_in(tk_context *tk, tki_value *old, tki_value **inputs, int count) {
+    tki_graph *graph = tk->graph;
+    tki_value *x = tki_value_new(tk, old->type, old->shape);
+    if (!x) return NULL;
+    x->cut = old->cut, x->needs_gradient = graph->scope.tape && old->type != TK_I32;
+    x->lowest_id = old->lowest_id, x->highest_id = old->highest_id, x->has_ignored = old->has_ignored;
+    for (int64_t i = graph->scope.first_slot - count; i < graph->slot_count; i++) {
+        tki_value **place =
+            i < graph->scope.first_slot ? &inputs[graph->scope.first_slot - 1 - i] : &graph->slots[i].value;
+        if (*place == old) *place = tki_hold(x), tki_release(tk, old);
+    }
+    return x;
+}
+
+bool tki_cross_into(tk_context *tk, tki_stages *stages, int64_t block, tki_value **inputs, int count) {
+    const int chunk = tk->graph->chunk;
+    if (!tk_ok(tk) || chunk == stages->chunks || stages->firsts[chunk] != block) return false;
+    const int64_t mark = tki_mark(tk);
+    tki_value *values[TKI_MOST_CROSSING];
+    const int crossing = tki_find_crossing(tk, inputs, count, values);
+    if (!tk->graph->elsewhere) tki_leave_chunk(tk, stages, values, crossing, chunk);
+    tki_unwind(tk, mark);
+    tki_end_parcel(tk, true);
+    tki_enter_chunk(tk, stages, chunk);
+    for (int i = 0; i < crossing; i++) values[i] = tki_stand_in(tk, values[i], inputs, count);
+    tki_unwind(tk, mark);
+    if (tk->graph->elsewhere || !tk_ok(tk)) return true;
+    for (int i = 0; i < crossing; i++) {
+        if (stages->in) stages->in->records[stages->in->count++] = tki_link(values[i]);
+        if (!stages->in) tki_post_to_stage(tk, TK_RECEIVE, values[i], chunk - 1);
+    }
+    if (stages->in) stages->arrive(stages->user);
+    if (!stages->in) tki_drain(tki_comm_of(tk, TK_GROUP_PIPELINE));
+    return true;
+}
+
+/* ======== tensor/block ============================================================================================ */
+
+/* Blocks, and their recomputation. */
+
+/* Runs a model's forward function as a block with no name. */
+TKI_API void tki_run_frame(tk_context *tk, tki_frame *frame, tk_block_desc desc, tk_tensor targets);
+
+#include <stdio.h>
+
+/* One run of a block: its values, which the call holds, and the handles that its body sees. Inputs come first. */
+typedef struct tki_call {
+    const char *name;
+    tk_block_desc desc;
+    tki_value **values;
+    tk_tensor *handles;
+} tki_call;
+
+static tki_call tki_call_open(tk_context *tk, const char *name, tk_block_desc desc) {
+    const int64_t count = (int64_t)desc.input_count + desc.output_count;
+    tki_call call = {name, desc, NULL, NULL};
+    call.handles =
+        (tk_tensor *)tki_recycler_take(&tk->env, &tk->graph->records, 2 * count * (int64_t)sizeof(tk_tensor));
+    if (call.handles) call.values = (tki_value **)(call.handles + count);
+    return call;
+}
+
+static void tki_call_close(tk_context *tk, const tki_call *call) {
+    for (int i = 0; i < call->desc.input_count + call->desc.output_count; i++) tki_release(tk, call->values[i]);
+    tki_recycler_give(&tk->graph->records, call->handles);
+}
+
+/* Runs the body one level below `scope`. */
+static void tki_call_run(tk_context *tk, const tki_call *call, tki_scope scope) {
+    tki_graph *graph = tki_graph_of(tk);
+    if (!graph) return;
+    const tki_scope outer = graph->scope;
+    const int inputs = call->desc.input_count;
+    char outer_path[TKI_MAX_NAME];
+    memcpy(outer_path, graph->path, sizeof outer_path);
+    scope.first_slot = graph->slot_count;
+    scope.depth++;
+    scope.path_length = call->name ? (size_t)snprintf(graph->path, sizeof graph->path, "%s.", call->name) : 0;
+    graph->scope = scope;
+    for (int i = 0; i < inputs; i++) call->handles[i] = tki_handle(tk, call->values[i]);
+    tki_device *device = tk->device; /* which a pipeline changes */
+    tki_annotate(device, call->name ? call->name : "forward");
+    if (tk_ok(tk)) call->desc.run(tk, call->handles, call->handles + inputs, call->desc.args);
+    tki_annotate(device, NULL);
+    for (int i = inputs; i < inputs + call->desc.output_count; i++) {
+        const char *name = call->name ? call->name : "the model";
+        if (!call->handles[i].id) tki_fail(&tk->env, "%s did not return its output %d", name, i - inputs);
+        call->values[i] = tki_hold(tki_use(tk, name, call->handles[i]));
+    }
+    tki_unwind(tk, scope.first_slot);
+    graph->scope = outer;
+    memcpy(graph->path, outer_path, sizeof outer_path);
+}
+
+/* The node of a recomputed block. Its extras are the second run's outputs, and the targets. A copy of the block's
+ * arguments follows it. */
+typedef struct __attribute__((aligned(16))) tki_replay {
+    tk_block_desc desc;
+    tk_tape_desc tape_desc;
+    uint64_t group;
+    tki_node *first_in_group, *next_in_group;
+    tk_tape *tape; /* of the second run */
+} tki_replay;
+
+/* Runs the block again on a tape of its own. The second run uses the very records of the first run's inputs, so
+ * gradients are summed in the same order as with no recomputation. */
+static void tki_replay_forward(tk_context *tk, tki_node *node) {
+    tki_replay *replay = (tki_replay *)node->state;
+    tki_scope scope = TKI_ZERO;
+    scope.depth = 1;
+    scope.frame = node->frame;
+    scope.tape = replay->tape = tki_tape_new(tk, replay->tape_desc);
+    scope.replaying = true;
+    scope.targets = node->extras[node->output_count].value;
+    const tki_call call = tki_call_open(tk, node->name, replay->desc);
+    if (!call.values) return;
+    tk->graph->retreating = !replay->next_in_group;
+    tki_borrow_inputs(tk, node);
+    for (int i = 0; i < node->input_count; i++) call.values[i] = tki_hold(node->inputs[i].value);
+    tki_call_run(tk, &call, scope);
+    for (int i = 0; tk_ok(tk) && i < node->output_count; i++) {
+        tki_value *first = node->outputs[i].value, *again = call.values[node->input_count + i];
+        if (!first) continue;
+        if (!tki_same_shape(first->shape, again->shape) || first->run != again->run || first->type != again->type) {
+            tki_fail(&tk->env, "%s returned %s, but %s when it was recomputed", node->name,
+                     tki_describe(first->shape).text, tki_describe(again->shape).text);
+            break;
+        }
+        if (!first->data) first->data = again->data, first->base = tki_hold(again);
+        tki_save(&node->outputs[i]);
+        node->extras[i].value = tki_link(again);
+    }
+    tki_call_close(tk, &call);
+}
+
+static void tki_replay_backward(tk_context *tk, tki_node *node) {
+    const tki_replay *replay = (const tki_replay *)node->state;
+    /* The last block of a group runs them all again, in order, since each makes the next one's inputs. */
+    for (tki_node *next = replay->first_in_group; !replay->tape && tk_ok(tk);
+         next = ((tki_replay *)next->state)->next_in_group)
+        tki_replay_forward(tk, next);
+    for (int i = 0; tk_ok(tk) && i < node->output_count; i++) {
+        tki_value *first = node->outputs[i].value;
+        if (!first) continue;
+        if (first->gradient) tki_add_gradient(tk, node->extras[i].value, first->gradient);
+        tki_release(tk, first->gradient);
+        first->gradient = NULL;
+        tki_release(tk, first); /* early, as nothing reads it any more */
+        node->outputs[i].value = NULL;
+    }
+    if (tk_ok(tk)) tki_tape_run(replay->tape);
+}
+
+static void tki_replay_dispose(tk_context *tk, tki_node *node) {
+    (void)tk;
+    tk_tape_free(((tki_replay *)node->state)->tape);
+}
+
+static const tki_op tki_replay_op = {tki_replay_backward, tki_replay_dispose, true};
+
+/* Whether an output is new: not an input handed through, an earlier output again, or a parameter. */
+static bool tki_is_made_by(const tki_call *call, int index) {
+    for (int i = 0; i < index; i++)
+        if (call->values[i] == call->values[index]) return false;
+    return !call->values[index]->leaf;
+}
+
+static void tki_record_replay(tk_context *tk, const tki_call *call, tki_frame *frame) {
+    const tk_block_desc *desc = &call->desc;
+    const tki_node_desc shape = {
+        &tki_replay_op,    call->name,         call->values,           call->values + desc->input_count,
+        desc->input_count, desc->output_count, desc->output_count + 1, sizeof(tki_replay) + desc->args_size};
+    tki_node *node = tki_append(tk, shape);
+    if (!node) return;
+    tki_replay *replay = (tki_replay *)node->state;
+    tki_save_extra(node, desc->output_count, tk->graph->scope.targets);
+    replay->desc = *desc;
+    if (desc->args_size) replay->desc.args = memcpy(replay + 1, desc->args, desc->args_size);
+    replay->tape_desc = tk->graph->scope.tape->desc;
+    tki_replay *earlier = frame->last_recomputed ? (tki_replay *)frame->last_recomputed->state : NULL;
+    if (earlier) earlier->next_in_group = node;
+    replay->first_in_group = earlier ? earlier->first_in_group : node;
+    replay->group = earlier ? earlier->group : ++tk->graph->groups;
+    frame->last_recomputed = node;
+    for (int i = 0; i < desc->input_count; i++)
+        if (call->values[i] && call->values[i]->group != replay->group) tki_save(&node->inputs[i]);
+    for (int i = 0; i < desc->output_count; i++) {
+        if (tki_is_made_by(call, desc->input_count + i)) {
+            node->outputs[i].value->group = replay->group;
+        } else {
+            tki_unlink(tk, node->outputs[i].value);
+            node->outputs[i].value = NULL;
+        }
+    }
+}
+
+/* Enters an outermost block, and returns whether it is to be recomputed. A group of those is one parcel, as its last
+ * block runs them all again. */
+static bool tki_enter_block(tk_context *tk, const tki_call *call, tki_frame *frame) {
+    const int64_t block = frame->scene++ / 2;
+    if (frame->enter) frame->enter(frame);
+    if (frame->stages && tki_cross_into(tk, frame->stages, block, call->values, call->desc.input_count))
+        frame->first_block = block;
+    const tk_recompute recompute = frame->recompute;
+    const int64_t index = block - frame->first_block;
+    const bool recomputed = recompute.group && tk->graph->scope.tape && (!recompute.first || index < recompute.first);
+    if (!recomputed || index % recompute.group == 0) frame->last_recomputed = NULL, tki_end_parcel(tk, true);
+    return recomputed;
+}
+
+/* Another stage's block is run only to learn the shape of its output, and to keep count of a cache's layers. */
+static void tki_call_elsewhere(tk_context *tk, const tki_call *call, tki_scope scope) {
+    const tki_frame *frame = scope.frame;
+    const int inputs = call->desc.input_count;
+    const bool simple = call->desc.output_count == 1 && !frame->cache && frame->stages->computed != TKI_NO_CHUNK;
+    const int64_t mark = tki_mark(tk);
+    if (simple)
+        call->values[inputs] = tki_hold(tki_recall_block(tk, frame->stages, frame->scene / 2, call->values, inputs));
+    tki_unwind(tk, mark);
+    if (simple && call->values[inputs]) return;
+    tki_call_run(tk, call, scope);
+    if (simple) tki_note_block(frame->stages, frame->scene / 2, call->values, inputs, call->values[inputs]);
+}
+
+/* Returns whether it got far enough to set the outputs. */
+static bool tki_run_block(tk_context *tk, const char *name, tk_block_desc desc, tki_scope scope) {
+    const tki_call call = tki_call_open(tk, name, desc);
+    if (!call.values) return false;
+    for (int i = 0; tk_ok(tk) && i < desc.input_count; i++)
+        if (desc.inputs[i].id) call.values[i] = tki_hold(tki_use(tk, name ? name : "tk_forward", desc.inputs[i]));
+    const bool outermost = scope.frame && scope.depth == 1;
+    const bool recomputed = outermost && tki_enter_block(tk, &call, scope.frame);
+    const int64_t forgotten = tk->graph->forgotten;
+    scope.forgetful |= recomputed;
+    (outermost && scope.frame->stages && tk->graph->elsewhere ? tki_call_elsewhere : tki_call_run)(tk, &call, scope);
+    if (outermost) scope.frame->scene++;
+    if (recomputed && tk->graph->forgotten > forgotten && tk_ok(tk)) tki_record_replay(tk, &call, scope.frame);
+    for (int i = 0; i < desc.output_count; i++) {
+        tki_value *output = tk_ok(tk) ? call.values[desc.input_count + i] : NULL;
+        desc.outputs[i] = tki_conclude(tk, tki_mark(tk), i == 0 ? name : NULL, output);
+    }
+    tki_call_close(tk, &call);
+    return true;
+}
+
+void tk_block(tk_context *tk, const char *name, tk_block_desc desc) {
+    name = tki_full_name(tk, name);
+    if (tk && !desc.run) tki_fail(&tk->env, "%s: the block has no function", name);
+    if (tk && (desc.input_count < 0 || desc.output_count < 0 || (desc.input_count && !desc.inputs) ||
+               (desc.output_count && !desc.outputs) || (desc.args_size && !desc.args)))
+        tki_fail(&tk->env, "%s: the block's inputs, outputs or args do not agree with their counts", name);
+    if (tk && tk_ok(tk) && tki_run_block(tk, name, desc, tk->graph->scope)) return;
+    if (desc.outputs && desc.output_count > 0)
+        memset(desc.outputs, 0, (size_t)desc.output_count * sizeof *desc.outputs);
+}
+
+void tki_run_frame(tk_context *tk, tki_frame *frame, tk_block_desc desc, tk_tensor targets) {
+    tki_scope scope = tk->graph->scope;
+    scope.frame = frame;
+    scope.targets = targets.id ? tki_use(tk, "tk_forward", targets) : NULL;
+    if (scope.targets && scope.targets->type != TK_I32) scope.targets = NULL;
+    frame->scene = frame->first_block = 0;
+    if (frame->cache) frame->cache->calls = 0;
+    if (frame->stages) tki_begin_stages(tk, frame->stages);
+    tki_run_block(tk, NULL, desc, scope);
+    tki_end_parcel(tk, false);
+    if (frame->stages) tki_end_stages(tk, frame->stages);
+}
+
 /* ======== tensor/read ============================================================================================= */
 
 /* Reading tensors. */
@@ -7357,7 +7932,7 @@ void tki_read(tk_context *tk, tki_value *x, int64_t first, int64_t count, float 
 
 const void *tk_data_of(tk_context *tk, tk_tensor x) {
     const tki_value *value = tki_use(tk, "tk_data_of", x);
-    tki_forbid_cache(tk);
+    tki_expose_positions(tk, "tk_data_of");
     if (value && value->run) tki_fail(&tk->env, "tk_data_of: the tensor is a view; tk_scale by 1 makes a dense copy");
     if (value && value->cut.ranks) tki_fail(&tk->env, "tk_data_of: the tensor is split among ranks");
     return value && tk_ok(tk) ? value->data : NULL;
@@ -7366,7 +7941,7 @@ const void *tk_data_of(tk_context *tk, tk_tensor x) {
 void tk_read(tk_context *tk, tk_tensor x, int64_t first, int64_t count, float *out) {
     tki_value *value = tki_use(tk, "tk_read", x);
     if (!value) return;
-    tki_forbid_cache(tk);
+    tki_expose_positions(tk, "tk_read");
     if (value->type == TK_I32) tki_fail(&tk->env, "tk_read: the tensor holds ids");
     if (!out) tki_fail(&tk->env, "tk_read: there is no buffer");
     if (first < 0 || count < 0 || count > tki_elements(tki_whole_shape(value)) - first)
@@ -7383,6 +7958,10 @@ void tk_read(tk_context *tk, tk_tensor x, int64_t first, int64_t count, float *o
 typedef enum tki_transposed { TKI_NEITHER, TKI_A_TRANSPOSED, TKI_B_TRANSPOSED } tki_transposed;
 TKI_API void tki_multiply(tk_context *tk, tki_view out, tki_view a, tki_view b, tki_transposed transposed, int64_t m,
                           int64_t n, int64_t k);
+
+/* Ops run products and attention through these, which count the work. Attention runs backward if there is a dy. */
+TKI_API void tki_run_product(tk_context *tk, const tki_matmul_args *args);
+TKI_API void tki_attend(tk_context *tk, const tki_attention_args *args);
 
 /* A handle's value if it is real and no loss. */
 TKI_API tki_value *tki_use_real(tk_context *tk, const char *op, tk_tensor x);
@@ -7452,7 +8031,7 @@ tki_dropout tki_dropout_for(tk_context *tk, const char *name, double probability
     dropout.scale = (float)(1 / (1 - probability));
     dropout.key = tki_key_named(tki_key_at(tki_key_named(tk->seed, "dropout"), (uint64_t)tape->desc.iteration), name);
     dropout.first_sample = tape->desc.first_sample;
-    dropout.positions = positions;
+    dropout.positions = positions, dropout.spread = tki_spread_of(tk, positions);
     return dropout;
 }
 
@@ -7472,7 +8051,19 @@ void tki_multiply(tk_context *tk, tki_view out, tki_view a, tki_view b, tki_tran
     then.out = out;
     const tki_matmul_args args = {m,    n,   k, a, b, transposed == TKI_A_TRANSPOSED, transposed == TKI_B_TRANSPOSED,
                                   then, NULL};
-    if (out.data) tki_run_matmul(tk->device, &args);
+    if (out.data) tki_run_product(tk, &args);
+}
+
+void tki_run_product(tk_context *tk, const tki_matmul_args *args) {
+    tk->device->flops += 2 * (double)args->m * (double)args->n * (double)args->k;
+    tki_run_matmul(tk->device, args);
+}
+
+void tki_attend(tk_context *tk, const tki_attention_args *args) {
+    const double length = (double)args->length, window = (double)args->window;
+    const double pairs = window * (length - (window - 1) / 2) + (args->causal ? 0 : length * (length - 1) / 2);
+    tk->device->flops += (args->dy.data ? 10 : 4) * pairs * (double)(args->samples * args->heads * args->head_size);
+    (args->dy.data ? tki_run_attention_backward : tki_run_attention)(tk->device, args);
 }
 
 /* ======== tensor/norm ============================================================================================= */
@@ -7524,6 +8115,7 @@ tki_norm_plan tki_plan_norm(tk_context *tk, tki_value *x, const tki_norm_desc *d
 static void tki_norm_backward(tk_context *tk, tki_node *node) {
     tki_norm_args args = *(const tki_norm_args *)node->state;
     args.x = tki_matrix(node->inputs[0].value), args.gain = tki_matrix(node->inputs[1].value);
+    args.stats = (float *)node->extras[0].value->data;
     args.dy = tki_matrix(node->outputs[0].value->gradient);
     args.dx = tki_gradient_view(tk, node->inputs[0].value, args.columns);
     args.dgain = tki_gradient_view(tk, node->inputs[1].value, args.columns);
@@ -7854,7 +8446,7 @@ tk_tensor tki_linear(tk_context *tk, const char *name, tk_tensor input, tk_tenso
     const tki_matmul_args product = {
         tki_rows(rows), weight->shape.size[0],    tki_columns(rows), tki_matrix(rows), tki_matrix(weight), false, true,
         begun.then,     fused ? &plan.args : NULL};
-    tki_run_matmul(tk->device, &product);
+    tki_run_product(tk, &product);
     tki_value *result = in_terms ? tki_ended(tk, name, tki_summed(tk, name, begun.y), ending) : begun.y;
     if (gated) result = tki_ended(tk, name, tki_gated(tk, name, result, activation), after_gate);
     tki_publish(tk, name, result);
@@ -7866,9 +8458,15 @@ tk_tensor tki_linear(tk_context *tk, const char *name, tk_tensor input, tk_tenso
     return y;
 }
 
-static tki_embed_args tki_embed_shape(const tki_value *ids, const tki_value *table, const tki_value *y) {
-    const tki_lookup lookup = {ids ? (const int32_t *)ids->data : NULL, tki_whole_shape(y).size[1],
-                               tki_cut_range(&y->cut).first, tki_cut_range(&table->cut).first, table->shape.size[0]};
+static tki_embed_args tki_embed_shape(const tk_context *tk, const tki_value *ids, const tki_value *table,
+                                      const tki_value *y) {
+    const int64_t positions = tki_whole_shape(y).size[1];
+    const tki_lookup lookup = {ids ? (const int32_t *)ids->data : NULL,
+                               positions,
+                               tki_cut_range(&y->cut).first,
+                               tki_cut_range(&table->cut).first,
+                               table->shape.size[0],
+                               tki_spread_of(tk, positions)};
     tki_embed_args args = TKI_ZERO;
     args.rows = tki_rows(y), args.columns = tki_columns(y), args.lookup = lookup;
     return args;
@@ -7876,7 +8474,7 @@ static tki_embed_args tki_embed_shape(const tki_value *ids, const tki_value *tab
 
 static void tki_embed_backward(tk_context *tk, tki_node *node) {
     tki_value *table = node->inputs[TKI_WEIGHT].value;
-    tki_embed_args args = tki_embed_shape(node->inputs[TKI_X].value, table, node->outputs[0].value);
+    tki_embed_args args = tki_embed_shape(tk, node->inputs[TKI_X].value, table, node->outputs[0].value);
     args.dy = tki_matrix(tki_ending_backward(tk, node));
     args.dtable = tki_gradient_view(tk, table, args.columns);
     if (!args.dtable.data) return;
@@ -7912,13 +8510,112 @@ tk_tensor tki_embed(tk_context *tk, const char *name, tk_tensor input, tk_tensor
     const tki_begun begun = tki_begin(tk, &op, name, operands, shape, cut, in_terms ? nothing : ending);
     if (!begun.y || !table) return tki_conclude(tk, mark, name, NULL);
     if (begun.node) tki_save(&begun.node->inputs[TKI_X]);
-    tki_embed_args args = tki_embed_shape(ids, table, begun.y);
-    args.lookup.positions += past, args.lookup.first_row += past; /* a cache is of one sample */
+    tki_embed_args args = tki_embed_shape(tk, ids, table, begun.y);
     args.table = tki_matrix(table);
     args.then = begun.then;
     tki_run_embed(tk->device, &args);
     return tki_conclude(tk, mark, name,
                         in_terms ? tki_ended(tk, name, tki_summed(tk, name, begun.y), ending) : begun.y);
+}
+
+/* ======== tensor/dispatch ========================================================================================= */
+
+/* Moving runs of rows among the ranks of the expert group. */
+
+/* Each rank has `runs` runs of rows for every rank, in the order of those ranks. It receives them in the order of the
+ * runs, and within a run in that of the senders. */
+typedef struct tki_dispatch {
+    int64_t runs;
+    const int32_t *counts; /* [senders, receivers, runs] */
+} tki_dispatch;
+
+/* The rows that this rank receives in a run. */
+TKI_API int64_t tki_rows_received(tk_context *tk, tki_dispatch plan, int64_t run);
+/* Sends the rows of `home` to `away`, or `back` again. Both are dense. */
+TKI_API void tki_dispatch_rows(tk_context *tk, tki_dispatch plan, tki_view home, tki_view away, bool back);
+
+/* Fills in counts[ranks, ranks] so that each rank deals its tokens out evenly. Every rank gets at least one. */
+TKI_API void tki_plan_deal(tk_context *tk, int64_t tokens, int32_t *counts);
+/* An op: the tokens of x as [tokens, channels] once they are dealt or, given the shape that they had, returned. */
+TKI_API tki_value *tki_dealt(tk_context *tk, const char *name, tki_value *x, const int32_t *counts,
+                             const tk_shape *back);
+
+int64_t tki_rows_received(tk_context *tk, tki_dispatch plan, int64_t run) {
+    const tk_place place = tk_place_in(tk, TK_GROUP_EXPERT);
+    int64_t rows = 0;
+    for (int64_t sender = 0; sender < place.size; sender++)
+        rows += plan.counts[(sender * place.size + place.rank) * plan.runs + run];
+    return rows;
+}
+
+static void tki_post_rows(tki_comm *comm, bool sends, tki_view rows, int64_t count, int64_t peer) {
+    const tk_exchange exchange = {sends ? TK_SEND : TK_RECEIVE,
+                                  sends ? rows.data : NULL,
+                                  sends ? NULL : rows.data,
+                                  count * rows.stride,
+                                  rows.type,
+                                  (int)peer};
+    tki_post(comm, exchange);
+}
+
+void tki_dispatch_rows(tk_context *tk, tki_dispatch plan, tki_view home, tki_view away, bool back) {
+    const tk_place place = tk_place_in(tk, TK_GROUP_EXPERT);
+    tki_comm *comm = tki_comm_of(tk, TK_GROUP_EXPERT);
+    const int32_t *own = plan.counts + (int64_t)place.rank * place.size * plan.runs;
+    tki_view kept = home;
+    for (int64_t i = 0; i < place.size * plan.runs; home = tki_view_at(home, own[i++], 0)) {
+        if (i == place.rank * plan.runs) kept = home;
+        if (i / plan.runs != place.rank) tki_post_rows(comm, !back, home, own[i], i / plan.runs);
+    }
+    for (int64_t i = 0; i < plan.runs * place.size; i++) {
+        const int64_t sender = i % place.size;
+        const int64_t count = plan.counts[(sender * place.size + place.rank) * plan.runs + i / place.size];
+        if (sender == place.rank) {
+            tki_copy_bytes(tk->device, back ? kept.data : away.data, back ? away.data : kept.data,
+                           count * away.stride * tki_type_size(away.type));
+            kept = tki_view_at(kept, count, 0);
+        } else {
+            tki_post_rows(comm, back, away, count, sender);
+        }
+        away = tki_view_at(away, count, 0);
+    }
+    tki_drain(comm);
+}
+
+void tki_plan_deal(tk_context *tk, int64_t tokens, int32_t *counts) {
+    const int64_t ranks = tk_place_in(tk, TK_GROUP_EXPERT).size;
+    const int32_t own = (int32_t)tokens;
+    const int32_t *all = (const int32_t *)tki_gather_over(tk, TK_GROUP_EXPERT, &own, sizeof own);
+    for (int64_t i = 0; i < ranks * ranks; i++) {
+        const int64_t sender = i / ranks, turn = (i % ranks + ranks - sender) % ranks, has = all ? all[sender] : own;
+        counts[i] = (int32_t)(has / ranks + (turn < has % ranks));
+    }
+}
+
+/* The state is the counts, and then whether the op was the way back. */
+static void tki_dealt_backward(tk_context *tk, tki_node *node) {
+    const int64_t ranks = tk_place_in(tk, TK_GROUP_EXPERT).size;
+    const tki_dispatch plan = {1, (const int32_t *)node->state};
+    tki_value *x = node->inputs[0].value, *dx = tki_value_new(tk, x->type, x->shape);
+    const tki_view dy = tki_matrix(node->outputs[0].value->gradient);
+    const bool was_back = plan.counts[ranks * ranks];
+    tki_dispatch_rows(tk, plan, was_back ? dy : tki_matrix(dx), was_back ? tki_matrix(dx) : dy, !was_back);
+    tki_add_gradient(tk, x, dx);
+}
+
+tki_value *tki_dealt(tk_context *tk, const char *name, tki_value *x, const int32_t *counts, const tk_shape *back) {
+    static const tki_op op = {tki_dealt_backward, NULL, false};
+    if (!x) return NULL;
+    const tki_dispatch plan = {1, counts};
+    const size_t ranks = (size_t)tk_place_in(tk, TK_GROUP_EXPERT).size;
+    const int64_t columns = x->type == TK_I32 ? 1 : tki_columns(x);
+    tki_value *y = tki_value_new(tk, x->type, back ? *back : tki_shape_2d(tki_rows_received(tk, plan, 0), columns));
+    const tki_view from = tki_view_by(tki_dense(tk, x), columns), to = tki_view_by(y, columns);
+    tki_dispatch_rows(tk, plan, back ? to : from, back ? from : to, back);
+    const tki_node_desc shape = {&op, name, &x, &y, 1, 1, 0, (ranks * ranks + 1) * sizeof *counts};
+    tki_node *node = tki_record(tk, shape);
+    if (node) ((int32_t *)memcpy(node->state, counts, ranks * ranks * sizeof *counts))[ranks * ranks] = back != NULL;
+    return y;
 }
 
 /* ======== tensor/mixture ========================================================================================== */
@@ -7938,26 +8635,30 @@ typedef struct tki_mixture_desc {
 TKI_API tk_tensor tki_mixture(tk_context *tk, const char *name, tk_tensor x, tki_mixture_desc desc);
 
 /* The tokens' routes are sorted by expert, so that each expert's rows are one matrix. If the tensor group divides the
- * hidden channels, every rank routes alike, and all that it computes from the experts on is one term of a sum. */
+ * hidden channels, every rank routes alike, and all that it computes from the experts on is one term of a sum. If the
+ * expert group divides the experts, the sorted rows visit the ranks that have theirs. */
 
 enum { TKI_MIXED, TKI_ROUTER, TKI_UP, TKI_DOWN, TKI_MIXTURE_INPUTS };
-enum { TKI_ROUTING, TKI_UP_RESULTS, TKI_DOWN_RESULTS, TKI_TARGETS, TKI_MIXTURE_EXTRAS };
+enum { TKI_ROUTING, TKI_UP_RESULTS, TKI_DOWN_RESULTS, TKI_TARGETS, TKI_VISITORS, TKI_MIXTURE_EXTRAS };
 
-/* A node's state. A copy of the experts' counts follows it. */
+/* A node's state. A copy of the counts follows it. */
 typedef struct tki_mixture_state {
     tki_route_args route;
     tk_activation activation;
     bool gated;
+    tki_dispatch plan; /* a run for each of a rank's experts, with the counts of every rank's routes */
+    bool visits;
+    int64_t rows; /* that this rank's experts get, or 1 for none */
 } tki_mixture_state;
 
 typedef enum tki_expert_product { TKI_FORWARD, TKI_TO_INPUT, TKI_TO_WEIGHT } tki_expert_product;
 
 /* For each expert's rows: y = x weight^T, x = y weight, or weight = y^T x. Nothing runs if that output is absent. */
-static void tki_multiply_experts(tk_context *tk, tki_expert_product which, const int32_t *counts, tk_shape weights,
+static void tki_multiply_experts(tk_context *tk, tki_expert_product which, tki_dispatch plan, tk_shape weights,
                                  tki_view x, tki_view weight, tki_view y) {
     const int64_t out = weights.size[1], in = weights.size[2];
     for (int64_t e = 0; e < weights.size[0] && tk_ok(tk); e++) {
-        const int64_t rows = counts[e];
+        const int64_t rows = tki_rows_received(tk, plan, e);
         if (rows && which == TKI_FORWARD) tki_multiply(tk, y, x, weight, TKI_B_TRANSPOSED, rows, out, in);
         if (rows && which == TKI_TO_INPUT) tki_multiply(tk, x, y, weight, TKI_NEITHER, rows, in, out);
         if (rows && which == TKI_TO_WEIGHT) tki_multiply(tk, weight, y, x, TKI_A_TRANSPOSED, out, in, rows);
@@ -7969,8 +8670,21 @@ static tki_value *tki_rows_by_slot(tk_context *tk, const tki_route_args *route, 
     return tki_value_new(tk, tk->precision, tki_shape_2d(route->tokens * route->active, columns));
 }
 
+static tki_value *tki_rows_by_expert(tk_context *tk, const tki_mixture_state *state, int64_t columns) {
+    return tki_value_new(tk, tk->precision, tki_shape_2d(state->rows, columns));
+}
+
+/* Room for rows at the experts: `home` itself, unless they visit. */
+static tki_view tki_room_away(tk_context *tk, const tki_mixture_state *state, tki_view home) {
+    return state->visits && home.data ? tki_matrix(tki_rows_by_expert(tk, state, home.stride)) : home;
+}
+
+static void tki_travel(tk_context *tk, const tki_mixture_state *state, tki_view home, tki_view away, bool back) {
+    if (state->visits && home.data) tki_dispatch_rows(tk, state->plan, home, away, back);
+}
+
 static tki_view tki_sorted_rows(tk_context *tk, const tki_route_args *route, const tki_value *x) {
-    const tki_lookup lookup = {route->sources, 1, 0, 0, route->tokens};
+    const tki_lookup lookup = {route->sources, 1, 0, 0, route->tokens, {0, 0, 0}};
     tki_embed_args args = TKI_ZERO;
     args.rows = route->tokens * route->active, args.columns = tki_columns(x), args.lookup = lookup;
     args.table = tki_matrix(x), args.then.out = tki_matrix(tki_rows_by_slot(tk, route, args.columns));
@@ -7980,7 +8694,7 @@ static tki_view tki_sorted_rows(tk_context *tk, const tki_route_args *route, con
 
 static tki_view tki_hidden_rows(tk_context *tk, const tki_mixture_state *state, const tki_value *z) {
     tki_gate_args args = tki_gate_of(z, state->activation, state->gated);
-    args.y = tki_matrix(tki_rows_by_slot(tk, &state->route, args.columns));
+    args.y = tki_matrix(tki_rows_by_expert(tk, state, args.columns));
     tki_run_gate(tk->device, &args);
     return args.y;
 }
@@ -7994,9 +8708,11 @@ static tki_combine_args tki_combine_of(const tki_route_args *route, tki_view row
 
 /* From the gradient of the experts' results to that of their inputs, in slots. Returns an absent view if x needs none.
  */
-static tki_view tki_experts_backward(tk_context *tk, const tki_node *node, const tki_value *x, tki_view dresults) {
+static tki_view tki_experts_backward(tk_context *tk, const tki_node *node, const tki_value *x, tki_view dslots) {
     const tki_mixture_state *state = (const tki_mixture_state *)node->state;
-    const int32_t *counts = (const int32_t *)(state + 1);
+    const tki_dispatch counts = state->plan;
+    const tki_view dresults = tki_room_away(tk, state, dslots);
+    tki_travel(tk, state, dslots, dresults, false);
     tki_value *up = node->inputs[TKI_UP].value, *down = node->inputs[TKI_DOWN].value;
     const tki_value *z = node->extras[TKI_UP_RESULTS].value;
     const tki_view hidden = tki_hidden_rows(tk, state, z), dz = tki_matrix(tki_value_new(tk, z->type, z->shape));
@@ -8004,15 +8720,29 @@ static tki_view tki_experts_backward(tk_context *tk, const tki_node *node, const
                          dresults);
     tki_multiply_experts(tk, TKI_TO_INPUT, counts, down->shape, hidden, tki_matrix(down), dresults);
     tki_run_gate_backward(tk, tki_gate_of(z, state->activation, state->gated), hidden, dz);
-    const tki_view rows = tki_sorted_rows(tk, &state->route, x);
+    const tki_view rows =
+        state->visits ? tki_matrix(node->extras[TKI_VISITORS].value) : tki_sorted_rows(tk, &state->route, x);
     tki_multiply_experts(tk, TKI_TO_WEIGHT, counts, up->shape, rows, tki_gradient_view(tk, up, tki_columns(up)), dz);
     const tki_view drows = node->inputs[TKI_MIXED].value->needs_gradient ? rows : tki_matrix(NULL);
     tki_multiply_experts(tk, TKI_TO_INPUT, counts, up->shape, drows, tki_matrix(up), dz);
-    return drows;
+    const tki_view home =
+        state->visits && drows.data ? tki_matrix(tki_rows_by_slot(tk, &state->route, tki_columns(x))) : drows;
+    tki_travel(tk, state, home, drows, true);
+    return home;
+}
+
+static void tki_lay_routes(tki_route_args *route, const tki_value *memory) {
+    const int64_t routes = route->tokens * route->active;
+    route->logits = (float *)memory->data, route->weights = (float *)memory->data + route->tokens * route->experts;
+    route->choices = (int32_t *)(route->weights + routes), route->slots = route->choices + routes;
+    route->sources = route->slots + routes, route->counts = route->sources + routes;
 }
 
 static void tki_mixture_backward(tk_context *tk, tki_node *node) {
-    tki_route_args route = ((const tki_mixture_state *)node->state)->route;
+    tki_route_args *kept = &((tki_mixture_state *)node->state)->route;
+    tki_lay_routes(kept, node->extras[TKI_ROUTING].value);
+    kept->targets = (const int32_t *)tki_matrix(node->extras[TKI_TARGETS].value).data;
+    tki_route_args route = *kept;
     tki_value *input = node->inputs[TKI_MIXED].value, *router = node->inputs[TKI_ROUTER].value;
     const tki_value *x = tki_gathered(tk, input), *results = node->extras[TKI_DOWN_RESULTS].value;
     const tk_shape logits = tki_shape_2d(route.tokens, route.experts);
@@ -8041,16 +8771,14 @@ static void tki_mixture_backward(tk_context *tk, tki_node *node) {
     if (dx) tki_add_gradient(tk, input, dx);
 }
 
-/* Returns the value that holds the route's arrays, and reads the experts' counts back. */
+/* Returns the value that holds the route's arrays, and reads the experts' counts back. Shapes have even ones. */
 static tki_value *tki_route_tokens(tk_context *tk, const tki_value *x, const tki_value *router, tki_route_args *route,
                                    int32_t *counts) {
     const int64_t tokens = route->tokens, experts = route->experts, routes = tokens * route->active;
     tki_value *memory = tki_value_new(tk, TK_F32, tki_shape_2d(1, tokens * experts + 4 * routes + 2 * experts));
     if (!memory) return NULL;
     float *logits = (float *)memory->data;
-    route->logits = logits, route->weights = logits + tokens * experts;
-    route->choices = (int32_t *)(route->weights + routes), route->slots = route->choices + routes;
-    route->sources = route->slots + routes, route->counts = route->sources + routes;
+    tki_lay_routes(route, memory);
     const bool training = tk->graph->scope.tape;
     if (training && route->router == TK_ROUTER_SINKHORN) route->workspace = tki_workspace(tk, tokens + 1, experts + 1);
     if (training && (route->aux_loss > 0 || route->z_loss > 0)) route->terms = tki_workspace(tk, 2, tokens);
@@ -8060,16 +8788,45 @@ static tki_value *tki_route_tokens(tk_context *tk, const tki_value *x, const tki
     if (route->aux_loss > 0) tki_report_loss(tk, "aux_loss", route->terms, tokens);
     if (route->z_loss > 0) tki_report_loss(tk, "z_loss", route->terms ? route->terms + tokens : NULL, tokens);
     tki_download(tk->device, counts, route->counts, experts * (int64_t)sizeof *counts);
+    int64_t counted = 0;
+    for (int64_t e = 0; e < experts; e++) counted += counts[e];
+    for (int64_t e = 0; !counted && e < experts; e++) counts[e] = (int32_t)(routes / experts + (e < routes % experts));
     return tk_ok(tk) ? memory : NULL;
 }
 
-static tki_value *tki_mix(tk_context *tk, const char *name, tki_value *inputs[TKI_MIXTURE_INPUTS],
-                          const tki_mixture_desc *desc) {
+/* Gives the first row of counts[ranks, experts] to the other ranks, and fills in theirs. */
+static void tki_plan_visits(tk_context *tk, tki_mixture_state *state, int32_t *counts) {
+    const int64_t ranks = tk_place_in(tk, TK_GROUP_EXPERT).size, experts = state->route.experts;
+    const int32_t *all =
+        (const int32_t *)tki_gather_over(tk, TK_GROUP_EXPERT, counts, experts * (int64_t)sizeof *counts);
+    for (int64_t i = 0; i < ranks * experts; i++) counts[i] = all ? all[i] : counts[i % experts];
+    state->plan.runs = experts / ranks, state->plan.counts = counts, state->visits = ranks > 1;
+    for (int64_t e = 0; e < state->plan.runs; e++) state->rows += tki_rows_received(tk, state->plan, e);
+    state->rows = tki_max(state->rows, 1);
+}
+
+/* Fills the results by slot. Returns the rows that visited, if any did. */
+static tki_value *tki_run_experts(tk_context *tk, const tki_mixture_state *state, tki_value *const *inputs,
+                                  const tki_value *x, const tki_value *z, tki_view results) {
+    const tki_value *up = inputs[TKI_UP], *down = inputs[TKI_DOWN];
+    tki_value *visitors = state->visits ? tki_rows_by_expert(tk, state, tki_columns(x)) : NULL;
+    const tki_view sorted = tki_sorted_rows(tk, &state->route, x), away = tki_room_away(tk, state, results);
+    tki_travel(tk, state, sorted, tki_matrix(visitors), false);
+    tki_multiply_experts(tk, TKI_FORWARD, state->plan, up->shape, visitors ? tki_matrix(visitors) : sorted,
+                         tki_matrix(up), tki_matrix(z));
+    tki_multiply_experts(tk, TKI_FORWARD, state->plan, down->shape, tki_hidden_rows(tk, state, z), tki_matrix(down),
+                         away);
+    tki_travel(tk, state, results, away, true);
+    return visitors;
+}
+
+/* `counts` is room for those of every rank of the expert group. */
+static tki_value *tki_mix(tk_context *tk, const char *name, tki_value *inputs[TKI_MIXTURE_INPUTS], tki_value *targets,
+                          const tki_mixture_desc *desc, int32_t *counts) {
     static const tki_op op = {tki_mixture_backward, NULL, false};
     const tki_value *x = tki_gathered(tk, inputs[TKI_MIXED]), *up = inputs[TKI_UP], *down = inputs[TKI_DOWN];
     if (!x || !up || !down) return NULL;
     const tki_scope *scope = &tk->graph->scope;
-    tki_value *targets = scope->targets && tki_elements(scope->targets->shape) == tki_rows(x) ? scope->targets : NULL;
     tki_mixture_state state = TKI_ZERO;
     tki_route_args *route = &state.route;
     state.activation = desc->activation, state.gated = desc->gated;
@@ -8078,32 +8835,51 @@ static tki_value *tki_mix(tk_context *tk, const char *name, tki_value *inputs[TK
     route->targets = targets ? (const int32_t *)targets->data : NULL;
     route->aux_loss = (float)desc->mixture.aux_loss, route->z_loss = (float)desc->mixture.z_loss;
     route->loss_weight = scope->tape && up->cut.rank == 0 ? (float)scope->tape->desc.loss_weight : 0;
-    int32_t counts[TKI_MAX_EXPERTS] = {0};
     tki_value *routing = tki_route_tokens(tk, x, inputs[TKI_ROUTER], route, counts);
+    tki_plan_visits(tk, &state, counts);
 
     tk_shape shape = x->shape;
     const int64_t out = shape.size[shape.rank - 1] = down->shape.size[1];
-    tki_value *z = tki_rows_by_slot(tk, route, up->shape.size[1]), *results = tki_rows_by_slot(tk, route, out);
+    tki_value *z = tki_rows_by_expert(tk, &state, up->shape.size[1]), *results = tki_rows_by_slot(tk, route, out);
     tki_value *y = tki_value_new(tk, x->type, shape);
     if (!routing || !y) return NULL;
-    tki_multiply_experts(tk, TKI_FORWARD, counts, up->shape, tki_sorted_rows(tk, route, x), tki_matrix(up),
-                         tki_matrix(z));
-    tki_multiply_experts(tk, TKI_FORWARD, counts, down->shape, tki_hidden_rows(tk, &state, z), tki_matrix(down),
-                         tki_matrix(results));
+    tki_value *visitors = tki_run_experts(tk, &state, inputs, x, z, tki_matrix(results));
     tki_combine_args combine = tki_combine_of(route, tki_matrix(results), out);
     combine.then.out = tki_matrix(y);
     tki_run_combine(tk->device, &combine);
 
-    const size_t count_bytes = (size_t)route->experts * sizeof *counts;
+    const size_t count_bytes = (size_t)(route->experts * tk->mesh.layout.expert) * sizeof *counts;
     const tki_node_desc node_shape = {
         &op, name, inputs, &y, TKI_MIXTURE_INPUTS, 1, TKI_MIXTURE_EXTRAS, sizeof state + count_bytes};
     tki_node *node = tki_record(tk, node_shape);
     if (!node) return y;
+    state.plan.counts = (const int32_t *)memcpy((char *)node->state + sizeof state, counts, count_bytes);
     *(tki_mixture_state *)node->state = state;
-    memcpy((char *)node->state + sizeof state, counts, count_bytes);
-    tki_value *const extras[TKI_MIXTURE_EXTRAS] = {routing, z, results, targets};
+    tki_value *const extras[TKI_MIXTURE_EXTRAS] = {routing, z, results, targets, visitors};
     for (int i = 0; i < TKI_MIXTURE_INPUTS; i++) tki_save(&node->inputs[i]);
     for (int i = 0; i < TKI_MIXTURE_EXTRAS; i++) tki_save_extra(node, i, extras[i]);
+    return y;
+}
+
+static tki_value *tki_deal_and_mix(tk_context *tk, const char *name, tki_value *inputs[TKI_MIXTURE_INPUTS],
+                                   const tki_mixture_desc *desc, bool dealt) {
+    const int64_t ranks = tk->mesh.layout.expert,
+                  bytes = ranks * (desc->mixture.experts + ranks) * (int64_t)sizeof(int32_t);
+    int32_t *deal = (int32_t *)tki_recycler_take(&tk->env, &tk->graph->records, bytes);
+    if (!deal) return NULL;
+    tk_shape shape = tki_whole_shape(inputs[TKI_MIXED]);
+    const int64_t tokens = tki_elements(shape) / shape.size[shape.rank - 1];
+    tki_value *targets = tk->graph->scope.targets;
+    if (targets && tki_elements(targets->shape) != tokens) targets = NULL;
+    if (dealt) {
+        tki_plan_deal(tk, tokens, deal);
+        inputs[TKI_MIXED] = tki_dealt(tk, name, inputs[TKI_MIXED], deal, NULL),
+        targets = tki_dealt(tk, name, targets, deal, NULL);
+    }
+    tki_value *y = tk_ok(tk) ? tki_mix(tk, name, inputs, targets, desc, deal + ranks * ranks) : NULL;
+    if (y) shape.size[shape.rank - 1] = tki_columns(y);
+    if (dealt) y = tki_dealt(tk, name, y, deal, &shape);
+    tki_recycler_give(&tk->graph->records, deal);
     return y;
 }
 
@@ -8131,9 +8907,10 @@ tk_tensor tki_mixture(tk_context *tk, const char *name, tk_tensor input, tki_mix
         return tki_conclude(tk, mark, name, NULL);
     const bool in_terms = up->cut.ranks && down->cut.ranks;
     if (!in_terms) up = tki_whole(tk, name, up), down = tki_whole(tk, name, down);
-    if (!in_terms || !tki_is_cut_along(x, TKI_TOKENS)) x = tki_as_rows(tk, name, tki_whole(tk, name, x));
+    const bool dealt = tk->mesh.layout.shuffle_tokens && tk->mesh.layout.expert > 1 && tk->graph->scope.tape;
+    if (dealt || !in_terms || !tki_is_cut_along(x, TKI_TOKENS)) x = tki_as_rows(tk, name, tki_whole(tk, name, x));
     tki_value *inputs[TKI_MIXTURE_INPUTS] = {x, up ? tki_applied_to(tk, name, router, &up->cut) : NULL, up, down};
-    tki_value *y = tk_ok(tk) ? tki_mix(tk, name, inputs, &desc) : NULL;
+    tki_value *y = x && tk_ok(tk) ? tki_deal_and_mix(tk, name, inputs, &desc, dealt) : NULL;
     return tki_conclude(tk, mark, name, tki_ended(tk, name, in_terms ? tki_summed(tk, name, y) : y, desc.ending));
 }
 
@@ -8200,7 +8977,7 @@ tk_tensor tki_rope(tk_context *tk, tk_tensor input, int64_t head_size, tk_rope_d
     tki_rope_args args = TKI_ZERO;
     args.head_size = head_size;
     if (!x || !tki_set_turns(tk, name, desc, &args)) return tki_conclude(tk, mark, name, NULL);
-    args.positions = shape.size[1], args.first_position = tki_past(tk);
+    args.positions = shape.size[1], args.spread = tki_spread_of(tk, args.positions);
     args.rows = shape.size[0] * shape.size[1], args.heads = tki_elements(x->shape) / args.rows / head_size;
     tki_value *y = tki_part_new(tk, x->type, shape, x->cut);
     args.x = tki_view_by(x, args.heads * head_size), args.y = tki_view_by(y, args.heads * head_size);
@@ -8209,6 +8986,179 @@ tk_tensor tki_rope(tk_context *tk, tk_tensor input, int64_t head_size, tk_rope_d
     tki_node *node = tki_record(tk, node_shape);
     if (node) *(tki_rope_args *)node->state = args;
     return tki_conclude(tk, mark, name, y);
+}
+
+/* ======== tensor/ring ============================================================================================= */
+
+/* Attention over positions that the context group divides. Of 2 n equal pieces, rank r has r and 2 n - 1 - r, so a
+ * causal mask gives every rank the same work. */
+
+/* Both take the arguments of this rank's own positions, but with the window of a whole sample. */
+TKI_API void tki_ring_attention(tk_context *tk, const tki_attention_args *args);
+TKI_API void tki_ring_attention_backward(tk_context *tk, const tki_attention_args *args);
+
+/* A rank's keys and values travel side by side, as one *load* [rows, 2 x width]. Each piece of queries meets each piece
+ * of keys in a plain call of the kernel, and the results are merged by their softmaxes' denominators. */
+typedef struct tki_ring {
+    tk_context *tk;
+    tki_comm *comm;
+    tk_place place;
+    tki_attention_args args;
+    int64_t rows, width;
+    tki_view loads; /* every rank's if they are gathered, or else two that take turns */
+    bool gathered;
+    tki_view part;        /* forward: one call's result; */
+    float *part_log_sums; /* and in both directions, its denominators */
+} tki_ring;
+
+static tki_view tki_ring_loads(const tki_ring *ring, int64_t count) {
+    return tki_matrix(tki_value_new(ring->tk, ring->args.k.type, tki_shape_2d(count * ring->rows, 2 * ring->width)));
+}
+
+static tki_view tki_load_at(const tki_ring *ring, tki_view loads, int64_t index) {
+    return tki_view_at(loads, index * ring->rows, 0);
+}
+
+static int tki_source_at(const tki_ring *ring, int step) {
+    return (ring->place.rank + ring->place.size - step) % ring->place.size;
+}
+
+static tki_view tki_load_of(const tki_ring *ring, int step) {
+    return tki_load_at(ring, ring->loads, ring->gathered ? tki_source_at(ring, step) : step % 2);
+}
+
+/* Starts to send a load to the next rank, and to receive the previous one's. */
+static int64_t tki_pass_on(const tki_ring *ring, tki_view from, tki_view to) {
+    const int64_t count = ring->rows * 2 * ring->width;
+    const tk_exchange send = {TK_SEND, from.data, NULL, count, from.type, tki_source_at(ring, ring->place.size - 1)},
+                      receive = {TK_RECEIVE, NULL, to.data, count, to.type, tki_source_at(ring, 1)};
+    tki_post(ring->comm, send);
+    const int64_t ticket = tki_post(ring->comm, receive);
+    tki_flush(ring->comm);
+    return ticket;
+}
+
+static tki_ring tki_ring_open(tk_context *tk, const tki_attention_args *args) {
+    tki_ring ring = TKI_ZERO;
+    ring.tk = tk, ring.comm = tki_comm_of(tk, TK_GROUP_CONTEXT), ring.place = tk_place_in(tk, TK_GROUP_CONTEXT);
+    ring.args = *args, ring.rows = args->samples * args->length, ring.width = args->kv_heads * args->head_size;
+    ring.gathered = tk->mesh.layout.context_gathers;
+    ring.loads = tki_ring_loads(&ring, ring.gathered ? ring.place.size : 2);
+    ring.part_log_sums = tki_workspace(tk, args->heads, args->length / 2);
+    const tki_view own = tki_load_of(&ring, 0);
+    tki_copy_rows(tk, own, args->k, ring.rows, ring.width);
+    tki_copy_rows(tk, tki_view_at(own, 0, ring.width), args->v, ring.rows, ring.width);
+    if (ring.gathered)
+        tki_exchange_now(
+            ring.comm, tki_exchange_of(TK_ALL_GATHER, own.data, ring.loads.data, ring.rows * 2 * ring.width, own.type));
+    return ring;
+}
+
+/* The square in which some queries of one piece see keys of another; its length is 0 if none do. */
+typedef struct tki_square {
+    int64_t length, window;
+    int64_t key;              /* its first, within the piece; its queries start with the piece */
+    int64_t query_at, key_at; /* the positions of both in the whole sample */
+    bool causal;
+} tki_square;
+
+static tki_square tki_square_of(const tki_attention_args *args, int64_t query_piece, int64_t key_piece) {
+    const int64_t n = args->length / 2, reach = args->window - (query_piece - key_piece) * n;
+    const int64_t unseen = args->causal && key_piece > query_piece ? n : tki_min(n, tki_max(0, 1 - reach));
+    const tki_square square = {
+        n - unseen,      tki_max(1, tki_min(n, reach)), unseen,
+        query_piece * n, key_piece * n + unseen,        args->causal && query_piece == key_piece};
+    return square;
+}
+
+/* Attends to the load of a step: backward, adding to the load of its gradients, if there is one. A piece meets itself
+ * first, so all later results have something to merge with. */
+static void tki_meet_load(const tki_ring *ring, int step, tki_view dload) {
+    const tki_attention_args *all = &ring->args;
+    const int64_t n = all->length / 2, last = 2 * (int64_t)ring->place.size - 1, source = tki_source_at(ring, step);
+    for (int64_t i = 0; i < 4 * all->samples && tk_ok(ring->tk); i++) {
+        const int64_t sample = i / 4, half = i / 2 % 2, key_half = half ^ i % 2;
+        const tki_square square =
+            tki_square_of(all, half ? last - ring->place.rank : ring->place.rank, key_half ? last - source : source);
+        if (!square.length) continue;
+        const int64_t row = (2 * sample + half) * n, key = (2 * sample + key_half) * n + square.key;
+        const tki_view log_sums = tki_view_of(all->log_sums + (2 * sample * all->heads + half) * n, TK_F32, 2 * n);
+        tki_attention_args call = *all;
+        call.samples = 1, call.length = square.length, call.window = square.window, call.causal = square.causal;
+        call.dropout.first_sample += sample, call.dropout.first_row = square.query_at;
+        call.dropout.first_key = square.key_at;
+        call.q = tki_view_at(all->q, row, 0), call.y = tki_view_at(all->y, row, 0);
+        call.k = tki_view_at(tki_load_of(ring, step), key, 0), call.v = tki_view_at(call.k, 0, ring->width);
+        call.log_sums = ring->part_log_sums;
+        if (dload.data) {
+            call.dy = tki_view_at(all->dy, row, 0), call.dq = tki_view_at(all->dq, row, 0);
+            call.dk = tki_view_at(dload, key, 0), call.dv = tki_view_at(call.dk, 0, ring->width);
+            call.dq.accumulate |= step || half != key_half;
+            call.dk.accumulate = call.dv.accumulate = true;
+            tki_copy_rows(ring->tk, tki_view_of(call.log_sums, TK_F32, call.length), log_sums, call.heads, call.length);
+            tki_attend(ring->tk, &call);
+        } else {
+            tki_merge_args merge = {call.length, call.heads,    call.head_size, ring->part,
+                                    call.y,      call.log_sums, log_sums};
+            merge.y.accumulate = step || half != key_half;
+            call.y = ring->part;
+            tki_attend(ring->tk, &call);
+            tki_run_merge(ring->tk->device, &merge);
+        }
+    }
+}
+
+/* Does so while the next load is on its way. */
+static void tki_ring_step(const tki_ring *ring, int step, tki_view dload) {
+    const bool more = !ring->gathered && step + 1 < ring->place.size;
+    const int64_t ticket = more ? tki_pass_on(ring, tki_load_of(ring, step), tki_load_of(ring, step + 1)) : 0;
+    tki_meet_load(ring, step, dload);
+    tki_await(ring->comm, ticket);
+}
+
+void tki_ring_attention(tk_context *tk, const tki_attention_args *args) {
+    const int64_t mark = tki_mark(tk), columns = args->heads * args->head_size;
+    tki_ring ring = tki_ring_open(tk, args);
+    ring.part = tki_matrix(tki_value_new(tk, args->y.type, tki_shape_2d(args->length / 2, columns)));
+    if (args->y.type != TK_F32) ring.args.y = tki_view_of(tki_workspace(tk, ring.rows, columns), TK_F32, columns);
+    for (int step = 0; step < ring.place.size; step++) tki_ring_step(&ring, step, tki_matrix(NULL));
+    if (args->y.type != TK_F32) tki_copy_rows(tk, args->y, ring.args.y, ring.rows, columns);
+    tki_unwind(tk, mark);
+}
+
+/* Around the ring, a load's gradient follows it one step behind, and comes home after the last. Returns that. */
+static tki_view tki_circle_backward(const tki_ring *ring) {
+    const tki_view dloads = tki_ring_loads(ring, 3), arrived = tki_load_at(ring, dloads, 2);
+    const tki_view none = tki_matrix(NULL);
+    int64_t ticket = 0;
+    for (int step = 0; step < ring->place.size; step++) {
+        tki_view dload = tki_load_at(ring, dloads, step % 2);
+        tki_copy_rows(ring->tk, dload, none, ring->rows, 2 * ring->width);
+        tki_ring_step(ring, step, dload);
+        tki_await(ring->comm, ticket);
+        dload.accumulate = true;
+        if (step) tki_copy_rows(ring->tk, dload, arrived, ring->rows, 2 * ring->width);
+        ticket = tki_pass_on(ring, dload, arrived);
+    }
+    tki_await(ring->comm, ticket);
+    return arrived;
+}
+
+static tki_view tki_gathered_backward(const tki_ring *ring) {
+    const tki_view dloads = tki_ring_loads(ring, ring->place.size), own = tki_ring_loads(ring, 1);
+    tki_copy_rows(ring->tk, dloads, tki_matrix(NULL), ring->place.size * ring->rows, 2 * ring->width);
+    for (int step = 0; step < ring->place.size; step++)
+        tki_ring_step(ring, step, tki_load_at(ring, dloads, tki_source_at(ring, step)));
+    tki_exchange_now(ring->comm,
+                     tki_exchange_of(TK_REDUCE_SCATTER, dloads.data, own.data, ring->rows * 2 * ring->width, own.type));
+    return own;
+}
+
+void tki_ring_attention_backward(tk_context *tk, const tki_attention_args *args) {
+    const tki_ring ring = tki_ring_open(tk, args);
+    const tki_view own = ring.gathered ? tki_gathered_backward(&ring) : tki_circle_backward(&ring);
+    tki_copy_rows(tk, args->dk, own, ring.rows, ring.width);
+    tki_copy_rows(tk, args->dv, tki_view_at(own, 0, ring.width), ring.rows, ring.width);
 }
 
 /* ======== tensor/attention ======================================================================================== */
@@ -8242,12 +9192,13 @@ static void tki_view_operands(tki_attention_args *args, const tki_value *q, cons
 static void tki_attention_backward(tk_context *tk, tki_node *node) {
     tki_attention_args args = *(const tki_attention_args *)node->state;
     tki_view_operands(&args, node->inputs[0].value, node->inputs[1].value, node->inputs[2].value);
+    args.y = tki_matrix(node->outputs[0].value), args.log_sums = (float *)node->extras[0].value->data;
     args.dy = tki_matrix(node->outputs[0].value->gradient);
     args.dq = tki_gradient_view(tk, node->inputs[0].value, args.heads * args.head_size);
     args.dk = tki_gradient_view(tk, node->inputs[1].value, args.kv_heads * args.head_size);
     args.dv = tki_gradient_view(tk, node->inputs[2].value, args.kv_heads * args.head_size);
     args.workspace = tki_workspace(tk, args.samples * args.kv_heads * 2, tki_attention_sheet(&args));
-    tki_run_attention_backward(tk->device, &args);
+    (tk->graph->divided ? tki_ring_attention_backward : tki_attend)(tk, &args);
 }
 
 /* The heads of an operand that fits the queries' samples and positions, or 0. */
@@ -8275,7 +9226,13 @@ static bool tki_attention_shape(tk_context *tk, const char *name, const tk_shape
     if (args->length > TKI_MAX_LENGTH)
         return tki_fail(&tk->env, "%s: a length is at most %d, not %lld", name, TKI_MAX_LENGTH,
                         (long long)args->length);
-    args->window = desc.window ? tki_min(desc.window, args->length) : args->length;
+    const int64_t whole = args->length * (tk->graph->divided ? tk->mesh.layout.context : 1);
+    if (!desc.causal && tk->graph->padded)
+        return tki_fail(
+            &tk->env,
+            "%s: attention that is not causal needs a length that is a multiple of %d, twice the context degree", name,
+            2 * tk->mesh.layout.context);
+    args->window = desc.window ? tki_min(desc.window, whole) : whole;
     args->causal = desc.causal;
     args->scale = (float)(1 / sqrt((double)desc.head_size));
     args->dropout = tki_dropout_for(tk, name, desc.dropout, args->length);
@@ -8350,7 +9307,8 @@ tk_tensor tki_attention(tk_context *tk, const char *name, const tk_tensor qkv[3]
     args.y = tki_matrix(y);
     args.log_sums = (float *)tki_matrix(log_sums).data;
     if (!desc.causal) tki_forbid_cache(tk);
-    if (!tki_attend_from_cache(tk, operands, &args, desc.window)) tki_run_attention(tk->device, &args);
+    if (tk_ok(tk) && !tki_attend_from_cache(tk, operands, &args, desc.window))
+        (tk->graph->divided ? tki_ring_attention : tki_attend)(tk, &args);
     const tki_node_desc node_shape = {&op, name, operands, &y, 3, 1, 1, sizeof args};
     tki_node *node = tki_record(tk, node_shape);
     if (node) {
@@ -12049,15 +13007,20 @@ bool tk_scaler_update(tk_scaler *scaler, bool overflow) {
 
 /* Sets of named parameters. */
 
-/* The tensor group may cut a parameter. What a rank holds of it is then sliced over the shard group, and a rank updates
- * only its own slice. With one rank, that is all of it. */
+/* A rank may hold only some experts of a parameter or, in a pipeline, none of it. The tensor group may cut that. What a
+ * rank holds of it is then sliced over the shard group, and a rank updates only its own slice. With one rank, that is
+ * all of it. */
 typedef struct tki_param {
     tki_loan loan;
     tk_params *owner;
     tk_param_info info;    /* of the whole */
     float mean, deviation; /* of its initial values, */
     bool uniform;          /* which are otherwise normal */
+    uint64_t stages;       /* in a pipeline, a bit for each that uses it */
+    bool expert;           /* the expert group divides it */
+    tk_range held;         /* elements of the whole, before the cut */
     tki_cut cut;
+    int shards;
     int64_t stored;       /* elements of this rank's part, with the padding that follows them */
     int64_t piece;        /* elements of each slice, padding and all */
     int64_t first, count; /* where its own starts in the part, and its elements before any padding */
@@ -12085,7 +13048,7 @@ typedef struct tki_unit {
     tki_param *first, *end;
     int64_t count, local_count; /* elements of its gathered weights, and of its local gradients */
     tki_value *gathered;        /* a link, at stage 3; before that the weights stay in the flat buffer */
-    int64_t ticket;             /* of the latest gather */
+    int64_t tickets[2], move;   /* of the latest gather: over the shard group, the experts', and from the host */
     tki_span *local;            /* from stage 2 on, while it is open; likewise */
     tki_unit_state state;
     bool due;     /* to be summed over the copies */
@@ -12096,6 +13059,8 @@ typedef struct tki_kept_unit {
     tki_unit *unit;
     tki_value *memory; /* a hold, at stage 3 */
 } tki_kept_unit;
+
+enum { TKI_KINDS_OF_COPIES = 3 }; /* experts, other parameters that are cut, and the rest */
 
 /* Gradients whose all-reduce has yet to start: `bytes` in all, of which one run is still growing. */
 typedef struct tki_bucket {
@@ -12115,23 +13080,33 @@ struct tk_params {
     bool fed, reached; /* since the gradients were zeroed: whether a batch was given, and whether a pass was recorded */
 
     /* The rest is a model's only. */
-    int stage, shards;
+    int stage;
+    bool lent; /* weights are kept as slices, and are whole only while their unit is in use */
     tki_unit *units;
     int64_t unit_count;
     tki_kept_unit current, next;
     tki_unit *scattering;
     tki_span *slices; /* that its reduce-scatter fills */
-    int64_t scatter_ticket;
-    tki_bucket buckets[2]; /* of the parameters that are cut, and of the others */
+    int64_t scatter_tickets[2];
+    tki_bucket buckets[TKI_KINDS_OF_COPIES];
+    tki_pool *weight_pool, *master_pool; /* of any set */
 };
+
+static inline int tki_shard_group(bool expert) { return expert ? (int)TKI_GROUP_EXPERT_SHARD : (int)TK_GROUP_SHARD; }
+static inline int tki_kind_of_copies(const tki_param *param) { return param->expert ? 0 : param->cut.ranks ? 1 : 2; }
+/* The ranks of a stage that hold the same slice. */
+static inline int tki_group_of_copies(int kind) {
+    return kind == 0 ? (int)TKI_GROUP_EXPERT_REPLICA : kind == 1 ? (int)TK_GROUP_REPLICA : (int)TKI_GROUP_COPIES;
+}
 
 static inline tk_context *tki_params_context(const tk_params *params) { return params ? params->object.tk : NULL; }
 static inline bool tki_is_trained(const tki_param *param) { return param->gradients && !param->info.frozen; }
+static inline int tki_first_stage(const tki_param *param) { return param->stages ? __builtin_ctzll(param->stages) : 0; }
 /* Elements from the start of one tensor of a flat buffer to the next, which keeps any type at TKI_ALIGNMENT. */
 static inline int64_t tki_flat_size(int64_t count) { return tki_round_up(count, TKI_ALIGNMENT / 2); }
 /* The elements that a parameter takes in a flat buffer of own slices, or of all slices. */
 static inline int64_t tki_room(const tki_param *param, bool sliced) {
-    return tki_flat_size(param->piece * (sliced ? 1 : param->owner->shards));
+    return tki_flat_size(param->piece * (sliced ? 1 : param->shards));
 }
 /* All slices of a parameter's weights, below stage 3. */
 static inline void *tki_resident_weights(const tki_param *param) {
@@ -12146,8 +13121,8 @@ TKI_API tki_param *tki_params_find(const tk_params *params, const char *name);
 /* Whether some parameter matches; if none does, it sets an error that names `call`. */
 TKI_API bool tki_params_match(const tk_params *params, const char *call, const char *pattern);
 TKI_API bool tki_check_scaler(tk_context *tk, tk_scaler scaler);
-/* Zeroed memory from the pool, or NULL. */
-TKI_API tki_span *tki_take_zeros(tk_context *tk, int64_t count, int64_t size, tk_memory_kind kind);
+/* Zeroed memory from a pool, or NULL. */
+TKI_API tki_span *tki_take_zeros(tki_pool *pool, int64_t count, int64_t size, tk_memory_kind kind);
 
 #include <float.h>
 
@@ -12155,22 +13130,25 @@ static void tki_params_destroy(tki_object *object) {
     tk_params *params = (tk_params *)object;
     tk_context *tk = object->tk;
     tki_mesh_drain(&tk->mesh);
+    for (int64_t i = 0; i < params->unit_count; i++) tki_land(tk->device, params->units[i].move);
     tki_release(tk, params->current.memory);
     tki_release(tk, params->next.memory);
     for (int64_t i = 0; i < params->unit_count; i++) {
         tki_unlink(tk, params->units[i].gathered);
         tki_pool_give(tk->pool, params->units[i].local);
     }
-    tki_span *const spans[] = {params->weights, params->masters, params->gradients, params->totals, params->slices};
+    tki_span *const spans[] = {params->gradients, params->totals, params->slices};
+    tki_pool_give(params->weight_pool, params->weights);
+    tki_pool_give(params->master_pool, params->masters);
     for (int i = 0; i < TKI_COUNT(spans); i++) tki_pool_give(tk->pool, spans[i]);
     tki_free(&tk->env, params->units);
     tki_names_close(&tk->env, &params->names);
     tki_free(&tk->env, params->list);
 }
 
-tki_span *tki_take_zeros(tk_context *tk, int64_t count, int64_t size, tk_memory_kind kind) {
-    tki_span *span = tki_pool_take(tk->pool, tki_size_mul(count, size), kind);
-    if (span) tki_zero(tk->device, span->data, span->bytes);
+tki_span *tki_take_zeros(tki_pool *pool, int64_t count, int64_t size, tk_memory_kind kind) {
+    tki_span *span = tki_pool_take(pool, tki_size_mul(count, size), kind);
+    if (span && !pool->mover) tki_zero(pool->device, span->data, span->bytes); /* no pinned state is ever reused */
     return span;
 }
 
@@ -12179,8 +13157,9 @@ tk_params *tki_params_new(tk_context *tk) {
     tk_params *params = (tk_params *)tki_object_new(tk, sizeof *params, tki_params_destroy, "parameters");
     if (!params) return NULL;
     params->scaler = tk_static_scaler(1);
-    params->shards = 1;
-    params->totals = tki_take_zeros(tk, 2, sizeof(tki_totals), TK_MEMORY_OPTIMIZER);
+    params->weight_pool = tk->mesh.layout.offload_weights ? &tk->host_pool : tk->pool;
+    params->master_pool = tk->mesh.layout.offload_optimizer ? &tk->host_pool : tk->pool;
+    params->totals = tki_take_zeros(tk->pool, 2, sizeof(tki_totals), TK_MEMORY_OPTIMIZER);
     return params;
 }
 
@@ -12199,7 +13178,8 @@ tki_param *tki_params_add(tk_params *params, const char *name, tk_shape shape, t
     tki_param *param = &params->list[params->count];
     param->info.name = params->names.text[params->count++];
     param->info.shape = shape;
-    param->info.count = param->stored = tki_elements(shape);
+    param->info.count = param->stored = param->held.count = tki_elements(shape);
+    param->shards = 1;
     param->info.role = role;
     param->owner = params;
     return param;
@@ -12262,49 +13242,51 @@ TKI_API float *tki_open_gradient(tki_param *param);
 TKI_API void tki_close_unit(tk_params *params, tki_unit *unit, bool last);
 /* Afterwards every rank's own slices hold the sum of all ranks' passes. */
 TKI_API void tki_settle_gradients(tk_params *params);
+/* Each stage of a pipeline that uses a parameter has a copy. These two go before and after a step's passes, with the
+ * gradients settled: the first leaves the sum so far to one copy, and the second gives all of them the new sum. */
+TKI_API void tki_part_stages(tk_params *params);
+TKI_API void tki_sum_over_stages(tk_params *params);
 /* Says that the settled gradients are all zero again. */
 TKI_API void tki_forget_gradients(tk_params *params);
 
 /* A unit's gradients take two steps: a reduce-scatter over the shard group, and then an all-reduce of each slice over
  * the ranks that hold a copy of it. One unit is in the first step while the backward pass works on the next. */
 
-static int tki_copies_of(const tki_param *param) {
-    return param->cut.ranks ? (int)TK_GROUP_REPLICA : (int)TKI_GROUP_COPIES;
+static tk_place tki_copies_of(const tki_param *param) {
+    return param->owner->object.tk->mesh.places[tki_group_of_copies(tki_kind_of_copies(param))];
 }
 
-static tki_bucket *tki_bucket_of(tk_params *params, int group) { return &params->buckets[group == TKI_GROUP_COPIES]; }
-
-static void tki_post_bucket(tk_params *params, int group) {
-    tki_bucket *bucket = tki_bucket_of(params, group);
-    tki_post(tki_comm_of(params->object.tk, group),
+static void tki_post_bucket(tk_params *params, int kind) {
+    tki_bucket *bucket = &params->buckets[kind];
+    tki_post(tki_comm_of(params->object.tk, tki_group_of_copies(kind)),
              tki_exchange_of(TK_ALL_REDUCE, bucket->start, bucket->start, bucket->count, TK_F32));
     bucket->count = 0;
 }
 
-static void tki_start_bucket(tk_params *params, int group) {
-    tki_post_bucket(params, group);
-    tki_flush(tki_comm_of(params->object.tk, group));
-    tki_bucket_of(params, group)->bytes = 0;
+static void tki_start_bucket(tk_params *params, int kind) {
+    tki_post_bucket(params, kind);
+    tki_flush(tki_comm_of(params->object.tk, tki_group_of_copies(kind)));
+    params->buckets[kind].bytes = 0;
 }
 
 /* The backward pass meets parameters from the last to the first, so most slices join the bucket's run at its start. */
 static void tki_add_to_bucket(tk_params *params, const tki_param *param) {
     const tki_mesh *mesh = &params->object.tk->mesh;
-    const int group = tki_copies_of(param);
-    if (mesh->places[group].size == 1) return;
-    tki_bucket *bucket = tki_bucket_of(params, group);
+    const int kind = tki_kind_of_copies(param);
+    if (tki_copies_of(param).size == 1) return;
+    tki_bucket *bucket = &params->buckets[kind];
     const int64_t count = params->stage == 1 ? param->piece : tki_flat_size(param->piece);
-    if (param->gradients + count != bucket->start) tki_post_bucket(params, group);
+    if (param->gradients + count != bucket->start) tki_post_bucket(params, kind);
     bucket->start = param->gradients;
     bucket->count += count;
     bucket->bytes += count * (int64_t)sizeof(float);
-    if (bucket->bytes >= mesh->layout.bucket_bytes) tki_start_bucket(params, group);
+    if (bucket->bytes >= mesh->layout.bucket_bytes) tki_start_bucket(params, kind);
 }
 
 static void tki_finish_buckets(tk_params *params) {
-    const int groups[] = {TK_GROUP_REPLICA, TKI_GROUP_COPIES};
-    for (int i = 0; i < 2; i++) tki_start_bucket(params, groups[i]);
-    for (int i = 0; i < 2; i++) tki_drain(tki_comm_of(params->object.tk, groups[i]));
+    for (int kind = 0; kind < TKI_KINDS_OF_COPIES; kind++) tki_start_bucket(params, kind);
+    for (int kind = 0; kind < TKI_KINDS_OF_COPIES; kind++)
+        tki_drain(tki_comm_of(params->object.tk, tki_group_of_copies(kind)));
 }
 
 static void tki_sum_if_due(tk_params *params, tki_unit *unit) {
@@ -12319,24 +13301,26 @@ static float *tki_local_gradient(const tki_param *param) {
     return local ? (float *)local->data + param->local_offset : param->gradients - param->first;
 }
 
+static void tki_add_to_slice(const tki_param *param, float *term, int64_t count) {
+    tki_view sum = tki_view_of(param->gradients, TK_F32, 0);
+    sum.accumulate = true;
+    tki_copy_rows(param->owner->object.tk, sum, tki_view_of(term, TK_F32, 0), 1, count);
+}
+
 /* Ends the reduce-scatter in flight, and adds what it brought to this rank's slices. */
 static void tki_land_slices(tk_params *params) {
     tk_context *tk = params->object.tk;
     tki_unit *unit = params->scattering;
     if (!unit) return;
     params->scattering = NULL;
-    tki_await(tki_comm_of(tk, TK_GROUP_SHARD), params->scatter_ticket);
+    for (int expert = 0; expert < 2; expert++)
+        tki_await(tki_comm_of(tk, tki_shard_group(expert)), params->scatter_tickets[expert]);
     float *slice = params->slices ? (float *)params->slices->data : NULL;
     for (const tki_param *p = unit->first; slice && p < unit->end; slice += tki_flat_size(p++->piece)) {
         if (!p->scattered) continue;
         /* At stage 1 the slice is a part of the local gradient, and so of what was summed. */
-        if (!unit->local)
-            tki_zero(tk->device, tki_local_gradient(p), p->piece * params->shards * (int64_t)sizeof(float));
-        tki_map_args add = TKI_ZERO;
-        add.rows = 1, add.columns = p->piece, add.scale = 1;
-        add.x = tki_view_of(slice, TK_F32, 0), add.then.out = tki_view_of(p->gradients, TK_F32, 0);
-        add.then.out.accumulate = true;
-        tki_run_map(tk->device, &add);
+        if (!unit->local) tki_zero(tk->device, tki_local_gradient(p), p->piece * p->shards * (int64_t)sizeof(float));
+        tki_add_to_slice(p, slice, p->piece);
     }
     tki_pool_give(tk->pool, params->slices);
     tki_pool_give(tk->pool, unit->local);
@@ -12351,13 +13335,13 @@ static void tki_scatter(tk_params *params, tki_unit *unit) {
     for (const tki_param *p = unit->first; p < unit->end; p++) count += tki_flat_size(p->piece);
     params->slices = tki_pool_take(tk->pool, count * (int64_t)sizeof(float), TK_MEMORY_ACTIVATIONS);
     if (!params->slices) return;
-    tki_comm *comm = tki_comm_of(tk, TK_GROUP_SHARD);
     float *slice = (float *)params->slices->data;
     for (tki_param *p = unit->first; p < unit->end; slice += tki_flat_size(p++->piece))
         if ((p->scattered = tki_is_trained(p)))
-            params->scatter_ticket =
-                tki_post(comm, tki_exchange_of(TK_REDUCE_SCATTER, tki_local_gradient(p), slice, p->piece, TK_F32));
-    tki_flush(comm);
+            params->scatter_tickets[p->expert] =
+                tki_post(tki_comm_of(tk, tki_shard_group(p->expert)),
+                         tki_exchange_of(TK_REDUCE_SCATTER, tki_local_gradient(p), slice, p->piece, TK_F32));
+    for (int expert = 0; expert < 2; expert++) tki_flush(tki_comm_of(tk, tki_shard_group(expert)));
     params->scattering = unit, unit->state = TKI_SCATTERED;
 }
 
@@ -12372,7 +13356,7 @@ static void tki_unsum(tk_params *params, const tki_unit *unit) {
     tk_context *tk = params->object.tk;
     tki_finish_buckets(params);
     for (const tki_param *p = unit->first; p < unit->end; p++)
-        if (tki_is_trained(p) && tk->mesh.places[tki_copies_of(p)].rank)
+        if (tki_is_trained(p) && tki_copies_of(p).rank)
             tki_zero(tk->device, p->gradients, p->piece * (int64_t)sizeof(float));
 }
 
@@ -12382,7 +13366,7 @@ float *tki_open_gradient(tki_param *param) {
     if (unit == params->scattering) tki_land_slices(params);
     if (unit->state == TKI_SUMMED) tki_unsum(params, unit);
     if (params->stage >= 2 && !unit->local)
-        unit->local = tki_take_zeros(params->object.tk, unit->local_count, sizeof(float), TK_MEMORY_ACTIVATIONS);
+        unit->local = tki_take_zeros(params->object.tk->pool, unit->local_count, sizeof(float), TK_MEMORY_ACTIVATIONS);
     unit->state = TKI_OPEN;
     return tk_ok(params->object.tk) ? tki_local_gradient(param) : NULL;
 }
@@ -12392,6 +13376,42 @@ void tki_settle_gradients(tk_params *params) {
     for (int64_t i = params->unit_count - 1; i >= 0; i--) tki_close_unit(params, &params->units[i], true);
     tki_land_slices(params);
     tki_finish_buckets(params);
+}
+
+static bool tki_is_shared(const tki_param *p) { return p->stages & (p->stages - 1) && p->count && tki_is_trained(p); }
+
+void tki_part_stages(tk_params *params) {
+    tk_context *tk = params->object.tk;
+    for (const tki_param *p = params->list; p < params->list + params->count; p++)
+        if (tki_is_shared(p) && tki_first_stage(p) != tk_place_in(tk, TK_GROUP_PIPELINE).rank)
+            tki_zero(tk->device, p->gradients, p->count * (int64_t)sizeof(float));
+}
+
+static void tki_pass_slice(const tki_param *p, tk_exchange_kind kind, void *slice, int stage) {
+    const tk_exchange exchange = {
+        kind, kind == TK_SEND ? slice : NULL, kind == TK_SEND ? NULL : slice, p->count, TK_F32, stage};
+    tki_exchange_now(tki_comm_of(p->owner->object.tk, TK_GROUP_PIPELINE), exchange);
+}
+
+/* The first stage adds up and the others get its sum, so all have the same bits. */
+void tki_sum_over_stages(tk_params *params) {
+    tk_context *tk = params->object.tk;
+    const tk_place place = tk_place_in(tk, TK_GROUP_PIPELINE);
+    for (const tki_param *p = params->list; p < params->list + params->count; p++) {
+        if (!tki_is_shared(p)) continue;
+        const int first = tki_first_stage(p);
+        if (place.rank != first)
+            tki_pass_slice(p, TK_SEND, p->gradients, first), tki_pass_slice(p, TK_RECEIVE, p->gradients, first);
+        tki_span *term = place.rank == first
+                             ? tki_pool_take(tk->pool, p->count * (int64_t)sizeof(float), TK_MEMORY_ACTIVATIONS)
+                             : NULL;
+        for (int stage = first + 1; term && stage < place.size; stage++)
+            if (p->stages >> stage & 1)
+                tki_pass_slice(p, TK_RECEIVE, term->data, stage), tki_add_to_slice(p, (float *)term->data, p->count);
+        for (int stage = first + 1; term && stage < place.size; stage++)
+            if (p->stages >> stage & 1) tki_pass_slice(p, TK_SEND, p->gradients, stage);
+        tki_pool_give(tk->pool, term);
+    }
 }
 
 void tki_forget_gradients(tk_params *params) {
@@ -12424,31 +13444,44 @@ void tki_form_units(tk_params *params) {
     }
 }
 
-/* Starts to gather what is missing of the unit's weights. At stage 3 it returns their memory, with a hold on it. */
+/* Starts to gather what is missing of the unit's weights. If they are lent, it returns their memory, with a hold on it.
+ */
 static tki_value *tki_gather_unit(tk_params *params, tki_unit *unit) {
     tk_context *tk = params->object.tk;
     if (unit->gathered && unit->gathered->data) return tki_hold(unit->gathered);
     tki_value *memory = NULL;
-    if (params->stage == 3) {
+    if (params->lent) {
         const int64_t mark = tki_mark(tk);
         tki_unlink(tk, unit->gathered);
         memory = unit->gathered = tki_link(tki_hold(tki_value_new(tk, tk->precision, tki_shape_2d(1, unit->count))));
         tki_unwind(tk, mark);
         if (!memory) return NULL;
     }
-    tki_comm *comm = tki_comm_of(tk, TK_GROUP_SHARD);
     for (tki_param *p = unit->first; p < unit->end; p++) {
         if (!memory && !p->stale) continue;
         void *all = memory ? tki_view_at(tki_matrix(memory), 0, p->offset).data : tki_resident_weights(p);
-        unit->ticket = tki_post(comm, tki_exchange_of(TK_ALL_GATHER, p->weights.data, all, p->piece, tk->precision));
+        void *own = p->weights.data;
+        if (tk->mesh.layout.offload_weights) {
+            const int64_t size = tki_type_size(tk->precision);
+            unit->move = tki_move(tk->device, own = (char *)all + p->first * size, p->weights.data, p->piece * size);
+            if (p->shards > 1) tki_land(tk->device, unit->move); /* NCCL takes only the device's own memory */
+        }
+        unit->tickets[p->expert] = tki_post(tki_comm_of(tk, tki_shard_group(p->expert)),
+                                            tki_exchange_of(TK_ALL_GATHER, own, all, p->piece, tk->precision));
         p->stale = false;
     }
-    tki_flush(comm);
+    for (int expert = 0; expert < 2; expert++) tki_flush(tki_comm_of(tk, tki_shard_group(expert)));
     return memory;
 }
 
+static void tki_await_unit(tk_context *tk, const tki_unit *unit) {
+    for (int expert = 0; expert < 2; expert++)
+        tki_await(tki_comm_of(tk, tki_shard_group(expert)), unit->tickets[expert]);
+    tki_land(tk->device, unit->move);
+}
+
 static void tki_let_go(tk_params *params, tki_kept_unit *kept) {
-    if (kept->unit) tki_await(tki_comm_of(params->object.tk, TK_GROUP_SHARD), kept->unit->ticket);
+    if (kept->unit) tki_await_unit(params->object.tk, kept->unit);
     tki_release(params->object.tk, kept->memory);
     kept->unit = NULL, kept->memory = NULL;
 }
@@ -12458,7 +13491,8 @@ static tki_unit *tki_unit_after(const tk_params *params, const tki_unit *unit) {
     const bool retreating = params->object.tk->graph->retreating;
     const int step = retreating ? -1 : 1;
     for (int64_t i = unit - params->units + step; i >= 0 && i < params->unit_count; i += step)
-        if (!params->units[i].first->tied && (!retreating || params->units[i].first->scene % 2))
+        if (params->units[i].count && !params->units[i].first->tied &&
+            (!retreating || params->units[i].first->scene % 2))
             return &params->units[i];
     return NULL;
 }
@@ -12478,12 +13512,11 @@ static void tki_lend_data(tk_context *tk, tki_value *x) {
     const tki_param *param = (const tki_param *)x->loan;
     tk_params *params = param->owner;
     tki_unit *unit = param->unit;
-    if (params->stage && !param->tied && unit != params->current.unit) tki_move_on(params, unit);
+    if (param->loan.data && !param->tied && unit != params->current.unit) tki_move_on(params, unit);
     if (x->base) return;
-    x->base = params->stage ? tki_gather_unit(params, unit) : NULL;
-    tki_await(tki_comm_of(tk, TK_GROUP_SHARD), unit->ticket);
-    x->data =
-        params->stage == 3 ? tki_view_at(tki_matrix(x->base), 0, param->offset).data : tki_resident_weights(param);
+    x->base = param->loan.data ? tki_gather_unit(params, unit) : NULL;
+    tki_await_unit(tk, unit);
+    x->data = params->lent ? tki_view_at(tki_matrix(x->base), 0, param->offset).data : tki_resident_weights(param);
 }
 
 static void tki_lend_gradient(tk_context *tk, tki_value *x) {
@@ -12516,16 +13549,22 @@ static void tki_mark_unit(tk_context *tk, tki_unit *unit) {
 
 tki_value *tki_lend(tki_param *param) {
     tk_context *tk = param->owner->object.tk;
-    const tk_shape shape = tki_part_shape(&param->cut, param->info.shape);
+    tk_shape shape = param->info.shape;
+    if (param->expert) shape.size[0] /= tk->mesh.layout.expert;
+    shape = tki_part_shape(&param->cut, shape);
     tki_value *x = tki_value_over(tk, tk->precision, shape, NULL);
     if (!x) return NULL;
     x->cut = param->cut, x->leaf = true;
     x->padded_rows = param->stored / tki_columns(x);
-    if (!param->unit) { /* the model is being discovered, and any address will do for shapes */
+    if (param->unit && !param->stored && !tk->graph->elsewhere)
+        tki_fail(&tk->env, "%s is used in another stage of the pipeline than in the model's first pass",
+                 param->info.name);
+    if (!param->unit || !param->stored || tk->graph->elsewhere) { /* any address will do for shapes */
         x->data = param->owner->totals->data;
         return x;
     }
-    param->loan.data = param->owner->stage ? tki_lend_data : NULL, param->loan.gradient = tki_lend_gradient;
+    param->loan.data = param->owner->stage || param->owner->lent ? tki_lend_data : NULL,
+    param->loan.gradient = tki_lend_gradient;
     x->loan = &param->loan;
     tki_lend_data(tk, x);
     if (!tki_is_trained(param)) return x;
@@ -12537,7 +13576,7 @@ tki_value *tki_lend(tki_param *param) {
 }
 
 void tki_weights_will_change(tk_params *params, tki_param *param) {
-    if (!params->stage) return;
+    if (!params->stage && !params->lent) return;
     tki_let_go(params, &params->current);
     tki_let_go(params, &params->next);
     for (tki_param *p = param ? param : params->list; p < (param ? param + 1 : params->list + params->count); p++) {
@@ -12562,8 +13601,11 @@ TKI_API tk_range tki_find_in_slice(const tki_param *param, int64_t index);
 #include <stdio.h>
 
 tk_range tki_find_in_slice(const tki_param *param, int64_t index) {
-    tk_range run = tki_locate(&param->cut, index);
-    run.count = tki_min(run.count, param->info.count - index);
+    const int64_t at = index - param->held.first;
+    tk_range run = {-1, at < 0 ? -at : param->info.count - index};
+    if (at < 0 || at >= param->held.count) return run;
+    run = tki_locate(&param->cut, at);
+    run.count = tki_min(run.count, param->held.count - at);
     if (run.first < 0) return run;
     run.first -= param->first;
     if (run.first < param->piece) run.count = tki_min(run.count, run.first < 0 ? -run.first : param->piece - run.first);
@@ -12576,7 +13618,7 @@ static void tki_params_add_masters(tk_params *params) {
     int64_t bytes = 0;
     for (const tki_param *p = params->list; p < params->list + params->count; p++)
         bytes = tki_size_add(bytes, tki_room(p, true) * tki_master_size(p->weights.type));
-    if (bytes) params->masters = tki_take_zeros(params->object.tk, bytes, 1, TK_MEMORY_WEIGHTS);
+    if (bytes) params->masters = tki_take_zeros(params->master_pool, bytes, 1, TK_MEMORY_WEIGHTS);
     char *next = params->masters ? params->masters->data : NULL;
     for (tki_param *p = params->list; next && p < params->list + params->count; p++) {
         if (p->weights.type != TK_F32) p->weights.master = next;
@@ -12587,13 +13629,18 @@ static void tki_params_add_masters(tk_params *params) {
 /* Slices are whole packs, which keeps each at 16 bytes within its parameter. */
 static void tki_slice_param(tk_params *params, tki_param *p) {
     const tki_mesh *mesh = &params->object.tk->mesh;
-    int64_t held = p->info.count; /* by this rank of the tensor group, before any padding */
+    const int stage = mesh->places[TK_GROUP_PIPELINE].rank;
+    const tk_place shard = mesh->places[tki_shard_group(p->expert)];
+    if (mesh->layout.pipeline == 1) p->stages = 1;
+    if (!(p->stages >> stage & 1)) p->held.first = p->held.count = p->stored = 0;
+    int64_t held = p->held.count; /* by this rank of the tensor group, before any padding */
     if (p->cut.ranks) held = p->stored / p->cut.shares[0] * tki_cut_range(&p->cut).count;
     if (p->cut.pieces[1]) held = p->stored;
-    p->piece = params->shards == 1 ? p->stored : tki_round_up(tki_ceil_div(p->stored, params->shards), 8);
-    p->first = p->piece * mesh->places[TK_GROUP_SHARD].rank;
+    p->shards = shard.size;
+    p->piece = p->shards == 1 ? p->stored : tki_round_up(tki_ceil_div(p->stored, p->shards), 8);
+    p->first = p->piece * shard.rank;
     p->count = tki_max(0, tki_min(p->piece, held - p->first));
-    p->counted = tki_is_first_copy(mesh, 1U << TK_GROUP_SHARD | (p->cut.ranks ? 1U << TK_GROUP_TENSOR : 0));
+    p->counted = !mesh->places[tki_group_of_copies(tki_kind_of_copies(p))].rank && tki_first_stage(p) == stage;
     p->weights.type = params->object.tk->precision;
     p->stale = true;
 }
@@ -12612,20 +13659,20 @@ static void tki_initialize_param(tk_context *tk, const tki_param *p) {
 
 void tki_params_initialize(tk_params *params) {
     tk_context *tk = params->object.tk;
-    params->stage = tk->mesh.layout.zero_stage, params->shards = tk->mesh.layout.shard_degree;
-    const bool sliced = params->stage == 3;
+    params->stage = tk->mesh.layout.zero_stage;
+    const bool sliced = params->lent = params->stage == 3 || tk->mesh.layout.offload_weights;
     int64_t total = 0;
     uint64_t key = 0;
     for (tki_param *p = params->list; p < params->list + params->count; p++) {
+        key = tki_key_at(tki_key_at(tki_key_named(key, p->info.name), (uint64_t)p->stored), p->stages);
         tki_slice_param(params, p);
         total = tki_size_add(total, tki_room(p, sliced));
         params->total = tki_size_add(params->total, p->info.count);
-        key = tki_key_at(tki_key_named(key, p->info.name), (uint64_t)p->stored);
         for (int i = 0; i < p->info.shape.rank; i++) key = tki_key_at(key, (uint64_t)p->info.shape.size[i]);
     }
     tki_agree(&tk->mesh, key, "the model's parameters");
     tki_form_units(params);
-    params->weights = tki_take_zeros(tk, total, tki_type_size(tk->precision), TK_MEMORY_WEIGHTS);
+    params->weights = tki_take_zeros(params->weight_pool, total, tki_type_size(tk->precision), TK_MEMORY_WEIGHTS);
     tki_params_add_masters(params);
     if (!tk_ok(tk)) return;
     char *next = params->weights->data;
@@ -12636,22 +13683,23 @@ void tki_params_initialize(tk_params *params) {
     }
 }
 
-/* Those that are cut come first, so that each kind is one run for the group that sums it. */
+/* Each kind is one run, for the group that sums it. */
 void tki_params_need_gradients(tk_params *params) {
     const bool sliced = params->stage >= 2;
-    int64_t totals[2] = {0, 0};
+    int64_t totals[TKI_KINDS_OF_COPIES] = {0, 0, 0}, lacking = 0;
     uint64_t key = 0;
     for (const tki_param *p = params->list; p < params->list + params->count; p++)
         if (!p->gradients && !p->info.frozen)
-            totals[!p->cut.ranks] += tki_room(p, sliced), key = tki_key_named(key, p->info.name);
-    if (!totals[0] && !totals[1]) return;
+            totals[tki_kind_of_copies(p)] += tki_room(p, sliced), key = tki_key_named(key, p->info.name), lacking++;
+    if (!lacking) return;
     tki_agree(&params->object.tk->mesh, key, "which parameters are frozen");
-    params->gradients = tki_take_zeros(params->object.tk, totals[0] + totals[1], sizeof(float), TK_MEMORY_GRADIENTS);
-    int64_t next[2] = {0, totals[0]};
+    params->gradients =
+        tki_take_zeros(params->object.tk->pool, totals[0] + totals[1] + totals[2], sizeof(float), TK_MEMORY_GRADIENTS);
+    int64_t next[TKI_KINDS_OF_COPIES] = {0, totals[0], totals[0] + totals[1]};
     for (tki_param *p = params->list; params->gradients && p < params->list + params->count; p++) {
         if (p->info.frozen) continue;
-        p->gradients = (float *)params->gradients->data + next[!p->cut.ranks] + (sliced ? 0 : p->first);
-        next[!p->cut.ranks] += tki_room(p, sliced);
+        p->gradients = (float *)params->gradients->data + next[tki_kind_of_copies(p)] + (sliced ? 0 : p->first);
+        next[tki_kind_of_copies(p)] += tki_room(p, sliced);
         p->local_offset = p->unit->local_count;
         p->unit->local_count += tki_room(p, false);
     }
@@ -12743,7 +13791,8 @@ static tk_range tki_next_run(const tki_param *param, int64_t index, int64_t left
 /* `slice` is this rank's slice of the weights, or of the gradient. */
 static void tki_read_slices(const tki_param *param, tki_weights slice, int64_t first, int64_t count, float *out) {
     tk_context *tk = param->owner->object.tk;
-    const bool divided = param->cut.ranks || param->owner->shards > 1;
+    const bool divided =
+        param->cut.ranks || param->shards > 1 || param->expert || (param->unit && tk->mesh.layout.pipeline > 1);
     tki_staged_weights buffer;
     const tki_weights host = tki_staged(&buffer, slice.type);
     if (divided) memset(out, 0, (size_t)count * sizeof *out);
@@ -12971,7 +14020,7 @@ tk_adam_desc tk_adamw_defaults(void) {
 static void tki_adam_destroy(tki_object *object) {
     tk_optimizer *optimizer = (tk_optimizer *)object;
     optimizer->params->users--;
-    tki_pool_give(object->tk->pool, optimizer->moments);
+    tki_pool_give(optimizer->params->master_pool, optimizer->moments);
     tki_free(&object->tk->env, optimizer->entries);
 }
 
@@ -13001,7 +14050,7 @@ tk_optimizer *tk_adam(tk_params *params, tk_adam_desc desc) {
     for (const tki_param *p = params->list; p < params->list + params->count; p++)
         if (tki_is_trained(p)) total += tki_flat_size(p->count), trained++;
     if (!trained && params->count) tki_fail(&tk->env, "tk_adam: every parameter is frozen");
-    optimizer->moments = tki_take_zeros(tk, total, 2 * sizeof(float), TK_MEMORY_OPTIMIZER);
+    optimizer->moments = tki_take_zeros(params->master_pool, total, 2 * sizeof(float), TK_MEMORY_OPTIMIZER);
     optimizer->entries = (tki_adam_entry *)tki_alloc(&tk->env, params->count, sizeof(tki_adam_entry), "the optimizer");
     if (!tk_ok(tk)) {
         tk_optimizer_free(optimizer);
@@ -13192,12 +14241,21 @@ struct tk_model {
     double terms[TKI_MOST_LOSS_TERMS]; /* their means in the latest batch that was trained on */
     int32_t *staging;                  /* one micro-batch's ids */
     int64_t staging_capacity;
-    double *round_targets; /* of each round of micro-batches, on all ranks */
+    double *rounds; /* the numbers of the rounds of micro-batches that have a target on some rank */
     int64_t round_capacity;
+    tki_stages stages;
+    double *costs; /* FLOPs in front of each outermost block, while it is being discovered */
+    int64_t cost_capacity;
+    struct tki_action *actions; /* this stage's, for a step of so many rounds */
+    int64_t action_count, planned_rounds;
+    struct tki_flight *flights;
+    int64_t flight_capacity;
 };
 
 static inline tk_context *tki_model_context(const tk_model *model) { return model ? model->object.tk : NULL; }
 
+/* tk_forward, but only the last stage of a pipeline gets a result that has data. */
+TKI_API tk_tensor tki_forward(tk_model *model, tk_inputs inputs);
 /* Fills in the fields that were left zero. */
 TKI_API void tki_model_defaults(tk_model_desc *desc);
 /* The running model, or NULL and an error that names `op`. */
@@ -13209,6 +14267,7 @@ typedef struct tki_keeping {
     bool cut;              /* the tensor group divides */
     int axis;              /* this axis, */
     const int64_t *pieces; /* or each of these three pieces of it */
+    bool experts;          /* the expert group divides the first axis */
 } tki_keeping;
 
 /* The parameter "owner.leaf", where `owner` is a full name. */
@@ -13224,8 +14283,9 @@ static void tki_model_destroy(tki_object *object) {
     tki_names_close(&object->tk->env, &model->activations);
     tki_names_close(&object->tk->env, &model->frame.terms);
     tki_free(&object->tk->env, model->staging);
-    tki_free(&object->tk->env, model->round_targets);
-    tki_free(&object->tk->env, model->own_args);
+    void *const arrays[] = {model->rounds, model->own_args, model->stages.firsts, model->stages.memos,
+                            model->costs,  model->actions,  model->flights};
+    for (int i = 0; i < TKI_COUNT(arrays); i++) tki_free(&object->tk->env, arrays[i]);
 }
 
 static void tki_model_body(tk_context *tk, const tk_tensor *in, tk_tensor *out, const void *args) {
@@ -13244,7 +14304,7 @@ static void tki_make_room(tk_context *tk, tk_model *model, tk_tensor ids) {
     *most = tki_max(*most, tokens);
 }
 
-tk_tensor tk_forward(tk_model *model, tk_inputs inputs) {
+tk_tensor tki_forward(tk_model *model, tk_inputs inputs) {
     tk_context *tk = tki_model_context(model);
     tk_tensor output = TKI_ZERO;
     if (!tki_outside_blocks(tk, "tk_forward")) return output;
@@ -13259,14 +14319,44 @@ tk_tensor tk_forward(tk_model *model, tk_inputs inputs) {
     return output;
 }
 
+static tk_tensor tki_from_last_stage(tk_context *tk, int64_t mark, tk_tensor output) {
+    const tk_place place = tk_place_in(tk, TK_GROUP_PIPELINE);
+    tki_value *own = tki_use(tk, "the model", output), *all = own ? tki_value_new(tk, own->type, own->shape) : NULL;
+    if (!all) return tki_conclude(tk, mark, NULL, NULL);
+    if (place.rank == place.size - 1) tki_copy(tk, all, own, false);
+    const tk_exchange exchange = {TK_BROADCAST, all->data,     all->data, tki_elements(all->shape),
+                                  all->type,    place.size - 1};
+    tki_exchange_now(tki_comm_of(tk, TK_GROUP_PIPELINE), exchange);
+    all->terminal = own->terminal;
+    return tki_conclude(tk, mark, NULL, all);
+}
+
+tk_tensor tk_forward(tk_model *model, tk_inputs inputs) {
+    tk_context *tk = tki_model_context(model);
+    if (!model || !model->frame.stages) return tki_forward(model, inputs);
+    if (tk->graph->scope.tape)
+        tki_fail(&tk->env, "tk_forward: a pipeline is trained by tk_forward_backward, and not on a tape of yours");
+    const int64_t mark = tki_mark(tk);
+    return tki_from_last_stage(tk, mark, tki_forward(model, inputs));
+}
+
+static void tki_note_cost(tki_frame *frame) {
+    tk_model *model = frame->model;
+    tk_context *tk = model->object.tk;
+    model->costs = (double *)tki_grow(&tk->env, model->costs, &model->cost_capacity, frame->scene / 2 + 1,
+                                      sizeof(double), "the model");
+    if (tk_ok(tk)) model->costs[frame->scene / 2] = tk->device->flops;
+}
+
 static void tki_note_activation(tki_frame *frame, tki_event event, const char *name, tki_value *value) {
     (void)event, (void)value;
     tki_names_add(&frame->model->object.tk->env, &frame->model->activations, name);
 }
 
-/* Runs one sample of the full length with the context's device swapped for the shape-only one. */
+/* Runs one sample of the full length with the context's device swapped for the shape-only one. Once that has told the
+ * blocks and their costs, a second run finds the stages of a pipeline that use each parameter. */
 static void tki_discover(tk_context *tk, tk_model *model) {
-    tki_device device = {tk_shapes_only(), &tk->env, NULL, NULL, false, ""};
+    tki_device device = {tk_shapes_only(), &tk->env, NULL, NULL, false, "", 0};
     tki_pool pool = TKI_ZERO;
     pool.device = &device;
     tk_tape *const tape = tk->graph->scope.tape;
@@ -13275,7 +14365,15 @@ static void tki_discover(tk_context *tk, tk_model *model) {
     const int64_t mark = tki_mark(tk);
     const tk_tensor ids = tki_handle(tk, tki_value_new(tk, TK_I32, tki_shape_2d(1, model->desc.context)));
     const tk_inputs inputs = {ids, ids};
-    tk_forward(model, inputs);
+    model->frame.enter = tk->mesh.layout.pipeline > 1 ? tki_note_cost : NULL;
+    tki_forward(model, inputs);
+    if (model->frame.enter) tki_note_cost(&model->frame), model->frame.enter = NULL;
+    if (tk->mesh.layout.pipeline > 1 && tk_ok(tk)) {
+        tki_divide_stages(tk, &model->stages, model->costs, model->frame.scene / 2);
+        model->frame.stages = tk_ok(tk) ? &model->stages : NULL, model->stages.computed = TKI_NO_CHUNK;
+        tki_forward(model, inputs);
+        model->stages.computed = TKI_EVERY_CHUNK;
+    }
     tki_unwind(tk, mark);
     model->discovering = false, model->frame.observe = NULL;
     tk->device = &tk->own_device, tk->pool = &tk->own_pool, tk->graph->scope.tape = tape;
@@ -13299,11 +14397,6 @@ static bool tki_check_model(tk_context *tk, const tk_model_desc *desc) {
     if (!tki_is_positive(desc->init_deviation) || !tki_is_positive(desc->norm_epsilon))
         tki_fail(&tk->env, "a model's initial deviation and norm epsilon must be positive, not %g and %g",
                  desc->init_deviation, desc->norm_epsilon);
-    const tk_layout *layout = &tk->mesh.layout;
-    if (layout->context > 1 || layout->expert > 1 || layout->pipeline > 1)
-        tki_fail(&tk->env,
-                 "a model cannot be divided by context, expert or pipeline, but those degrees are %d, %d and %d",
-                 layout->context, layout->expert, layout->pipeline);
     return tk_ok(tk);
 }
 
@@ -13326,7 +14419,7 @@ tk_model *tk_model_new(tk_context *tk, tk_model_desc desc) {
         if (tk->precision == TK_F16) params->scaler = tk_dynamic_scaler();
         if (desc.args_size) model->own_args = tki_alloc_raw(&tk->env, (int64_t)desc.args_size, "the model");
         if (model->own_args) model->desc.args = memcpy(model->own_args, desc.args, desc.args_size);
-        model->totals = tki_take_zeros(tk, 1 + TKI_MOST_LOSS_TERMS, sizeof(tki_totals), TK_MEMORY_OPTIMIZER);
+        model->totals = tki_take_zeros(tk->pool, 1 + TKI_MOST_LOSS_TERMS, sizeof(tki_totals), TK_MEMORY_OPTIMIZER);
         if (model->totals) model->frame.term_totals = (tki_totals *)model->totals->data + 1;
         tki_discover(tk, model);
         if (!params->count) tki_fail(&tk->env, "the model has no parameters");
@@ -13385,6 +14478,14 @@ static tki_param *tki_declare(tk_model *model, const char *name, tk_param_desc d
     param->deviation = (float)(desc.init.deviation * (desc.init.xavier ? sqrt(2 / (double)fans) : 1));
     param->uniform = desc.init.uniform;
     param->scene = model->frame.scene;
+    const tk_place experts = tk_place_in(tk, TK_GROUP_EXPERT);
+    if (keeping.experts && desc.shape.size[0] % experts.size)
+        tki_fail(env, "%s: the expert degree, %d, does not divide %lld experts", name, experts.size,
+                 (long long)desc.shape.size[0]);
+    if (keeping.experts && experts.size > 1 && tk_ok(tk)) {
+        param->expert = true, desc.shape.size[0] /= experts.size;
+        param->held.count = tki_elements(desc.shape), param->held.first = experts.rank * param->held.count;
+    }
     if (keeping.cut) param->cut = tki_cut_evenly(tk, name, desc.shape, keeping.axis, keeping.pieces);
     if (keeping.vocabulary) param->cut = tki_cut_padded(tk, desc.shape, 0, model->desc.vocab_multiple);
     tk_shape stored = tki_part_shape(&param->cut, desc.shape);
@@ -13402,7 +14503,11 @@ static tk_tensor tki_param_named(tk_context *tk, const char *name, tk_param_desc
     if (param && !tki_same_shape(param->info.shape, desc.shape))
         tki_fail(&tk->env, "%s is used as %s, but its shape is %s", name, tki_describe(desc.shape).text,
                  tki_describe(param->info.shape).text);
+    if (param && param->expert && !keeping.experts)
+        tki_fail(&tk->env, "%s is divided among the expert group, so only its mixture can use it", name);
     if (param && model->discovering) param->tied |= param->scene != model->frame.scene;
+    if (param && model->discovering && tk->graph->chunk)
+        param->stages |= (uint64_t)1 << (tk->graph->chunk - 1) % tk->mesh.layout.pipeline;
     return tki_conclude(tk, mark, NULL, param ? tki_lend(param) : NULL);
 }
 
@@ -13427,7 +14532,8 @@ static int64_t tki_width_of(tk_context *tk, const char *name, tk_tensor x) {
     return value ? tki_whole_shape(value).size[tki_whole_shape(value).rank - 1] : 0;
 }
 
-static const tki_keeping tki_kept_whole = {false, false, 0, NULL}, tki_kept_as_vocabulary = {true, false, 0, NULL};
+static const tki_keeping tki_kept_whole = {false, false, 0, NULL, false},
+                         tki_kept_as_vocabulary = {true, false, 0, NULL, false};
 
 static const tk_init tki_standard_init = {false, 0, 0, false, false};
 
@@ -13462,7 +14568,7 @@ static tk_tensor tki_linear_layer(tk_context *tk, const char *name, tk_tensor x,
     const int64_t halves[3] = {desc.width, desc.width, 0};
     const int64_t rows = desc.gated && desc.width > 0 ? tki_size_mul(2, desc.width) : desc.width;
     if (desc.gated && desc.split == TK_COLUMNS) pieces = halves;
-    const tki_keeping keeping = {false, desc.split != TK_WHOLE, desc.split == TK_ROWS, pieces};
+    const tki_keeping keeping = {false, desc.split != TK_WHOLE, desc.split == TK_ROWS, pieces, false};
     const tk_tensor weight = tki_weight(tk, name, tki_shape_2d(rows, tki_width_of(tk, name, x)), desc.init, keeping);
     tki_ending ending = {{0}, desc.residual, desc.activation, desc.dropout};
     const bool by_columns =
@@ -13486,7 +14592,8 @@ tk_tensor tk_experts(tk_context *tk, const char *name, tk_tensor x, tk_experts_d
     const tk_param_desc router = {tki_shape_2d(experts, in), TK_ROLE_WEIGHT, desc.init};
     const tk_param_desc up = {{3, {experts, rows, in}}, TK_ROLE_WEIGHT, desc.init};
     const tk_param_desc down = {{3, {experts, desc.width, desc.hidden}}, TK_ROLE_WEIGHT, desc.output_init};
-    const tki_keeping by_rows = {false, true, 1, desc.gated ? halves : NULL}, by_columns = {false, true, 2, NULL};
+    const tki_keeping by_rows = {false, true, 1, desc.gated ? halves : NULL, true},
+                      by_columns = {false, true, 2, NULL, true};
     tki_mixture_desc mixture = {
         desc.mixture, {0}, {0}, {0}, desc.gated, desc.activation, {{0}, desc.residual, TK_IDENTITY, desc.dropout}};
     mixture.router = tki_param_of(tk, name, "router.weight", router, tki_kept_whole);
@@ -14018,6 +15125,289 @@ void tki_watch_params(tk_model *model) {
     }
 }
 
+/* ======== train/actions =========================================================================================== */
+
+/* The schedule of a pipeline's step, as a list of actions for each stage. It knows nothing of tensors. */
+
+typedef enum tki_action_kind { TKI_SEND, TKI_RECEIVE, TKI_RUN } tki_action_kind;
+
+/* A pass of one micro-batch through one chunk: running it, receiving its input, or sending its result. */
+typedef struct tki_action {
+    int64_t time;
+    tki_action_kind kind;
+    bool backward;
+    int chunk;
+    int64_t round;
+} tki_action;
+
+/* Stages are played out in ideal time, and a result is exchanged at the time when the pass that needs it starts. A
+ * stage's exchanges of one time are one batch, and all stages start their batches in the order of time. So every send
+ * meets its receive even if each batch blocks. */
+typedef struct tki_actions {
+    tki_action *list; /* for the caller to free */
+    int64_t count;
+    int64_t duration;
+} tki_actions;
+
+/* `layout` has its defaults filled in. */
+TKI_API tki_actions tki_actions_of(tki_env *env, const tk_layout *layout, int stage, int64_t rounds);
+
+#include <stdlib.h>
+
+typedef struct tki_play {
+    const tk_layout *layout;
+    int64_t rounds;
+    int chunks;
+    int64_t
+        passes; /* of a stage in one direction. Interleaving takes the rounds in whole groups, so some are left out */
+    int64_t *starts;        /* [2, rounds, chunks], plus 1; 0 until it is known */
+    int64_t *done, *clocks; /* of each stage */
+} tki_play;
+
+static int64_t tki_duration_of(tki_action pass) { return pass.backward ? 2 : 1; }
+
+static int64_t *tki_start_of(const tki_play *play, tki_action pass) {
+    return &play->starts[(pass.backward * play->rounds + pass.round) * play->chunks + pass.chunk];
+}
+
+/* Some forward passes to fill the pipeline, then one of each in turn, and then the backward passes that are left. */
+static tki_action tki_pass_at(const tki_play *play, int stage, int64_t index) {
+    const int64_t stages = play->layout->pipeline, each = play->layout->virtual_stages, behind = stages - 1 - stage;
+    const int64_t active = play->layout->active_micro_batches;
+    const int64_t filling = each > 1 ? 2 * behind + (each - 1) * stages : active ? tki_min(behind, active - 1) : behind;
+    const int64_t warm = tki_min(filling, play->passes), steady = index - warm;
+    tki_action pass = {0, TKI_RUN, false, 0, 0};
+    pass.backward = steady >= 2 * (play->passes - warm) || (steady > 0 && steady % 2);
+    const int64_t number = steady < 0                            ? index
+                           : steady >= 2 * (play->passes - warm) ? index - play->passes
+                                                                 : steady / 2 + (pass.backward ? 0 : warm);
+    const int64_t local = number / stages % each;
+    pass.chunk = (int)((pass.backward ? each - 1 - local : local) * stages + stage);
+    pass.round = number / (stages * each) * stages + number % stages;
+    return pass;
+}
+
+/* The pass on another stage that this one follows or, with a `way` of 1, that follows it. Its chunk may not exist. */
+static tki_action tki_pass_beside(tki_action pass, int way) {
+    pass.chunk += pass.backward ? -way : way;
+    return pass;
+}
+
+static bool tki_is_pass(const tki_play *play, tki_action pass) { return pass.chunk >= 0 && pass.chunk < play->chunks; }
+
+/* Takes a stage as far as it can go, and returns whether it moved. */
+static bool tki_play_stage(const tki_play *play, int stage) {
+    const int64_t before = play->done[stage];
+    for (; play->done[stage] < 2 * play->passes; play->done[stage]++) {
+        const tki_action pass = tki_pass_at(play, stage, play->done[stage]), source = tki_pass_beside(pass, -1);
+        if (pass.round >= play->rounds) continue;
+        if (tki_is_pass(play, source) && !*tki_start_of(play, source)) break;
+        const int64_t ready = tki_is_pass(play, source) ? *tki_start_of(play, source) - 1 + tki_duration_of(source) : 0;
+        const int64_t start = tki_max(ready, play->clocks[stage]);
+        *tki_start_of(play, pass) = start + 1, play->clocks[stage] = start + tki_duration_of(pass);
+    }
+    return play->done[stage] > before;
+}
+
+/* Exchanges come before any pass that has not ended by their time, so that they go on while it runs. */
+static int tki_compare_actions(const void *first, const void *second) {
+    const tki_action *pair[2] = {(const tki_action *)first, (const tki_action *)second};
+    int64_t keys[2];
+    for (int i = 0; i < 2; i++)
+        keys[i] = pair[i]->kind == TKI_RUN ? 8 * (pair[i]->time + tki_duration_of(*pair[i])) - 1
+                                           : 8 * pair[i]->time + 2 * (int64_t)pair[i]->kind + pair[i]->backward;
+    return (keys[0] > keys[1]) - (keys[0] < keys[1]);
+}
+
+static void tki_list_actions(const tki_play *play, int stage, tki_actions *actions) {
+    for (int64_t i = 0; i < 2 * play->passes; i++) {
+        tki_action pass = tki_pass_at(play, stage, i);
+        if (pass.round >= play->rounds) continue;
+        pass.time = *tki_start_of(play, pass) - 1;
+        actions->list[actions->count++] = pass;
+        pass.kind = TKI_RECEIVE;
+        if (tki_is_pass(play, tki_pass_beside(pass, -1))) actions->list[actions->count++] = pass;
+        if (!tki_is_pass(play, tki_pass_beside(pass, 1))) continue;
+        pass.kind = TKI_SEND, pass.time = *tki_start_of(play, tki_pass_beside(pass, 1)) - 1;
+        actions->list[actions->count++] = pass;
+    }
+    qsort(actions->list, (size_t)actions->count, sizeof *actions->list, tki_compare_actions);
+}
+
+tki_actions tki_actions_of(tki_env *env, const tk_layout *layout, int stage, int64_t rounds) {
+    const int stages = layout->pipeline, each = layout->virtual_stages;
+    tki_play play = {
+        layout, rounds, stages * each, tki_size_mul(each > 1 ? tki_round_up(rounds, stages) : rounds, each),
+        NULL,   NULL,   NULL};
+    tki_actions actions = TKI_ZERO;
+    play.done = (int64_t *)tki_alloc(env, tki_size_add(tki_size_mul(rounds, play.chunks), stages), 2 * sizeof(int64_t),
+                                     "the pipeline's schedule");
+    actions.list = (tki_action *)tki_alloc(env, play.passes + 1, 6 * sizeof(tki_action), "the pipeline's schedule");
+    if (play.done && actions.list) {
+        play.clocks = play.done + stages, play.starts = play.clocks + stages;
+        for (bool moved = true; moved;) {
+            moved = false;
+            for (int i = 0; i < stages; i++) moved |= tki_play_stage(&play, i);
+        }
+        for (int i = 0; i < stages; i++) actions.duration = tki_max(actions.duration, play.clocks[i]);
+        tki_list_actions(&play, stage, &actions);
+    }
+    tki_free(env, play.done);
+    return actions;
+}
+
+double tk_pipeline_bubble(tk_layout layout, int64_t micro_batches) {
+    const tk_allocator standard = TKI_ZERO;
+    tki_env env;
+    tki_env_init(&env, standard);
+    if (micro_batches < 1 || micro_batches > INT32_MAX || !tki_settle_pipeline(&env, &layout)) return tki_nan();
+    const tki_actions actions = tki_actions_of(&env, &layout, 0, micro_batches);
+    tki_free(&env, actions.list);
+    return env.failed ? tki_nan() : 1 - 3.0 * layout.virtual_stages * (double)micro_batches / (double)actions.duration;
+}
+
+/* ======== train/pipeline ========================================================================================== */
+
+/* Training on a step's micro-batches, in the order of this stage's actions. One stage alone is the simplest pipeline.
+ */
+
+/* Opens a tape, runs the model on a round's micro-batch, and returns the tape. */
+typedef tk_tape *(*tki_round_fn)(void *user, int64_t round);
+
+/* Afterwards the gradients are settled, those that stages share too. */
+TKI_API void tki_run_pipeline(tk_model *model, int64_t rounds, tki_round_fn forward, void *user);
+
+/* One micro-batch in one chunk, from its forward pass until its input's gradient has left. */
+typedef struct tki_flight {
+    tk_tape *tape;
+    tki_crossing in, out;
+} tki_flight;
+
+typedef struct tki_pipeline {
+    tk_context *tk;
+    tk_model *model;
+    const tki_action *settled; /* the sends before this one have ended, */
+    const tki_action *started; /* the actions before this one have started, */
+    const tki_action *running; /* and this is the next pass, or the list's end */
+} tki_pipeline;
+
+static tki_flight *tki_flight_of(const tki_pipeline *p, const tki_action *action) {
+    const tk_layout *layout = &p->tk->mesh.layout;
+    return &p->model->flights[action->round * layout->virtual_stages + action->chunk / layout->pipeline];
+}
+
+/* Results leave from one end of a chunk and inputs arrive at the other, and gradients go the other way. */
+static tki_crossing *tki_end_for(const tki_pipeline *p, const tki_action *action) {
+    tki_flight *flight = tki_flight_of(p, action);
+    return (action->kind == TKI_SEND) != action->backward ? &flight->out : &flight->in;
+}
+
+/* A hold on the gradient that is to be sent, or on room for the one that is to arrive. */
+static tki_value *tki_gradient_to_cross(tk_context *tk, const tki_value *x, bool sends) {
+    if (x->type == TK_I32) return NULL;
+    if (sends && x->gradient) return tki_hold(x->gradient);
+    const int64_t mark = tki_mark(tk);
+    tki_value *gradient = tki_hold(tki_value_new(tk, x->type, x->shape));
+    if (gradient && sends) tki_copy(tk, gradient, NULL, false);
+    tki_unwind(tk, mark);
+    return gradient;
+}
+
+static int64_t tki_post_crossing(const tki_pipeline *p, const tki_action *action) {
+    tki_crossing *end = tki_end_for(p, action);
+    const bool sends = action->kind == TKI_SEND;
+    int64_t ticket = 0;
+    for (int i = 0; i < end->count; i++) {
+        if (action->backward) end->gradients[i] = tki_gradient_to_cross(p->tk, end->records[i], sends);
+        const tki_value *x = action->backward ? end->gradients[i] : sends ? end->data[i] : end->records[i];
+        ticket = tki_max(ticket, tki_post_to_stage(p->tk, sends ? TK_SEND : TK_RECEIVE, x,
+                                                   action->chunk + (sends != action->backward ? 1 : -1)));
+    }
+    return ticket;
+}
+
+static void tki_settle_sends(tki_pipeline *p, const tki_action *until) {
+    for (; p->settled < until; p->settled++) {
+        if (p->settled->kind != TKI_SEND) continue;
+        tki_crossing *end = tki_end_for(p, p->settled);
+        for (int i = 0; i < end->count; i++) tki_release(p->tk, end->data[i]), end->data[i] = NULL;
+        if (p->settled->backward) tki_crossing_close(p->tk, end);
+    }
+}
+
+/* Starts the exchanges in front of the next pass, and waits for the one that brings its input. */
+static void tki_exchange_due(void *user) {
+    tki_pipeline *p = (tki_pipeline *)user;
+    tki_comm *comm = tki_comm_of(p->tk, TK_GROUP_PIPELINE);
+    const tki_action *receive = NULL;
+    int64_t ticket = 0;
+    for (int64_t latest = comm ? comm->started : 0; p->started < p->running; p->started++) {
+        latest = tki_max(latest, tki_post_crossing(p, p->started));
+        if (p->started->kind == TKI_RECEIVE) receive = p->started, ticket = latest;
+        if (p->started + 1 == p->running || p->started[1].time != p->started->time) tki_flush(comm);
+    }
+    tki_await(comm, ticket);
+    if (receive) tki_settle_sends(p, receive);
+}
+
+/* The shape of a chunk's input is known only once the model has been run up to it. */
+static void tki_run_forward(tki_pipeline *p, tki_round_fn forward, void *user) {
+    tki_flight *flight = tki_flight_of(p, p->running);
+    tki_stages *stages = &p->model->stages;
+    stages->computed = p->running->chunk, stages->in = &flight->in, stages->out = &flight->out;
+    stages->arrive = tki_exchange_due, stages->user = p;
+    if (p->running->chunk == 0) tki_exchange_due(p);
+    flight->tape = forward(user, p->running->round);
+    stages->computed = TKI_EVERY_CHUNK, stages->in = stages->out = NULL, stages->user = NULL;
+    p->tk->graph->scope.tape = NULL;
+}
+
+static void tki_run_backward(tki_pipeline *p) {
+    tki_flight *flight = tki_flight_of(p, p->running);
+    const tk_tensor none = TKI_ZERO;
+    tki_exchange_due(p);
+    for (int i = 0; i < flight->out.count; i++)
+        if (flight->out.gradients[i]) tki_add_gradient(p->tk, flight->out.records[i], flight->out.gradients[i]);
+    tki_crossing_close(p->tk, &flight->out);
+    tk_backward(flight->tape, none, none);
+    flight->tape = NULL;
+}
+
+static bool tki_plan_actions(tk_model *model, int64_t rounds, int64_t flights) {
+    tk_context *tk = model->object.tk;
+    model->flights = (tki_flight *)tki_grow(&tk->env, model->flights, &model->flight_capacity, flights,
+                                            sizeof(tki_flight), "micro-batches");
+    if (tk_ok(tk) && rounds != model->planned_rounds) {
+        const tki_actions actions =
+            tki_actions_of(&tk->env, &tk->mesh.layout, tk_place_in(tk, TK_GROUP_PIPELINE).rank, rounds);
+        tki_free(&tk->env, model->actions);
+        model->actions = actions.list, model->action_count = actions.count;
+        model->planned_rounds = tk_ok(tk) ? rounds : 0;
+    }
+    if (tk_ok(tk)) memset(model->flights, 0, (size_t)flights * sizeof(tki_flight));
+    return tk_ok(tk);
+}
+
+void tki_run_pipeline(tk_model *model, int64_t rounds, tki_round_fn forward, void *user) {
+    tk_context *tk = model->object.tk;
+    const int64_t flights = rounds * tk->mesh.layout.virtual_stages;
+    if (!rounds || !tki_plan_actions(model, rounds, flights)) return;
+    tki_part_stages(model->params);
+    tki_pipeline p = {tk, model, model->actions, model->actions, model->actions};
+    for (; p.running < model->actions + model->action_count && tk_ok(tk); p.running++) {
+        if (p.running->kind != TKI_RUN) continue;
+        if (p.running->backward) tki_run_backward(&p);
+        if (!p.running->backward) tki_run_forward(&p, forward, user);
+        p.started = p.running + 1;
+    }
+    if (tk_ok(tk)) tki_exchange_due(&p);
+    tki_drain(tki_comm_of(tk, TK_GROUP_PIPELINE));
+    for (tki_flight *flight = model->flights; flight < model->flights + flights; flight++)
+        tk_tape_free(flight->tape), tki_crossing_close(tk, &flight->in), tki_crossing_close(tk, &flight->out);
+    tki_settle_gradients(model->params);
+    tki_sum_over_stages(model->params);
+}
+
 /* ======== train/step ============================================================================================== */
 
 /* Running a batch through a model, micro-batch by micro-batch. */
@@ -14066,32 +15456,44 @@ static int64_t tki_count_targets(const tk_batch *batch) {
     return count;
 }
 
-/* The batch's tokens or targets as a tensor, only as long as its longest sample. */
-static tk_tensor tki_ids_tensor(tk_model *model, const tk_batch *batch, const int32_t *ids, int32_t padding) {
+/* This rank's positions of the batch's tokens or targets, as a tensor. */
+static tk_tensor tki_ids_tensor(tk_model *model, const tk_batch *batch, int64_t positions, const int32_t *ids,
+                                int32_t padding) {
     tk_context *tk = model->object.tk;
-    int64_t longest = 1;
-    for (int64_t sample = 0; sample < batch->samples; sample++)
-        longest = tki_max(longest, tki_sample_length(batch, sample));
-    model->staging = (int32_t *)tki_grow(&tk->env, model->staging, &model->staging_capacity, batch->samples * longest,
+    const tki_spread spread = tki_spread_of(tk, positions);
+    model->staging = (int32_t *)tki_grow(&tk->env, model->staging, &model->staging_capacity, batch->samples * positions,
                                          sizeof(int32_t), "a micro-batch");
     for (int64_t sample = 0; sample < batch->samples && tk_ok(tk); sample++)
-        for (int64_t i = 0, length = tki_sample_length(batch, sample); i < longest; i++)
-            model->staging[sample * longest + i] = i < length ? ids[sample * batch->length + i] : padding;
-    const tk_tensor_desc desc = {tki_shape_2d(batch->samples, longest), NULL, model->staging, false, NULL};
+        for (int64_t i = 0, length = tki_sample_length(batch, sample); i < positions; i++) {
+            const int64_t at = tki_spread_at(&spread, i);
+            model->staging[sample * positions + i] = at < length ? ids[sample * batch->length + at] : padding;
+        }
+    const tk_tensor_desc desc = {tki_shape_2d(batch->samples, positions), NULL, model->staging, false, NULL};
     return tk_tensor_new(tk, desc);
 }
 
-/* Runs the model, and adds its losses to its totals on the device. */
-static void tki_forward_loss(tk_model *model, const tk_batch *micro) {
+/* Runs the model as far as the longest sample goes, and adds its losses to its totals on the device. A rank with no
+ * targets still joins each exchange. */
+static void tki_forward_loss(tk_model *model, tk_batch micro) {
+    static const int32_t token = 0, no_target = TK_IGNORE;
+    const tk_batch padding = {&token, &no_target, 1, 1, NULL, 0};
     tk_context *tk = model->object.tk;
-    const int64_t mark = tki_mark(tk);
+    const int64_t mark = tki_mark(tk), ranks = tk->mesh.layout.context;
+    const bool idle = !tki_count_targets(&micro);
+    if (idle) micro = padding;
+    int64_t longest = 1;
+    for (int64_t sample = 0; sample < micro.samples; sample++)
+        longest = tki_max(longest, tki_sample_length(&micro, sample));
+    const int64_t positions = ranks > 1 ? 2 * tki_ceil_div(longest, 2 * ranks) : longest;
     tk_inputs inputs;
-    inputs.tokens = tki_ids_tensor(model, micro, micro->tokens, 0);
-    inputs.targets = tki_ids_tensor(model, micro, micro->targets, TK_IGNORE);
-    const tki_value *losses = tki_use(tk, "the model", tk_forward(model, inputs));
+    inputs.tokens = tki_ids_tensor(model, &micro, positions, micro.tokens, 0);
+    inputs.targets = tki_ids_tensor(model, &micro, positions, micro.targets, TK_IGNORE);
+    tk->graph->padded = positions * ranks > longest && !idle;
+    const tki_value *losses = tki_use(tk, "the model", tki_forward(model, inputs));
+    tk->graph->padded = false;
     if (losses && !losses->terminal)
         tki_fail(&tk->env, "the model was given targets, but did not return tk_head's losses");
-    if (losses) {
+    if (losses && losses->span) { /* on the last stage */
         const tki_measure_args sum = {
             tki_elements(losses->shape), tki_matrix(losses), 0, 1, (tki_totals *)model->totals->data, NULL};
         tki_run_measure(tk->device, &sum);
@@ -14101,13 +15503,17 @@ static void tki_forward_loss(tk_model *model, const tk_batch *micro) {
 
 /* In each round, every rank runs one micro-batch of its share. */
 typedef struct tki_rounds {
+    tk_model *model;
+    const tk_batch *batch;
     tk_range share;
-    int64_t micro_batch, count;
-    int64_t last; /* that has a target on some rank */
+    int64_t micro_batch;
+    int64_t count; /* of those that have a target on some rank */
     double targets;
+    tk_tape_desc training;
 } tki_rounds;
 
-static tk_batch tki_micro_batch(const tk_batch *batch, const tki_rounds *rounds, int64_t round) {
+static tk_batch tki_micro_batch(const tki_rounds *rounds, int64_t round) {
+    const tk_batch *batch = rounds->batch;
     const int64_t before = tki_min(round * rounds->micro_batch, rounds->share.count),
                   first = rounds->share.first + before;
     tk_batch micro = *batch;
@@ -14120,49 +15526,50 @@ static tk_batch tki_micro_batch(const tk_batch *batch, const tki_rounds *rounds,
 static tki_rounds tki_plan_rounds(tk_model *model, const tk_batch *batch) {
     tk_context *tk = model->object.tk;
     const int64_t most = tki_ceil_div(batch->samples, tk_place_in(tk, TK_GROUP_DATA).size);
-    tki_rounds rounds = {tk_share_of(tk, batch->samples), batch->micro_batch ? tki_min(batch->micro_batch, most) : most,
-                         0, 0, 0};
-    rounds.count = tki_ceil_div(most, rounds.micro_batch);
-    model->round_targets = (double *)tki_grow(&tk->env, model->round_targets, &model->round_capacity, rounds.count,
-                                              sizeof(double), "micro-batches");
-    for (int64_t i = 0; i < rounds.count && tk_ok(tk); i++) {
-        const tk_batch micro = tki_micro_batch(batch, &rounds, i);
-        model->round_targets[i] = (double)tki_count_targets(&micro);
+    tki_rounds rounds = TKI_ZERO;
+    rounds.model = model, rounds.batch = batch, rounds.share = tk_share_of(tk, batch->samples);
+    rounds.micro_batch = batch->micro_batch ? tki_min(batch->micro_batch, most) : most;
+    const int64_t all = tki_ceil_div(most, rounds.micro_batch);
+    double *targets = model->rounds =
+        (double *)tki_grow(&tk->env, model->rounds, &model->round_capacity, all, sizeof(double), "micro-batches");
+    for (int64_t i = 0; i < all && tk_ok(tk); i++) {
+        const tk_batch micro = tki_micro_batch(&rounds, i);
+        targets[i] = (double)tki_count_targets(&micro);
     }
-    tk_sum(tk, TK_GROUP_DATA, model->round_targets, rounds.count);
-    for (int64_t i = 0; i < rounds.count && tk_ok(tk); i++)
-        if (model->round_targets[i] > 0) rounds.last = i, rounds.targets += model->round_targets[i];
+    tk_sum(tk, TK_GROUP_DATA, targets, all);
+    for (int64_t i = 0; i < all && tk_ok(tk); i++)
+        if (targets[i] > 0) rounds.targets += targets[i], model->rounds[rounds.count++] = (double)i;
     return rounds;
 }
 
-/* Returns the sum of the losses. With `training`, each micro-batch is recorded and run backward at once. */
-static double tki_run_rounds(tk_model *model, const tk_batch *batch, const tki_rounds *rounds,
-                             const tk_tape_desc *training) {
-    static const int32_t token = 0, no_target = TK_IGNORE;
-    const tk_batch padding = {&token, &no_target, 1, 1, NULL, 0}; /* a rank with no targets still joins each exchange */
+static tk_tape *tki_record_round(void *user, int64_t index) {
+    const tki_rounds *rounds = (const tki_rounds *)user;
+    const int64_t round = (int64_t)rounds->model->rounds[index];
+    tk_tape_desc desc = rounds->training;
+    desc.first_sample = rounds->share.first + round * rounds->micro_batch, desc.last = index == rounds->count - 1;
+    tk_tape *tape = tk_record(rounds->model->object.tk, desc);
+    tki_forward_loss(rounds->model, tki_micro_batch(rounds, round));
+    return tape;
+}
+
+/* Returns the sum of the losses. */
+static double tki_run_rounds(tki_rounds *rounds, bool training) {
+    static const tk_group adding[] = {TK_GROUP_DATA, TK_GROUP_CONTEXT, TK_GROUP_PIPELINE};
+    tk_model *model = rounds->model;
     tk_context *tk = model->object.tk;
-    const tk_tensor none = TKI_ZERO;
     tk_tape *const callers = tk->graph->scope.tape;
-    tk->graph->scope.tape = NULL;
+    tk->graph->scope.tape = NULL, tk->graph->divided = tk->mesh.layout.context > 1;
     tki_totals totals[1 + TKI_MOST_LOSS_TERMS];
     memset(totals, 0, sizeof totals);
     tki_zero(tk->device, model->totals->data, sizeof totals);
-    for (int64_t i = 0; i < rounds->count && tk_ok(tk); i++) {
-        if (model->round_targets[i] == 0) continue;
-        const tk_batch micro = tki_micro_batch(batch, rounds, i);
-        tk_tape *tape = training ? tk_record(tk, *training) : NULL;
-        if (tape)
-            tape->desc.first_sample = rounds->share.first + i * rounds->micro_batch,
-            tape->desc.last = i == rounds->last;
-        tki_forward_loss(model, tki_count_targets(&micro) ? &micro : &padding);
-        tk_backward(tape, none, none);
-    }
-    tk->graph->scope.tape = callers;
-    if (training) tki_settle_gradients(model->params);
+    if (training) tki_run_pipeline(model, rounds->count, tki_record_round, rounds);
+    for (int64_t i = 0; !training && i < rounds->count && tk_ok(tk); i++)
+        tki_forward_loss(model, tki_micro_batch(rounds, (int64_t)model->rounds[i]));
+    tk->graph->scope.tape = callers, tk->graph->divided = false;
     tki_download(tk->device, totals, model->totals->data, sizeof totals);
     double sums[TKI_COUNT(totals)];
     for (int i = 0; i < TKI_COUNT(totals); i++) sums[i] = totals[i].sum;
-    tk_sum(tk, TK_GROUP_DATA, sums, TKI_COUNT(sums));
+    for (int i = 0; i < TKI_COUNT(adding); i++) tk_sum(tk, adding[i], sums, TKI_COUNT(sums));
     for (int i = 0; training && i < TKI_MOST_LOSS_TERMS; i++)
         model->terms[i] = rounds->targets > 0 ? sums[1 + i] / rounds->targets : tki_nan();
     return sums[0];
@@ -14177,12 +15584,12 @@ tk_loss_term tk_loss_term_at(const tk_model *model, int64_t index) {
 
 double tk_forward_backward(tk_model *model, tk_batch batch) {
     if (!tki_check_batch(model, &batch, "tk_forward_backward")) return tki_nan();
-    const tki_rounds rounds = tki_plan_rounds(model, &batch);
+    tki_rounds rounds = tki_plan_rounds(model, &batch);
     const double targets = rounds.targets;
-    const tk_tape_desc training = {model->iteration++, 0, targets > 0 ? model->params->scaler.scale / targets : 0,
-                                   false};
+    rounds.training.iteration = model->iteration++;
+    rounds.training.loss_weight = targets > 0 ? model->params->scaler.scale / targets : 0;
     model->params->fed = true;
-    const double sum = tki_run_rounds(model, &batch, &rounds, &training);
+    const double sum = tki_run_rounds(&rounds, true);
     tki_watch_params(model);
     return tk_ok(model->object.tk) && targets > 0 ? sum / targets : tki_nan();
 }
@@ -14190,8 +15597,8 @@ double tk_forward_backward(tk_model *model, tk_batch batch) {
 void tk_evaluate(tk_model *model, tk_batch batch, tk_score *score) {
     if (!score) tk_fail(tki_model_context(model), "tk_evaluate: there is no score to add to");
     if (!score || !tki_check_batch(model, &batch, "tk_evaluate")) return;
-    const tki_rounds rounds = tki_plan_rounds(model, &batch);
-    const double sum = tki_run_rounds(model, &batch, &rounds, NULL);
+    tki_rounds rounds = tki_plan_rounds(model, &batch);
+    const double sum = tki_run_rounds(&rounds, false);
     if (!tk_ok(model->object.tk)) return;
     score->loss_sum += sum;
     score->targets += (int64_t)rounds.targets;
@@ -15704,12 +17111,14 @@ static void tki_note_placing(tki_env *env, tki_safetensors_writer *writer, const
     int64_t inner = 1, before = 0;
     for (int axis = cut->axis + 1; cut->ranks && axis < cut->whole.rank; axis++) inner *= cut->whole.size[axis];
     const long long row = cut->ranks ? cut->whole.size[cut->axis] * inner : param->info.count;
+    /* The experts in front of this rank's are whole rows, and its cut would take as much of each as of its own. */
+    const int64_t first = param->first + (param->expert ? param->held.first / param->held.count * param->stored : 0);
     tki_text text = TKI_ZERO;
-    tki_text_add(env, &text, "{\"row\": %lld, \"first\": %lld, \"runs\": [", row, (long long)param->first);
+    tki_text_add(env, &text, "{\"row\": %lld, \"first\": %lld, \"runs\": [", row, (long long)first);
     if (!cut->ranks) tki_text_add(env, &text, "[0, %lld]", row);
     for (int i = 0; cut->ranks && i < TKI_MOST_PIECES && cut->pieces[i]; before += cut->pieces[i++]) {
-        const int64_t first = cut->rank * cut->shares[i], count = tki_min(cut->shares[i], cut->pieces[i] - first);
-        tki_text_add(env, &text, "%s[%lld, %lld]", i ? ", " : "", (long long)(before + first) * inner,
+        const int64_t start = cut->rank * cut->shares[i], count = tki_min(cut->shares[i], cut->pieces[i] - start);
+        tki_text_add(env, &text, "%s[%lld, %lld]", i ? ", " : "", (long long)(before + start) * inner,
                      (long long)count * inner);
     }
     tki_text_add(env, &text, "]}");
@@ -17149,7 +18558,7 @@ TKV_FUNCTION void TKV(attention_backward)(const void *job, int64_t task, int thr
 
 /* ======== cpu/vector/position.inc ================================================================================= */
 
-/* Rotary positions, and attention for one new position. */
+/* Rotary positions, and attention in pieces: merging them, and one new position. */
 
 /* The sine of phase / 2^32 turns: folded to within a quarter turn of 0, and then its series. */
 TKV_INLINE tkv_float TKV(sine)(tkv_bits phase) {
@@ -17175,7 +18584,7 @@ TKV_FUNCTION void TKV(rope)(const void *job, int64_t task, int thread) {
         memcpy(turns + c, &turn, sizeof turn);
     }
     for (int64_t r = part.row; r < part.row + part.rows; r++) {
-        const uint32_t position = (uint32_t)(args->first_position + r % args->positions);
+        const uint32_t position = (uint32_t)tki_spread_at(&args->spread, r % args->positions);
         for (int64_t c = 0; c < turned; c += TKV_LANES) {
             const tkv_bits phase = (tkv_bits)tkv_load(turns + c) * position;
             tkv_store(sines + c, TKV(sine)(phase));
@@ -17193,6 +18602,23 @@ TKV_FUNCTION void TKV(rope)(const void *job, int64_t task, int thread) {
             }
             tkv_emit(tki_view_at(args->y, r, head * size), x, size);
         }
+    }
+}
+
+/* A task is some rows. */
+TKV_FUNCTION void TKV(merge)(const void *job, int64_t task, int thread) {
+    const tki_merge_args *args = (const tki_merge_args *)tki_job_args(job);
+    const tki_share rows = tki_job_share(job, task);
+    const int64_t size = args->head_size;
+    (void)thread;
+    for (int64_t i = rows.row * args->heads; i < (rows.row + rows.rows) * args->heads; i++) {
+        const int64_t row = i / args->heads, head = i % args->heads;
+        const tki_view part = tki_view_at(args->part, row, head * size), y = tki_view_at(args->y, row, head * size);
+        float kept;
+        const float share = tki_merge_share(args, row, head, &kept);
+        for (int64_t c = 0; c < size; c += TKV_LANES)
+            tkv_put(y, c, size,
+                    tkv_get(part, c, size) * share + (y.accumulate ? tkv_get(y, c, size) * kept : tkv_all(0)));
     }
 }
 
@@ -17488,7 +18914,8 @@ static const tki_isa TKV(table) = {TKV_NAME,           TKV_TILE_ROWS,       TKV_
                                    TKV(sum_pieces),    TKV(matmul),         TKV(norm),        TKV(norm_backward),
                                    TKV(embed),         TKV(embed_backward), TKV(attention),   TKV(attention_backward),
                                    TKV(cross_entropy), TKV(measure),        TKV(adam),        TKV(decode),
-                                   TKV(rope),          TKV(gate),           TKV(combine),     TKV(combine_backward)};
+                                   TKV(rope),          TKV(gate),           TKV(combine),     TKV(combine_backward),
+                                   TKV(merge)};
 
 #undef TKV_ISA
 #undef TKV_NAME

@@ -280,7 +280,7 @@ template <bool BF16> static __device__ __forceinline__ void tki_wgmma(float (*d)
 
 #include <cuda_runtime.h>
 
-#if !defined(TKI_BACKEND_VERSION) || TKI_BACKEND_VERSION != 1
+#if !defined(TKI_BACKEND_VERSION) || TKI_BACKEND_VERSION != 2
 #error "trainkit_cuda.cuh needs the trainkit.h that it came with"
 #endif
 
@@ -302,7 +302,8 @@ struct tki_cuda {
     int64_t lap_count;
     tki_totals *block_totals; /* [TKI_MEASURE_BLOCKS] */
     struct tki_products *products;
-    const char *alert; /* atomic: another thread's error, after which the GPU's results are void */
+    struct tki_moves *moves; /* from the first use of pinned memory on */
+    const char *alert;       /* atomic: another thread's error, after which the GPU's results are void */
 };
 
 static inline tki_cuda *tki_cuda_of(const tki_device *device) { return (tki_cuda *)device->state; }
@@ -480,6 +481,7 @@ void tki_cuda_zero(tki_device *device, void *memory, int64_t bytes) {
 }
 
 static bool tki_cuda_transfer(tki_device *device, void *to, const void *from, int64_t bytes, cudaMemcpyKind kind) {
+    if (tki_cuda_of(device)->moves) kind = cudaMemcpyDefault; /* what stands for the device may be pinned memory */
     return tki_cuda_enter(device) &&
            TKI_CUDA(device, cudaMemcpyAsync, to, from, (size_t)bytes, kind, tki_cuda_of(device)->stream);
 }
@@ -532,6 +534,84 @@ void tki_cuda_annotate(tki_device *device, const char *name) {
     if (name) nvtxRangePushA(name);
     if (!name) nvtxRangePop();
 #endif
+}
+
+/* ======== cuda/mover ============================================================================================== */
+
+/* Pinned host memory, and copies to and from it on a stream of their own. */
+
+TKI_API void *tki_cuda_pin(tki_device *device, int64_t bytes, const char *what);
+TKI_API void tki_cuda_unpin(tki_device *device, void *memory);
+TKI_API int64_t tki_cuda_move(tki_device *device, void *to, const void *from, int64_t bytes);
+TKI_API void tki_cuda_land(tki_device *device, int64_t ticket);
+TKI_API void tki_cuda_close_mover(tki_device *device);
+
+enum { TKI_MOVE_RING = 256 };
+
+/* An event that a later move has taken over only makes a wait longer, as moves end in order. */
+struct tki_moves {
+    cudaStream_t stream;
+    cudaEvent_t reached, done[TKI_MOVE_RING];
+    int64_t started, landed;
+};
+
+static tki_moves *tki_moves_of(tki_device *device) {
+    tki_cuda *cuda = tki_cuda_of(device);
+    if (!tki_cuda_enter(device)) return NULL;
+    if (cuda->moves) return cuda->moves;
+    tki_moves *moves = cuda->moves = (tki_moves *)tki_alloc(device->env, 1, sizeof *moves, "the CUDA backend");
+    if (moves) TKI_CUDA(device, cudaStreamCreateWithFlags, &moves->stream, cudaStreamNonBlocking);
+    for (int i = 0; i <= TKI_MOVE_RING && !device->env->failed; i++)
+        TKI_CUDA(device, cudaEventCreateWithFlags, i ? &moves->done[i - 1] : &moves->reached, cudaEventDisableTiming);
+    return device->env->failed ? NULL : moves;
+}
+
+void *tki_cuda_pin(tki_device *device, int64_t bytes, const char *what) {
+    void *memory = NULL;
+    if (!tki_moves_of(device)) return NULL;
+    const cudaError_t status = cudaMallocHost(&memory, (size_t)bytes);
+    if (status != cudaErrorMemoryAllocation)
+        return tki_cuda_check(device, status, "cudaMallocHost") ? memset(memory, 0, (size_t)bytes) : NULL;
+    cudaGetLastError();
+    tki_fail(device->env, "out of memory: could not pin %lld bytes of host memory for %s", (long long)bytes, what);
+    return NULL;
+}
+
+void tki_cuda_unpin(tki_device *device, void *memory) {
+    const tki_cuda *cuda = tki_cuda_of(device);
+    TKI_CUDA(device, cudaSetDevice, cuda->ordinal);
+    TKI_CUDA(device, cudaStreamSynchronize, cuda->stream);
+    TKI_CUDA(device, cudaStreamSynchronize, cuda->moves->stream);
+    TKI_CUDA(device, cudaFreeHost, memory);
+}
+
+int64_t tki_cuda_move(tki_device *device, void *to, const void *from, int64_t bytes) {
+    tki_moves *moves = tki_moves_of(device);
+    return moves && TKI_CUDA(device, cudaEventRecord, moves->reached, tki_cuda_of(device)->stream) &&
+                   TKI_CUDA(device, cudaStreamWaitEvent, moves->stream, moves->reached, 0) &&
+                   TKI_CUDA(device, cudaMemcpyAsync, to, from, (size_t)bytes, cudaMemcpyDefault, moves->stream) &&
+                   TKI_CUDA(device, cudaEventRecord, moves->done[moves->started % TKI_MOVE_RING], moves->stream)
+               ? ++moves->started
+               : 0;
+}
+
+/* It has to work after an error too, as memory that a move still uses is about to be given back. */
+void tki_cuda_land(tki_device *device, int64_t ticket) {
+    const tki_cuda *cuda = tki_cuda_of(device);
+    if (ticket <= cuda->moves->landed || !TKI_CUDA(device, cudaSetDevice, cuda->ordinal)) return;
+    cuda->moves->landed = ticket;
+    TKI_CUDA(device, cudaStreamWaitEvent, cuda->stream, cuda->moves->done[(ticket - 1) % TKI_MOVE_RING], 0);
+}
+
+void tki_cuda_close_mover(tki_device *device) {
+    tki_moves *moves = device->state ? tki_cuda_of(device)->moves : NULL;
+    if (!moves) return;
+    TKI_CUDA(device, cudaSetDevice, tki_cuda_of(device)->ordinal);
+    for (cudaEvent_t event : moves->done)
+        if (event) TKI_CUDA(device, cudaEventDestroy, event);
+    if (moves->reached) TKI_CUDA(device, cudaEventDestroy, moves->reached);
+    if (moves->stream) TKI_CUDA(device, cudaStreamDestroy, moves->stream);
+    tki_free(device->env, moves);
 }
 
 /* ======== cuda/packs ============================================================================================== */
@@ -1971,32 +2051,32 @@ TKI_DEVICE void tki_arrive_as_warp(uint64_t *barrier) {
     if (threadIdx.x % TKI_WARP == 0) tki_barrier_arrive(barrier);
 }
 
-/* Slots of shared memory that one thread fills and some warps use, in turn. Each side has a tki_turn of its own. */
-struct tki_turn {
+/* Slots of shared memory that one thread fills and some warps use, in turn. Each side keeps its own turn. */
+struct tki_slot_turn {
     int slot, parity;
 };
 
-template <int SLOTS> struct tki_ring {
+template <int SLOTS> struct tki_slots {
     uint64_t filled[SLOTS], used[SLOTS];
 
     TKI_METHOD void init(int warps) {
         TKI_EACH (i, SLOTS) tki_barrier_init(&filled[i], 1), tki_barrier_init(&used[i], warps);
     }
 
-    TKI_DEVICE void advance(tki_turn &turn) {
+    TKI_DEVICE void advance(tki_slot_turn &turn) {
         if (++turn.slot == SLOTS) turn = {0, turn.parity ^ 1};
     }
 
     /* Waits for the slot to be free, and returns the barrier for the copies that fill it. */
-    TKI_METHOD uint64_t *claim(const tki_turn &turn, int bytes) {
+    TKI_METHOD uint64_t *claim(const tki_slot_turn &turn, int bytes) {
         tki_barrier_wait(&used[turn.slot], turn.parity ^ 1);
         tki_barrier_expect(&filled[turn.slot], bytes);
         return &filled[turn.slot];
     }
 
-    TKI_METHOD void await(const tki_turn &turn) { tki_barrier_wait(&filled[turn.slot], turn.parity); }
+    TKI_METHOD void await(const tki_slot_turn &turn) { tki_barrier_wait(&filled[turn.slot], turn.parity); }
 
-    TKI_METHOD void release(tki_turn &turn) {
+    TKI_METHOD void release(tki_slot_turn &turn) {
         tki_arrive_as_warp(&used[turn.slot]);
         advance(turn);
     }
@@ -2109,8 +2189,8 @@ template <class Pass> struct tki_warpgroups_room {
     step_tiles steps[SLOTS];
     tki_query queries[SLOTS][Pass::QUERIES ? 1 : Engine::STEP]; /* a box goes to a multiple of 128 bytes */
     uint64_t turns[TKI_TEAMS];
-    tki_ring<OWN_SLOTS> own_rings[TKI_TEAMS];
-    tki_ring<SLOTS> ring;
+    tki_slots<OWN_SLOTS> own_rings[TKI_TEAMS];
+    tki_slots<SLOTS> ring;
 };
 
 /* Calls visit(place of the tile, place of the team in it) for each of the block's tiles. The teams swap places within a
@@ -2131,7 +2211,7 @@ template <class Pass, class Visit> TKI_DEVICE void tki_each_tile(const tki_warpg
 
 template <class Pass>
 TKI_DEVICE void tki_copy_own_tiles(const tki_warpgroups_job &job, tki_warpgroups_room<Pass> &room, int team) {
-    tki_turn turn = {};
+    tki_slot_turn turn = {};
     tki_each_tile<Pass>(job, team, [&](const tki_place &, const tki_place &at) {
         uint64_t *barrier = room.own_rings[team].claim(turn, sizeof room.own[team][0]);
         TKI_EACH (i, Pass::OWN)
@@ -2144,7 +2224,7 @@ TKI_DEVICE void tki_copy_own_tiles(const tki_warpgroups_job &job, tki_warpgroups
 
 template <class Pass> TKI_DEVICE void tki_copy_steps(const tki_warpgroups_job &job, tki_warpgroups_room<Pass> &room) {
     typedef typename Pass::engine Engine;
-    tki_turn turn = {};
+    tki_slot_turn turn = {};
     tki_each_tile<Pass>(job, 0, [&](const tki_place &tile, const tki_place &) {
         const tki_sweep sweep = tki_sweep_of<Pass>(job.args, tile, TKI_TEAMS * Engine::ROWS);
         for (int head = tile.first_head; head < tile.end_head; head++)
@@ -2167,7 +2247,7 @@ template <class Pass> struct tki_team_worker {
     typedef typename Pass::engine Engine;
     tki_warpgroups_room<Pass> &room;
     tki_team_turns turns;
-    tki_turn next, oldest; /* the slot to wait for, and the one to release */
+    tki_slot_turn next, oldest; /* the slot to wait for, and the one to release */
 
     TKI_METHOD void skip(int first, int end) {
 #pragma unroll 1
@@ -2202,7 +2282,7 @@ template <class Pass>
 TKI_DEVICE void tki_work_as_team(const tki_warpgroups_job &job, tki_warpgroups_room<Pass> &room, int team) {
     const tki_attention_args &args = job.args;
     tki_team_worker<Pass> worker = {room, {&room.turns[team], &room.turns[1 - team], team == 0}, {}, {}};
-    tki_turn own_turn = {};
+    tki_slot_turn own_turn = {};
     tki_each_tile<Pass>(job, team, [&](const tki_place &tile, const tki_place &at) {
         const tki_sweep all = tki_sweep_of<Pass>(args, tile, TKI_TEAMS * Pass::engine::ROWS),
                         reached = tki_sweep_of<Pass>(args, at, Pass::engine::ROWS);
@@ -2323,9 +2403,10 @@ void tki_cuda_attention_backward(tki_device *device, const tki_attention_args *a
 
 /* ======== cuda/position =========================================================================================== */
 
-/* Rotary positions, and attention for one new position. */
+/* Rotary positions, and attention in pieces: merging them, and one new position. */
 
 TKI_API void tki_cuda_rope(tki_device *device, const tki_rope_args *args);
+TKI_API void tki_cuda_merge(tki_device *device, const tki_merge_args *args);
 TKI_API void tki_cuda_decode(tki_device *device, const tki_decode_args *args);
 
 #include <float.h>
@@ -2359,7 +2440,7 @@ static __global__ void __launch_bounds__(TKI_BLOCK) tki_rope_kernel(const __grid
     const int64_t row = thread / packs;
     const int c = (int)(thread % packs) * TKI_PACK, turned = 2 * (int)args.pairs;
     if (row >= args.rows) return;
-    const uint32_t position = (uint32_t)(args.first_position + row % args.positions);
+    const uint32_t position = (uint32_t)tki_spread_at(&args.spread, row % args.positions);
     tki_pack sines, cosines;
     TKI_EACH (i, TKI_PACK) {
         const uint32_t phase = c + i < turned ? tki_channel_turn(&args, c + i) * position : 0;
@@ -2391,6 +2472,26 @@ void tki_cuda_rope(tki_device *device, const tki_rope_args *args) {
     /* For whole packs, both the head and each half of its turned channels have to be. */
     tki_with_packs(args->head_size | (args->interleaved ? 0 : args->pairs), {args->x, args->y},
                    [&](auto packs) { tki_launch(device, tki_rope_kernel<decltype(packs)>, grid, *args); });
+}
+
+/* A thread is one head of a row. */
+static __global__ void __launch_bounds__(TKI_BLOCK) tki_merge_kernel(const __grid_constant__ tki_merge_args args) {
+    const int64_t thread = (int64_t)blockIdx.x * TKI_BLOCK + threadIdx.x, row = thread / args.heads;
+    const int64_t left = thread % args.heads * args.head_size, end = left + args.head_size;
+    if (row >= args.length) return;
+    float kept;
+    const float share = tki_merge_share(&args, row, thread % args.heads, &kept);
+    for (int64_t c = left; c < end; c += TKI_PACK) {
+        const tki_pack part = tki_get(args.part, row, c, end);
+        tki_pack y = args.y.accumulate ? tki_get(args.y, row, c, end) : tki_pack();
+        TKI_EACH (i, TKI_PACK) y.v[i] = y.v[i] * kept + part.v[i] * share;
+        tki_any_packs::store(args.y, row, c, end, y);
+    }
+}
+
+void tki_cuda_merge(tki_device *device, const tki_merge_args *args) {
+    const tki_grid grid = {"merge", tki_ceil_div(args->length * args->heads, TKI_BLOCK), dim3(TKI_BLOCK), 0};
+    tki_launch(device, tki_merge_kernel, grid, *args);
 }
 
 /* A block is a head. A thread scores whole keys, and then sums one pack of some of the values. */
@@ -3152,6 +3253,7 @@ static void tki_cuda_open(tki_device *device, tki_device_options options) {
 }
 
 static void tki_cuda_close(tki_device *device) {
+    tki_cuda_close_mover(device);
     tki_cuda_close_products(device);
     tki_cuda_close_device(device);
 }
@@ -3168,10 +3270,12 @@ static const tki_transport tki_nccl_table = {"NCCL",         tki_nccl_split,    
 #define TKI_CUDA_ENTRY(name, type) tki_cuda_##name,
 
 const tk_backend *tk_cuda(void) {
+    static const tki_mover mover = {tki_cuda_pin, tki_cuda_unpin, tki_cuda_move, tki_cuda_land};
     static const tk_backend table = {
-        TKI_BACKEND_VERSION, tki_cuda_open,     tki_cuda_close,   tki_cuda_available, tki_cuda_allocate,
-        tki_cuda_release,    tki_cuda_zero,     tki_cuda_upload,  tki_cuda_download,  tki_cuda_copy,
-        tki_cuda_lap,        tki_cuda_annotate, tki_cuda_devices, TKI_CUDA_TRANSPORT, TKI_KERNELS(TKI_CUDA_ENTRY)};
+        TKI_BACKEND_VERSION, tki_cuda_open,      tki_cuda_close, tki_cuda_available,
+        tki_cuda_allocate,   tki_cuda_release,   tki_cuda_zero,  tki_cuda_upload,
+        tki_cuda_download,   tki_cuda_copy,      tki_cuda_lap,   tki_cuda_annotate,
+        tki_cuda_devices,    TKI_CUDA_TRANSPORT, &mover,         TKI_KERNELS(TKI_CUDA_ENTRY)};
     return &table;
 }
 

@@ -160,7 +160,7 @@ feeds open_feeds(const options *o, tk_context *tk, const tk_gpt_desc *gpt) {
     meter m = {0};
     tk_loader_desc desc = {.batch = o->global_batch_size,
                            .length = sample_length(o, gpt),
-                           .micro_batch = micro_batch_of(o, o->train_batch_size),
+                           .micro_batch = trained_at_once(o),
                            .vocab = gpt->vocab,
                            .in_order = !o->shuffle,
                            .to = o->split_ends[0],

@@ -17,15 +17,24 @@ static void derive_world(options *o) {
     if (o->world.size < 1 || o->world.size % o->tensor_parallel_degree)
         usage_error("--tensor_parallel_degree %lld does not divide the number of ranks, %d; see --nproc",
                     (long long)o->tensor_parallel_degree, o->world.size);
-    o->data_ranks = o->world.size / o->tensor_parallel_degree;
+    const int64_t each = o->tensor_parallel_degree * o->context_parallel_degree * o->pipeline_parallel_degree;
+    if (o->world.size % each)
+        usage_error(
+            "the degrees tensor %lld x context %lld x pipeline %lld do not divide the number of ranks, %d; see --nproc",
+            (long long)o->tensor_parallel_degree, (long long)o->context_parallel_degree,
+            (long long)o->pipeline_parallel_degree, o->world.size);
+    o->data_ranks = o->world.size / each;
 }
 
-/* The data-parallel ranks that one machine holds. */
+/* The ranks that have the same part of the model, and can shard it. */
+static int64_t middle_ranks(const options *o) { return o->data_ranks * o->context_parallel_degree; }
+
+/* Those of them that one machine holds. */
 static int data_ranks_on_a_machine(const options *o) {
-    const char *placement = o->layout.placement;
-    const bool adjacent = strchr(placement, 'D') > strchr(placement, 'T');
-    const int64_t ranks = o->world.local_size / (adjacent ? 1 : o->tensor_parallel_degree);
-    return (int)(ranks < 1 ? 1 : ranks < o->data_ranks ? ranks : o->data_ranks);
+    int64_t ranks = o->world.local_size;
+    for (const char *faster = strchr(o->layout.placement, 'D') + 1; *faster; faster++)
+        ranks /= *faster == 'T' ? o->tensor_parallel_degree : o->pipeline_parallel_degree;
+    return (int)(ranks < 1 ? 1 : ranks < middle_ranks(o) ? ranks : middle_ranks(o));
 }
 
 static void derive_sharding(options *o) {
@@ -46,14 +55,50 @@ static void derive_sharding(options *o) {
     if (o->shard_degree > 1 && !stage) usage_error("--shard_degree contradicts --zero_stage 0");
     o->layout.zero_stage = stage;
     o->layout.shard_degree = o->shard_degree ? (int)o->shard_degree : hybrid ? data_ranks_on_a_machine(o) : 0;
-    if (o->layout.shard_degree && o->data_ranks % o->layout.shard_degree)
+    if (o->layout.shard_degree && middle_ranks(o) % o->layout.shard_degree)
         usage_error("a --shard_degree of %d does not divide the number of data-parallel ranks, %lld",
-                    o->layout.shard_degree, (long long)o->data_ranks);
-    if (stage && o->data_ranks == 1 && !o->config.count) notice("sharding has no effect on one data-parallel rank");
+                    o->layout.shard_degree, (long long)middle_ranks(o));
+    if (stage && middle_ranks(o) == 1 && !o->config.count) notice("sharding has no effect on one data-parallel rank");
 }
 
 int64_t micro_batch_of(const options *o, int64_t size) {
     return size * (o->prescaled_batch ? 1 : o->tensor_parallel_degree);
+}
+
+int64_t trained_at_once(const options *o) {
+    return micro_batch_of(o, (o->train_batch_size + o->microbatches - 1) / o->microbatches);
+}
+
+int64_t micro_batches_of(const options *o) {
+    return (o->global_batch_size / o->data_ranks + trained_at_once(o) - 1) / trained_at_once(o);
+}
+
+static void derive_pipeline(options *o) {
+    const int64_t chunks = o->pipeline_parallel_degree * o->virtual_pipeline_degree;
+    if (o->train_batch_size % o->microbatches)
+        usage_error("--microbatches %lld does not divide --train_batch_size %lld", (long long)o->microbatches,
+                    (long long)o->train_batch_size);
+    if (o->pipeline_parallel_degree == 1) {
+        if (o->virtual_pipeline_degree > 1 || o->partition_assignment)
+            notice("--virtual_pipeline_degree and --partition_assignment have no effect without "
+                   "--pipeline_parallel_degree");
+        return;
+    }
+    if (micro_batches_of(o) < o->pipeline_parallel_degree && !o->dry_run)
+        notice("with fewer micro-batches than stages, most stages are idle; see --microbatches and "
+               "--gradient_accumulation_steps");
+    o->layout.balanced = !o->manual_partition && !o->partition_assignment;
+    if (!o->partition_assignment) return;
+    const number_list counts = parse_numbers("partition_assignment", o->partition_assignment);
+    if (counts.count != chunks)
+        usage_error("--partition_assignment has %lld numbers, but the pipeline has %lld chunks",
+                    (long long)counts.count, (long long)chunks);
+    int *partition = needed(calloc((size_t)chunks, sizeof *partition));
+    for (int64_t i = 0; i < chunks; i++)
+        if (counts.values[i] > INT32_MAX || (partition[i] = (int)counts.values[i]) != counts.values[i])
+            usage_error("--partition_assignment takes whole numbers of layers, not \"%s\"", o->partition_assignment);
+    free(counts.values);
+    o->layout.partition = partition;
 }
 
 /* As in NeMo, a number with a point in it is a share. */
@@ -108,13 +153,27 @@ void derive_layout(options *o) {
     static const char *const placements[] = {"PDT", "DPT", "TPD", "DPT", "DTP", "PDT", "PTD", "TDP", "TPD"};
     derive_world(o);
     o->layout = (tk_layout){.tensor = (int)o->tensor_parallel_degree,
+                            .context = (int)o->context_parallel_degree,
+                            .expert = (int)o->expert_parallel_degree,
+                            .pipeline = (int)o->pipeline_parallel_degree,
+                            .virtual_stages = (int)o->virtual_pipeline_degree,
+                            .active_micro_batches = (int)o->active_microbatches,
+                            .context_gathers = o->cp_comm_type,
+                            .shuffle_tokens = o->global_token_shuffle,
+                            .offload_activations = o->offload_activations,
+                            .offload_horizon = (int)o->activation_loading_horizon,
+                            .offload_optimizer = o->offload_optimizer || o->cpu_offload,
+                            .offload_weights = o->cpu_offload,
                             .placement = placements[o->placement_strategy],
                             .sequence_parallel = o->sequence_parallel,
                             .bucket_bytes = 1 + (int64_t)(o->bucket_cap_mb * (1 << 20))};
     if (o->sequence_parallel && o->tensor_parallel_degree == 1)
         notice("--sequence_parallel has no effect without --tensor_parallel_degree");
+    if (o->global_token_shuffle && o->expert_parallel_degree == 1)
+        notice("--global_token_shuffle has no effect without --expert_parallel_degree");
     derive_sharding(o);
     derive_batch(o);
+    derive_pipeline(o);
 }
 
 /* Mixes in the flags that decide what is computed. */
@@ -150,6 +209,11 @@ void print_layout(const options *o, const tk_context *tk) {
     const int shards = tk_place_in(tk, TK_GROUP_SHARD).size;
     printf("%d ranks over %s: data %lld x tensor %d%s", world.size, world.transport, (long long)o->data_ranks,
            o->layout.tensor, o->sequence_parallel && o->layout.tensor > 1 ? " with sequence parallelism" : "");
+    if (o->layout.context > 1) printf(" x context %d", o->layout.context);
+    if (o->layout.pipeline > 1) printf(" x pipeline %d", o->layout.pipeline);
+    if (o->layout.pipeline > 1 && o->layout.virtual_stages > 1)
+        printf(" with %d chunks each", o->layout.virtual_stages);
+    if (o->layout.expert > 1) printf(", experts over %d", o->layout.expert);
     if (shards > 1) printf(", ZeRO stage %d in groups of %d", o->layout.zero_stage, shards);
     printf("\n");
     if (o->backend && strcmp(world.transport, "NCCL") != 0)

@@ -6,6 +6,9 @@
 void derive_layout(options *o);
 /* The samples of one micro-batch, where a rank's flag says `size`. */
 int64_t micro_batch_of(const options *o, int64_t size);
+/* The samples of a micro-batch in training, and a rank's micro-batches in a step. */
+int64_t trained_at_once(const options *o);
+int64_t micro_batches_of(const options *o);
 /* Sets an error unless all ranks have the same numbers and switches. Paths and the device's flags may differ. */
 void check_same_flags(const options *o, tk_context *tk);
 /* Prints one line on the ranks, if there are several. */

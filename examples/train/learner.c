@@ -73,8 +73,11 @@ learner make_learner(const options *o, tk_context *tk, tk_gpt_desc gpt) {
         tk_set_weight_decay(l.optimizer, next.text, next.number);
         check_matched(l, "weight_decays", next.text);
     }
+    /* Only a stage's own ranks see its activations. */
+    const bool prints = !tk_place_in(tk, TK_GROUP_TENSOR).rank && !tk_place_in(tk, TK_GROUP_CONTEXT).rank &&
+                        !tk_place_in(tk, TK_GROUP_DATA).rank;
     for (const char *list = o->watch; next_item(&list, "watch", false, &next);) {
-        tk_watch(l.model, next.text, tk_world_of(tk).rank == 0 ? report_array : NULL, NULL);
+        tk_watch(l.model, next.text, prints ? report_array : NULL, tk);
         check_matched(l, "watch", next.text);
     }
     tk_check_finite(l.model, o->check_finite);

@@ -3,6 +3,7 @@
 #include "layout.h"
 #include "model.h"
 #include "plan.h"
+#include "planner.h"
 #include "report.h"
 #include "run.h"
 
@@ -55,7 +56,11 @@ int main(int argc, char **argv) {
     job j = {.o = read_options(argc, argv)};
     tk_context *planner = tk_open((tk_context_desc){.backend = tk_shapes_only(), .ranks.count = 1});
     j.gpt = model_of(j.o, planner);
-    (j.o->dry_run && j.o->world.rank == 0 ? print_plan : check_plan)(j.o, planner, j.gpt);
+    if (j.o->dry_run && j.o->world.rank == 0) {
+        print_plan(j.o, planner, j.gpt);
+    } else { /* this finds the errors that need no device and no other rank */
+        make_plan(j.o, planner, j.gpt, 0);
+    }
     if (j.o->dry_run && j.o->print_config && j.o->world.rank == 0 && tk_ok(planner)) print_flags(stderr, j.o);
     conclude(&j, planner);
     int status = tk_close(planner);

@@ -10,7 +10,8 @@
 
 enum { LONGEST_PATH = 4096, LINE_WIDTH = 110 };
 
-const char *const memory_kinds[TK_MEMORY_TOTAL + 1] = {"weights", "gradients", "optimizer", "activations", "total"};
+const char *const memory_kinds[TK_MEMORY_HOST + 1] = {"weights",     "gradients", "optimizer",
+                                                      "activations", "total",     "host"};
 
 bool is_finite(double x) {
     uint64_t bits;
@@ -97,10 +98,19 @@ static void end_object(const metrics *m) {
     if (m->events && (fflush(m->events) != 0 || ferror(m->events))) fail_to_write(m, m->o->tensorboard_dir);
 }
 
-void print_peaks(FILE *file, const int64_t peaks[TK_MEMORY_TOTAL + 1]) {
-    fprintf(file, ", \"peak_bytes\": %lld", (long long)peaks[TK_MEMORY_TOTAL]);
-    for (int kind = 0; kind < TK_MEMORY_TOTAL; kind++)
-        fprintf(file, ", \"%s_bytes\": %lld", memory_kinds[kind], (long long)peaks[kind]);
+void print_peaks(FILE *file, const int64_t peaks[TK_MEMORY_HOST + 1]) {
+    for (int kind = 0; kind <= TK_MEMORY_HOST; kind++)
+        fprintf(file, ", \"%s_bytes\": %lld", kind == TK_MEMORY_TOTAL ? "peak" : memory_kinds[kind],
+                (long long)peaks[kind]);
+}
+
+void print_work(FILE *file, tk_work work) {
+    static const char *const kinds[TK_SEND + 1] = {"all_reduce", "reduce_scatter", "all_gather",
+                                                   "broadcast",  "all_to_all",     "send"};
+    fprintf(file, ", \"flops\": %.9g, \"sent\": {", work.flops);
+    for (int kind = 0; kind <= TK_SEND; kind++)
+        fprintf(file, "%s\"%s\": %lld", kind ? ", " : "", kinds[kind], (long long)work.bytes[kind]);
+    fputc('}', file);
 }
 
 /* Counts are not rounded to 9 digits. */
@@ -109,9 +119,9 @@ static void put_counts(const metrics *m, const step_record *record) {
             record->result.skipped ? "true" : "false", (long long)record->result.gradients.zeros,
             (long long)record->consumed);
     if (m->o->precision == PRECISION_FP16) fprintf(m->lines, ", \"loss_scale\": %.17g", record->result.loss_scale);
-    int64_t peaks[TK_MEMORY_TOTAL + 1];
-    for (int kind = 0; kind <= TK_MEMORY_TOTAL; kind++) peaks[kind] = tk_memory_of(m->tk, (tk_memory_kind)kind).peak;
-    if (m->o->enable_memory_profiling) print_peaks(m->lines, peaks);
+    int64_t peaks[TK_MEMORY_HOST + 1];
+    for (int kind = 0; kind <= TK_MEMORY_HOST; kind++) peaks[kind] = tk_memory_of(m->tk, (tk_memory_kind)kind).peak;
+    if (m->o->enable_memory_profiling) print_peaks(m->lines, peaks), print_work(m->lines, record->work);
 }
 
 void record_step(metrics *m, const step_record *record, double peak) {

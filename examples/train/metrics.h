@@ -10,6 +10,7 @@ typedef struct step_record {
     double samples, tokens, flops; /* on all ranks */
     int64_t consumed;
     tk_step_result result;
+    tk_work work;          /* of this rank */
     const tk_model *model; /* has the auxiliary losses */
 
     bool logged; /* it gets a line of progress, and so has these: */
@@ -32,8 +33,9 @@ void close_metrics(metrics *m);
 /* The flags as a shell would take them, several to a line. */
 void print_flags(FILE *file, const options *o);
 /* Prints the JSON members that give peak bytes by kind, each after a comma. */
-void print_peaks(FILE *file, const int64_t peaks[TK_MEMORY_TOTAL + 1]);
-extern const char *const memory_kinds[TK_MEMORY_TOTAL + 1];
+void print_peaks(FILE *file, const int64_t peaks[TK_MEMORY_HOST + 1]);
+void print_work(FILE *file, tk_work work);
+extern const char *const memory_kinds[TK_MEMORY_HOST + 1];
 
 /* By the bits, which -Ofast cannot reason away. */
 bool is_finite(double x);

@@ -131,6 +131,8 @@ tk_gpt_desc model_of(const options *o, tk_context *tk) {
     set_shape(o, &gpt);
     set_rope(o, &gpt);
     set_mixture(o, &gpt);
+    if (o->expert_parallel_degree > 1 && !gpt.mixture.experts)
+        notice("--expert_parallel_degree has no effect on a model with no experts");
     if (fresh) set_init(o, &gpt);
     if (!fresh) gpt.init = gpt.output_init = TK_INIT_ZERO;
     if (!fresh && (GIVEN(initializer_range) || GIVEN(use_scaled_init_method) || GIVEN(init_method) ||

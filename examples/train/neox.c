@@ -56,6 +56,7 @@ static const struct {
     {"model_parallel_size", "tensor_parallel_degree", NULL},
     {"sequence_parallel", "sequence_parallel", NULL},
     {"checkpoint_activations", "activation_checkpointing", "0"},
+    {"checkpoint_in_cpu", "offload_activations", NULL},
     {"checkpoint_num_layers", "recompute_num_layers", NULL},
     {"save", "checkpoint_dir", NULL},
     {"checkpoint_factor", "checkpoint_freq", NULL},
@@ -87,12 +88,10 @@ static const char idle_keys[] =
 
 /* Keys that are accepted only with the value that turns their feature off. */
 static const char neutral_values[] =
-    "pipe_parallel_size=0 pipe_parallel_size=1 use_qk_layernorm=0 gpt_j_tied=0 fp16_lm_cross_entropy=0 eod_mask_loss=0 "
+    "use_qk_layernorm=0 gpt_j_tied=0 fp16_lm_cross_entropy=0 eod_mask_loss=0 "
     "use_mup=0 use_bnb_optimizer=0 z_loss=0 moe_num_experts=1 opt_pos_emb_offset=0 weight_by_num_documents=0 "
-    "pack_impl=packed dataset_impl=gpt2 train_impl=normal checkpoint_scale=linear checkpoint_in_cpu=0 no_save_optim=0 "
-    "no_load_optim=0 use_checkpoint_lr_scheduler=0 char_level_ppl=0 onnx_safe=0 prescale_gradients=0 "
-    "zero_optimization.cpu_offload=0 zero_optimization.offload_optimizer.device=none "
-    "zero_optimization.offload_param.device=none";
+    "pack_impl=packed dataset_impl=gpt2 train_impl=normal checkpoint_scale=linear no_save_optim=0 "
+    "no_load_optim=0 use_checkpoint_lr_scheduler=0 char_level_ppl=0 onnx_safe=0 prescale_gradients=0";
 
 static const char *text_at(const config *c, const char *key, const char *standard) {
     const entry *e = take(c->all, key);
@@ -225,6 +224,16 @@ static void apply_precision(const config *c) {
     if (!TYPED(bf16) && !TYPED(fp16)) offer(c, "precision", "precision", flags[enabled ? enabled : named]);
     offer(c, "initial_loss_scale", "fp16.initial_scale_power",
           formatted("%.17g", exp2(number_at(c, "fp16.initial_scale_power", 16))));
+}
+
+static void apply_layout(const config *c) {
+    if (number_at(c, "pipe_parallel_size", 0) > 1) pass_on(c, "pipeline_parallel_degree", "pipe_parallel_size", NULL);
+    if (switch_at(c, "zero_optimization.cpu_offload", false))
+        offer(c, "offload_optimizer", "zero_optimization.cpu_offload", "1");
+    if (choice_at(c, "zero_optimization.offload_optimizer.device", "none|cpu"))
+        offer(c, "offload_optimizer", "zero_optimization.offload_optimizer.device", "1");
+    if (choice_at(c, "zero_optimization.offload_param.device", "none|cpu"))
+        offer(c, "cpu_offload", "zero_optimization.offload_param.device", "1");
 }
 
 /* The launcher decides how many ranks there are. With none, those of one machine are threads. */
@@ -373,6 +382,7 @@ void apply_neox_config(options *o) {
     apply_model(&c);
     apply_optimizer(&c);
     apply_precision(&c);
+    apply_layout(&c);
     apply_devices(&c);
     apply_batch(&c);
     apply_data(&c);

@@ -181,7 +181,12 @@ static flag flags[] = {
     HEADING("Parallelism"),
     COUNT(nproc, "1", 1, 1 << 20, "ranks in this process; under mpirun, srun or torchrun the launcher decides"),
     COUNT(tensor_parallel_degree, "1", 1, 1 << 20, "ranks that split each layer; the rest are data-parallel"),
-    SWITCH(sequence_parallel, "0", "they also split the tokens of norms, dropouts and residuals"),
+    COUNT(context_parallel_degree, "1", 1, 1 << 20, "ranks that split each sample's positions"),
+    CHOICE(cp_comm_type, "p2p", "p2p|all_gather", "their keys and values go round a ring, or are gathered"),
+    COUNT(expert_parallel_degree, "1", 1, 1024, "data- or context-parallel ranks that split a mixture's experts"),
+    SWITCH(global_token_shuffle, "0", "those deal their tokens out among themselves before routing"),
+    NOTICE(moe_all_to_all_dispatcher, "tokens always go straight to their experts' ranks"),
+    SWITCH(sequence_parallel, "0", "tensor-parallel ranks also split the tokens of norms, dropouts and residuals"),
     SWITCH(prescaled_batch, "1", "they share one micro-batch; with 0 each brings its own"),
     COUNT(zero_stage, "0", 0, 3, "1 shards the optimizer's state, 2 the gradients too, and 3 the weights too"),
     SWITCH(shard_optimizer_state, "0", "1 is --zero_stage 1"),
@@ -201,15 +206,27 @@ static flag flags[] = {
     NOTICE(distributed_backend, "the device and the launcher decide between NCCL, MPI and threads"),
     NOTICE(same_seed, "weights and the order of samples never depend on the rank"),
 
+    HEADING("Pipeline"),
+    COUNT(pipeline_parallel_degree, "1", 1, 64, "stages that split the layers"),
+    COUNT(virtual_pipeline_degree, "1", 1, 1024, "chunks of layers that each stage takes in turn"),
+    TEXT(partition_assignment, "N,...", "the layers of each chunk [equal, with one more for the last]"),
+    SWITCH(manual_partition, "1", "0 evens out the chunks' FLOPs instead, the head's among them"),
+    COUNT(microbatches, "1", 1, INT32_MAX, "cut each --train_batch_size into so many, as SageMaker does"),
+    COUNT(active_microbatches, NULL, 1, INT32_MAX, "the most that wait for their backward pass [the stages]"),
+
     HEADING("Memory"),
     SWITCH(activation_checkpointing, "0", "recompute activations in the backward pass; the next two imply it"),
     ALIAS(gradient_checkpointing, activation_checkpointing),
     CHOICE(recompute_method, "uniform", "uniform|block",
            "keep the input of each group of n layers, or redo the first n"),
     COUNT(recompute_num_layers, "1", 1, INT32_MAX, "that n"),
-    SWITCH(enable_memory_profiling, "0", "report memory by kind"),
+    SWITCH(offload_activations, "0", "keep what the backward pass needs in pinned host memory"),
+    COUNT(activation_loading_horizon, "1", 1, INT32_MAX, "and fetch it so many blocks ahead"),
+    SWITCH(offload_optimizer, "0", "keep the masters and Adam's moments there"),
+    SWITCH(cpu_offload, "0", "keep those and the weights there"),
+    SWITCH(enable_memory_profiling, "0", "report memory by kind, and the bytes that a step sends"),
     REAL(memory_limit_gib, NULL, 0, 1e9, "refuse a run that needs more on a rank; 0 refuses none [what is free]"),
-    SWITCH(dry_run, "0", "train nothing, and print the run's size as JSON"),
+    SWITCH(dry_run, "0", "train nothing; print the run's size as JSON, and the layouts within that limit"),
 
     HEADING("Checkpoints"),
     TEXT(checkpoint_dir, "DIR", "where they go; one is also saved at the end, and on SIGTERM or SIGINT"),
@@ -383,6 +400,9 @@ const options *read_options(int argc, char **argv) {
     derive_precision(&parsed);
     if (parsed.device == DEVICE_CUDA && (GIVEN(threads) || GIVEN(isa)))
         notice("--threads and --isa have no effect on a GPU");
+    if (parsed.device == DEVICE_CPU && (parsed.offload_activations || parsed.layout.offload_optimizer) &&
+        !parsed.dry_run)
+        notice("offloading saves nothing on the CPU");
     if (parsed.device == DEVICE_CPU && (GIVEN(gpu) || parsed.tf32))
         notice("--gpu and --tf32 have no effect on the CPU");
     parsed.settings = settings_of(&parsed);

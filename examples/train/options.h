@@ -71,7 +71,11 @@ typedef struct options {
     int64_t loss_scale_window, hysteresis, max_overflows;
 
     int64_t nproc, tensor_parallel_degree, zero_stage, shard_degree;
-    int sharding_strategy, placement_strategy;
+    int64_t pipeline_parallel_degree, virtual_pipeline_degree, microbatches, active_microbatches;
+    int64_t context_parallel_degree, expert_parallel_degree, activation_loading_horizon;
+    const char *partition_assignment;
+    int sharding_strategy, placement_strategy, cp_comm_type;
+    bool manual_partition, global_token_shuffle, offload_activations, cpu_offload, offload_optimizer;
     bool sequence_parallel, prescaled_batch, shard_optimizer_state;
     double bucket_cap_mb, distributed_timeout;
     const char *rendezvous_dir;

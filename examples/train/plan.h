@@ -1,10 +1,12 @@
-/* Dry runs: the run's size, from the real code on the shape-only backend. Errors are set on `tk`. */
+/* A rank's memory and work, from the real code on the shape-only backend. */
 #pragma once
 #include "options.h"
 
-/* Prints the size as one JSON object. */
-void print_plan(const options *o, tk_context *tk, tk_gpt_desc gpt);
-/* Finds the errors that need no device and no other rank. */
-void check_plan(const options *o, tk_context *tk, tk_gpt_desc gpt);
-/* Sets an error, with the bytes needed and what would help, if the run cannot fit the device. */
-void check_fit(const options *o, tk_context *tk, tk_gpt_desc gpt);
+typedef struct plan {
+    int64_t parameters, trained;
+    int64_t peaks[TK_MEMORY_HOST + 1];
+    tk_work work; /* of a step */
+} plan;
+
+/* For the first rank of a pipeline's stage, which is its fullest. Errors are set on `tk`. */
+plan make_plan(const options *o, tk_context *tk, tk_gpt_desc gpt, int stage);

@@ -140,8 +140,9 @@ void report_memory(report *r, const char *when) {
     if (r->silent || !r->o->enable_memory_profiling || !tk_ok(r->tk)) return;
     clear_line(r);
     printf("memory %-20s %12s %12s %16s\n", when, "now", "peak", "peak in bytes");
-    for (int kind = 0; kind <= TK_MEMORY_TOTAL; kind++) {
+    for (int kind = 0; kind <= TK_MEMORY_HOST; kind++) {
         const tk_memory memory = tk_memory_of(r->tk, (tk_memory_kind)kind);
+        if (kind == TK_MEMORY_HOST && !memory.peak) continue;
         printf("  %-25s %12s %12s %16lld\n", memory_kinds[kind], size_text(memory.now).text,
                size_text(memory.peak).text, (long long)memory.peak);
     }
@@ -211,7 +212,8 @@ void report_error(const options *o, const char *message) {
 void report_array(tk_array array, void *user) {
     double sum = 0, squares = 0, largest = 0;
     int64_t finite = 0;
-    (void)user;
+    const char *leaf = strrchr(array.name, '.');
+    if (tk_world_of(user).rank > 0 && leaf && place_of_word(".weight|.bias", leaf) >= 0) return; /* rank 0 sees those */
     for (int64_t i = 0; i < array.count; i++) {
         const double x = array.values[i];
         if (is_finite(x)) sum += x, squares += x * x, largest = fmax(largest, fabs(x)), finite++;

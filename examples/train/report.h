@@ -39,7 +39,7 @@ void close_report(report *r);
 /* Prints an error to stderr, with the flag that would mend it if there is one. */
 void report_error(const options *o, const char *message);
 
-/* A tk_watch_fn that prints the array's statistics. */
+/* A tk_watch_fn that prints the array's statistics. `user` is the context. */
 void report_array(tk_array array, void *user);
 
 typedef struct short_text {

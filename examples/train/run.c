@@ -3,9 +3,9 @@
 
 #include "checkpoints.h"
 #include "data.h"
+#include "fit.h"
 #include "layout.h"
 #include "model.h"
-#include "plan.h"
 #include "report.h"
 
 #include <errno.h>
@@ -89,9 +89,9 @@ static void validate(trainer *t) {
 
 static void count_work(trainer *t, tk_batch batch, step_record *record) {
     double counts[] = {0, 0};
-    for (int64_t i = 0; i < batch.samples && tk_place_in(t->tk, TK_GROUP_TENSOR).rank == 0; i++)
+    for (int64_t i = 0; i < batch.samples; i++)
         counts[0] += (double)batch.lengths[i], counts[1] += flops_of(t->flops, batch.lengths[i]);
-    tk_sum(t->tk, TK_GROUP_WORLD, counts, sizeof counts / sizeof *counts);
+    tk_sum(t->tk, TK_GROUP_DATA, counts, sizeof counts / sizeof *counts);
     record->samples = (double)batch.samples, record->tokens = counts[0], record->flops = counts[1];
 }
 
@@ -104,11 +104,13 @@ static void take_step(trainer *t) {
     tk_set_batch(data, tk_batch_after(o->batching, tk_loader_info_of(data).consumed));
     const tk_batch batch = tk_next(data);
     end_phase(o, t->tk, &t->times, PHASE_DATA, &since);
-    record.loss = tk_forward_backward(t->l.model, batch);
     count_work(t, batch, &record);
+    const tk_work before = tk_work_of(t->tk);
+    record.loss = tk_forward_backward(t->l.model, batch);
     end_phase(o, t->tk, &t->times, PHASE_PASSES, &since);
     record.result = update(o, t->l, record.lr);
     end_phase(o, t->tk, &t->times, PHASE_UPDATE, &since);
+    record.work = add_work(tk_work_of(t->tk), before, -1);
     record.consumed = tk_loader_info_of(data).consumed;
     if ((record.logged = is_stopped(t) || is_logged(&t->r, t->step)))
         record.weight_norm = tk_weight_norm(tk_params_of(t->l.model));

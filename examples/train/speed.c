@@ -12,6 +12,15 @@ double seconds_now(void) {
     return (double)now.tv_sec + (double)now.tv_nsec * 1e-9;
 }
 
+tk_work add_work(tk_work work, tk_work more, int64_t times) {
+    work.flops += more.flops * (double)times;
+    for (int kind = 0; kind <= TK_SEND; kind++) {
+        const double bytes = (double)work.bytes[kind] + (double)more.bytes[kind] * (double)times;
+        work.bytes[kind] = bytes > 1e18 ? (int64_t)1e18 : work.bytes[kind] + more.bytes[kind] * times;
+    }
+    return work;
+}
+
 void end_phase(const options *o, tk_context *tk, timers *t, phase p, double *since) {
     if (o->timers) tk_wait(tk);
     const double now = seconds_now();

@@ -11,6 +11,8 @@ typedef struct timers {
 } timers;
 
 double seconds_now(void);
+/* work + times x more */
+tk_work add_work(tk_work work, tk_work more, int64_t times);
 /* Adds the time since *since to a phase, and moves *since on. With --timers it waits for the device first. */
 void end_phase(const options *o, tk_context *tk, timers *t, phase p, double *since);
 /* On every rank together: the least and the most over the ranks. */

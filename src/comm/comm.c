@@ -16,6 +16,11 @@ int64_t tki_bytes_written(const tki_channel *channel, const tk_exchange *exchang
 int64_t tki_post(tki_comm *comm, tk_exchange exchange) {
     if (!comm || !exchange.count) return 0;
     const tki_channel *channel = &comm->channel;
+    const int64_t bytes = tki_size_mul(exchange.count, tki_type_size(exchange.type)), others = channel->size - 1;
+    const bool once = exchange.kind == TK_BROADCAST || exchange.kind >= TK_SEND;
+    const int64_t sent = exchange.kind == TK_ALL_REDUCE ? 2 * (bytes - bytes / channel->size)
+                                                        : tki_size_mul(bytes, once ? others > 0 : others);
+    comm->sent[exchange.kind] = tki_size_add(comm->sent[exchange.kind], sent);
     if (channel->size == 1 && exchange.from != exchange.to)
         tki_copy_bytes(channel->device, exchange.to, exchange.from, tki_bytes_written(channel, &exchange));
     if (!channel->transport) return 0;

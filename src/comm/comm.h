@@ -9,6 +9,7 @@ typedef struct tki_comm {
     int64_t started, awaited; /* tickets */
     char *staging;            /* host memory, for a transport that cannot reach the device's */
     int64_t staging_capacity;
+    int64_t sent[TK_RECEIVE + 1]; /* bytes so far, by kind */
 } tki_comm;
 
 /* Adds an exchange to the next batch, and returns that batch's ticket. */

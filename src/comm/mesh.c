@@ -32,10 +32,19 @@ static tki_coordinates tki_coordinates_of(const tki_mesh *mesh, int rank) {
 static tki_extent tki_extent_of(const tki_mesh *mesh, int group) {
     const tk_layout *l = &mesh->layout;
     const int middle = tki_middle_size(mesh);
-    const tki_extent extents[TKI_GROUPS] = {
-        {l->tensor, 1, middle, l->pipeline}, {l->tensor, 1, 1, 1},   {1, 1, l->context, 1},
-        {1, l->context, middle, 1},          {1, 1, l->expert, 1},   {1, 1, l->shard_degree, 1},
-        {1, l->shard_degree, middle, 1},     {1, 1, 1, l->pipeline}, {l->tensor, l->shard_degree, middle, 1}};
+    int both = l->shard_degree; /* the least multiple of it and the expert degree */
+    while (both % l->expert) both += l->shard_degree;
+    const tki_extent extents[TKI_GROUPS] = {{l->tensor, 1, middle, l->pipeline},
+                                            {l->tensor, 1, 1, 1},
+                                            {1, 1, l->context, 1},
+                                            {1, l->context, middle, 1},
+                                            {1, 1, l->expert, 1},
+                                            {1, 1, l->shard_degree, 1},
+                                            {1, l->shard_degree, middle, 1},
+                                            {1, 1, 1, l->pipeline},
+                                            {l->tensor, l->shard_degree, middle, 1},
+                                            {1, l->expert, both, 1},
+                                            {1, both, middle, 1}};
     tki_extent extent = extents[group];
     if (extent.low == extent.high) extent.low = extent.high = 1;
     return extent;
@@ -61,9 +70,30 @@ bool tki_is_first_copy(const tki_mesh *mesh, unsigned split) {
     return !at.tensor && !at.pipeline && at.middle % above < below;
 }
 
+bool tki_settle_pipeline(tki_env *env, tk_layout *l) {
+    l->pipeline += !l->pipeline;
+    if (l->pipeline < 0 || l->virtual_stages < 0 || l->active_micro_batches < 0)
+        return tki_fail(env, "a pipeline's degree, virtual stages and active micro-batches cannot be negative");
+    if (l->pipeline > TKI_MOST_STAGES || l->virtual_stages > TKI_MOST_VIRTUAL_STAGES)
+        return tki_fail(env, "a pipeline has at most %d stages of %d chunks, not %d of %d", TKI_MOST_STAGES,
+                        TKI_MOST_VIRTUAL_STAGES, l->pipeline, l->virtual_stages);
+    if (l->pipeline == 1) l->virtual_stages = 1, l->partition = NULL;
+    l->virtual_stages += !l->virtual_stages;
+    if (l->virtual_stages > 1 && l->active_micro_batches && l->active_micro_batches < 2 * l->pipeline)
+        return tki_fail(env, "virtual stages keep up to %d micro-batches active on %d stages, and cannot do with %d",
+                        2 * l->pipeline, l->pipeline, l->active_micro_batches);
+    if (l->partition && l->balanced) return tki_fail(env, "a pipeline is either balanced or has a partition");
+    for (int i = 0; l->partition && i < l->pipeline * l->virtual_stages; i++)
+        if (l->partition[i] < (i > 0))
+            return tki_fail(env, "chunk %d of the pipeline cannot have %d blocks; only the first may have none", i,
+                            l->partition[i]);
+    return true;
+}
+
 static bool tki_check_layout(tki_env *env, tk_layout l, int ranks) {
-    if (l.tensor < 1 || l.context < 1 || l.expert < 1 || l.pipeline < 1 || l.shard_degree < 0 || l.bucket_bytes < 0)
-        return tki_fail(env, "a layout's degrees and its bucket size cannot be negative");
+    if (l.tensor < 1 || l.context < 1 || l.expert < 1 || l.shard_degree < 0 || l.bucket_bytes < 0 ||
+        l.offload_horizon < 0)
+        return tki_fail(env, "a layout's degrees, its bucket size and its horizon cannot be negative");
     if (strlen(l.placement) != 3 || !strchr(l.placement, 'D') || !strchr(l.placement, 'P') || !strchr(l.placement, 'T'))
         return tki_fail(env, "the placement \"%s\" is not the letters D, P and T in some order", l.placement);
     if (l.zero_stage < 0 || l.zero_stage > 3) return tki_fail(env, "the ZeRO stage is 0 to 3, not %d", l.zero_stage);
@@ -105,11 +135,14 @@ static void tki_make_group(tki_mesh *mesh, int group) {
 
 void tki_mesh_arrange(tki_mesh *mesh, tk_layout layout) {
     tki_env *env = mesh->pool->device->env;
-    int *const degrees[] = {&layout.tensor, &layout.context, &layout.expert, &layout.pipeline};
+    int *const degrees[] = {&layout.tensor, &layout.context, &layout.expert, &layout.offload_horizon};
     for (int i = 0; i < TKI_COUNT(degrees); i++) *degrees[i] += !*degrees[i];
     if (!layout.placement) layout.placement = "PDT";
     if (!layout.bucket_bytes) layout.bucket_bytes = 25 << 20;
-    if (env->failed || !tki_check_layout(env, layout, mesh->world.size)) return;
+    if (env->failed || !tki_settle_pipeline(env, &layout) || !tki_check_layout(env, layout, mesh->world.size)) return;
+    const int64_t bytes = (int64_t)sizeof(int) * layout.pipeline * layout.virtual_stages;
+    if (layout.partition && !(mesh->partition = (int *)tki_alloc_raw(env, bytes, "the pipeline"))) return;
+    if (layout.partition) layout.partition = (const int *)memcpy(mesh->partition, layout.partition, (size_t)bytes);
     snprintf(mesh->placement, sizeof mesh->placement, "%s", layout.placement);
     mesh->layout = layout;
     mesh->layout.placement = mesh->placement;
@@ -140,4 +173,5 @@ void tki_mesh_close(tki_mesh *mesh) {
     tki_comm_close(&mesh->side);
     env->on_failure = NULL;
     tki_free(env, mesh->gathered);
+    tki_free(env, mesh->partition);
 }

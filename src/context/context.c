@@ -17,10 +17,23 @@ static tki_device_options tki_options_for(const tk_context *tk, tk_context_desc 
 
 static void tki_agree_on_options(tk_context *tk) {
     const tk_layout *layout = &tk->mesh.layout;
-    const int64_t numbers[] = {layout->tensor,       layout->context,           layout->expert,
-                               layout->pipeline,     layout->sequence_parallel, layout->zero_stage,
-                               layout->shard_degree, layout->bucket_bytes};
+    const int64_t numbers[] = {layout->tensor,
+                               layout->context,
+                               layout->expert,
+                               layout->pipeline,
+                               layout->sequence_parallel,
+                               layout->zero_stage,
+                               layout->shard_degree,
+                               layout->bucket_bytes,
+                               layout->virtual_stages,
+                               layout->active_micro_batches,
+                               layout->balanced,
+                               layout->context_gathers,
+                               layout->shuffle_tokens,
+                               layout->offload_weights};
     uint64_t key = tki_key_named(0, layout->placement);
+    for (int i = 0; layout->partition && i < layout->pipeline * layout->virtual_stages; i++)
+        key = tki_key_at(key, (uint64_t)layout->partition[i]);
     for (int i = 0; i < TKI_COUNT(numbers); i++) key = tki_key_at(key, (uint64_t)numbers[i]);
     tki_agree(&tk->mesh, tki_key_at(tki_key_at(key, tk->seed), tk->precision), "the seed, the precision or the layout");
 }
@@ -42,7 +55,8 @@ tk_context *tki_open(tk_context_desc desc, tki_team *team) {
         tki_fail(&tk->env, "tk_open: the backend was built with another version of trainkit.h");
     tk->device->env = &tk->env;
     tk->pool = &tk->own_pool;
-    tk->pool->device = tk->device;
+    tk->pool->device = tk->host_pool.device = tk->device;
+    tk->host_pool.mover = tk->device->backend->mover;
     if (!desc.allocator.allocate != !desc.allocator.release)
         tki_fail(&tk->env, "tk_open: an allocator needs both its allocate and its release function");
     if (!tki_is_real_type(desc.precision)) tki_fail(&tk->env, "tk_open: precision must be TK_F32, TK_BF16 or TK_F16");
@@ -65,6 +79,7 @@ int tk_close(tk_context *tk) {
     tki_mesh_drain(&tk->mesh);
     while (tk->newest) tki_object_free(tk->newest);
     tki_mesh_close(&tk->mesh);
+    tki_pool_close(&tk->host_pool);
     tki_pool_close(tk->pool);
     tk->device->backend->close(tk->device);
     tki_env env = tk->env;
@@ -97,7 +112,16 @@ void tk_wait(tk_context *tk) {
 
 tk_memory tk_memory_of(const tk_context *tk, tk_memory_kind kind) {
     const tk_memory none = TKI_ZERO;
+    if (tk && kind == TK_MEMORY_HOST) return tk->host_pool.accounts[TK_MEMORY_TOTAL];
     return tk && (unsigned)kind <= TK_MEMORY_TOTAL ? tk->own_pool.accounts[kind] : none;
+}
+
+tk_work tk_work_of(const tk_context *tk) {
+    tk_work work = TKI_ZERO;
+    if (tk) work.flops = tk->own_device.flops;
+    for (int group = 0; tk && group < TKI_GROUPS; group++)
+        for (int kind = 0; kind <= TK_SEND; kind++) work.bytes[kind] += tk->mesh.own_comms[group].sent[kind];
+    return work;
 }
 
 int64_t tk_memory_available(tk_context *tk) { return tk_ok(tk) ? tk->device->backend->available(tk->device) : 0; }

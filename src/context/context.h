@@ -43,6 +43,16 @@ TK_API void *tk_stream_of(const tk_context *tk);
 TK_API void tk_wait(tk_context *tk);
 /* The device memory that this context holds. */
 TK_API tk_memory tk_memory_of(const tk_context *tk, tk_memory_kind kind);
+
+/* What this rank has done since the context was opened. */
+typedef struct tk_work {
+    double flops; /* of the model's products and attention, with recomputation */
+    /* That it has sent to other ranks, by tk_exchange_kind, if a collective among n is a ring: n - 1 times its count of
+     * elements, or 2 (n - 1) / n times for an all-reduce, and once for a broadcast. */
+    int64_t bytes[TK_SEND + 1];
+} tk_work;
+
+TK_API tk_work tk_work_of(const tk_context *tk);
 /* The bytes that the device has left, or 0 if it cannot tell. */
 TK_API int64_t tk_memory_available(tk_context *tk);
 /* END PUBLIC */
@@ -62,7 +72,7 @@ struct tk_context {
     tki_device *device; /* where ops run: own_device, except while a model's parameters are being found */
     tki_pool *pool;     /* likewise */
     tki_device own_device;
-    tki_pool own_pool;
+    tki_pool own_pool, host_pool;
     tki_mesh mesh;
     struct tki_graph *graph; /* made by the first tensor */
     tki_object *newest;

@@ -40,7 +40,13 @@ TK_API void tk_sum(tk_context *tk, tk_group group, double *values, int64_t count
 TK_API void tk_largest(tk_context *tk, tk_group group, double *values, int64_t count);
 /* END PUBLIC */
 
-/* NULL after an error, and while a model's parameters are being found. */
+/* NULL after an error, and while ops run on shapes alone: to find a model's parameters, or in another stage's blocks.
+ */
 static inline tki_comm *tki_comm_of(tk_context *tk, int group) {
     return tk && tk_ok(tk) && tk->device == &tk->own_device ? tk->mesh.comms[group] : NULL;
+}
+
+/* tki_gather, or NULL when that is. */
+static inline const void *tki_gather_over(tk_context *tk, tk_group group, const void *own, int64_t bytes) {
+    return tki_comm_of(tk, group) ? tki_gather(&tk->mesh, group, own, bytes) : NULL;
 }

@@ -192,6 +192,11 @@ static void tki_cpu_attention_backward(tki_device *device, const tki_attention_a
     tki_cpu_run(device, tki_cpu_of(device)->isa->attention_backward, job);
 }
 
+static void tki_cpu_merge(tki_device *device, const tki_merge_args *args) {
+    tki_cpu_run(device, tki_cpu_of(device)->isa->merge,
+                tki_cut_whole_rows(args, args->length, args->heads * args->head_size));
+}
+
 static void tki_cpu_decode(tki_device *device, const tki_decode_args *args) {
     const tki_job job = {args, args->heads, 1, 1, 1, NULL, NULL};
     tki_cpu_run(device, tki_cpu_of(device)->isa->decode, job);
@@ -269,6 +274,7 @@ const tk_backend *tki_cpu_backend(void) {
                                      tki_cpu_copy,
                                      tki_cpu_copy,
                                      tki_cpu_lap,
+                                     NULL,
                                      NULL,
                                      NULL,
                                      NULL,

@@ -50,7 +50,7 @@ typedef struct tki_isa {
     int64_t tile_rows, tile_columns;
     tki_task_fn map, sum_pieces, matmul, norm, norm_backward, embed, embed_backward;
     tki_task_fn attention, attention_backward, cross_entropy, measure, adam;
-    tki_task_fn decode, rope, gate, combine, combine_backward;
+    tki_task_fn decode, rope, gate, combine, combine_backward, merge;
 } tki_isa;
 
 enum { TKI_MOST_ISAS = 3 };

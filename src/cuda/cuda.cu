@@ -4,6 +4,7 @@
 #include "cuda/loss.cuh"
 #include "cuda/matmul.cuh"
 #include "cuda/mixing.cuh"
+#include "cuda/mover.cuh"
 #include "cuda/nccl.cuh"
 #include "cuda/position.cuh"
 #include "cuda/update.cuh"
@@ -21,6 +22,7 @@ static void tki_cuda_open(tki_device *device, tki_device_options options) {
 }
 
 static void tki_cuda_close(tki_device *device) {
+    tki_cuda_close_mover(device);
     tki_cuda_close_products(device);
     tki_cuda_close_device(device);
 }
@@ -37,9 +39,11 @@ static const tki_transport tki_nccl_table = {"NCCL",         tki_nccl_split,    
 #define TKI_CUDA_ENTRY(name, type) tki_cuda_##name,
 
 const tk_backend *tk_cuda(void) {
+    static const tki_mover mover = {tki_cuda_pin, tki_cuda_unpin, tki_cuda_move, tki_cuda_land};
     static const tk_backend table = {
-        TKI_BACKEND_VERSION, tki_cuda_open,     tki_cuda_close,   tki_cuda_available, tki_cuda_allocate,
-        tki_cuda_release,    tki_cuda_zero,     tki_cuda_upload,  tki_cuda_download,  tki_cuda_copy,
-        tki_cuda_lap,        tki_cuda_annotate, tki_cuda_devices, TKI_CUDA_TRANSPORT, TKI_KERNELS(TKI_CUDA_ENTRY)};
+        TKI_BACKEND_VERSION, tki_cuda_open,      tki_cuda_close, tki_cuda_available,
+        tki_cuda_allocate,   tki_cuda_release,   tki_cuda_zero,  tki_cuda_upload,
+        tki_cuda_download,   tki_cuda_copy,      tki_cuda_lap,   tki_cuda_annotate,
+        tki_cuda_devices,    TKI_CUDA_TRANSPORT, &mover,         TKI_KERNELS(TKI_CUDA_ENTRY)};
     return &table;
 }

@@ -130,6 +130,7 @@ void tki_cuda_zero(tki_device *device, void *memory, int64_t bytes) {
 }
 
 static bool tki_cuda_transfer(tki_device *device, void *to, const void *from, int64_t bytes, cudaMemcpyKind kind) {
+    if (tki_cuda_of(device)->moves) kind = cudaMemcpyDefault; /* what stands for the device may be pinned memory */
     return tki_cuda_enter(device) &&
            TKI_CUDA(device, cudaMemcpyAsync, to, from, (size_t)bytes, kind, tki_cuda_of(device)->stream);
 }

@@ -4,7 +4,7 @@
 
 #include <cuda_runtime.h>
 
-#if !defined(TKI_BACKEND_VERSION) || TKI_BACKEND_VERSION != 1
+#if !defined(TKI_BACKEND_VERSION) || TKI_BACKEND_VERSION != 2
 #error "trainkit_cuda.cuh needs the trainkit.h that it came with"
 #endif
 
@@ -26,7 +26,8 @@ struct tki_cuda {
     int64_t lap_count;
     tki_totals *block_totals; /* [TKI_MEASURE_BLOCKS] */
     struct tki_products *products;
-    const char *alert; /* atomic: another thread's error, after which the GPU's results are void */
+    struct tki_moves *moves; /* from the first use of pinned memory on */
+    const char *alert;       /* atomic: another thread's error, after which the GPU's results are void */
 };
 
 static inline tki_cuda *tki_cuda_of(const tki_device *device) { return (tki_cuda *)device->state; }

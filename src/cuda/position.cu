@@ -31,7 +31,7 @@ static __global__ void __launch_bounds__(TKI_BLOCK) tki_rope_kernel(const __grid
     const int64_t row = thread / packs;
     const int c = (int)(thread % packs) * TKI_PACK, turned = 2 * (int)args.pairs;
     if (row >= args.rows) return;
-    const uint32_t position = (uint32_t)(args.first_position + row % args.positions);
+    const uint32_t position = (uint32_t)tki_spread_at(&args.spread, row % args.positions);
     tki_pack sines, cosines;
     TKI_EACH (i, TKI_PACK) {
         const uint32_t phase = c + i < turned ? tki_channel_turn(&args, c + i) * position : 0;
@@ -63,6 +63,26 @@ void tki_cuda_rope(tki_device *device, const tki_rope_args *args) {
     /* For whole packs, both the head and each half of its turned channels have to be. */
     tki_with_packs(args->head_size | (args->interleaved ? 0 : args->pairs), {args->x, args->y},
                    [&](auto packs) { tki_launch(device, tki_rope_kernel<decltype(packs)>, grid, *args); });
+}
+
+/* A thread is one head of a row. */
+static __global__ void __launch_bounds__(TKI_BLOCK) tki_merge_kernel(const __grid_constant__ tki_merge_args args) {
+    const int64_t thread = (int64_t)blockIdx.x * TKI_BLOCK + threadIdx.x, row = thread / args.heads;
+    const int64_t left = thread % args.heads * args.head_size, end = left + args.head_size;
+    if (row >= args.length) return;
+    float kept;
+    const float share = tki_merge_share(&args, row, thread % args.heads, &kept);
+    for (int64_t c = left; c < end; c += TKI_PACK) {
+        const tki_pack part = tki_get(args.part, row, c, end);
+        tki_pack y = args.y.accumulate ? tki_get(args.y, row, c, end) : tki_pack();
+        TKI_EACH (i, TKI_PACK) y.v[i] = y.v[i] * kept + part.v[i] * share;
+        tki_any_packs::store(args.y, row, c, end, y);
+    }
+}
+
+void tki_cuda_merge(tki_device *device, const tki_merge_args *args) {
+    const tki_grid grid = {"merge", tki_ceil_div(args->length * args->heads, TKI_BLOCK), dim3(TKI_BLOCK), 0};
+    tki_launch(device, tki_merge_kernel, grid, *args);
 }
 
 /* A block is a head. A thread scores whole keys, and then sums one pack of some of the values. */

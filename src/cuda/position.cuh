@@ -1,6 +1,7 @@
-/* Rotary positions, and attention for one new position. */
+/* Rotary positions, and attention in pieces: merging them, and one new position. */
 #pragma once
 #include "cuda/packs.cuh"
 
 TKI_API void tki_cuda_rope(tki_device *device, const tki_rope_args *args);
+TKI_API void tki_cuda_merge(tki_device *device, const tki_merge_args *args);
 TKI_API void tki_cuda_decode(tki_device *device, const tki_decode_args *args);

@@ -18,32 +18,32 @@ TKI_DEVICE void tki_arrive_as_warp(uint64_t *barrier) {
     if (threadIdx.x % TKI_WARP == 0) tki_barrier_arrive(barrier);
 }
 
-/* Slots of shared memory that one thread fills and some warps use, in turn. Each side has a tki_turn of its own. */
-struct tki_turn {
+/* Slots of shared memory that one thread fills and some warps use, in turn. Each side keeps its own turn. */
+struct tki_slot_turn {
     int slot, parity;
 };
 
-template <int SLOTS> struct tki_ring {
+template <int SLOTS> struct tki_slots {
     uint64_t filled[SLOTS], used[SLOTS];
 
     TKI_METHOD void init(int warps) {
         TKI_EACH (i, SLOTS) tki_barrier_init(&filled[i], 1), tki_barrier_init(&used[i], warps);
     }
 
-    TKI_DEVICE void advance(tki_turn &turn) {
+    TKI_DEVICE void advance(tki_slot_turn &turn) {
         if (++turn.slot == SLOTS) turn = {0, turn.parity ^ 1};
     }
 
     /* Waits for the slot to be free, and returns the barrier for the copies that fill it. */
-    TKI_METHOD uint64_t *claim(const tki_turn &turn, int bytes) {
+    TKI_METHOD uint64_t *claim(const tki_slot_turn &turn, int bytes) {
         tki_barrier_wait(&used[turn.slot], turn.parity ^ 1);
         tki_barrier_expect(&filled[turn.slot], bytes);
         return &filled[turn.slot];
     }
 
-    TKI_METHOD void await(const tki_turn &turn) { tki_barrier_wait(&filled[turn.slot], turn.parity); }
+    TKI_METHOD void await(const tki_slot_turn &turn) { tki_barrier_wait(&filled[turn.slot], turn.parity); }
 
-    TKI_METHOD void release(tki_turn &turn) {
+    TKI_METHOD void release(tki_slot_turn &turn) {
         tki_arrive_as_warp(&used[turn.slot]);
         advance(turn);
     }
@@ -156,8 +156,8 @@ template <class Pass> struct tki_warpgroups_room {
     step_tiles steps[SLOTS];
     tki_query queries[SLOTS][Pass::QUERIES ? 1 : Engine::STEP]; /* a box goes to a multiple of 128 bytes */
     uint64_t turns[TKI_TEAMS];
-    tki_ring<OWN_SLOTS> own_rings[TKI_TEAMS];
-    tki_ring<SLOTS> ring;
+    tki_slots<OWN_SLOTS> own_rings[TKI_TEAMS];
+    tki_slots<SLOTS> ring;
 };
 
 /* Calls visit(place of the tile, place of the team in it) for each of the block's tiles. The teams swap places within a
@@ -178,7 +178,7 @@ template <class Pass, class Visit> TKI_DEVICE void tki_each_tile(const tki_warpg
 
 template <class Pass>
 TKI_DEVICE void tki_copy_own_tiles(const tki_warpgroups_job &job, tki_warpgroups_room<Pass> &room, int team) {
-    tki_turn turn = {};
+    tki_slot_turn turn = {};
     tki_each_tile<Pass>(job, team, [&](const tki_place &, const tki_place &at) {
         uint64_t *barrier = room.own_rings[team].claim(turn, sizeof room.own[team][0]);
         TKI_EACH (i, Pass::OWN)
@@ -191,7 +191,7 @@ TKI_DEVICE void tki_copy_own_tiles(const tki_warpgroups_job &job, tki_warpgroups
 
 template <class Pass> TKI_DEVICE void tki_copy_steps(const tki_warpgroups_job &job, tki_warpgroups_room<Pass> &room) {
     typedef typename Pass::engine Engine;
-    tki_turn turn = {};
+    tki_slot_turn turn = {};
     tki_each_tile<Pass>(job, 0, [&](const tki_place &tile, const tki_place &) {
         const tki_sweep sweep = tki_sweep_of<Pass>(job.args, tile, TKI_TEAMS * Engine::ROWS);
         for (int head = tile.first_head; head < tile.end_head; head++)
@@ -214,7 +214,7 @@ template <class Pass> struct tki_team_worker {
     typedef typename Pass::engine Engine;
     tki_warpgroups_room<Pass> &room;
     tki_team_turns turns;
-    tki_turn next, oldest; /* the slot to wait for, and the one to release */
+    tki_slot_turn next, oldest; /* the slot to wait for, and the one to release */
 
     TKI_METHOD void skip(int first, int end) {
 #pragma unroll 1
@@ -249,7 +249,7 @@ template <class Pass>
 TKI_DEVICE void tki_work_as_team(const tki_warpgroups_job &job, tki_warpgroups_room<Pass> &room, int team) {
     const tki_attention_args &args = job.args;
     tki_team_worker<Pass> worker = {room, {&room.turns[team], &room.turns[1 - team], team == 0}, {}, {}};
-    tki_turn own_turn = {};
+    tki_slot_turn own_turn = {};
     tki_each_tile<Pass>(job, team, [&](const tki_place &tile, const tki_place &at) {
         const tki_sweep all = tki_sweep_of<Pass>(args, tile, TKI_TEAMS * Pass::engine::ROWS),
                         reached = tki_sweep_of<Pass>(args, at, Pass::engine::ROWS);

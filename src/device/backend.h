@@ -9,7 +9,7 @@ typedef struct tk_backend tk_backend;
 /* END PUBLIC */
 
 /* Raised with any change to the section that trainkit_cuda.cuh shares: this module and all that it includes. */
-#define TKI_BACKEND_VERSION 1
+#define TKI_BACKEND_VERSION 2
 
 enum { TKI_ALIGNMENT = 256 };
 
@@ -21,6 +21,7 @@ typedef struct tki_device {
     void *stream; /* on which its work is queued, if it has one */
     bool broken;  /* its error cannot be cleared */
     char description[96];
+    double flops; /* of the products and the attention that ops have run */
 } tki_device;
 
 typedef struct tki_device_options {
@@ -30,6 +31,15 @@ typedef struct tki_device_options {
     void *stream;
     bool tf32;
 } tki_device_options;
+
+/* Host memory that every call of a backend takes as it takes the device's, though more slowly. */
+typedef struct tki_mover {
+    void *(*pin)(tki_device *device, int64_t bytes, const char *what); /* zeroed; NULL sets the error */
+    void (*unpin)(tki_device *device, void *memory);
+    /* Starts a copy between the two after the work so far and the earlier moves, and beside later work. */
+    int64_t (*move)(tki_device *device, void *to, const void *from, int64_t bytes);
+    void (*land)(tki_device *device, int64_t ticket); /* later work comes after that move */
+} tki_mover;
 
 /* NOLINTNEXTLINE(bugprone-macro-parentheses): it declares a member */
 #define TKI_KERNEL_ENTRY(name, type) void (*name)(tki_device * device, const type *args);
@@ -51,6 +61,7 @@ struct tk_backend {
     /* How many this process sees, or 0 and the error. It needs no `open`. NULL if the backend works in host memory. */
     int (*devices)(tki_device *device);
     const struct tki_transport *transport; /* optional: one that reaches the device's memory */
+    const tki_mover *mover;                /* NULL if its memory is the host's */
     TKI_KERNELS(TKI_KERNEL_ENTRY)
 };
 
@@ -76,6 +87,18 @@ static inline void tki_download(tki_device *device, void *to, const void *from, 
 
 static inline void tki_copy_bytes(tki_device *device, void *to, const void *from, int64_t bytes) {
     if (!device->env->failed && bytes > 0) device->backend->copy(device, to, from, bytes);
+}
+
+/* Returns a ticket for tki_land. */
+static inline int64_t tki_move(tki_device *device, void *to, const void *from, int64_t bytes) {
+    if (device->backend->mover && !device->env->failed && bytes > 0)
+        return device->backend->mover->move(device, to, from, bytes);
+    tki_copy_bytes(device, to, from, bytes);
+    return 0;
+}
+
+static inline void tki_land(tki_device *device, int64_t ticket) {
+    if (ticket) device->backend->mover->land(device, ticket);
 }
 
 static inline void tki_annotate(tki_device *device, const char *name) {

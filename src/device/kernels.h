@@ -58,6 +58,15 @@ TKI_INLINE tki_view tki_view_at(tki_view view, int64_t row, int64_t column) {
     return view;
 }
 
+/* Where a rank's positions lie in their sample: from `first` on, with so many skipped after the first `half`. */
+typedef struct tki_spread {
+    int64_t first, half, skipped;
+} tki_spread;
+
+TKI_INLINE int64_t tki_spread_at(const tki_spread *spread, int64_t position) {
+    return spread->first + position + (position < spread->half ? 0 : spread->skipped);
+}
+
 /* Element `column` of a row is dropped if tki_mask_bits(row's key, column) < threshold, and else scaled. */
 typedef struct tki_dropout {
     uint32_t threshold; /* 0 turns it off */
@@ -66,19 +75,22 @@ typedef struct tki_dropout {
     int64_t first_sample;            /* in the global batch */
     int64_t positions;               /* rows in a sample */
     int64_t first_row, first_column; /* of this rank's part of the tensor; for attention, the column is a head */
+    tki_spread spread;               /* not for attention, */
+    int64_t first_key;               /* which has this instead */
 } tki_dropout;
 
 /* tki_mask_bits adds the column to the key's low half, so the first column can go there too. */
 TKI_INLINE uint64_t tki_dropout_row_key(const tki_dropout *dropout, int64_t row) {
     row += dropout->first_row;
     uint64_t sample = tki_key_at(dropout->key, (uint64_t)(dropout->first_sample + row / dropout->positions));
-    const uint64_t key = tki_key_at(sample, (uint64_t)(row % dropout->positions));
+    const uint64_t key = tki_key_at(sample, (uint64_t)tki_spread_at(&dropout->spread, row % dropout->positions));
     return key >> 32 << 32 | (uint32_t)(key + (uint64_t)dropout->first_column);
 }
 
 TKI_INLINE uint64_t tki_dropout_query_key(const tki_dropout *dropout, int64_t sample, int64_t head, int64_t query) {
     uint64_t key = tki_key_at(dropout->key, (uint64_t)(dropout->first_sample + sample));
-    return tki_key_at(tki_key_at(key, (uint64_t)(dropout->first_column + head)), (uint64_t)query);
+    key = tki_key_at(tki_key_at(key, (uint64_t)(dropout->first_column + head)), (uint64_t)(dropout->first_row + query));
+    return key >> 32 << 32 | (uint32_t)(key + (uint64_t)dropout->first_key);
 }
 
 /* What a kernel does with its result v[rows, columns] on the way out:
@@ -132,16 +144,19 @@ typedef struct tki_matmul_args {
     const tki_norm_args *norm; /* optional: a norm whose x is the output, to be run in the same pass if possible */
 } tki_matmul_args;
 
-/* Row r has the id ids[r] or, if `ids` is NULL, (first_row + r) mod positions. A table holds `count` ids. */
+/* Row r has the id ids[r] or, if `ids` is NULL, its position: (first_row + r) mod positions, spread. A table holds
+ * `count` ids. */
 typedef struct tki_lookup {
     const int32_t *ids;
     int64_t positions, first_row;
     int64_t first_id, count;
+    tki_spread spread;
 } tki_lookup;
 
 /* The table's row for row r, or -1 if another rank has it. */
 TKI_INLINE int64_t tki_look_up(const tki_lookup *lookup, int64_t r) {
-    const int64_t id = lookup->ids ? lookup->ids[r] : (lookup->first_row + r) % lookup->positions;
+    const int64_t id =
+        lookup->ids ? lookup->ids[r] : tki_spread_at(&lookup->spread, (lookup->first_row + r) % lookup->positions);
     return id >= lookup->first_id && id - lookup->first_id < lookup->count ? id - lookup->first_id : -1;
 }
 
@@ -177,6 +192,24 @@ static inline int64_t tki_attention_sheet(const tki_attention_args *args) {
     return (args->length + 8) * tki_round_up(tki_max(args->head_size, 2 * args->heads / args->kv_heads), 32);
 }
 
+/* Makes y and its log_sums those of attention over the keys of a part too, or of the part alone unless y accumulates:
+ *     new = log(exp(log_sums) + exp(part_log_sums));  y = y exp(log_sums - new) + part exp(part_log_sums - new) */
+typedef struct tki_merge_args {
+    int64_t length, heads, head_size;
+    tki_view part, y;           /* [length, heads x head_size]; y is fp32 */
+    const float *part_log_sums; /* [heads, length] */
+    tki_view log_sums;          /* likewise, in fp32 */
+} tki_merge_args;
+
+/* Updates one query's log_sum, and returns the share of its part. */
+TKI_INLINE float tki_merge_share(const tki_merge_args *args, int64_t row, int64_t head, float *kept) {
+    float *log_sum = (float *)args->log_sums.data + head * args->log_sums.stride + row;
+    const float part = args->part_log_sums[head * args->length + row], before = args->y.accumulate ? *log_sum : -1e30F;
+    const float top = fmaxf(part, before), old = expf(before - top), added = expf(part - top);
+    *log_sum = top + logf(old + added), *kept = old / (old + added);
+    return added / (old + added);
+}
+
 /* y[heads, head_size] = softmax(scale q k^T) v for one query, which sees all the rows of k and v. */
 typedef struct tki_decode_args {
     int64_t keys, heads, kv_heads, head_size;
@@ -190,7 +223,8 @@ typedef struct tki_decode_args {
  * which a product of integers gives without losing a bit at any position. y does not overlap x. */
 typedef struct tki_rope_args {
     int64_t rows, heads, head_size, pairs;
-    int64_t positions, first_position; /* row r is at first_position + r mod positions */
+    int64_t positions; /* row r is at r mod positions, */
+    tki_spread spread; /* spread by this */
     bool interleaved;
     tki_view x, y;
     uint32_t turns[TKI_MAX_HEAD_SIZE / 2];
@@ -329,6 +363,7 @@ typedef struct tki_adam_args {
     X(embed_backward, tki_embed_args)         \
     X(attention, tki_attention_args)          \
     X(attention_backward, tki_attention_args) \
+    X(merge, tki_merge_args)                  \
     X(decode, tki_decode_args)                \
     X(rope, tki_rope_args)                    \
     X(gate, tki_gate_args)                    \

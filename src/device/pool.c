@@ -37,7 +37,8 @@ static tki_span *tki_pool_add_region(tki_pool *pool, int64_t bytes, tk_memory_ki
         return NULL;
     }
     tki_span *span = (tki_span *)tki_recycler_take(device->env, &pool->records, sizeof *span);
-    if (span) span->data = (char *)device->backend->allocate(device, bytes, kinds[kind]);
+    if (span)
+        span->data = (char *)(pool->mover ? pool->mover->pin : device->backend->allocate)(device, bytes, kinds[kind]);
     if (!span || !span->data) {
         tki_recycler_give(&pool->records, span);
         return NULL;
@@ -70,9 +71,13 @@ tki_span *tki_pool_take(tki_pool *pool, int64_t bytes, tk_memory_kind kind) {
     return span;
 }
 
+static void tki_pool_release(const tki_pool *pool, void *memory) {
+    (pool->mover ? pool->mover->unpin : pool->device->backend->release)(pool->device, memory);
+}
+
 /* `head` is the span of no bytes that starts it. */
 static void tki_pool_release_region(tki_pool *pool, tki_span *head) {
-    pool->device->backend->release(pool->device, head->data);
+    tki_pool_release(pool, head->data);
     tki_pool_account(pool, TK_MEMORY_TOTAL, -head->room);
     tki_pool_unlink(pool, head);
 }
@@ -97,6 +102,6 @@ void tki_pool_trim(tki_pool *pool) {
 
 void tki_pool_close(tki_pool *pool) {
     for (tki_span *span = pool->first; span; span = span->next)
-        if (span->bytes == 0) pool->device->backend->release(pool->device, span->data);
+        if (span->bytes == 0) tki_pool_release(pool, span->data);
     tki_recycler_close(pool->device->env, &pool->records);
 }

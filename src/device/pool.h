@@ -8,7 +8,8 @@ typedef enum tk_memory_kind {
     TK_MEMORY_GRADIENTS,
     TK_MEMORY_OPTIMIZER,
     TK_MEMORY_ACTIVATIONS, /* with their gradients, and kernels' workspaces */
-    TK_MEMORY_TOTAL        /* taken from the device: all of the above, and the pool's free space */
+    TK_MEMORY_TOTAL,       /* taken from the device: all of the above, and the pool's free space */
+    TK_MEMORY_HOST         /* taken from the host for what is offloaded, which none of the above counts */
 } tk_memory_kind;
 
 typedef struct tk_memory {
@@ -26,6 +27,7 @@ typedef struct tki_span {
 
 typedef struct tki_pool {
     tki_device *device;
+    const tki_mover *mover; /* if its memory is pinned */
     tki_span *first, *last; /* regions in the order of their making, and each region's spans by address */
     int64_t activation_room;
     tk_memory accounts[TK_MEMORY_TOTAL + 1];

@@ -59,6 +59,7 @@ const tk_backend *tk_shapes_only(void) {
                                      NULL,
                                      NULL,
                                      NULL,
+                                     NULL,
                                      TKI_KERNELS(TKI_SHAPES_ENTRY)};
     return &table;
 }

@@ -11,8 +11,9 @@ static void tki_model_destroy(tki_object *object) {
     tki_names_close(&object->tk->env, &model->activations);
     tki_names_close(&object->tk->env, &model->frame.terms);
     tki_free(&object->tk->env, model->staging);
-    tki_free(&object->tk->env, model->round_targets);
-    tki_free(&object->tk->env, model->own_args);
+    void *const arrays[] = {model->rounds, model->own_args, model->stages.firsts, model->stages.memos,
+                            model->costs,  model->actions,  model->flights};
+    for (int i = 0; i < TKI_COUNT(arrays); i++) tki_free(&object->tk->env, arrays[i]);
 }
 
 static void tki_model_body(tk_context *tk, const tk_tensor *in, tk_tensor *out, const void *args) {
@@ -31,7 +32,7 @@ static void tki_make_room(tk_context *tk, tk_model *model, tk_tensor ids) {
     *most = tki_max(*most, tokens);
 }
 
-tk_tensor tk_forward(tk_model *model, tk_inputs inputs) {
+tk_tensor tki_forward(tk_model *model, tk_inputs inputs) {
     tk_context *tk = tki_model_context(model);
     tk_tensor output = TKI_ZERO;
     if (!tki_outside_blocks(tk, "tk_forward")) return output;
@@ -46,14 +47,44 @@ tk_tensor tk_forward(tk_model *model, tk_inputs inputs) {
     return output;
 }
 
+static tk_tensor tki_from_last_stage(tk_context *tk, int64_t mark, tk_tensor output) {
+    const tk_place place = tk_place_in(tk, TK_GROUP_PIPELINE);
+    tki_value *own = tki_use(tk, "the model", output), *all = own ? tki_value_new(tk, own->type, own->shape) : NULL;
+    if (!all) return tki_conclude(tk, mark, NULL, NULL);
+    if (place.rank == place.size - 1) tki_copy(tk, all, own, false);
+    const tk_exchange exchange = {TK_BROADCAST, all->data,     all->data, tki_elements(all->shape),
+                                  all->type,    place.size - 1};
+    tki_exchange_now(tki_comm_of(tk, TK_GROUP_PIPELINE), exchange);
+    all->terminal = own->terminal;
+    return tki_conclude(tk, mark, NULL, all);
+}
+
+tk_tensor tk_forward(tk_model *model, tk_inputs inputs) {
+    tk_context *tk = tki_model_context(model);
+    if (!model || !model->frame.stages) return tki_forward(model, inputs);
+    if (tk->graph->scope.tape)
+        tki_fail(&tk->env, "tk_forward: a pipeline is trained by tk_forward_backward, and not on a tape of yours");
+    const int64_t mark = tki_mark(tk);
+    return tki_from_last_stage(tk, mark, tki_forward(model, inputs));
+}
+
+static void tki_note_cost(tki_frame *frame) {
+    tk_model *model = frame->model;
+    tk_context *tk = model->object.tk;
+    model->costs = (double *)tki_grow(&tk->env, model->costs, &model->cost_capacity, frame->scene / 2 + 1,
+                                      sizeof(double), "the model");
+    if (tk_ok(tk)) model->costs[frame->scene / 2] = tk->device->flops;
+}
+
 static void tki_note_activation(tki_frame *frame, tki_event event, const char *name, tki_value *value) {
     (void)event, (void)value;
     tki_names_add(&frame->model->object.tk->env, &frame->model->activations, name);
 }
 
-/* Runs one sample of the full length with the context's device swapped for the shape-only one. */
+/* Runs one sample of the full length with the context's device swapped for the shape-only one. Once that has told the
+ * blocks and their costs, a second run finds the stages of a pipeline that use each parameter. */
 static void tki_discover(tk_context *tk, tk_model *model) {
-    tki_device device = {tk_shapes_only(), &tk->env, NULL, NULL, false, ""};
+    tki_device device = {tk_shapes_only(), &tk->env, NULL, NULL, false, "", 0};
     tki_pool pool = TKI_ZERO;
     pool.device = &device;
     tk_tape *const tape = tk->graph->scope.tape;
@@ -62,7 +93,15 @@ static void tki_discover(tk_context *tk, tk_model *model) {
     const int64_t mark = tki_mark(tk);
     const tk_tensor ids = tki_handle(tk, tki_value_new(tk, TK_I32, tki_shape_2d(1, model->desc.context)));
     const tk_inputs inputs = {ids, ids};
-    tk_forward(model, inputs);
+    model->frame.enter = tk->mesh.layout.pipeline > 1 ? tki_note_cost : NULL;
+    tki_forward(model, inputs);
+    if (model->frame.enter) tki_note_cost(&model->frame), model->frame.enter = NULL;
+    if (tk->mesh.layout.pipeline > 1 && tk_ok(tk)) {
+        tki_divide_stages(tk, &model->stages, model->costs, model->frame.scene / 2);
+        model->frame.stages = tk_ok(tk) ? &model->stages : NULL, model->stages.computed = TKI_NO_CHUNK;
+        tki_forward(model, inputs);
+        model->stages.computed = TKI_EVERY_CHUNK;
+    }
     tki_unwind(tk, mark);
     model->discovering = false, model->frame.observe = NULL;
     tk->device = &tk->own_device, tk->pool = &tk->own_pool, tk->graph->scope.tape = tape;
@@ -86,11 +125,6 @@ static bool tki_check_model(tk_context *tk, const tk_model_desc *desc) {
     if (!tki_is_positive(desc->init_deviation) || !tki_is_positive(desc->norm_epsilon))
         tki_fail(&tk->env, "a model's initial deviation and norm epsilon must be positive, not %g and %g",
                  desc->init_deviation, desc->norm_epsilon);
-    const tk_layout *layout = &tk->mesh.layout;
-    if (layout->context > 1 || layout->expert > 1 || layout->pipeline > 1)
-        tki_fail(&tk->env,
-                 "a model cannot be divided by context, expert or pipeline, but those degrees are %d, %d and %d",
-                 layout->context, layout->expert, layout->pipeline);
     return tk_ok(tk);
 }
 
@@ -113,7 +147,7 @@ tk_model *tk_model_new(tk_context *tk, tk_model_desc desc) {
         if (tk->precision == TK_F16) params->scaler = tk_dynamic_scaler();
         if (desc.args_size) model->own_args = tki_alloc_raw(&tk->env, (int64_t)desc.args_size, "the model");
         if (model->own_args) model->desc.args = memcpy(model->own_args, desc.args, desc.args_size);
-        model->totals = tki_take_zeros(tk, 1 + TKI_MOST_LOSS_TERMS, sizeof(tki_totals), TK_MEMORY_OPTIMIZER);
+        model->totals = tki_take_zeros(tk->pool, 1 + TKI_MOST_LOSS_TERMS, sizeof(tki_totals), TK_MEMORY_OPTIMIZER);
         if (model->totals) model->frame.term_totals = (tki_totals *)model->totals->data + 1;
         tki_discover(tk, model);
         if (!params->count) tki_fail(&tk->env, "the model has no parameters");
@@ -172,6 +206,14 @@ static tki_param *tki_declare(tk_model *model, const char *name, tk_param_desc d
     param->deviation = (float)(desc.init.deviation * (desc.init.xavier ? sqrt(2 / (double)fans) : 1));
     param->uniform = desc.init.uniform;
     param->scene = model->frame.scene;
+    const tk_place experts = tk_place_in(tk, TK_GROUP_EXPERT);
+    if (keeping.experts && desc.shape.size[0] % experts.size)
+        tki_fail(env, "%s: the expert degree, %d, does not divide %lld experts", name, experts.size,
+                 (long long)desc.shape.size[0]);
+    if (keeping.experts && experts.size > 1 && tk_ok(tk)) {
+        param->expert = true, desc.shape.size[0] /= experts.size;
+        param->held.count = tki_elements(desc.shape), param->held.first = experts.rank * param->held.count;
+    }
     if (keeping.cut) param->cut = tki_cut_evenly(tk, name, desc.shape, keeping.axis, keeping.pieces);
     if (keeping.vocabulary) param->cut = tki_cut_padded(tk, desc.shape, 0, model->desc.vocab_multiple);
     tk_shape stored = tki_part_shape(&param->cut, desc.shape);
@@ -189,7 +231,11 @@ static tk_tensor tki_param_named(tk_context *tk, const char *name, tk_param_desc
     if (param && !tki_same_shape(param->info.shape, desc.shape))
         tki_fail(&tk->env, "%s is used as %s, but its shape is %s", name, tki_describe(desc.shape).text,
                  tki_describe(param->info.shape).text);
+    if (param && param->expert && !keeping.experts)
+        tki_fail(&tk->env, "%s is divided among the expert group, so only its mixture can use it", name);
     if (param && model->discovering) param->tied |= param->scene != model->frame.scene;
+    if (param && model->discovering && tk->graph->chunk)
+        param->stages |= (uint64_t)1 << (tk->graph->chunk - 1) % tk->mesh.layout.pipeline;
     return tki_conclude(tk, mark, NULL, param ? tki_lend(param) : NULL);
 }
 

@@ -33,7 +33,8 @@ TK_API tk_model *tk_model_new(tk_context *tk, tk_model_desc desc);
 TK_API void tk_model_free(tk_model *model);
 TK_API tk_params *tk_params_of(tk_model *model);
 TK_API void tk_set_recompute(tk_model *model, tk_recompute recompute);
-/* Runs the model, on the open tape if there is one. The result is yours to drop. */
+/* Runs the model, on the open tape if there is one. The result is yours to drop. It takes whole samples on every
+ * rank of a context group. In a pipeline it takes no tape, and every stage gets the result. */
 TK_API tk_tensor tk_forward(tk_model *model, tk_inputs inputs);
 
 /* How a parameter starts. All zero is its role's default: random weights, biases of 0 and gains of 1. */
@@ -74,12 +75,21 @@ struct tk_model {
     double terms[TKI_MOST_LOSS_TERMS]; /* their means in the latest batch that was trained on */
     int32_t *staging;                  /* one micro-batch's ids */
     int64_t staging_capacity;
-    double *round_targets; /* of each round of micro-batches, on all ranks */
+    double *rounds; /* the numbers of the rounds of micro-batches that have a target on some rank */
     int64_t round_capacity;
+    tki_stages stages;
+    double *costs; /* FLOPs in front of each outermost block, while it is being discovered */
+    int64_t cost_capacity;
+    struct tki_action *actions; /* this stage's, for a step of so many rounds */
+    int64_t action_count, planned_rounds;
+    struct tki_flight *flights;
+    int64_t flight_capacity;
 };
 
 static inline tk_context *tki_model_context(const tk_model *model) { return model ? model->object.tk : NULL; }
 
+/* tk_forward, but only the last stage of a pipeline gets a result that has data. */
+TKI_API tk_tensor tki_forward(tk_model *model, tk_inputs inputs);
 /* Fills in the fields that were left zero. */
 TKI_API void tki_model_defaults(tk_model_desc *desc);
 /* The running model, or NULL and an error that names `op`. */
@@ -91,6 +101,7 @@ typedef struct tki_keeping {
     bool cut;              /* the tensor group divides */
     int axis;              /* this axis, */
     const int64_t *pieces; /* or each of these three pieces of it */
+    bool experts;          /* the expert group divides the first axis */
 } tki_keeping;
 
 /* The parameter "owner.leaf", where `owner` is a full name. */

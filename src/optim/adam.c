@@ -11,7 +11,7 @@ tk_adam_desc tk_adamw_defaults(void) {
 static void tki_adam_destroy(tki_object *object) {
     tk_optimizer *optimizer = (tk_optimizer *)object;
     optimizer->params->users--;
-    tki_pool_give(object->tk->pool, optimizer->moments);
+    tki_pool_give(optimizer->params->master_pool, optimizer->moments);
     tki_free(&object->tk->env, optimizer->entries);
 }
 
@@ -41,7 +41,7 @@ tk_optimizer *tk_adam(tk_params *params, tk_adam_desc desc) {
     for (const tki_param *p = params->list; p < params->list + params->count; p++)
         if (tki_is_trained(p)) total += tki_flat_size(p->count), trained++;
     if (!trained && params->count) tki_fail(&tk->env, "tk_adam: every parameter is frozen");
-    optimizer->moments = tki_take_zeros(tk, total, 2 * sizeof(float), TK_MEMORY_OPTIMIZER);
+    optimizer->moments = tki_take_zeros(params->master_pool, total, 2 * sizeof(float), TK_MEMORY_OPTIMIZER);
     optimizer->entries = (tki_adam_entry *)tki_alloc(&tk->env, params->count, sizeof(tki_adam_entry), "the optimizer");
     if (!tk_ok(tk)) {
         tk_optimizer_free(optimizer);

@@ -6,22 +6,25 @@ static void tki_params_destroy(tki_object *object) {
     tk_params *params = (tk_params *)object;
     tk_context *tk = object->tk;
     tki_mesh_drain(&tk->mesh);
+    for (int64_t i = 0; i < params->unit_count; i++) tki_land(tk->device, params->units[i].move);
     tki_release(tk, params->current.memory);
     tki_release(tk, params->next.memory);
     for (int64_t i = 0; i < params->unit_count; i++) {
         tki_unlink(tk, params->units[i].gathered);
         tki_pool_give(tk->pool, params->units[i].local);
     }
-    tki_span *const spans[] = {params->weights, params->masters, params->gradients, params->totals, params->slices};
+    tki_span *const spans[] = {params->gradients, params->totals, params->slices};
+    tki_pool_give(params->weight_pool, params->weights);
+    tki_pool_give(params->master_pool, params->masters);
     for (int i = 0; i < TKI_COUNT(spans); i++) tki_pool_give(tk->pool, spans[i]);
     tki_free(&tk->env, params->units);
     tki_names_close(&tk->env, &params->names);
     tki_free(&tk->env, params->list);
 }
 
-tki_span *tki_take_zeros(tk_context *tk, int64_t count, int64_t size, tk_memory_kind kind) {
-    tki_span *span = tki_pool_take(tk->pool, tki_size_mul(count, size), kind);
-    if (span) tki_zero(tk->device, span->data, span->bytes);
+tki_span *tki_take_zeros(tki_pool *pool, int64_t count, int64_t size, tk_memory_kind kind) {
+    tki_span *span = tki_pool_take(pool, tki_size_mul(count, size), kind);
+    if (span && !pool->mover) tki_zero(pool->device, span->data, span->bytes); /* no pinned state is ever reused */
     return span;
 }
 
@@ -30,8 +33,9 @@ tk_params *tki_params_new(tk_context *tk) {
     tk_params *params = (tk_params *)tki_object_new(tk, sizeof *params, tki_params_destroy, "parameters");
     if (!params) return NULL;
     params->scaler = tk_static_scaler(1);
-    params->shards = 1;
-    params->totals = tki_take_zeros(tk, 2, sizeof(tki_totals), TK_MEMORY_OPTIMIZER);
+    params->weight_pool = tk->mesh.layout.offload_weights ? &tk->host_pool : tk->pool;
+    params->master_pool = tk->mesh.layout.offload_optimizer ? &tk->host_pool : tk->pool;
+    params->totals = tki_take_zeros(tk->pool, 2, sizeof(tki_totals), TK_MEMORY_OPTIMIZER);
     return params;
 }
 
@@ -50,7 +54,8 @@ tki_param *tki_params_add(tk_params *params, const char *name, tk_shape shape, t
     tki_param *param = &params->list[params->count];
     param->info.name = params->names.text[params->count++];
     param->info.shape = shape;
-    param->info.count = param->stored = tki_elements(shape);
+    param->info.count = param->stored = param->held.count = tki_elements(shape);
+    param->shards = 1;
     param->info.role = role;
     param->owner = params;
     return param;

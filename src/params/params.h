@@ -39,15 +39,20 @@ TK_API tk_scaler tk_scaler_of(const tk_params *params);
 TK_API void tk_set_scaler(tk_params *params, tk_scaler scaler);
 /* END PUBLIC */
 
-/* The tensor group may cut a parameter. What a rank holds of it is then sliced over the shard group, and a rank updates
- * only its own slice. With one rank, that is all of it. */
+/* A rank may hold only some experts of a parameter or, in a pipeline, none of it. The tensor group may cut that. What a
+ * rank holds of it is then sliced over the shard group, and a rank updates only its own slice. With one rank, that is
+ * all of it. */
 typedef struct tki_param {
     tki_loan loan;
     tk_params *owner;
     tk_param_info info;    /* of the whole */
     float mean, deviation; /* of its initial values, */
     bool uniform;          /* which are otherwise normal */
+    uint64_t stages;       /* in a pipeline, a bit for each that uses it */
+    bool expert;           /* the expert group divides it */
+    tk_range held;         /* elements of the whole, before the cut */
     tki_cut cut;
+    int shards;
     int64_t stored;       /* elements of this rank's part, with the padding that follows them */
     int64_t piece;        /* elements of each slice, padding and all */
     int64_t first, count; /* where its own starts in the part, and its elements before any padding */
@@ -75,7 +80,7 @@ typedef struct tki_unit {
     tki_param *first, *end;
     int64_t count, local_count; /* elements of its gathered weights, and of its local gradients */
     tki_value *gathered;        /* a link, at stage 3; before that the weights stay in the flat buffer */
-    int64_t ticket;             /* of the latest gather */
+    int64_t tickets[2], move;   /* of the latest gather: over the shard group, the experts', and from the host */
     tki_span *local;            /* from stage 2 on, while it is open; likewise */
     tki_unit_state state;
     bool due;     /* to be summed over the copies */
@@ -86,6 +91,8 @@ typedef struct tki_kept_unit {
     tki_unit *unit;
     tki_value *memory; /* a hold, at stage 3 */
 } tki_kept_unit;
+
+enum { TKI_KINDS_OF_COPIES = 3 }; /* experts, other parameters that are cut, and the rest */
 
 /* Gradients whose all-reduce has yet to start: `bytes` in all, of which one run is still growing. */
 typedef struct tki_bucket {
@@ -105,23 +112,33 @@ struct tk_params {
     bool fed, reached; /* since the gradients were zeroed: whether a batch was given, and whether a pass was recorded */
 
     /* The rest is a model's only. */
-    int stage, shards;
+    int stage;
+    bool lent; /* weights are kept as slices, and are whole only while their unit is in use */
     tki_unit *units;
     int64_t unit_count;
     tki_kept_unit current, next;
     tki_unit *scattering;
     tki_span *slices; /* that its reduce-scatter fills */
-    int64_t scatter_ticket;
-    tki_bucket buckets[2]; /* of the parameters that are cut, and of the others */
+    int64_t scatter_tickets[2];
+    tki_bucket buckets[TKI_KINDS_OF_COPIES];
+    tki_pool *weight_pool, *master_pool; /* of any set */
 };
+
+static inline int tki_shard_group(bool expert) { return expert ? (int)TKI_GROUP_EXPERT_SHARD : (int)TK_GROUP_SHARD; }
+static inline int tki_kind_of_copies(const tki_param *param) { return param->expert ? 0 : param->cut.ranks ? 1 : 2; }
+/* The ranks of a stage that hold the same slice. */
+static inline int tki_group_of_copies(int kind) {
+    return kind == 0 ? (int)TKI_GROUP_EXPERT_REPLICA : kind == 1 ? (int)TK_GROUP_REPLICA : (int)TKI_GROUP_COPIES;
+}
 
 static inline tk_context *tki_params_context(const tk_params *params) { return params ? params->object.tk : NULL; }
 static inline bool tki_is_trained(const tki_param *param) { return param->gradients && !param->info.frozen; }
+static inline int tki_first_stage(const tki_param *param) { return param->stages ? __builtin_ctzll(param->stages) : 0; }
 /* Elements from the start of one tensor of a flat buffer to the next, which keeps any type at TKI_ALIGNMENT. */
 static inline int64_t tki_flat_size(int64_t count) { return tki_round_up(count, TKI_ALIGNMENT / 2); }
 /* The elements that a parameter takes in a flat buffer of own slices, or of all slices. */
 static inline int64_t tki_room(const tki_param *param, bool sliced) {
-    return tki_flat_size(param->piece * (sliced ? 1 : param->owner->shards));
+    return tki_flat_size(param->piece * (sliced ? 1 : param->shards));
 }
 /* All slices of a parameter's weights, below stage 3. */
 static inline void *tki_resident_weights(const tki_param *param) {
@@ -136,5 +153,5 @@ TKI_API tki_param *tki_params_find(const tk_params *params, const char *name);
 /* Whether some parameter matches; if none does, it sets an error that names `call`. */
 TKI_API bool tki_params_match(const tk_params *params, const char *call, const char *pattern);
 TKI_API bool tki_check_scaler(tk_context *tk, tk_scaler scaler);
-/* Zeroed memory from the pool, or NULL. */
-TKI_API tki_span *tki_take_zeros(tk_context *tk, int64_t count, int64_t size, tk_memory_kind kind);
+/* Zeroed memory from a pool, or NULL. */
+TKI_API tki_span *tki_take_zeros(tki_pool *pool, int64_t count, int64_t size, tk_memory_kind kind);

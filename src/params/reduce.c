@@ -3,43 +3,41 @@
 /* A unit's gradients take two steps: a reduce-scatter over the shard group, and then an all-reduce of each slice over
  * the ranks that hold a copy of it. One unit is in the first step while the backward pass works on the next. */
 
-static int tki_copies_of(const tki_param *param) {
-    return param->cut.ranks ? (int)TK_GROUP_REPLICA : (int)TKI_GROUP_COPIES;
+static tk_place tki_copies_of(const tki_param *param) {
+    return param->owner->object.tk->mesh.places[tki_group_of_copies(tki_kind_of_copies(param))];
 }
 
-static tki_bucket *tki_bucket_of(tk_params *params, int group) { return &params->buckets[group == TKI_GROUP_COPIES]; }
-
-static void tki_post_bucket(tk_params *params, int group) {
-    tki_bucket *bucket = tki_bucket_of(params, group);
-    tki_post(tki_comm_of(params->object.tk, group),
+static void tki_post_bucket(tk_params *params, int kind) {
+    tki_bucket *bucket = &params->buckets[kind];
+    tki_post(tki_comm_of(params->object.tk, tki_group_of_copies(kind)),
              tki_exchange_of(TK_ALL_REDUCE, bucket->start, bucket->start, bucket->count, TK_F32));
     bucket->count = 0;
 }
 
-static void tki_start_bucket(tk_params *params, int group) {
-    tki_post_bucket(params, group);
-    tki_flush(tki_comm_of(params->object.tk, group));
-    tki_bucket_of(params, group)->bytes = 0;
+static void tki_start_bucket(tk_params *params, int kind) {
+    tki_post_bucket(params, kind);
+    tki_flush(tki_comm_of(params->object.tk, tki_group_of_copies(kind)));
+    params->buckets[kind].bytes = 0;
 }
 
 /* The backward pass meets parameters from the last to the first, so most slices join the bucket's run at its start. */
 static void tki_add_to_bucket(tk_params *params, const tki_param *param) {
     const tki_mesh *mesh = &params->object.tk->mesh;
-    const int group = tki_copies_of(param);
-    if (mesh->places[group].size == 1) return;
-    tki_bucket *bucket = tki_bucket_of(params, group);
+    const int kind = tki_kind_of_copies(param);
+    if (tki_copies_of(param).size == 1) return;
+    tki_bucket *bucket = &params->buckets[kind];
     const int64_t count = params->stage == 1 ? param->piece : tki_flat_size(param->piece);
-    if (param->gradients + count != bucket->start) tki_post_bucket(params, group);
+    if (param->gradients + count != bucket->start) tki_post_bucket(params, kind);
     bucket->start = param->gradients;
     bucket->count += count;
     bucket->bytes += count * (int64_t)sizeof(float);
-    if (bucket->bytes >= mesh->layout.bucket_bytes) tki_start_bucket(params, group);
+    if (bucket->bytes >= mesh->layout.bucket_bytes) tki_start_bucket(params, kind);
 }
 
 static void tki_finish_buckets(tk_params *params) {
-    const int groups[] = {TK_GROUP_REPLICA, TKI_GROUP_COPIES};
-    for (int i = 0; i < 2; i++) tki_start_bucket(params, groups[i]);
-    for (int i = 0; i < 2; i++) tki_drain(tki_comm_of(params->object.tk, groups[i]));
+    for (int kind = 0; kind < TKI_KINDS_OF_COPIES; kind++) tki_start_bucket(params, kind);
+    for (int kind = 0; kind < TKI_KINDS_OF_COPIES; kind++)
+        tki_drain(tki_comm_of(params->object.tk, tki_group_of_copies(kind)));
 }
 
 static void tki_sum_if_due(tk_params *params, tki_unit *unit) {
@@ -54,24 +52,26 @@ static float *tki_local_gradient(const tki_param *param) {
     return local ? (float *)local->data + param->local_offset : param->gradients - param->first;
 }
 
+static void tki_add_to_slice(const tki_param *param, float *term, int64_t count) {
+    tki_view sum = tki_view_of(param->gradients, TK_F32, 0);
+    sum.accumulate = true;
+    tki_copy_rows(param->owner->object.tk, sum, tki_view_of(term, TK_F32, 0), 1, count);
+}
+
 /* Ends the reduce-scatter in flight, and adds what it brought to this rank's slices. */
 static void tki_land_slices(tk_params *params) {
     tk_context *tk = params->object.tk;
     tki_unit *unit = params->scattering;
     if (!unit) return;
     params->scattering = NULL;
-    tki_await(tki_comm_of(tk, TK_GROUP_SHARD), params->scatter_ticket);
+    for (int expert = 0; expert < 2; expert++)
+        tki_await(tki_comm_of(tk, tki_shard_group(expert)), params->scatter_tickets[expert]);
     float *slice = params->slices ? (float *)params->slices->data : NULL;
     for (const tki_param *p = unit->first; slice && p < unit->end; slice += tki_flat_size(p++->piece)) {
         if (!p->scattered) continue;
         /* At stage 1 the slice is a part of the local gradient, and so of what was summed. */
-        if (!unit->local)
-            tki_zero(tk->device, tki_local_gradient(p), p->piece * params->shards * (int64_t)sizeof(float));
-        tki_map_args add = TKI_ZERO;
-        add.rows = 1, add.columns = p->piece, add.scale = 1;
-        add.x = tki_view_of(slice, TK_F32, 0), add.then.out = tki_view_of(p->gradients, TK_F32, 0);
-        add.then.out.accumulate = true;
-        tki_run_map(tk->device, &add);
+        if (!unit->local) tki_zero(tk->device, tki_local_gradient(p), p->piece * p->shards * (int64_t)sizeof(float));
+        tki_add_to_slice(p, slice, p->piece);
     }
     tki_pool_give(tk->pool, params->slices);
     tki_pool_give(tk->pool, unit->local);
@@ -86,13 +86,13 @@ static void tki_scatter(tk_params *params, tki_unit *unit) {
     for (const tki_param *p = unit->first; p < unit->end; p++) count += tki_flat_size(p->piece);
     params->slices = tki_pool_take(tk->pool, count * (int64_t)sizeof(float), TK_MEMORY_ACTIVATIONS);
     if (!params->slices) return;
-    tki_comm *comm = tki_comm_of(tk, TK_GROUP_SHARD);
     float *slice = (float *)params->slices->data;
     for (tki_param *p = unit->first; p < unit->end; slice += tki_flat_size(p++->piece))
         if ((p->scattered = tki_is_trained(p)))
-            params->scatter_ticket =
-                tki_post(comm, tki_exchange_of(TK_REDUCE_SCATTER, tki_local_gradient(p), slice, p->piece, TK_F32));
-    tki_flush(comm);
+            params->scatter_tickets[p->expert] =
+                tki_post(tki_comm_of(tk, tki_shard_group(p->expert)),
+                         tki_exchange_of(TK_REDUCE_SCATTER, tki_local_gradient(p), slice, p->piece, TK_F32));
+    for (int expert = 0; expert < 2; expert++) tki_flush(tki_comm_of(tk, tki_shard_group(expert)));
     params->scattering = unit, unit->state = TKI_SCATTERED;
 }
 
@@ -107,7 +107,7 @@ static void tki_unsum(tk_params *params, const tki_unit *unit) {
     tk_context *tk = params->object.tk;
     tki_finish_buckets(params);
     for (const tki_param *p = unit->first; p < unit->end; p++)
-        if (tki_is_trained(p) && tk->mesh.places[tki_copies_of(p)].rank)
+        if (tki_is_trained(p) && tki_copies_of(p).rank)
             tki_zero(tk->device, p->gradients, p->piece * (int64_t)sizeof(float));
 }
 
@@ -117,7 +117,7 @@ float *tki_open_gradient(tki_param *param) {
     if (unit == params->scattering) tki_land_slices(params);
     if (unit->state == TKI_SUMMED) tki_unsum(params, unit);
     if (params->stage >= 2 && !unit->local)
-        unit->local = tki_take_zeros(params->object.tk, unit->local_count, sizeof(float), TK_MEMORY_ACTIVATIONS);
+        unit->local = tki_take_zeros(params->object.tk->pool, unit->local_count, sizeof(float), TK_MEMORY_ACTIVATIONS);
     unit->state = TKI_OPEN;
     return tk_ok(params->object.tk) ? tki_local_gradient(param) : NULL;
 }
@@ -127,6 +127,42 @@ void tki_settle_gradients(tk_params *params) {
     for (int64_t i = params->unit_count - 1; i >= 0; i--) tki_close_unit(params, &params->units[i], true);
     tki_land_slices(params);
     tki_finish_buckets(params);
+}
+
+static bool tki_is_shared(const tki_param *p) { return p->stages & (p->stages - 1) && p->count && tki_is_trained(p); }
+
+void tki_part_stages(tk_params *params) {
+    tk_context *tk = params->object.tk;
+    for (const tki_param *p = params->list; p < params->list + params->count; p++)
+        if (tki_is_shared(p) && tki_first_stage(p) != tk_place_in(tk, TK_GROUP_PIPELINE).rank)
+            tki_zero(tk->device, p->gradients, p->count * (int64_t)sizeof(float));
+}
+
+static void tki_pass_slice(const tki_param *p, tk_exchange_kind kind, void *slice, int stage) {
+    const tk_exchange exchange = {
+        kind, kind == TK_SEND ? slice : NULL, kind == TK_SEND ? NULL : slice, p->count, TK_F32, stage};
+    tki_exchange_now(tki_comm_of(p->owner->object.tk, TK_GROUP_PIPELINE), exchange);
+}
+
+/* The first stage adds up and the others get its sum, so all have the same bits. */
+void tki_sum_over_stages(tk_params *params) {
+    tk_context *tk = params->object.tk;
+    const tk_place place = tk_place_in(tk, TK_GROUP_PIPELINE);
+    for (const tki_param *p = params->list; p < params->list + params->count; p++) {
+        if (!tki_is_shared(p)) continue;
+        const int first = tki_first_stage(p);
+        if (place.rank != first)
+            tki_pass_slice(p, TK_SEND, p->gradients, first), tki_pass_slice(p, TK_RECEIVE, p->gradients, first);
+        tki_span *term = place.rank == first
+                             ? tki_pool_take(tk->pool, p->count * (int64_t)sizeof(float), TK_MEMORY_ACTIVATIONS)
+                             : NULL;
+        for (int stage = first + 1; term && stage < place.size; stage++)
+            if (p->stages >> stage & 1)
+                tki_pass_slice(p, TK_RECEIVE, term->data, stage), tki_add_to_slice(p, (float *)term->data, p->count);
+        for (int stage = first + 1; term && stage < place.size; stage++)
+            if (p->stages >> stage & 1) tki_pass_slice(p, TK_SEND, p->gradients, stage);
+        tki_pool_give(tk->pool, term);
+    }
 }
 
 void tki_forget_gradients(tk_params *params) {

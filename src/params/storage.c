@@ -3,8 +3,11 @@
 #include <stdio.h>
 
 tk_range tki_find_in_slice(const tki_param *param, int64_t index) {
-    tk_range run = tki_locate(&param->cut, index);
-    run.count = tki_min(run.count, param->info.count - index);
+    const int64_t at = index - param->held.first;
+    tk_range run = {-1, at < 0 ? -at : param->info.count - index};
+    if (at < 0 || at >= param->held.count) return run;
+    run = tki_locate(&param->cut, at);
+    run.count = tki_min(run.count, param->held.count - at);
     if (run.first < 0) return run;
     run.first -= param->first;
     if (run.first < param->piece) run.count = tki_min(run.count, run.first < 0 ? -run.first : param->piece - run.first);
@@ -17,7 +20,7 @@ static void tki_params_add_masters(tk_params *params) {
     int64_t bytes = 0;
     for (const tki_param *p = params->list; p < params->list + params->count; p++)
         bytes = tki_size_add(bytes, tki_room(p, true) * tki_master_size(p->weights.type));
-    if (bytes) params->masters = tki_take_zeros(params->object.tk, bytes, 1, TK_MEMORY_WEIGHTS);
+    if (bytes) params->masters = tki_take_zeros(params->master_pool, bytes, 1, TK_MEMORY_WEIGHTS);
     char *next = params->masters ? params->masters->data : NULL;
     for (tki_param *p = params->list; next && p < params->list + params->count; p++) {
         if (p->weights.type != TK_F32) p->weights.master = next;
@@ -28,13 +31,18 @@ static void tki_params_add_masters(tk_params *params) {
 /* Slices are whole packs, which keeps each at 16 bytes within its parameter. */
 static void tki_slice_param(tk_params *params, tki_param *p) {
     const tki_mesh *mesh = &params->object.tk->mesh;
-    int64_t held = p->info.count; /* by this rank of the tensor group, before any padding */
+    const int stage = mesh->places[TK_GROUP_PIPELINE].rank;
+    const tk_place shard = mesh->places[tki_shard_group(p->expert)];
+    if (mesh->layout.pipeline == 1) p->stages = 1;
+    if (!(p->stages >> stage & 1)) p->held.first = p->held.count = p->stored = 0;
+    int64_t held = p->held.count; /* by this rank of the tensor group, before any padding */
     if (p->cut.ranks) held = p->stored / p->cut.shares[0] * tki_cut_range(&p->cut).count;
     if (p->cut.pieces[1]) held = p->stored;
-    p->piece = params->shards == 1 ? p->stored : tki_round_up(tki_ceil_div(p->stored, params->shards), 8);
-    p->first = p->piece * mesh->places[TK_GROUP_SHARD].rank;
+    p->shards = shard.size;
+    p->piece = p->shards == 1 ? p->stored : tki_round_up(tki_ceil_div(p->stored, p->shards), 8);
+    p->first = p->piece * shard.rank;
     p->count = tki_max(0, tki_min(p->piece, held - p->first));
-    p->counted = tki_is_first_copy(mesh, 1U << TK_GROUP_SHARD | (p->cut.ranks ? 1U << TK_GROUP_TENSOR : 0));
+    p->counted = !mesh->places[tki_group_of_copies(tki_kind_of_copies(p))].rank && tki_first_stage(p) == stage;
     p->weights.type = params->object.tk->precision;
     p->stale = true;
 }
@@ -53,20 +61,20 @@ static void tki_initialize_param(tk_context *tk, const tki_param *p) {
 
 void tki_params_initialize(tk_params *params) {
     tk_context *tk = params->object.tk;
-    params->stage = tk->mesh.layout.zero_stage, params->shards = tk->mesh.layout.shard_degree;
-    const bool sliced = params->stage == 3;
+    params->stage = tk->mesh.layout.zero_stage;
+    const bool sliced = params->lent = params->stage == 3 || tk->mesh.layout.offload_weights;
     int64_t total = 0;
     uint64_t key = 0;
     for (tki_param *p = params->list; p < params->list + params->count; p++) {
+        key = tki_key_at(tki_key_at(tki_key_named(key, p->info.name), (uint64_t)p->stored), p->stages);
         tki_slice_param(params, p);
         total = tki_size_add(total, tki_room(p, sliced));
         params->total = tki_size_add(params->total, p->info.count);
-        key = tki_key_at(tki_key_named(key, p->info.name), (uint64_t)p->stored);
         for (int i = 0; i < p->info.shape.rank; i++) key = tki_key_at(key, (uint64_t)p->info.shape.size[i]);
     }
     tki_agree(&tk->mesh, key, "the model's parameters");
     tki_form_units(params);
-    params->weights = tki_take_zeros(tk, total, tki_type_size(tk->precision), TK_MEMORY_WEIGHTS);
+    params->weights = tki_take_zeros(params->weight_pool, total, tki_type_size(tk->precision), TK_MEMORY_WEIGHTS);
     tki_params_add_masters(params);
     if (!tk_ok(tk)) return;
     char *next = params->weights->data;
@@ -77,22 +85,23 @@ void tki_params_initialize(tk_params *params) {
     }
 }
 
-/* Those that are cut come first, so that each kind is one run for the group that sums it. */
+/* Each kind is one run, for the group that sums it. */
 void tki_params_need_gradients(tk_params *params) {
     const bool sliced = params->stage >= 2;
-    int64_t totals[2] = {0, 0};
+    int64_t totals[TKI_KINDS_OF_COPIES] = {0, 0, 0}, lacking = 0;
     uint64_t key = 0;
     for (const tki_param *p = params->list; p < params->list + params->count; p++)
         if (!p->gradients && !p->info.frozen)
-            totals[!p->cut.ranks] += tki_room(p, sliced), key = tki_key_named(key, p->info.name);
-    if (!totals[0] && !totals[1]) return;
+            totals[tki_kind_of_copies(p)] += tki_room(p, sliced), key = tki_key_named(key, p->info.name), lacking++;
+    if (!lacking) return;
     tki_agree(&params->object.tk->mesh, key, "which parameters are frozen");
-    params->gradients = tki_take_zeros(params->object.tk, totals[0] + totals[1], sizeof(float), TK_MEMORY_GRADIENTS);
-    int64_t next[2] = {0, totals[0]};
+    params->gradients =
+        tki_take_zeros(params->object.tk->pool, totals[0] + totals[1] + totals[2], sizeof(float), TK_MEMORY_GRADIENTS);
+    int64_t next[TKI_KINDS_OF_COPIES] = {0, totals[0], totals[0] + totals[1]};
     for (tki_param *p = params->list; params->gradients && p < params->list + params->count; p++) {
         if (p->info.frozen) continue;
-        p->gradients = (float *)params->gradients->data + next[!p->cut.ranks] + (sliced ? 0 : p->first);
-        next[!p->cut.ranks] += tki_room(p, sliced);
+        p->gradients = (float *)params->gradients->data + next[tki_kind_of_copies(p)] + (sliced ? 0 : p->first);
+        next[tki_kind_of_copies(p)] += tki_room(p, sliced);
         p->local_offset = p->unit->local_count;
         p->unit->local_count += tki_room(p, false);
     }

@@ -14,31 +14,44 @@ void tki_form_units(tk_params *params) {
     }
 }
 
-/* Starts to gather what is missing of the unit's weights. At stage 3 it returns their memory, with a hold on it. */
+/* Starts to gather what is missing of the unit's weights. If they are lent, it returns their memory, with a hold on it.
+ */
 static tki_value *tki_gather_unit(tk_params *params, tki_unit *unit) {
     tk_context *tk = params->object.tk;
     if (unit->gathered && unit->gathered->data) return tki_hold(unit->gathered);
     tki_value *memory = NULL;
-    if (params->stage == 3) {
+    if (params->lent) {
         const int64_t mark = tki_mark(tk);
         tki_unlink(tk, unit->gathered);
         memory = unit->gathered = tki_link(tki_hold(tki_value_new(tk, tk->precision, tki_shape_2d(1, unit->count))));
         tki_unwind(tk, mark);
         if (!memory) return NULL;
     }
-    tki_comm *comm = tki_comm_of(tk, TK_GROUP_SHARD);
     for (tki_param *p = unit->first; p < unit->end; p++) {
         if (!memory && !p->stale) continue;
         void *all = memory ? tki_view_at(tki_matrix(memory), 0, p->offset).data : tki_resident_weights(p);
-        unit->ticket = tki_post(comm, tki_exchange_of(TK_ALL_GATHER, p->weights.data, all, p->piece, tk->precision));
+        void *own = p->weights.data;
+        if (tk->mesh.layout.offload_weights) {
+            const int64_t size = tki_type_size(tk->precision);
+            unit->move = tki_move(tk->device, own = (char *)all + p->first * size, p->weights.data, p->piece * size);
+            if (p->shards > 1) tki_land(tk->device, unit->move); /* NCCL takes only the device's own memory */
+        }
+        unit->tickets[p->expert] = tki_post(tki_comm_of(tk, tki_shard_group(p->expert)),
+                                            tki_exchange_of(TK_ALL_GATHER, own, all, p->piece, tk->precision));
         p->stale = false;
     }
-    tki_flush(comm);
+    for (int expert = 0; expert < 2; expert++) tki_flush(tki_comm_of(tk, tki_shard_group(expert)));
     return memory;
 }
 
+static void tki_await_unit(tk_context *tk, const tki_unit *unit) {
+    for (int expert = 0; expert < 2; expert++)
+        tki_await(tki_comm_of(tk, tki_shard_group(expert)), unit->tickets[expert]);
+    tki_land(tk->device, unit->move);
+}
+
 static void tki_let_go(tk_params *params, tki_kept_unit *kept) {
-    if (kept->unit) tki_await(tki_comm_of(params->object.tk, TK_GROUP_SHARD), kept->unit->ticket);
+    if (kept->unit) tki_await_unit(params->object.tk, kept->unit);
     tki_release(params->object.tk, kept->memory);
     kept->unit = NULL, kept->memory = NULL;
 }
@@ -48,7 +61,8 @@ static tki_unit *tki_unit_after(const tk_params *params, const tki_unit *unit) {
     const bool retreating = params->object.tk->graph->retreating;
     const int step = retreating ? -1 : 1;
     for (int64_t i = unit - params->units + step; i >= 0 && i < params->unit_count; i += step)
-        if (!params->units[i].first->tied && (!retreating || params->units[i].first->scene % 2))
+        if (params->units[i].count && !params->units[i].first->tied &&
+            (!retreating || params->units[i].first->scene % 2))
             return &params->units[i];
     return NULL;
 }
@@ -68,12 +82,11 @@ static void tki_lend_data(tk_context *tk, tki_value *x) {
     const tki_param *param = (const tki_param *)x->loan;
     tk_params *params = param->owner;
     tki_unit *unit = param->unit;
-    if (params->stage && !param->tied && unit != params->current.unit) tki_move_on(params, unit);
+    if (param->loan.data && !param->tied && unit != params->current.unit) tki_move_on(params, unit);
     if (x->base) return;
-    x->base = params->stage ? tki_gather_unit(params, unit) : NULL;
-    tki_await(tki_comm_of(tk, TK_GROUP_SHARD), unit->ticket);
-    x->data =
-        params->stage == 3 ? tki_view_at(tki_matrix(x->base), 0, param->offset).data : tki_resident_weights(param);
+    x->base = param->loan.data ? tki_gather_unit(params, unit) : NULL;
+    tki_await_unit(tk, unit);
+    x->data = params->lent ? tki_view_at(tki_matrix(x->base), 0, param->offset).data : tki_resident_weights(param);
 }
 
 static void tki_lend_gradient(tk_context *tk, tki_value *x) {
@@ -106,16 +119,22 @@ static void tki_mark_unit(tk_context *tk, tki_unit *unit) {
 
 tki_value *tki_lend(tki_param *param) {
     tk_context *tk = param->owner->object.tk;
-    const tk_shape shape = tki_part_shape(&param->cut, param->info.shape);
+    tk_shape shape = param->info.shape;
+    if (param->expert) shape.size[0] /= tk->mesh.layout.expert;
+    shape = tki_part_shape(&param->cut, shape);
     tki_value *x = tki_value_over(tk, tk->precision, shape, NULL);
     if (!x) return NULL;
     x->cut = param->cut, x->leaf = true;
     x->padded_rows = param->stored / tki_columns(x);
-    if (!param->unit) { /* the model is being discovered, and any address will do for shapes */
+    if (param->unit && !param->stored && !tk->graph->elsewhere)
+        tki_fail(&tk->env, "%s is used in another stage of the pipeline than in the model's first pass",
+                 param->info.name);
+    if (!param->unit || !param->stored || tk->graph->elsewhere) { /* any address will do for shapes */
         x->data = param->owner->totals->data;
         return x;
     }
-    param->loan.data = param->owner->stage ? tki_lend_data : NULL, param->loan.gradient = tki_lend_gradient;
+    param->loan.data = param->owner->stage || param->owner->lent ? tki_lend_data : NULL,
+    param->loan.gradient = tki_lend_gradient;
     x->loan = &param->loan;
     tki_lend_data(tk, x);
     if (!tki_is_trained(param)) return x;
@@ -127,7 +146,7 @@ tki_value *tki_lend(tki_param *param) {
 }
 
 void tki_weights_will_change(tk_params *params, tki_param *param) {
-    if (!params->stage) return;
+    if (!params->stage && !params->lent) return;
     tki_let_go(params, &params->current);
     tki_let_go(params, &params->next);
     for (tki_param *p = param ? param : params->list; p < (param ? param + 1 : params->list + params->count); p++) {

@@ -42,12 +42,14 @@ static void tki_note_placing(tki_env *env, tki_safetensors_writer *writer, const
     int64_t inner = 1, before = 0;
     for (int axis = cut->axis + 1; cut->ranks && axis < cut->whole.rank; axis++) inner *= cut->whole.size[axis];
     const long long row = cut->ranks ? cut->whole.size[cut->axis] * inner : param->info.count;
+    /* The experts in front of this rank's are whole rows, and its cut would take as much of each as of its own. */
+    const int64_t first = param->first + (param->expert ? param->held.first / param->held.count * param->stored : 0);
     tki_text text = TKI_ZERO;
-    tki_text_add(env, &text, "{\"row\": %lld, \"first\": %lld, \"runs\": [", row, (long long)param->first);
+    tki_text_add(env, &text, "{\"row\": %lld, \"first\": %lld, \"runs\": [", row, (long long)first);
     if (!cut->ranks) tki_text_add(env, &text, "[0, %lld]", row);
     for (int i = 0; cut->ranks && i < TKI_MOST_PIECES && cut->pieces[i]; before += cut->pieces[i++]) {
-        const int64_t first = cut->rank * cut->shares[i], count = tki_min(cut->shares[i], cut->pieces[i] - first);
-        tki_text_add(env, &text, "%s[%lld, %lld]", i ? ", " : "", (long long)(before + first) * inner,
+        const int64_t start = cut->rank * cut->shares[i], count = tki_min(cut->shares[i], cut->pieces[i] - start);
+        tki_text_add(env, &text, "%s[%lld, %lld]", i ? ", " : "", (long long)(before + start) * inner,
                      (long long)count * inner);
     }
     tki_text_add(env, &text, "]}");

@@ -1,5 +1,7 @@
 #include "tensor/attention.h"
 
+#include "tensor/ring.h"
+
 #include <math.h>
 
 enum { TKI_MAX_LENGTH = 1 << 30 };
@@ -13,12 +15,13 @@ static void tki_view_operands(tki_attention_args *args, const tki_value *q, cons
 static void tki_attention_backward(tk_context *tk, tki_node *node) {
     tki_attention_args args = *(const tki_attention_args *)node->state;
     tki_view_operands(&args, node->inputs[0].value, node->inputs[1].value, node->inputs[2].value);
+    args.y = tki_matrix(node->outputs[0].value), args.log_sums = (float *)node->extras[0].value->data;
     args.dy = tki_matrix(node->outputs[0].value->gradient);
     args.dq = tki_gradient_view(tk, node->inputs[0].value, args.heads * args.head_size);
     args.dk = tki_gradient_view(tk, node->inputs[1].value, args.kv_heads * args.head_size);
     args.dv = tki_gradient_view(tk, node->inputs[2].value, args.kv_heads * args.head_size);
     args.workspace = tki_workspace(tk, args.samples * args.kv_heads * 2, tki_attention_sheet(&args));
-    tki_run_attention_backward(tk->device, &args);
+    (tk->graph->divided ? tki_ring_attention_backward : tki_attend)(tk, &args);
 }
 
 /* The heads of an operand that fits the queries' samples and positions, or 0. */
@@ -46,7 +49,13 @@ static bool tki_attention_shape(tk_context *tk, const char *name, const tk_shape
     if (args->length > TKI_MAX_LENGTH)
         return tki_fail(&tk->env, "%s: a length is at most %d, not %lld", name, TKI_MAX_LENGTH,
                         (long long)args->length);
-    args->window = desc.window ? tki_min(desc.window, args->length) : args->length;
+    const int64_t whole = args->length * (tk->graph->divided ? tk->mesh.layout.context : 1);
+    if (!desc.causal && tk->graph->padded)
+        return tki_fail(
+            &tk->env,
+            "%s: attention that is not causal needs a length that is a multiple of %d, twice the context degree", name,
+            2 * tk->mesh.layout.context);
+    args->window = desc.window ? tki_min(desc.window, whole) : whole;
     args->causal = desc.causal;
     args->scale = (float)(1 / sqrt((double)desc.head_size));
     args->dropout = tki_dropout_for(tk, name, desc.dropout, args->length);
@@ -121,7 +130,8 @@ tk_tensor tki_attention(tk_context *tk, const char *name, const tk_tensor qkv[3]
     args.y = tki_matrix(y);
     args.log_sums = (float *)tki_matrix(log_sums).data;
     if (!desc.causal) tki_forbid_cache(tk);
-    if (!tki_attend_from_cache(tk, operands, &args, desc.window)) tki_run_attention(tk->device, &args);
+    if (tk_ok(tk) && !tki_attend_from_cache(tk, operands, &args, desc.window))
+        (tk->graph->divided ? tki_ring_attention : tki_attend)(tk, &args);
     const tki_node_desc node_shape = {&op, name, operands, &y, 3, 1, 1, sizeof args};
     tki_node *node = tki_record(tk, node_shape);
     if (node) {

@@ -1,5 +1,7 @@
 #include "tensor/block.h"
 
+#include "tensor/offload.h"
+
 #include <stdio.h>
 
 /* One run of a block: its values, which the call holds, and the handles that its body sees. Inputs come first. */
@@ -37,9 +39,10 @@ static void tki_call_run(tk_context *tk, const tki_call *call, tki_scope scope) 
     scope.path_length = call->name ? (size_t)snprintf(graph->path, sizeof graph->path, "%s.", call->name) : 0;
     graph->scope = scope;
     for (int i = 0; i < inputs; i++) call->handles[i] = tki_handle(tk, call->values[i]);
-    tki_annotate(tk->device, call->name ? call->name : "forward");
+    tki_device *device = tk->device; /* which a pipeline changes */
+    tki_annotate(device, call->name ? call->name : "forward");
     if (tk_ok(tk)) call->desc.run(tk, call->handles, call->handles + inputs, call->desc.args);
-    tki_annotate(tk->device, NULL);
+    tki_annotate(device, NULL);
     for (int i = inputs; i < inputs + call->desc.output_count; i++) {
         const char *name = call->name ? call->name : "the model";
         if (!call->handles[i].id) tki_fail(&tk->env, "%s did not return its output %d", name, i - inputs);
@@ -152,13 +155,32 @@ static void tki_record_replay(tk_context *tk, const tki_call *call, tki_frame *f
     }
 }
 
-/* Whether an outermost block that has just been entered is to be recomputed. */
-static bool tki_is_recomputed(const tki_scope *scope) {
-    tki_frame *frame = scope->frame;
-    if (!frame->recompute.group || !scope->tape) return false;
-    const int64_t index = frame->scene / 2;
-    if (index % frame->recompute.group == 0) frame->last_recomputed = NULL;
-    return !frame->recompute.first || index < frame->recompute.first;
+/* Enters an outermost block, and returns whether it is to be recomputed. A group of those is one parcel, as its last
+ * block runs them all again. */
+static bool tki_enter_block(tk_context *tk, const tki_call *call, tki_frame *frame) {
+    const int64_t block = frame->scene++ / 2;
+    if (frame->enter) frame->enter(frame);
+    if (frame->stages && tki_cross_into(tk, frame->stages, block, call->values, call->desc.input_count))
+        frame->first_block = block;
+    const tk_recompute recompute = frame->recompute;
+    const int64_t index = block - frame->first_block;
+    const bool recomputed = recompute.group && tk->graph->scope.tape && (!recompute.first || index < recompute.first);
+    if (!recomputed || index % recompute.group == 0) frame->last_recomputed = NULL, tki_end_parcel(tk, true);
+    return recomputed;
+}
+
+/* Another stage's block is run only to learn the shape of its output, and to keep count of a cache's layers. */
+static void tki_call_elsewhere(tk_context *tk, const tki_call *call, tki_scope scope) {
+    const tki_frame *frame = scope.frame;
+    const int inputs = call->desc.input_count;
+    const bool simple = call->desc.output_count == 1 && !frame->cache && frame->stages->computed != TKI_NO_CHUNK;
+    const int64_t mark = tki_mark(tk);
+    if (simple)
+        call->values[inputs] = tki_hold(tki_recall_block(tk, frame->stages, frame->scene / 2, call->values, inputs));
+    tki_unwind(tk, mark);
+    if (simple && call->values[inputs]) return;
+    tki_call_run(tk, call, scope);
+    if (simple) tki_note_block(frame->stages, frame->scene / 2, call->values, inputs, call->values[inputs]);
 }
 
 /* Returns whether it got far enough to set the outputs. */
@@ -168,11 +190,10 @@ static bool tki_run_block(tk_context *tk, const char *name, tk_block_desc desc, 
     for (int i = 0; tk_ok(tk) && i < desc.input_count; i++)
         if (desc.inputs[i].id) call.values[i] = tki_hold(tki_use(tk, name ? name : "tk_forward", desc.inputs[i]));
     const bool outermost = scope.frame && scope.depth == 1;
-    if (outermost) scope.frame->scene++;
-    const bool recomputed = outermost && tki_is_recomputed(&scope);
+    const bool recomputed = outermost && tki_enter_block(tk, &call, scope.frame);
     const int64_t forgotten = tk->graph->forgotten;
     scope.forgetful |= recomputed;
-    tki_call_run(tk, &call, scope);
+    (outermost && scope.frame->stages && tk->graph->elsewhere ? tki_call_elsewhere : tki_call_run)(tk, &call, scope);
     if (outermost) scope.frame->scene++;
     if (recomputed && tk->graph->forgotten > forgotten && tk_ok(tk)) tki_record_replay(tk, &call, scope.frame);
     for (int i = 0; i < desc.output_count; i++) {
@@ -199,7 +220,10 @@ void tki_run_frame(tk_context *tk, tki_frame *frame, tk_block_desc desc, tk_tens
     scope.frame = frame;
     scope.targets = targets.id ? tki_use(tk, "tk_forward", targets) : NULL;
     if (scope.targets && scope.targets->type != TK_I32) scope.targets = NULL;
-    frame->scene = 0;
+    frame->scene = frame->first_block = 0;
     if (frame->cache) frame->cache->calls = 0;
+    if (frame->stages) tki_begin_stages(tk, frame->stages);
     tki_run_block(tk, NULL, desc, scope);
+    tki_end_parcel(tk, false);
+    if (frame->stages) tki_end_stages(tk, frame->stages);
 }

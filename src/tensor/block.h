@@ -1,6 +1,6 @@
 /* Blocks, and their recomputation. */
 #pragma once
-#include "tensor/tape.h"
+#include "tensor/stages.h"
 
 /* BEGIN PUBLIC */
 /* A block's body. It sees no tensors but its inputs and those that it makes, and sets every output. It may be run

@@ -95,13 +95,6 @@ static void tki_copy_part(tk_context *tk, const tki_cut *cut, int rank, tki_view
     }
 }
 
-static tki_value *tki_dense(tk_context *tk, tki_value *x) {
-    if (!x || !x->run) return x;
-    tki_value *dense = tki_value_new(tk, x->type, x->shape);
-    tki_copy(tk, dense, x, false);
-    return dense;
-}
-
 tki_value *tki_gathered(tk_context *tk, tki_value *x) {
     if (!x || !x->cut.ranks) return x;
     const tki_cut *cut = &x->cut;

@@ -69,7 +69,7 @@ tk_tensor tki_linear(tk_context *tk, const char *name, tk_tensor input, tk_tenso
     const tki_matmul_args product = {
         tki_rows(rows), weight->shape.size[0],    tki_columns(rows), tki_matrix(rows), tki_matrix(weight), false, true,
         begun.then,     fused ? &plan.args : NULL};
-    tki_run_matmul(tk->device, &product);
+    tki_run_product(tk, &product);
     tki_value *result = in_terms ? tki_ended(tk, name, tki_summed(tk, name, begun.y), ending) : begun.y;
     if (gated) result = tki_ended(tk, name, tki_gated(tk, name, result, activation), after_gate);
     tki_publish(tk, name, result);
@@ -81,9 +81,15 @@ tk_tensor tki_linear(tk_context *tk, const char *name, tk_tensor input, tk_tenso
     return y;
 }
 
-static tki_embed_args tki_embed_shape(const tki_value *ids, const tki_value *table, const tki_value *y) {
-    const tki_lookup lookup = {ids ? (const int32_t *)ids->data : NULL, tki_whole_shape(y).size[1],
-                               tki_cut_range(&y->cut).first, tki_cut_range(&table->cut).first, table->shape.size[0]};
+static tki_embed_args tki_embed_shape(const tk_context *tk, const tki_value *ids, const tki_value *table,
+                                      const tki_value *y) {
+    const int64_t positions = tki_whole_shape(y).size[1];
+    const tki_lookup lookup = {ids ? (const int32_t *)ids->data : NULL,
+                               positions,
+                               tki_cut_range(&y->cut).first,
+                               tki_cut_range(&table->cut).first,
+                               table->shape.size[0],
+                               tki_spread_of(tk, positions)};
     tki_embed_args args = TKI_ZERO;
     args.rows = tki_rows(y), args.columns = tki_columns(y), args.lookup = lookup;
     return args;
@@ -91,7 +97,7 @@ static tki_embed_args tki_embed_shape(const tki_value *ids, const tki_value *tab
 
 static void tki_embed_backward(tk_context *tk, tki_node *node) {
     tki_value *table = node->inputs[TKI_WEIGHT].value;
-    tki_embed_args args = tki_embed_shape(node->inputs[TKI_X].value, table, node->outputs[0].value);
+    tki_embed_args args = tki_embed_shape(tk, node->inputs[TKI_X].value, table, node->outputs[0].value);
     args.dy = tki_matrix(tki_ending_backward(tk, node));
     args.dtable = tki_gradient_view(tk, table, args.columns);
     if (!args.dtable.data) return;
@@ -127,8 +133,7 @@ tk_tensor tki_embed(tk_context *tk, const char *name, tk_tensor input, tk_tensor
     const tki_begun begun = tki_begin(tk, &op, name, operands, shape, cut, in_terms ? nothing : ending);
     if (!begun.y || !table) return tki_conclude(tk, mark, name, NULL);
     if (begun.node) tki_save(&begun.node->inputs[TKI_X]);
-    tki_embed_args args = tki_embed_shape(ids, table, begun.y);
-    args.lookup.positions += past, args.lookup.first_row += past; /* a cache is of one sample */
+    tki_embed_args args = tki_embed_shape(tk, ids, table, begun.y);
     args.table = tki_matrix(table);
     args.then = begun.then;
     tki_run_embed(tk->device, &args);

@@ -25,6 +25,7 @@ tki_norm_plan tki_plan_norm(tk_context *tk, tki_value *x, const tki_norm_desc *d
 static void tki_norm_backward(tk_context *tk, tki_node *node) {
     tki_norm_args args = *(const tki_norm_args *)node->state;
     args.x = tki_matrix(node->inputs[0].value), args.gain = tki_matrix(node->inputs[1].value);
+    args.stats = (float *)node->extras[0].value->data;
     args.dy = tki_matrix(node->outputs[0].value->gradient);
     args.dx = tki_gradient_view(tk, node->inputs[0].value, args.columns);
     args.dgain = tki_gradient_view(tk, node->inputs[1].value, args.columns);

@@ -52,7 +52,7 @@ tki_dropout tki_dropout_for(tk_context *tk, const char *name, double probability
     dropout.scale = (float)(1 / (1 - probability));
     dropout.key = tki_key_named(tki_key_at(tki_key_named(tk->seed, "dropout"), (uint64_t)tape->desc.iteration), name);
     dropout.first_sample = tape->desc.first_sample;
-    dropout.positions = positions;
+    dropout.positions = positions, dropout.spread = tki_spread_of(tk, positions);
     return dropout;
 }
 
@@ -72,5 +72,17 @@ void tki_multiply(tk_context *tk, tki_view out, tki_view a, tki_view b, tki_tran
     then.out = out;
     const tki_matmul_args args = {m,    n,   k, a, b, transposed == TKI_A_TRANSPOSED, transposed == TKI_B_TRANSPOSED,
                                   then, NULL};
-    if (out.data) tki_run_matmul(tk->device, &args);
+    if (out.data) tki_run_product(tk, &args);
+}
+
+void tki_run_product(tk_context *tk, const tki_matmul_args *args) {
+    tk->device->flops += 2 * (double)args->m * (double)args->n * (double)args->k;
+    tki_run_matmul(tk->device, args);
+}
+
+void tki_attend(tk_context *tk, const tki_attention_args *args) {
+    const double length = (double)args->length, window = (double)args->window;
+    const double pairs = window * (length - (window - 1) / 2) + (args->causal ? 0 : length * (length - 1) / 2);
+    tk->device->flops += (args->dy.data ? 10 : 4) * pairs * (double)(args->samples * args->heads * args->head_size);
+    (args->dy.data ? tki_run_attention_backward : tki_run_attention)(tk->device, args);
 }

@@ -7,6 +7,10 @@ typedef enum tki_transposed { TKI_NEITHER, TKI_A_TRANSPOSED, TKI_B_TRANSPOSED } 
 TKI_API void tki_multiply(tk_context *tk, tki_view out, tki_view a, tki_view b, tki_transposed transposed, int64_t m,
                           int64_t n, int64_t k);
 
+/* Ops run products and attention through these, which count the work. Attention runs backward if there is a dy. */
+TKI_API void tki_run_product(tk_context *tk, const tki_matmul_args *args);
+TKI_API void tki_attend(tk_context *tk, const tki_attention_args *args);
+
 /* A handle's value if it is real and no loss. */
 TKI_API tki_value *tki_use_real(tk_context *tk, const char *op, tk_tensor x);
 /* x, or a copy if the rows of its last axis are not evenly spaced. */

@@ -18,7 +18,7 @@ void tki_read(tk_context *tk, tki_value *x, int64_t first, int64_t count, float 
 
 const void *tk_data_of(tk_context *tk, tk_tensor x) {
     const tki_value *value = tki_use(tk, "tk_data_of", x);
-    tki_forbid_cache(tk);
+    tki_expose_positions(tk, "tk_data_of");
     if (value && value->run) tki_fail(&tk->env, "tk_data_of: the tensor is a view; tk_scale by 1 makes a dense copy");
     if (value && value->cut.ranks) tki_fail(&tk->env, "tk_data_of: the tensor is split among ranks");
     return value && tk_ok(tk) ? value->data : NULL;
@@ -27,7 +27,7 @@ const void *tk_data_of(tk_context *tk, tk_tensor x) {
 void tk_read(tk_context *tk, tk_tensor x, int64_t first, int64_t count, float *out) {
     tki_value *value = tki_use(tk, "tk_read", x);
     if (!value) return;
-    tki_forbid_cache(tk);
+    tki_expose_positions(tk, "tk_read");
     if (value->type == TK_I32) tki_fail(&tk->env, "tk_read: the tensor holds ids");
     if (!out) tki_fail(&tk->env, "tk_read: there is no buffer");
     if (first < 0 || count < 0 || count > tki_elements(tki_whole_shape(value)) - first)

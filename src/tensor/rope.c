@@ -56,7 +56,7 @@ tk_tensor tki_rope(tk_context *tk, tk_tensor input, int64_t head_size, tk_rope_d
     tki_rope_args args = TKI_ZERO;
     args.head_size = head_size;
     if (!x || !tki_set_turns(tk, name, desc, &args)) return tki_conclude(tk, mark, name, NULL);
-    args.positions = shape.size[1], args.first_position = tki_past(tk);
+    args.positions = shape.size[1], args.spread = tki_spread_of(tk, args.positions);
     args.rows = shape.size[0] * shape.size[1], args.heads = tki_elements(x->shape) / args.rows / head_size;
     tki_value *y = tki_part_new(tk, x->type, shape, x->cut);
     args.x = tki_view_by(x, args.heads * head_size), args.y = tki_view_by(y, args.heads * head_size);

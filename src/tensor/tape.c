@@ -26,7 +26,7 @@ tki_node *tki_record(tk_context *tk, tki_node_desc desc) {
     tki_graph *graph = tki_graph_of(tk);
     bool wanted = false;
     for (int i = 0; i < desc.input_count; i++) wanted |= tki_wants_gradient(desc.inputs[i]);
-    if (!graph || !graph->scope.tape || !wanted) return NULL;
+    if (!graph || !graph->scope.tape || graph->elsewhere || !wanted) return NULL;
     for (int i = 0; i < desc.output_count; i++) desc.outputs[i]->needs_gradient = true;
     graph->forgotten += graph->scope.forgetful;
     return graph->scope.forgetful ? NULL : tki_append(tk, desc);
@@ -105,7 +105,7 @@ static const tki_op tki_probe_op = {tki_probe_backward, NULL, true};
 
 void tki_publish(tk_context *tk, const char *name, tki_value *result) {
     const tki_scope *scope = result && tk && tk_ok(tk) ? &tk->graph->scope : NULL;
-    if (!scope || !name || !scope->frame || !scope->frame->observe) return;
+    if (!scope || !name || !scope->frame || !scope->frame->observe || tk->graph->elsewhere) return;
     if (!scope->replaying) tki_observe(tk, scope->frame, TKI_SAW_OUTPUT, name, result);
     const tki_node_desc probe = {&tki_probe_op, name, &result, NULL, 1, 0, 0, 0};
     tki_record(tk, probe);

@@ -94,8 +94,9 @@ tki_value *tki_hold(tki_value *x) {
 void tki_release(tk_context *tk, tki_value *x) {
     if (x && --x->holds == 0) {
         tki_pool_give(tk->pool, x->span);
+        tki_pool_give(&tk->host_pool, x->away);
         tki_release(tk, x->base);
-        x->data = NULL, x->span = NULL, x->base = NULL;
+        x->data = NULL, x->span = x->away = NULL, x->base = NULL;
     }
     tki_unlink(tk, x);
 }
@@ -110,11 +111,13 @@ tki_value *tki_use(tk_context *tk, const char *op, tk_tensor x) {
     const tki_graph *graph = tki_graph_of(tk);
     if (!graph) return NULL;
     const tki_slot *slot = tki_slot_of(graph, x);
-    if (slot && slot - graph->slots >= graph->scope.first_slot) return slot->value;
+    const bool in_scope = slot && slot - graph->slots >= graph->scope.first_slot;
+    if (in_scope && (!graph->chunk || !slot->value->chunk || slot->value->chunk == graph->chunk)) return slot->value;
     tki_fail(&tk->env, "%s: %s", op,
-             slot   ? "a tensor was made outside this block; pass it as one of the block's inputs"
-             : x.id ? "a tensor handle is stale: it was dropped, or the block that made it has returned"
-                    : "a tensor is missing");
+             in_scope ? "a tensor is from an earlier stage of the pipeline; pass it to each block between as an input"
+             : slot   ? "a tensor was made outside this block; pass it as one of the block's inputs"
+             : x.id   ? "a tensor handle is stale: it was dropped, or the block that made it has returned"
+                      : "a tensor is missing");
     return NULL;
 }
 
@@ -147,6 +150,7 @@ tki_value *tki_value_over(tk_context *tk, tk_type type, tk_shape shape, void *da
     x->shape = shape;
     x->type = type;
     x->data = data;
+    x->chunk = graph->chunk;
     if (tki_handle(tk, x).id) return x;
     tki_recycler_give(&graph->records, x);
     return NULL;
@@ -154,8 +158,8 @@ tki_value *tki_value_over(tk_context *tk, tk_type type, tk_shape shape, void *da
 
 void tki_value_allocate(tk_context *tk, tki_value *x) {
     int64_t bytes = tki_size_mul(tki_elements(x->shape), tki_type_size(x->type));
-    x->span = tki_pool_take(tk->pool, bytes, TK_MEMORY_ACTIVATIONS);
-    x->data = x->span ? x->span->data : NULL;
+    x->span = tk->graph->elsewhere ? NULL : tki_pool_take(tk->pool, bytes, TK_MEMORY_ACTIVATIONS);
+    x->data = x->span ? x->span->data : tk->graph->elsewhere ? tk->device->backend->allocate(tk->device, 0, "") : NULL;
 }
 
 tki_value *tki_value_new(tk_context *tk, tk_type type, tk_shape shape) {
@@ -169,6 +173,7 @@ tki_value *tki_value_part(tk_context *tk, tki_value *base, tk_shape shape, int64
     tki_value *part = tki_value_over(tk, view.type, shape, view.data);
     if (!part) return NULL;
     part->base = tki_hold(base);
+    part->shift = offset * tki_type_size(view.type);
     part->run = run;
     part->stride = view.stride;
     return part;
@@ -184,14 +189,36 @@ void tki_copy(tk_context *tk, const tki_value *to, const tki_value *from, bool a
         tki_copy_bytes(tk->device, to->data, from->data, tki_elements(to->shape) * tki_type_size(to->type));
         return;
     }
+    const int64_t columns = to->run ? to->run : from && from->run ? from->run : tki_columns(to);
+    tki_view out = tki_view_by(to, columns);
+    out.accumulate = accumulate;
+    tki_copy_rows(tk, out, tki_view_by(from, columns), tki_elements(to->shape) / columns, columns);
+}
+
+void tki_copy_rows(tk_context *tk, tki_view to, tki_view from, int64_t rows, int64_t columns) {
     tki_map_args map = TKI_ZERO;
-    map.columns = to->run ? to->run : from && from->run ? from->run : tki_columns(to);
-    map.rows = tki_elements(to->shape) / map.columns;
-    map.x = tki_view_by(from, map.columns);
-    map.scale = 1;
-    map.then.out = tki_view_by(to, map.columns);
-    map.then.out.accumulate = accumulate;
-    tki_run_map(tk->device, &map);
+    map.rows = rows, map.columns = columns, map.scale = 1, map.x = from, map.then.out = to;
+    if (to.data) tki_run_map(tk->device, &map);
+}
+
+tki_value *tki_dense(tk_context *tk, tki_value *x) {
+    if (!x || !x->run) return x;
+    tki_value *dense = tki_value_new(tk, x->type, x->shape);
+    tki_copy(tk, dense, x, false);
+    return dense;
+}
+
+tki_spread tki_spread_of(const tk_context *tk, int64_t positions) {
+    const tk_place place = tk->mesh.places[TK_GROUP_CONTEXT];
+    const int64_t half = tk->graph->divided && positions % 2 == 0 ? positions / 2 : 0;
+    const tki_spread spread = {tki_past(tk) + place.rank * half, half, half * 2 * (place.size - 1 - place.rank)};
+    return spread;
+}
+
+void tki_expose_positions(tk_context *tk, const char *call) {
+    tki_forbid_cache(tk);
+    if (tk && tk->graph && tk->graph->scope.frame && tk->mesh.layout.context > 1)
+        tki_fail(&tk->env, "%s cannot be called in a model whose positions the context group divides", call);
 }
 
 static void tki_write_values(tk_context *tk, const tki_value *x, const float *values) {
@@ -220,6 +247,7 @@ tk_tensor tk_tensor_new(tk_context *tk, tk_tensor_desc desc) {
     if (!tki_check_shape(tk, "tk_tensor_new", desc.shape)) return handle;
     if (!desc.values + !desc.ids + !desc.memory != 2)
         tki_fail(&tk->env, "tk_tensor_new: give one of memory, values or ids");
+    tki_expose_positions(tk, "tk_tensor_new");
     if (desc.ids && desc.needs_gradient) tki_fail(&tk->env, "tk_tensor_new: ids have no gradient");
     const int64_t mark = tki_mark(tk);
     tki_value *x = tki_value_over(tk, desc.ids ? TK_I32 : tk->precision, desc.shape, desc.memory);
@@ -232,15 +260,15 @@ tk_tensor tk_tensor_new(tk_context *tk, tk_tensor_desc desc) {
     }
     x->needs_gradient = desc.needs_gradient;
     x->leaf = true;
-    tki_forbid_cache(tk);
     handle.id = tk->graph->slots[mark].id;
     return handle;
 }
 
 void tk_drop(tk_context *tk, tk_tensor x) {
-    if (!tk || !x.id || (tk_ok(tk) && !tki_use(tk, "tk_drop", x))) return;
+    if (!tk || !x.id) return;
     tki_graph *graph = tk->graph;
     tki_slot *slot = tki_slot_of(graph, x);
+    if (tk_ok(tk) && (!slot || slot - graph->slots < graph->scope.first_slot)) slot = NULL, tki_use(tk, "tk_drop", x);
     if (!slot) return;
     tki_release(tk, slot->value);
     memset(slot, 0, sizeof *slot);

@@ -37,7 +37,7 @@ TK_API tk_type tk_type_of(tk_context *tk, tk_tensor x);
  * a third more arithmetic for memory, and changes no bit of the result. */
 typedef struct tk_recompute {
     int group; /* keep only the inputs of each run of this many blocks; 1 is each block, and 0 turns it off */
-    int first; /* recompute only this many blocks from the start; 0 is all of them */
+    int first; /* recompute only this many blocks from the start, of each chunk in a pipeline; 0 is all of them */
 } tk_recompute;
 /* END PUBLIC */
 
@@ -74,6 +74,10 @@ typedef struct tki_value {
     struct tki_value *base; /* or the value whose memory it shares, */
     tki_loan *loan;         /* or, for a parameter, its owner */
     int64_t links, holds;   /* users of the record, and those among them that use the data */
+    int64_t shift;          /* bytes from its base's data to its own */
+    tki_span *away;         /* its copy in host memory, if it has been offloaded */
+    int64_t accounted;      /* holds, while a parcel is packed */
+    int chunk;              /* the graph's, when it was made */
 
     bool needs_gradient;
     bool leaf;                     /* its gradient outlives the backward pass */
@@ -108,12 +112,15 @@ typedef struct tki_frame {
     struct tk_model *model;
     void (*observe)(struct tki_frame *frame, tki_event event, const char *name, tki_value *value); /* optional */
     tk_recompute recompute;
-    int64_t scene;                    /* outermost blocks entered and left in this pass: odd inside one */
-    struct tki_node *last_recomputed; /* in this pass */
-    tki_cache *cache;                 /* optional */
-    bool uncachable;                  /* a position's result may depend on more than the cache keeps */
-    tki_names terms;                  /* of the auxiliary losses, */
-    tki_totals *term_totals;          /* and their sums on the device */
+    int64_t scene;                          /* outermost blocks entered and left in this pass: odd inside one */
+    struct tki_node *last_recomputed;       /* in this pass */
+    struct tki_stages *stages;              /* optional */
+    int64_t first_block;                    /* of the pipeline's chunk */
+    void (*enter)(struct tki_frame *frame); /* optional: called in front of each outermost block */
+    tki_cache *cache;                       /* optional */
+    bool uncachable;                        /* a position's result may depend on more than the cache keeps */
+    tki_names terms;                        /* of the auxiliary losses, */
+    tki_totals *term_totals;                /* and their sums on the device */
 } tki_frame;
 
 /* The state that a block changes on entry and restores on exit. */
@@ -147,6 +154,11 @@ typedef struct tki_graph {
     uint64_t groups;   /* of recomputed blocks, so far */
     int64_t tapes, live_tapes;
     bool retreating; /* the block that runs next is the one before this one */
+
+    int chunk;                /* of the pipeline, from 1; 0 outside a pass that has any */
+    bool elsewhere;           /* another stage computes it, so values have no memory and nothing is recorded */
+    bool divided, padded;     /* the context group divides the positions; and it has added some to do so */
+    struct tki_node *leaving; /* the end of the parcel that is on its way to the host */
 } tki_graph;
 
 /* NULL once an error is set. */
@@ -158,10 +170,15 @@ static inline int64_t tki_past(const tk_context *tk) {
     return frame && frame->cache ? frame->cache->past : 0;
 }
 
-/* For a call through which a model could mix its positions, or tell them apart, unseen. */
+/* Where this rank's positions lie, if it has that many of each sample. */
+TKI_API tki_spread tki_spread_of(const tk_context *tk, int64_t positions);
+
 static inline void tki_forbid_cache(const tk_context *tk) {
     if (tk && tk->graph && tk->graph->scope.frame) tk->graph->scope.frame->uncachable = true;
 }
+
+/* For a call through which a model could mix its positions, or tell them apart, unseen. */
+TKI_API void tki_expose_positions(tk_context *tk, const char *call);
 
 /* The name under the current block, or `name` itself after a leading slash. It lives as long as the context.
  * Returns "" on failure. */
@@ -208,3 +225,7 @@ TKI_API void tki_release(tk_context *tk, tki_value *x);
 
 /* to = from, or to += from, where either may be a view; with no `from`, zeros. */
 TKI_API void tki_copy(tk_context *tk, const tki_value *to, const tki_value *from, bool accumulate);
+/* The same for views. Nothing runs if `to` is absent. */
+TKI_API void tki_copy_rows(tk_context *tk, tki_view to, tki_view from, int64_t rows, int64_t columns);
+/* x, or a copy if it is a view. It records nothing. */
+TKI_API tki_value *tki_dense(tk_context *tk, tki_value *x);

@@ -1,6 +1,7 @@
 #include "train/step.h"
 
 #include "model/watch.h"
+#include "train/pipeline.h"
 
 #include <math.h>
 
@@ -46,32 +47,44 @@ static int64_t tki_count_targets(const tk_batch *batch) {
     return count;
 }
 
-/* The batch's tokens or targets as a tensor, only as long as its longest sample. */
-static tk_tensor tki_ids_tensor(tk_model *model, const tk_batch *batch, const int32_t *ids, int32_t padding) {
+/* This rank's positions of the batch's tokens or targets, as a tensor. */
+static tk_tensor tki_ids_tensor(tk_model *model, const tk_batch *batch, int64_t positions, const int32_t *ids,
+                                int32_t padding) {
     tk_context *tk = model->object.tk;
-    int64_t longest = 1;
-    for (int64_t sample = 0; sample < batch->samples; sample++)
-        longest = tki_max(longest, tki_sample_length(batch, sample));
-    model->staging = (int32_t *)tki_grow(&tk->env, model->staging, &model->staging_capacity, batch->samples * longest,
+    const tki_spread spread = tki_spread_of(tk, positions);
+    model->staging = (int32_t *)tki_grow(&tk->env, model->staging, &model->staging_capacity, batch->samples * positions,
                                          sizeof(int32_t), "a micro-batch");
     for (int64_t sample = 0; sample < batch->samples && tk_ok(tk); sample++)
-        for (int64_t i = 0, length = tki_sample_length(batch, sample); i < longest; i++)
-            model->staging[sample * longest + i] = i < length ? ids[sample * batch->length + i] : padding;
-    const tk_tensor_desc desc = {tki_shape_2d(batch->samples, longest), NULL, model->staging, false, NULL};
+        for (int64_t i = 0, length = tki_sample_length(batch, sample); i < positions; i++) {
+            const int64_t at = tki_spread_at(&spread, i);
+            model->staging[sample * positions + i] = at < length ? ids[sample * batch->length + at] : padding;
+        }
+    const tk_tensor_desc desc = {tki_shape_2d(batch->samples, positions), NULL, model->staging, false, NULL};
     return tk_tensor_new(tk, desc);
 }
 
-/* Runs the model, and adds its losses to its totals on the device. */
-static void tki_forward_loss(tk_model *model, const tk_batch *micro) {
+/* Runs the model as far as the longest sample goes, and adds its losses to its totals on the device. A rank with no
+ * targets still joins each exchange. */
+static void tki_forward_loss(tk_model *model, tk_batch micro) {
+    static const int32_t token = 0, no_target = TK_IGNORE;
+    const tk_batch padding = {&token, &no_target, 1, 1, NULL, 0};
     tk_context *tk = model->object.tk;
-    const int64_t mark = tki_mark(tk);
+    const int64_t mark = tki_mark(tk), ranks = tk->mesh.layout.context;
+    const bool idle = !tki_count_targets(&micro);
+    if (idle) micro = padding;
+    int64_t longest = 1;
+    for (int64_t sample = 0; sample < micro.samples; sample++)
+        longest = tki_max(longest, tki_sample_length(&micro, sample));
+    const int64_t positions = ranks > 1 ? 2 * tki_ceil_div(longest, 2 * ranks) : longest;
     tk_inputs inputs;
-    inputs.tokens = tki_ids_tensor(model, micro, micro->tokens, 0);
-    inputs.targets = tki_ids_tensor(model, micro, micro->targets, TK_IGNORE);
-    const tki_value *losses = tki_use(tk, "the model", tk_forward(model, inputs));
+    inputs.tokens = tki_ids_tensor(model, &micro, positions, micro.tokens, 0);
+    inputs.targets = tki_ids_tensor(model, &micro, positions, micro.targets, TK_IGNORE);
+    tk->graph->padded = positions * ranks > longest && !idle;
+    const tki_value *losses = tki_use(tk, "the model", tki_forward(model, inputs));
+    tk->graph->padded = false;
     if (losses && !losses->terminal)
         tki_fail(&tk->env, "the model was given targets, but did not return tk_head's losses");
-    if (losses) {
+    if (losses && losses->span) { /* on the last stage */
         const tki_measure_args sum = {
             tki_elements(losses->shape), tki_matrix(losses), 0, 1, (tki_totals *)model->totals->data, NULL};
         tki_run_measure(tk->device, &sum);
@@ -81,13 +94,17 @@ static void tki_forward_loss(tk_model *model, const tk_batch *micro) {
 
 /* In each round, every rank runs one micro-batch of its share. */
 typedef struct tki_rounds {
+    tk_model *model;
+    const tk_batch *batch;
     tk_range share;
-    int64_t micro_batch, count;
-    int64_t last; /* that has a target on some rank */
+    int64_t micro_batch;
+    int64_t count; /* of those that have a target on some rank */
     double targets;
+    tk_tape_desc training;
 } tki_rounds;
 
-static tk_batch tki_micro_batch(const tk_batch *batch, const tki_rounds *rounds, int64_t round) {
+static tk_batch tki_micro_batch(const tki_rounds *rounds, int64_t round) {
+    const tk_batch *batch = rounds->batch;
     const int64_t before = tki_min(round * rounds->micro_batch, rounds->share.count),
                   first = rounds->share.first + before;
     tk_batch micro = *batch;
@@ -100,49 +117,50 @@ static tk_batch tki_micro_batch(const tk_batch *batch, const tki_rounds *rounds,
 static tki_rounds tki_plan_rounds(tk_model *model, const tk_batch *batch) {
     tk_context *tk = model->object.tk;
     const int64_t most = tki_ceil_div(batch->samples, tk_place_in(tk, TK_GROUP_DATA).size);
-    tki_rounds rounds = {tk_share_of(tk, batch->samples), batch->micro_batch ? tki_min(batch->micro_batch, most) : most,
-                         0, 0, 0};
-    rounds.count = tki_ceil_div(most, rounds.micro_batch);
-    model->round_targets = (double *)tki_grow(&tk->env, model->round_targets, &model->round_capacity, rounds.count,
-                                              sizeof(double), "micro-batches");
-    for (int64_t i = 0; i < rounds.count && tk_ok(tk); i++) {
-        const tk_batch micro = tki_micro_batch(batch, &rounds, i);
-        model->round_targets[i] = (double)tki_count_targets(&micro);
+    tki_rounds rounds = TKI_ZERO;
+    rounds.model = model, rounds.batch = batch, rounds.share = tk_share_of(tk, batch->samples);
+    rounds.micro_batch = batch->micro_batch ? tki_min(batch->micro_batch, most) : most;
+    const int64_t all = tki_ceil_div(most, rounds.micro_batch);
+    double *targets = model->rounds =
+        (double *)tki_grow(&tk->env, model->rounds, &model->round_capacity, all, sizeof(double), "micro-batches");
+    for (int64_t i = 0; i < all && tk_ok(tk); i++) {
+        const tk_batch micro = tki_micro_batch(&rounds, i);
+        targets[i] = (double)tki_count_targets(&micro);
     }
-    tk_sum(tk, TK_GROUP_DATA, model->round_targets, rounds.count);
-    for (int64_t i = 0; i < rounds.count && tk_ok(tk); i++)
-        if (model->round_targets[i] > 0) rounds.last = i, rounds.targets += model->round_targets[i];
+    tk_sum(tk, TK_GROUP_DATA, targets, all);
+    for (int64_t i = 0; i < all && tk_ok(tk); i++)
+        if (targets[i] > 0) rounds.targets += targets[i], model->rounds[rounds.count++] = (double)i;
     return rounds;
 }
 
-/* Returns the sum of the losses. With `training`, each micro-batch is recorded and run backward at once. */
-static double tki_run_rounds(tk_model *model, const tk_batch *batch, const tki_rounds *rounds,
-                             const tk_tape_desc *training) {
-    static const int32_t token = 0, no_target = TK_IGNORE;
-    const tk_batch padding = {&token, &no_target, 1, 1, NULL, 0}; /* a rank with no targets still joins each exchange */
+static tk_tape *tki_record_round(void *user, int64_t index) {
+    const tki_rounds *rounds = (const tki_rounds *)user;
+    const int64_t round = (int64_t)rounds->model->rounds[index];
+    tk_tape_desc desc = rounds->training;
+    desc.first_sample = rounds->share.first + round * rounds->micro_batch, desc.last = index == rounds->count - 1;
+    tk_tape *tape = tk_record(rounds->model->object.tk, desc);
+    tki_forward_loss(rounds->model, tki_micro_batch(rounds, round));
+    return tape;
+}
+
+/* Returns the sum of the losses. */
+static double tki_run_rounds(tki_rounds *rounds, bool training) {
+    static const tk_group adding[] = {TK_GROUP_DATA, TK_GROUP_CONTEXT, TK_GROUP_PIPELINE};
+    tk_model *model = rounds->model;
     tk_context *tk = model->object.tk;
-    const tk_tensor none = TKI_ZERO;
     tk_tape *const callers = tk->graph->scope.tape;
-    tk->graph->scope.tape = NULL;
+    tk->graph->scope.tape = NULL, tk->graph->divided = tk->mesh.layout.context > 1;
     tki_totals totals[1 + TKI_MOST_LOSS_TERMS];
     memset(totals, 0, sizeof totals);
     tki_zero(tk->device, model->totals->data, sizeof totals);
-    for (int64_t i = 0; i < rounds->count && tk_ok(tk); i++) {
-        if (model->round_targets[i] == 0) continue;
-        const tk_batch micro = tki_micro_batch(batch, rounds, i);
-        tk_tape *tape = training ? tk_record(tk, *training) : NULL;
-        if (tape)
-            tape->desc.first_sample = rounds->share.first + i * rounds->micro_batch,
-            tape->desc.last = i == rounds->last;
-        tki_forward_loss(model, tki_count_targets(&micro) ? &micro : &padding);
-        tk_backward(tape, none, none);
-    }
-    tk->graph->scope.tape = callers;
-    if (training) tki_settle_gradients(model->params);
+    if (training) tki_run_pipeline(model, rounds->count, tki_record_round, rounds);
+    for (int64_t i = 0; !training && i < rounds->count && tk_ok(tk); i++)
+        tki_forward_loss(model, tki_micro_batch(rounds, (int64_t)model->rounds[i]));
+    tk->graph->scope.tape = callers, tk->graph->divided = false;
     tki_download(tk->device, totals, model->totals->data, sizeof totals);
     double sums[TKI_COUNT(totals)];
     for (int i = 0; i < TKI_COUNT(totals); i++) sums[i] = totals[i].sum;
-    tk_sum(tk, TK_GROUP_DATA, sums, TKI_COUNT(sums));
+    for (int i = 0; i < TKI_COUNT(adding); i++) tk_sum(tk, adding[i], sums, TKI_COUNT(sums));
     for (int i = 0; training && i < TKI_MOST_LOSS_TERMS; i++)
         model->terms[i] = rounds->targets > 0 ? sums[1 + i] / rounds->targets : tki_nan();
     return sums[0];
@@ -157,12 +175,12 @@ tk_loss_term tk_loss_term_at(const tk_model *model, int64_t index) {
 
 double tk_forward_backward(tk_model *model, tk_batch batch) {
     if (!tki_check_batch(model, &batch, "tk_forward_backward")) return tki_nan();
-    const tki_rounds rounds = tki_plan_rounds(model, &batch);
+    tki_rounds rounds = tki_plan_rounds(model, &batch);
     const double targets = rounds.targets;
-    const tk_tape_desc training = {model->iteration++, 0, targets > 0 ? model->params->scaler.scale / targets : 0,
-                                   false};
+    rounds.training.iteration = model->iteration++;
+    rounds.training.loss_weight = targets > 0 ? model->params->scaler.scale / targets : 0;
     model->params->fed = true;
-    const double sum = tki_run_rounds(model, &batch, &rounds, &training);
+    const double sum = tki_run_rounds(&rounds, true);
     tki_watch_params(model);
     return tk_ok(model->object.tk) && targets > 0 ? sum / targets : tki_nan();
 }
@@ -170,8 +188,8 @@ double tk_forward_backward(tk_model *model, tk_batch batch) {
 void tk_evaluate(tk_model *model, tk_batch batch, tk_score *score) {
     if (!score) tk_fail(tki_model_context(model), "tk_evaluate: there is no score to add to");
     if (!score || !tki_check_batch(model, &batch, "tk_evaluate")) return;
-    const tki_rounds rounds = tki_plan_rounds(model, &batch);
-    const double sum = tki_run_rounds(model, &batch, &rounds, NULL);
+    tki_rounds rounds = tki_plan_rounds(model, &batch);
+    const double sum = tki_run_rounds(&rounds, false);
     if (!tk_ok(model->object.tk)) return;
     score->loss_sum += sum;
     score->targets += (int64_t)rounds.targets;

@@ -339,3 +339,40 @@ TEST(other_families_train_and_generate_as_on_the_cpu) {
         CHECK_NEAR(tiny_distance(&logits[1], &logits[0]), 0, 1e-5);
     }
 }
+
+typedef struct offloaded {
+    tiny_values weights;
+    int64_t peaks[TK_MEMORY_HOST + 1];
+} offloaded;
+
+static void train_offloaded(tk_layout layout, bool mixture, offloaded *out) {
+    tk_context *tk =
+        tk_open((tk_context_desc){.seed = 1, .precision = TK_BF16, .backend = tk_cuda(), .layout = layout});
+    tk_model *model = tk_gpt(tk, tiny_family(mixture ? TK_MIXTRAL : TK_GPT2, 5));
+    tk_optimizer *adamw = tk_adam(tk_params_of(model), tk_adamw_defaults());
+    tk_set_recompute(model, (tk_recompute){.group = 2 * mixture, .first = 2 * mixture});
+    tiny_rows rows;
+    for (uint64_t step = 0; step < 2; step++) {
+        tk_forward_backward(model, tiny_batch(&rows, step, 2, 16));
+        tk_step(adamw, (tk_step_desc){.lr = 0.01});
+    }
+    out->weights = tiny_weights(tk_params_of(model));
+    for (tk_memory_kind kind = 0; kind <= TK_MEMORY_HOST; kind++) out->peaks[kind] = tk_memory_of(tk, kind).peak;
+    CHECK_OK(tk);
+    CHECK(tk_close(tk) == 0);
+}
+
+TEST(offload_lowers_the_peak_and_changes_no_bit) {
+    static offloaded plain, away;
+    for (int mixture = 0; mixture < 2; mixture++) {
+        train_offloaded((tk_layout){0}, mixture, &plain);
+        train_offloaded(
+            (tk_layout){.offload_activations = true, .offload_optimizer = true, .offload_weights = !mixture}, mixture,
+            &away);
+        CHECK(tiny_same(&away.weights, &plain.weights) && plain.peaks[TK_MEMORY_HOST] == 0 &&
+              away.peaks[TK_MEMORY_HOST] > 0);
+        CHECK(away.peaks[TK_MEMORY_ACTIVATIONS] < plain.peaks[TK_MEMORY_ACTIVATIONS]);
+        CHECK(away.peaks[TK_MEMORY_WEIGHTS] == (mixture ? plain.peaks[TK_MEMORY_WEIGHTS] / 2 : 0));
+        CHECK(away.peaks[TK_MEMORY_OPTIMIZER] < 1024 && away.peaks[TK_MEMORY_TOTAL] < plain.peaks[TK_MEMORY_TOTAL]);
+    }
+}

@@ -125,8 +125,13 @@ static void plain_norm_backward(const tki_norm_args *a) {
     free(n);
 }
 
+static int64_t spread_to(tki_spread spread, int64_t p) {
+    return spread.first + p + (p >= spread.half) * spread.skipped;
+}
+
 static int64_t table_row(tki_lookup lookup, int64_t r) {
-    const int64_t row = (lookup.ids ? lookup.ids[r] : (r + lookup.first_row) % lookup.positions) - lookup.first_id;
+    const int64_t id = lookup.ids ? lookup.ids[r] : spread_to(lookup.spread, (r + lookup.first_row) % lookup.positions);
+    const int64_t row = id - lookup.first_id;
     return row < lookup.count ? row : -1;
 }
 
@@ -201,6 +206,20 @@ static void plain_attention_backward(const tki_attention_args *a) {
     }
 }
 
+static void plain_merge(const tki_merge_args *a) {
+    tki_view y = a->y;
+    y.accumulate = false;
+    for (int64_t r = 0; r < a->length; r++) {
+        for (int64_t head = 0; head < a->heads; head++) {
+            const double old = a->y.accumulate ? exp(get(a->log_sums, head, r)) : 0;
+            const double added = exp((double)a->part_log_sums[head * a->length + r]);
+            for (int64_t c = head * a->head_size; c < (head + 1) * a->head_size; c++)
+                put(y, r, c, ((old > 0 ? old * get(y, r, c) : 0) + added * get(a->part, r, c)) / (old + added));
+            put(a->log_sums, head, r, log(old + added));
+        }
+    }
+}
+
 static void plain_decode(const tki_decode_args *a) {
     for (int64_t head = 0; head < a->heads; head++) {
         const int64_t size = a->head_size, column = head / (a->heads / a->kv_heads) * size;
@@ -223,7 +242,7 @@ static void plain_rope(const tki_rope_args *a) {
                 const int64_t first = left + (a->interleaved ? 2 * i : i),
                               second = first + (a->interleaved ? 1 : a->pairs);
                 const double angle =
-                    (double)(a->first_position + r % a->positions) * a->turns[i] * 0x1p-32 * 2 * acos(-1);
+                    (double)spread_to(a->spread, r % a->positions) * a->turns[i] * 0x1p-32 * 2 * acos(-1);
                 const double x = get(a->x, r, first), y = get(a->x, r, second);
                 put(a->y, r, first, x * cos(angle) - y * sin(angle));
                 put(a->y, r, second, y * cos(angle) + x * sin(angle));
@@ -370,6 +389,7 @@ const tk_backend *reference_backend(void) {
                                      copy,
                                      copy,
                                      lap,
+                                     NULL,
                                      NULL,
                                      NULL,
                                      NULL,

@@ -99,7 +99,7 @@ static const int32_t *ids(op_case *c, const char *name, maker make) {
 
 static tki_dropout dropout_of(const op_case *c, int64_t positions) {
     if (!c->options.dropout) return (tki_dropout){0};
-    return (tki_dropout){1U << 30, 4.0F / 3, tki_key_at(c->options.seed, 7), 3, positions, 2, 5};
+    return (tki_dropout){1U << 30, 4.0F / 3, tki_key_at(c->options.seed, 7), 3, positions, 2, 5, {4, 3, 6}, 9};
 }
 
 static tki_epilogue epilogue_of(op_case *c, tk_type type, bool backward) {
@@ -209,7 +209,8 @@ static tki_embed_args embed_of(op_case *c) {
                                        .positions = c->shape.k + 2 * lacks,
                                        .first_row = c->options.gap,
                                        .first_id = lacks,
-                                       .count = c->shape.k}};
+                                       .count = c->shape.k,
+                                       .spread = {0, 2, lacks}}};
 }
 
 static void prepare_embed(op_case *c) {
@@ -266,6 +267,17 @@ static void prepare_attention_backward(op_case *c) {
     c->flops *= 2.5;
 }
 
+static void prepare_merge(op_case *c) {
+    const op_shape s = c->shape;
+    tki_merge_args *args = &c->args.merge;
+    *args = (tki_merge_args){s.length, s.heads, s.head_size, .part = input(c, "part", s.length, s.heads * s.head_size)};
+    args->y = sum(c, "y", TK_F32, s.length, s.heads * s.head_size);
+    args->part_log_sums = floats(c, "part_log_sums", OP_INPUT, s.heads * s.length, wide);
+    args->log_sums = sum(c, "log_sums", TK_F32, s.heads, s.length);
+    args->log_sums.accumulate = false;
+    c->run = run_merge;
+}
+
 static void prepare_decode(op_case *c) {
     const op_shape s = c->shape;
     tki_decode_args *args = &c->args.decode;
@@ -288,7 +300,7 @@ static void prepare_rope(op_case *c) {
                             .head_size = s.head_size,
                             .pairs = s.head_size / (c->options.bias ? 4 : 2),
                             .positions = s.length,
-                            .first_position = 100000 * (int64_t)c->options.gap,
+                            .spread = {100000 * (int64_t)c->options.gap, s.length / 2, c->options.gap},
                             .interleaved = c->options.variant};
     for (int64_t i = 0; i < args->pairs; i++) args->turns[i] = (uint32_t)tki_key_at(c->options.seed, (uint64_t)i);
     args->x = input(c, "x", args->rows, s.heads * s.head_size);
@@ -476,6 +488,7 @@ const op_row op_table[] = {
     {"embed_backward", "mnk", "by position", prepare_embed_backward},
     {"attention", "a", "not causal", prepare_attention},
     {"attention_backward", "a", "not causal", prepare_attention_backward},
+    {"merge", "a", NULL, prepare_merge},
     {"decode", "a", NULL, prepare_decode},
     {"rope", "a", "interleaved", prepare_rope},
     {"gate", "mn", "the way back", prepare_gate},

@@ -91,6 +91,9 @@ test_precision_zero_and_the_mlp_are_derived_and_flags_win() {
 		fp16: {enabled: true}|--bf16 1|--precision=bf16
 		zero_optimization: {stage: 1, overlap_comm: true}||--zero_stage=1
 		zero_optimization: {stage: 1}|--sharding_strategy full_shard|--sharding_strategy=full_shard
+		pipe_parallel_size: 2||--pipeline_parallel_degree=2
+		zero_optimization: {stage: 2, offload_optimizer: {device: cpu, pin_memory: true}}||--offload_optimizer=1
+		zero_optimization: {stage: 3, offload_param: {device: cpu}}||--cpu_offload=1
 		optimizer: {type: CPU_Torch_Adam}||--use_adamw=0
 		||--beta2=0.999
 		|--num_layers 5|--num_layers=5

@@ -28,7 +28,25 @@ test_each_layout_gives_the_numbers_and_the_model_of_one_process() {
 		--nproc 4 --sharding_strategy _hybrid_shard_zero2 --shard_degree 2 --bucket_cap_mb 0
 		--nproc 4 --tensor_parallel_degree 4 --prescaled_batch 0
 		--nproc 6 --tensor_parallel_degree 2 --sequence_parallel 1 --zero_stage 3 --activation_checkpointing 1
+		--nproc 4 --pipeline_parallel_degree 2 --microbatches 2 --active_microbatches 1 --manual_partition 0 --zero_stage 1
+		--nproc 6 --pipeline_parallel_degree 2 --partition_assignment 0,2 --context_parallel_degree 3 --cp_comm_type all_gather
 	END
+}
+
+test_the_flags_of_a_layout_are_named_in_its_line() {
+    train --nproc 8 --pipeline_parallel_degree 2 --virtual_pipeline_degree 2 --num_layers 4 --context_parallel_degree 2 \
+        --model_type mixtral --expert_parallel_degree 4 --global_token_shuffle 1 --cpu_offload 1 --sample_tokens 3 --max_steps 1
+    has out "8 ranks over threads: data 2 x tensor 1 x context 2 x pipeline 2 with 2 chunks each, experts over 4"
+    has err "offloading saves nothing on the CPU" "fewer micro-batches than stages"
+    same "$(field consumed_samples)" 8
+}
+
+test_each_stage_watches_its_own_activations() {
+    set -- --max_steps 1 --watch "block.*.up,block.1.up.bias" --microbatches 2
+    train "$@"
+    grep '^watch' out | sort >alone
+    train "$@" --nproc 2 --pipeline_parallel_degree 2
+    same "$(grep '^watch' out | sort)" "$(cat alone)"
 }
 
 test_each_spelling_of_sharding_names_its_stage() {
@@ -62,6 +80,15 @@ test_layouts_that_do_not_divide_are_refused_with_their_numbers() {
     refused 2 "4 x 2 on each of 3 ranks is 24" --nproc 3 --global_batch_size 16
     refused 2 "is ZeRO stage 3, but" --nproc 2 --zero_stage 2 --sharding_strategy full_shard
     refused 2 "matches nothing" --nproc 4 --freeze nothing
+    refused 2 "tensor 1 x context 2 x pipeline 2 do not divide the number of ranks, 6" --nproc 6 \
+        --context_parallel_degree 2 --pipeline_parallel_degree 2
+    refused 2 "--microbatches 3 does not divide --train_batch_size 4" --microbatches 3
+    set -- --nproc 2 --pipeline_parallel_degree 2 --microbatches 2
+    refused 2 "has 3 numbers, but the pipeline has 2 chunks" "$@" --partition_assignment 1,1,1
+    refused 2 "whole numbers of layers" "$@" --partition_assignment 1.5,0.5
+    refused 1 "partition has 3 blocks, but the model has 2" "$@" --partition_assignment 1,2
+    refused 1 "2 blocks are too few for a pipeline of 2 stages with 2 chunks each" "$@" --virtual_pipeline_degree 2
+    refused 1 "the expert degree, 3, does not divide 8 experts" --nproc 3 --expert_parallel_degree 3 --moe 1
     refused 1 "the tensor degree, 4, does not divide 2 heads" --nproc 4 --tensor_parallel_degree 4
 }
 

@@ -158,7 +158,7 @@ static void reduce_own_buffers(tk_context *tk, void *user) {
     (void)user;
     enum { STAGE = 1 << TK_GROUP_PIPELINE };
     const int stage = tk_place_in(tk, TK_GROUP_PIPELINE).rank, expert = tk_place_in(tk, TK_GROUP_EXPERT).rank;
-    const tki_span *span = tki_take_zeros(tk, 16, sizeof(float), TK_MEMORY_WEIGHTS);
+    const tki_span *span = tki_take_zeros(tk->pool, 16, sizeof(float), TK_MEMORY_WEIGHTS);
     if (!CHECK_OK(tk)) return;
     float *w = (float *)span->data, *g = w + 8;
     const tk_segment segments[] = {

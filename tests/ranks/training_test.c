@@ -70,6 +70,16 @@ typedef struct trial {
     outcome alone;
 } trial;
 
+/* Before training, whose rounding four layers would magnify. Only the last stage of a pipeline sees the activation. */
+static void watch(tk_context *tk, tk_model *model, tiny_values *seen) {
+    const tk_place stage = tk_place_in(tk, TK_GROUP_PIPELINE);
+    tk_watch(model, "block.3.qkv", NULL, NULL);
+    tiny_logits(tk, model, (const int32_t[]){1, 2, 3}, 1, 3);
+    const tk_array watched = stage.rank == stage.size - 1 ? tk_fetch(model, "block.3.qkv", false) : (tk_array){0};
+    if (watched.values) memcpy(seen->at, watched.values, (size_t)(seen->count = watched.count) * sizeof(float));
+    tk_unwatch(model);
+}
+
 static void train(tk_context *tk, const trial *t, outcome *o) {
     tk_model *model = tk_gpt(tk, t->gpt);
     tk_params *params = tk_params_of(model);
@@ -80,6 +90,8 @@ static void train(tk_context *tk, const trial *t, outcome *o) {
     tk_optimizer *adamw = tk_adam(params, (tk_adam_desc){0.9, 0.95, 1e-2, 0.5, false});
     tk_set_weight_decay(adamw, "*.1.qkv.bias", 3);
     o->start = tiny_weights(params), o->count = tk_params_count(params);
+    if (o != &t->alone) o->watched = t->alone.watched;
+    watch(tk, model, &o->watched);
     tiny_rows rows;
     for (uint64_t step = 0; step < STEPS; step++) {
         for (uint64_t half = 0; half <= t->twice; half++) {
@@ -92,11 +104,7 @@ static void train(tk_context *tk, const trial *t, outcome *o) {
     }
     o->end = tiny_weights(params), o->updates = tk_updates(adamw);
     tk_evaluate(model, tiny_ragged_batch(&rows, t->seed + 9, 5, 7), &o->score);
-    tk_watch(model, "block.1.qkv", NULL, NULL);
     tk_generate(model, (tk_generate_desc){.tokens = o->text, .prompt = PROMPT, .count = GENERATED, .temperature = 1});
-    const tk_array watched = tk_fetch(model, "block.1.qkv", false);
-    o->watched.count = watched.count;
-    if (watched.values) memcpy(o->watched.at, watched.values, (size_t)watched.count * sizeof(float));
     CHECK_OK(tk);
 }
 
@@ -117,36 +125,63 @@ static void train_and_compare(tk_context *tk, void *user) {
     const tk_layout l = t->desc.layout;
     for (int i = 0; i < TKI_COUNT(errors); i++)
         CHECKF(errors[i] <= t->tolerance,
-               "seed %d, %d ranks, tensor %d (sequence %d), stage %d by %d: number %d is off by %g", (int)t->seed,
-               t->ranks, l.tensor, l.sequence_parallel, l.zero_stage, l.shard_degree, i, errors[i]);
+               "seed %d, %d ranks, tensor %d (sequence %d), context %d, expert %d, pipeline %d x %d, stage %d by %d: "
+               "number %d is off by %g",
+               (int)t->seed, t->ranks, l.tensor, l.sequence_parallel, l.context, l.expert, l.pipeline, l.virtual_stages,
+               l.zero_stage, l.shard_degree, i, errors[i]);
     CHECK(o->count == want->count && o->updates == STEPS);
     CHECK(o->score.targets == want->score.targets && o->score.samples == 5);
     CHECK(t->desc.precision != TK_F32 || memcmp(o->text, want->text, sizeof o->text) == 0);
     free(o);
 }
 
-static trial *drawn_trial(uint64_t seed, tk_type precision) {
+/* Gives each degree in turn, from a random one on, a share of the ranks that are left. */
+static int draw_layout(tk_layout *l, uint64_t seed, bool mixture) {
     static const char *const placements[] = {"PDT", "DPT", "TPD"};
+    static const int partitions[][4] = {{0, 4}, {3, 1}, {0, 1, 3}, {2, 1, 1}, {0, 2, 1, 1}, {1, 1, 1, 1}};
+    uint64_t n = 100;
+    int data, ranks = 1, *const degrees[] = {&l->tensor, &l->context, &l->pipeline, &data};
+    for (int64_t i = 0, first = tiny_draw(seed, n++, 0, 3); i < 4; i++) {
+        int *degree = degrees[(first + i) % 4];
+        *degree = (int)tiny_draw(seed, n++, i ? 1 : 2,
+                                 tki_min(tiny_draw(seed, 50 + (uint64_t)i, 0, 1) ? 2 : 4, MOST_RANKS / ranks));
+        if (degree == &l->tensor && *degree == 3) *degree = 2;
+        ranks *= *degree;
+    }
+    const int middle = data * l->context;
+    l->placement = placements[tiny_draw(seed, n++, 0, 2)];
+    l->sequence_parallel = tiny_draw(seed, n++, 0, 1), l->context_gathers = tiny_draw(seed, n++, 0, 1);
+    l->zero_stage = (int)tiny_draw(seed, n++, 0, 3), l->bucket_bytes = tiny_draw(seed, n++, 0, 2) * 2000;
+    if (l->zero_stage && tiny_draw(seed, n++, 0, 1)) l->shard_degree = middle % 3 == 0 ? 3 : 2 - middle % 2;
+    if (mixture && middle % 2 == 0) l->expert = middle % 4 == 0 && tiny_draw(seed, n++, 0, 1) ? 4 : 2;
+    l->shuffle_tokens = tiny_draw(seed, n++, 0, 1);
+    l->virtual_stages = l->pipeline == 2 ? (int)tiny_draw(seed, n++, 1, 2) : 1;
+    l->active_micro_batches = l->virtual_stages > 1 ? 0 : (int)tiny_draw(seed, n++, 0, 2);
+    const int64_t split = l->pipeline > 1 ? tiny_draw(seed, n++, 0, 3) : 3;
+    const int64_t chunks = (int64_t)l->pipeline * l->virtual_stages;
+    if (split < 2) l->partition = partitions[2 * (chunks - 2) + split];
+    l->balanced = split == 2;
+    l->offload_activations = !tiny_draw(seed, n++, 0, 2), l->offload_horizon = (int)tiny_draw(seed, n++, 1, 3);
+    l->offload_optimizer = !tiny_draw(seed, n++, 0, 3), l->offload_weights = !tiny_draw(seed, n++, 0, 3);
+    return ranks;
+}
+
+static trial *drawn_trial(uint64_t seed, tk_type precision) {
     static const char *const frozen[] = {NULL, NULL, "tokens.*", "block.0.*", "*.bias"};
     static const double orders[] = {2, 2, 1.5, INFINITY};
     trial *t = calloc(1, sizeof *t);
     if (!t) abort();
     uint64_t n = 0;
     tk_layout *l = &t->desc.layout;
-    l->tensor = 1 << tiny_draw(seed, n++, 0, 2);
-    const int data = (int)tiny_draw(seed, n++, l->tensor == 1 ? 2 : 1, l->tensor == 1 ? 6 : MOST_RANKS / l->tensor);
-    l->placement = placements[tiny_draw(seed, n++, 0, 2)];
-    l->sequence_parallel = tiny_draw(seed, n++, 0, 1);
-    l->zero_stage = (int)tiny_draw(seed, n++, 0, 3);
-    if (l->zero_stage && data % 2 == 0 && tiny_draw(seed, n++, 0, 1)) l->shard_degree = 2;
-    l->bucket_bytes = tiny_draw(seed, n++, 0, 2) * 2000;
-    t->seed = t->desc.seed = seed, t->ranks = l->tensor * data, t->desc.precision = precision;
-    t->gpt = tiny_gpt(3);
+    const tk_family family = seed % 4 == 3 ? TK_MIXTRAL : (tk_family)(seed / 4 % 5);
+    t->seed = t->desc.seed = seed, t->ranks = draw_layout(l, seed, family == TK_MIXTRAL), t->desc.precision = precision;
+    t->gpt = tiny_gpt(4);
     t->gpt.heads = 4, t->gpt.tied = tiny_draw(seed, n++, 0, 1),
-    t->gpt.block = seed % 3 == 1 ? qk_norm_block : awkward_block;
+    t->gpt.block = seed % 4 == 1 ? qk_norm_block : awkward_block;
     t->gpt.vocab_multiple = tiny_draw(seed, n++, 0, 1) ? 1 : 8;
-    if (seed % 3 == 0) {
-        t->gpt = tiny_family((tk_family)(seed / 3 * 5 % 6), 3);
+    if (seed % 4 == 0 || family == TK_MIXTRAL) {
+        t->gpt = tiny_family(family, 4);
+        if (l->expert) t->gpt.mixture.experts = 4;
         if (l->tensor == 4) t->gpt.kv_heads = 4;
         t->gpt.no_bias = false, t->gpt.mixture.z_loss = 0.1;
     }
@@ -181,8 +216,8 @@ TEST(random_layouts_equal_one_process) {
 /* Masters that differ in a last bit may round to different weights, so these agree to a few 16-bit roundings. */
 TEST(sixteen_bits_equal_one_process_at_each_stage) {
     for (int stage = 0; stage <= 3; stage++) {
-        trial *t = drawn_trial(18 * (uint64_t)stage, stage % 2 ? TK_BF16 : TK_F16);
-        t->ranks = 2, t->desc.layout = (tk_layout){.zero_stage = stage};
+        trial *t = drawn_trial(20 * (uint64_t)stage, stage % 2 ? TK_BF16 : TK_F16);
+        t->ranks = 2, t->desc.layout = (tk_layout){.zero_stage = stage, .context = 1 + stage / 2};
         t->tolerance = t->desc.precision == TK_BF16 ? 0x1p-5 : 0x1p-8;
         run_trial(t);
     }

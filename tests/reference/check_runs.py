@@ -1,7 +1,7 @@
 """Reads what a run leaves with other people's tools:  python tests/reference/check_runs.py BUILD [FOLDER]
 
 TensorBoard reads the events. `safetensors` and `xxhash` read a checkpoint as docs/checkpoints.md describes it. FOLDER
-may hold real files: GPT-NeoX's in neox-configs/, tokenizers/neox-20B-tokenizer.json and tinyshakespeare.txt.
+may hold real files: neox-configs/, hf-configs/, tokenizers/neox-20B-tokenizer.json and tinyshakespeare.txt.
 """
 
 import json
@@ -22,6 +22,10 @@ PARAMETERS = {
     "pythia-160m": 162_322_944,
     "neox-19M": 6 * (12 * 512**2 + 13 * 512) + 2 * 50304 * 512 + 2 * 512,
     "neox-125M": 12 * (12 * 768**2 + 13 * 768) + 2 * 50304 * 768 + 2 * 768,
+}
+LARGE_MODELS = {
+    "llama-3.1-8b": (8_030_261_248, "--nproc 8 --zero_stage 3"),
+    "mixtral-8x7b": (46_702_792_704, "--nproc 64 --pipeline_parallel_degree 4 --expert_parallel_degree 8"),
 }
 results = []
 
@@ -103,6 +107,13 @@ def check_checkpoints(scratch):
 def check_real_configs(scratch, folder):
     for name, count in PARAMETERS.items():
         plan = train("--config", folder / "neox-configs" / f"{name}.yml", "--dry_run", 1, "--vocab_size", 50304)
+        check(json.loads(plan)["parameters"] == count, f"{name}: {plan}")
+    flags = ["--config", folder / "neox-configs" / "neox-20B.yml", "--vocab_size", 50432, "--nproc", 96]
+    plan = json.loads(train(*flags, "--dry_run", 1))
+    check(plan["global_batch_size"] == 1536 and len(plan["stages"]) == 4, f"GPT-NeoX-20B: {plan}")
+    for name, (count, layout) in LARGE_MODELS.items():
+        (scratch / "config.json").write_bytes((folder / "hf-configs" / f"{name}.json").read_bytes())
+        plan = train("--model_id", scratch, "--dry_run", 1, "--max_context_width", 4096, *layout.split())
         check(json.loads(plan)["parameters"] == count, f"{name}: {plan}")
     flags = ["--config", folder / "neox-configs" / "pythia-14m.yml", "--training_dir", folder / "tinyshakespeare.txt"]
     flags += ["--tokenizer", folder / "tokenizers" / "neox-20B-tokenizer.json", "--cache_dir", scratch / "cache"]

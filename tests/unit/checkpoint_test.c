@@ -112,7 +112,9 @@ typedef struct leg {
 
 static void run_leg(tk_context *tk, void *user) {
     leg *l = user;
-    tk_run run = start(tk, tiny_family(l->family, 1), l->data);
+    tk_gpt_desc gpt = tiny_family(l->family, 2);
+    if (gpt.mixture.experts) gpt.mixture.experts = 4;
+    tk_run run = start(tk, gpt, l->data);
     run.step = tk_resume(tk_checkpoint_open(tk, l->folder), run);
     for (int i = 0; i < l->steps; i++) advance(&run);
     tk_saver *saver = tk_saver_open(tk, (tk_saver_desc){l->folder, 1, l->background});
@@ -136,7 +138,9 @@ TEST(checkpoints_pass_between_all_layouts) {
                    {2, {.tensor = 2}},
                    {6, {.tensor = 2, .zero_stage = 2, .placement = "TPD"}},
                    {4, {.zero_stage = 3, .shard_degree = 2}},
-                   {1, {0}}};
+                   {16, {.tensor = 2, .pipeline = 2, .context = 2, .expert = 2, .zero_stage = 1}},
+                   {1, {0}},
+                   {4, {.pipeline = 2, .expert = 2, .offload_optimizer = true, .offload_weights = true}}};
     static leg alone, moved;
     static tiny_values before;
     const char *data = data_file();

@@ -68,7 +68,12 @@ TEST(impossible_layouts_are_refused_with_their_numbers) {
     } cases[] = {
         {{.count = 6}, {.tensor = 4}, "tensor 4 x context 1 x pipeline 1 do not divide the number of ranks, 6"},
         {{.count = 1}, {.tensor = 2}, "do not divide the number of ranks, 1"},
-        {{.count = 8}, {.tensor = 1 << 30, .pipeline = 1 << 30, .context = 1 << 30}, "do not divide"},
+        {{.count = 8}, {.tensor = 1 << 30, .pipeline = 64, .context = 1 << 30}, "do not divide"},
+        {{.count = 65}, {.pipeline = 65}, "at most 64 stages"},
+        {{.count = 2}, {.pipeline = 2, .virtual_stages = 2, .active_micro_batches = 3}, "cannot do with 3"},
+        {{.count = 2}, {.pipeline = 2, .partition = (int[]){1, 0}}, "chunk 1 of the pipeline cannot have 0 blocks"},
+        {{.count = 2}, {.pipeline = 2, .partition = (int[]){1, 1}}, "partition has 2 blocks, but the model has 1"},
+        {{.count = 2}, {.pipeline = 2, .partition = (int[]){0, 1}, .balanced = true}, "either balanced or"},
         {{.count = 8},
          {.tensor = 2, .zero_stage = 3, .shard_degree = 8},
          "shard degree, 8, does not divide the 4 ranks"},
@@ -81,7 +86,7 @@ TEST(impossible_layouts_are_refused_with_their_numbers) {
         {{.timeout = -1}, {0}, "timeout"},
         {{.nccl_comm = stdout}, {0}, "TRAINKIT_NCCL"},
         {{.count = 2, .mpi_comm_address = stdout}, {0}, "only one of"},
-        {{.count = 2}, {.pipeline = 2}, "degrees are 1, 1 and 2"},
+        {{.count = 2}, {.pipeline = 2}, "1 blocks are too few for a pipeline of 2 stages"},
         {{.count = 4}, {.tensor = 4}, "block.0.qkv: the tensor degree, 4, does not divide 2 heads"},
         {{.count = 2}, {.tensor = 2}, "block.0.up.weight: the tensor degree, 2, does not divide a width of 7"}};
     for (int i = 0; i < TKI_COUNT(cases); i++) {
@@ -186,7 +191,9 @@ static void shared_release(void *user, void *memory) {
 
 static void train_a_little(tk_context *tk, void *user) {
     (void)user;
-    tk_model *model = tk_gpt(tk, tiny_gpt(2));
+    tk_gpt_desc gpt = tiny_gpt(2);
+    if (tk_place_in(tk, TK_GROUP_EXPERT).size > 1) gpt.mixture = (tk_mixture){.experts = 2, .active = 1};
+    tk_model *model = tk_gpt(tk, gpt);
     tk_set_recompute(model, (tk_recompute){.group = 1, .first = 1});
     tk_optimizer *adamw = tk_adam(tk_params_of(model), tk_adamw_defaults());
     tiny_rows rows;
@@ -196,19 +203,29 @@ static void train_a_little(tk_context *tk, void *user) {
     CHECKF(tk_ok(tk) || strstr(tk_error(tk), "out of memory"), "%s", tk_error(tk));
 }
 
-TEST(any_failed_allocation_ends_every_rank_with_no_leak) {
+static void fail_each_allocation(tk_layout layout) {
     for (int64_t fail_at = 1;; fail_at++) {
         shared_heap heap = {.fail_at = fail_at};
-        const int status =
-            tk_run_ranks((tk_context_desc){.threads = 1,
-                                           .allocator = {shared_allocate, shared_release, &heap},
-                                           .ranks.count = 4,
-                                           .layout = {.tensor = 2, .sequence_parallel = true, .zero_stage = 3}},
-                         train_a_little, NULL);
+        const int status = tk_run_ranks((tk_context_desc){.threads = 1,
+                                                          .allocator = {shared_allocate, shared_release, &heap},
+                                                          .ranks.count = 4,
+                                                          .layout = layout},
+                                        train_a_little, NULL);
         CHECKF(heap.live == 0 && status == (heap.calls >= fail_at), "allocation %lld: status %d, %lld leaked",
                (long long)fail_at, status, (long long)heap.live);
         if (heap.calls < fail_at) return;
     }
+}
+
+TEST(any_failed_allocation_ends_every_rank_with_no_leak) {
+    fail_each_allocation((tk_layout){.tensor = 2, .sequence_parallel = true, .zero_stage = 3});
+    fail_each_allocation((tk_layout){.pipeline = 2,
+                                     .partition = (int[]){1, 1},
+                                     .context = 2,
+                                     .expert = 2,
+                                     .shuffle_tokens = true,
+                                     .offload_activations = true,
+                                     .offload_weights = true});
 }
 
 typedef struct visitor {

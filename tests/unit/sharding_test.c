@@ -21,14 +21,21 @@ static void take_step(tk_model *model, tk_optimizer *adamw) {
 }
 
 typedef struct peaks {
-    int64_t of[MOST_RANKS][TK_MEMORY_TOTAL + 1];
+    int64_t of[MOST_RANKS][TK_MEMORY_HOST + 1];
+    tk_work work[MOST_RANKS]; /* of the last step */
 } peaks;
 
 static void measure_peaks(tk_context *tk, void *user) {
     tk_model *model = tk_gpt(tk, deep_gpt());
     tk_optimizer *adamw = tk_adam(tk_params_of(model), tk_adamw_defaults());
-    for (int step = 0; step < (tk->device->backend == tk_shapes_only() ? 1 : 3); step++) take_step(model, adamw);
-    for (tk_memory_kind kind = 0; kind <= TK_MEMORY_TOTAL; kind++)
+    for (int step = 0; step < (tk->device->backend == tk_shapes_only() ? 1 : 3); step++) {
+        const tk_work before = tk_work_of(tk);
+        take_step(model, adamw);
+        tk_work *work = &((peaks *)user)->work[tk_world_of(tk).rank];
+        *work = tk_work_of(tk), work->flops -= before.flops;
+        for (int kind = 0; kind <= TK_SEND; kind++) work->bytes[kind] -= before.bytes[kind];
+    }
+    for (tk_memory_kind kind = 0; kind <= TK_MEMORY_HOST; kind++)
         ((peaks *)user)->of[tk_world_of(tk).rank][kind] = tk_memory_of(tk, kind).peak;
     CHECK_OK(tk);
 }
@@ -62,6 +69,51 @@ TEST(a_dry_run_of_one_rank_gives_the_fullest_ranks_peaks) {
         tk_close(tk);
         CHECK(memcmp(real.of[0], planned.of[0], sizeof real.of[0]) == 0);
         for (int rank = 1; rank < 4; rank++) CHECK(real.of[rank][TK_MEMORY_TOTAL] <= planned.of[0][TK_MEMORY_TOTAL]);
+    }
+}
+
+TEST(a_dry_run_of_any_rank_gives_its_memory_and_its_work) {
+    const tk_layout layouts[] = {
+        {.pipeline = 4, .zero_stage = 1},
+        {.pipeline = 2, .virtual_stages = 2, .context = 2, .zero_stage = 3, .offload_activations = true},
+        {.pipeline = 2, .tensor = 2, .context = 2, .context_gathers = true, .offload_weights = true}};
+    for (int i = 0; i < TKI_COUNT(layouts); i++) {
+        peaks real, planned;
+        on_ranks(8, (tk_context_desc){.layout = layouts[i]}, measure_peaks, &real);
+        for (int rank = 0; rank < 8; rank++) {
+            tk_context *tk =
+                tk_open((tk_context_desc){.backend = tk_shapes_only(), .ranks = {8, rank}, .layout = layouts[i]});
+            measure_peaks(tk, &planned);
+            tk_close(tk);
+            CHECK(memcmp(real.of[rank], planned.of[rank], sizeof real.of[0]) == 0 &&
+                  real.work[rank].bytes[TK_SEND] > 0);
+            CHECK(memcmp(real.work[rank].bytes, planned.work[rank].bytes, sizeof real.work[0].bytes) == 0);
+            CHECK(real.work[rank].flops == planned.work[rank].flops);
+        }
+    }
+}
+
+/* Eight micro-batches of 4 tokens pass forward, and the tied table's gradient goes once each way. */
+TEST(a_pipeline_sends_its_activations_and_context_ranks_work_alike) {
+    peaks two;
+    on_ranks(2, (tk_context_desc){.layout.pipeline = 2}, measure_peaks, &two);
+    CHECK(two.work[0].bytes[TK_SEND] == (int64_t)4 * WIDTH * (8 * 4 + TINY_VOCAB) &&
+          two.work[1].bytes[TK_SEND] == two.work[0].bytes[TK_SEND]);
+    on_ranks(2, (tk_context_desc){.layout.context = 2}, measure_peaks, &two);
+    CHECK(two.work[0].flops == two.work[1].flops && two.work[0].flops > 0);
+}
+
+/* A block is 12 w^2 + 33 w products a token, so the head of 1,602 ids costs as much as two. */
+TEST(blocks_are_split_evenly_or_by_their_cost) {
+    for (int balanced = 0; balanced < 2; balanced++) {
+        tk_context *tk = tk_open((tk_context_desc){
+            .backend = tk_shapes_only(), .ranks.count = 4, .layout = {.pipeline = 4, .balanced = balanced}});
+        tk_gpt_desc gpt = deep_gpt();
+        gpt.layers = 10, gpt.vocab = 1602, gpt.vocab_multiple = 1;
+        const tk_model *model = tk_gpt(tk, gpt);
+        const int64_t firsts[2][4] = {{0, 2, 4, 7}, {0, 3, 6, 9}};
+        CHECK(model && memcmp(model->stages.firsts, firsts[balanced], sizeof *firsts) == 0);
+        tk_close(tk);
     }
 }
 
@@ -129,6 +181,9 @@ static void count_allocations(tk_context *tk, void *user) {
 TEST(a_sharded_step_allocates_nothing) {
     on_ranks(4, (tk_context_desc){.layout = {.tensor = 2, .sequence_parallel = true, .zero_stage = 3}},
              count_allocations, NULL);
+    on_ranks(
+        4, (tk_context_desc){.layout = {.pipeline = 2, .virtual_stages = 2, .context = 2, .offload_activations = true}},
+        count_allocations, NULL);
 }
 
 static void run_tapes_out_of_order(tk_context *tk, void *user) {

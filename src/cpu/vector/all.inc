@@ -23,7 +23,8 @@ static const tki_isa TKV(table) = {TKV_NAME,           TKV_TILE_ROWS,       TKV_
                                    TKV(sum_pieces),    TKV(matmul),         TKV(norm),        TKV(norm_backward),
                                    TKV(embed),         TKV(embed_backward), TKV(attention),   TKV(attention_backward),
                                    TKV(cross_entropy), TKV(measure),        TKV(adam),        TKV(decode),
-                                   TKV(rope),          TKV(gate),           TKV(combine),     TKV(combine_backward)};
+                                   TKV(rope),          TKV(gate),           TKV(combine),     TKV(combine_backward),
+                                   TKV(merge)};
 
 #undef TKV_ISA
 #undef TKV_NAME

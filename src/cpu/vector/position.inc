@@ -1,4 +1,4 @@
-/* Rotary positions, and attention for one new position. */
+/* Rotary positions, and attention in pieces: merging them, and one new position. */
 
 /* The sine of phase / 2^32 turns: folded to within a quarter turn of 0, and then its series. */
 TKV_INLINE tkv_float TKV(sine)(tkv_bits phase) {
@@ -24,7 +24,7 @@ TKV_FUNCTION void TKV(rope)(const void *job, int64_t task, int thread) {
         memcpy(turns + c, &turn, sizeof turn);
     }
     for (int64_t r = part.row; r < part.row + part.rows; r++) {
-        const uint32_t position = (uint32_t)(args->first_position + r % args->positions);
+        const uint32_t position = (uint32_t)tki_spread_at(&args->spread, r % args->positions);
         for (int64_t c = 0; c < turned; c += TKV_LANES) {
             const tkv_bits phase = (tkv_bits)tkv_load(turns + c) * position;
             tkv_store(sines + c, TKV(sine)(phase));
@@ -42,6 +42,23 @@ TKV_FUNCTION void TKV(rope)(const void *job, int64_t task, int thread) {
             }
             tkv_emit(tki_view_at(args->y, r, head * size), x, size);
         }
+    }
+}
+
+/* A task is some rows. */
+TKV_FUNCTION void TKV(merge)(const void *job, int64_t task, int thread) {
+    const tki_merge_args *args = (const tki_merge_args *)tki_job_args(job);
+    const tki_share rows = tki_job_share(job, task);
+    const int64_t size = args->head_size;
+    (void)thread;
+    for (int64_t i = rows.row * args->heads; i < (rows.row + rows.rows) * args->heads; i++) {
+        const int64_t row = i / args->heads, head = i % args->heads;
+        const tki_view part = tki_view_at(args->part, row, head * size), y = tki_view_at(args->y, row, head * size);
+        float kept;
+        const float share = tki_merge_share(args, row, head, &kept);
+        for (int64_t c = 0; c < size; c += TKV_LANES)
+            tkv_put(y, c, size,
+                    tkv_get(part, c, size) * share + (y.accumulate ? tkv_get(y, c, size) * kept : tkv_all(0)));
     }
 }
 

@@ -1,0 +1,78 @@
+#include "fit.h"
+
+#include "plan.h"
+#include "report.h"
+
+#include <stdio.h>
+#include <string.h>
+
+static plan own_plan(options o, tk_context *tk, tk_gpt_desc gpt) {
+    return make_plan(&o, tk, gpt, tk_place_in(tk, TK_GROUP_PIPELINE).rank);
+}
+
+typedef struct advice {
+    char text[900];
+    int64_t room, bytes; /* what there is, and what the run needs with all that was advised so far */
+} advice;
+
+/* Keeps the changed options, and mentions them, if they make the run fit or save 2% of its memory. */
+static void advise(advice *a, options *o, options changed, const char *flags, tk_context *tk, tk_gpt_desc gpt) {
+    const int64_t bytes = own_plan(changed, tk, gpt).peaks[TK_MEMORY_TOTAL];
+    const size_t used = strlen(a->text);
+    if (bytes > a->room && bytes > a->bytes - a->bytes / 50) return;
+    snprintf(a->text + used, sizeof a->text - used, " Adding %s brings it to %s.", flags, size_text(bytes).text);
+    a->bytes = bytes;
+    *o = changed;
+}
+
+/* Advises the largest micro-batch that fits and keeps the global batch, or else single samples. */
+static void advise_accumulation(advice *a, options *o, tk_context *tk, tk_gpt_desc gpt) {
+    options changed = *o;
+    const long long samples = o->train_batch_size * o->gradient_accumulation_steps;
+    long long size = o->train_batch_size;
+    for (; size > 1 && tk_ok(tk); size--) {
+        changed.train_batch_size = changed.val_batch_size = size, changed.gradient_accumulation_steps = samples / size;
+        if (samples % size == 0 && own_plan(changed, tk, gpt).peaks[TK_MEMORY_TOTAL] <= a->room) break;
+    }
+    changed.train_batch_size = changed.val_batch_size = size, changed.gradient_accumulation_steps = samples / size;
+    char flags[160];
+    const int used = snprintf(flags, sizeof flags, "--train_batch_size %lld --gradient_accumulation_steps %lld", size,
+                              samples / size);
+    if (o->test_dir) snprintf(flags + used, sizeof flags - (size_t)used, " --val_batch_size %lld", size);
+    advise(a, o, changed, flags, tk, gpt);
+}
+
+void check_fit(const options *o, tk_context *tk, tk_gpt_desc gpt) {
+    const bool limited = flag_given(o->table, &o->memory_limit_gib);
+    const int sharers = o->backend ? 1 : o->world.local_size;
+    const int64_t room = limited ? (int64_t)(o->memory_limit_gib * (1 << 30)) : tk_memory_available(tk) / sharers;
+    const plan p = own_plan(*o, tk, gpt);
+    advice a = {.room = room, .bytes = p.peaks[TK_MEMORY_TOTAL]};
+    if (!room || a.bytes <= room) return;
+    snprintf(a.text, sizeof a.text,
+             "%s needs %lld bytes (%s: weights %s, gradients %s, optimizer %s, activations %s), but %s %s.",
+             o->world.size > 1 ? "a rank" : "the run", (long long)a.bytes, size_text(a.bytes).text,
+             size_text(p.peaks[TK_MEMORY_WEIGHTS]).text, size_text(p.peaks[TK_MEMORY_GRADIENTS]).text,
+             size_text(p.peaks[TK_MEMORY_OPTIMIZER]).text, size_text(p.peaks[TK_MEMORY_ACTIVATIONS]).text,
+             limited       ? "--memory_limit_gib allows"
+             : sharers > 1 ? "its share of the free memory is"
+                           : "the free memory is",
+             size_text(room).text);
+
+    options best = *o, changed = *o;
+    const bool by_name = flag_given(o->table, &o->sharding_strategy);
+    changed.layout.zero_stage = 3;
+    if (o->data_ranks * o->layout.context > 1)
+        advise(&a, &best, changed, by_name ? "--sharding_strategy full_shard" : "--zero_stage 3", tk, gpt);
+    if (a.bytes > room) advise_accumulation(&a, &best, tk, gpt);
+    changed = best;
+    changed.activation_checkpointing = true;
+    if (a.bytes > room) advise(&a, &best, changed, "--activation_checkpointing 1", tk, gpt);
+    changed = best;
+    changed.precision = PRECISION_BF16;
+    if (a.bytes > room) advise(&a, &best, changed, o->fp16 ? "--fp16 0 --precision bf16" : "--precision bf16", tk, gpt);
+    const size_t used = strlen(a.text);
+    if (a.bytes > room)
+        snprintf(a.text + used, sizeof a.text - used, " To fit, it takes a smaller model or context, or --freeze.");
+    tk_fail(tk, a.text);
+}

@@ -1,0 +1,150 @@
+#include "planner.h"
+
+#include "layout.h"
+#include "model.h"
+#include "plan.h"
+#include "report.h"
+
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+/* The search keeps tensor and context groups within a machine of 8 GPUs. */
+enum { MOST_STAGES = 64, MOST_TRIED_DEGREE = 8, MOST_LISTED = 20 };
+
+static const char left_out[] = "the memory of the CUDA driver, cuBLASLt and NCCL; uneven loads on experts; and, in the "
+                               "bubble, uneven stages and the "
+                               "time of exchanges";
+
+static int64_t bytes_sent(tk_work work) {
+    int64_t bytes = 0;
+    for (int kind = 0; kind <= TK_SEND; kind++) bytes += work.bytes[kind];
+    return bytes;
+}
+
+typedef struct candidate {
+    tk_layout layout;
+    bool recomputed;
+    int64_t micro_batches, peak, sent;
+    int64_t order; /* of trying */
+} candidate;
+
+typedef struct search {
+    const options *o;
+    tk_gpt_desc gpt;
+    int64_t limit, trained;
+    candidate *found;
+    int64_t count;
+} search;
+
+/* With equal chunks, the first stage has the most activations, the last has the head, and those between send the most
+ * to their neighbours. Returns false if the layout is too large or impossible. */
+static bool fits(const search *s, const options *o, candidate *c) {
+    const int stages = o->layout.pipeline;
+    tk_context *tk = tk_open((tk_context_desc){.backend = tk_shapes_only(), .ranks.count = 1});
+    *c = (candidate){o->layout, o->activation_checkpointing, micro_batches_of(o), 0, 0, s->count};
+    const int64_t first_longer = stages - s->gpt.layers % stages;
+    for (int stage = 0; stage < stages && c->peak <= s->limit && tk_ok(tk); stage++) {
+        if (stage > 1 && stage != first_longer && stage != stages - 1) continue;
+        const plan p = make_plan(o, tk, s->gpt, stage);
+        if (p.peaks[TK_MEMORY_TOTAL] > c->peak) c->peak = p.peaks[TK_MEMORY_TOTAL];
+        if (bytes_sent(p.work) > c->sent) c->sent = bytes_sent(p.work);
+    }
+    return tk_close(tk) == 0 && c->peak <= s->limit;
+}
+
+/* A bound from below on a rank's weights, gradients and moments, which spares most rehearsals that would fail. */
+static double least_state(const search *s, const options *o) {
+    const tk_layout *l = &o->layout;
+    const double shards = (double)(o->data_ranks * l->context), weights = o->precision == PRECISION_FP32 ? 4 : 2;
+    const double each = (l->offload_weights ? 0 : weights / (l->zero_stage >= 3 ? shards : l->expert)) +
+                        4 / (l->zero_stage >= 2 ? shards : l->expert) + (l->offload_optimizer ? 0 : 8 / shards);
+    return each * (double)s->trained / l->tensor / l->pipeline;
+}
+
+/* Takes the first way to fit these degrees: the lowest ZeRO stage, and recomputation before a higher one. */
+static void try_degrees(search *s, int tensor, int pipeline, int context, int expert) {
+    options o = *s->o;
+    const int middle = o.world.size / tensor / pipeline;
+    if (o.world.size % (tensor * pipeline * context) || middle % expert || pipeline > s->gpt.layers) return;
+    o.tensor_parallel_degree = tensor, o.data_ranks = middle / context;
+    o.test_dir = NULL, o.sample_tokens = 0;
+    const int64_t round = micro_batch_of(&o, o.train_batch_size) * o.data_ranks;
+    if (o.global_batch_size % round) return;
+    o.gradient_accumulation_steps = o.global_batch_size / round;
+    tk_layout *l = &o.layout;
+    l->tensor = tensor, l->pipeline = pipeline, l->context = context, l->expert = expert,
+    l->sequence_parallel = tensor > 1;
+    l->virtual_stages = l->shard_degree = 0, l->partition = NULL, l->balanced = false;
+    for (int way = 0; way < (middle > 1 ? 6 : 2); way++) {
+        l->zero_stage = middle > 1 ? 1 + way / 2 : 0, o.activation_checkpointing = way % 2;
+        candidate c;
+        if (least_state(s, &o) > (double)s->limit || !fits(s, &o, &c)) continue;
+        s->found = needed(realloc(s->found, (size_t)(s->count + 1) * sizeof c));
+        s->found[s->count++] = c;
+        return;
+    }
+}
+
+static int by_bytes_sent(const void *first, const void *second) {
+    const candidate *a = first, *b = second;
+    return a->sent != b->sent ? (a->sent > b->sent) - (a->sent < b->sent)
+                              : (a->order > b->order) - (a->order < b->order);
+}
+
+static void print_candidate(const candidate *c) {
+    const tk_layout *l = &c->layout;
+    printf("{\"flags\": \"--tensor_parallel_degree %d --sequence_parallel %d --pipeline_parallel_degree %d "
+           "--context_parallel_degree %d --expert_parallel_degree %d --zero_stage %d --activation_checkpointing %d\", ",
+           l->tensor, l->sequence_parallel, l->pipeline, l->context, l->expert, l->zero_stage, c->recomputed);
+    printf("\"peak\": %lld, \"sent\": %lld, \"idle\": %.4f}", (long long)c->peak, (long long)c->sent,
+           tk_pipeline_bubble(*l, c->micro_batches));
+}
+
+static void print_layouts(const options *o, tk_gpt_desc gpt, int64_t trained) {
+    search s = {o, gpt, (int64_t)(o->memory_limit_gib * (1 << 30)), trained, NULL, 0};
+    const int64_t experts = gpt.mixture.experts ? gpt.mixture.experts : 1;
+    for (int tensor = 1; tensor <= MOST_TRIED_DEGREE; tensor++)
+        for (int pipeline = 1; pipeline <= MOST_STAGES; pipeline++)
+            for (int context = 1; context <= MOST_TRIED_DEGREE; context *= 2)
+                for (int expert = 1; expert <= experts; expert++)
+                    if (experts % expert == 0) try_degrees(&s, tensor, pipeline, context, expert);
+    if (s.count) qsort(s.found, (size_t)s.count, sizeof *s.found, by_bytes_sent);
+    printf(",\n \"layouts_that_fit\": %lld, \"layouts\": [", (long long)s.count);
+    for (int64_t i = 0; i < s.count && i < MOST_LISTED; i++)
+        printf("%s\n  ", i ? "," : ""), print_candidate(&s.found[i]);
+    printf("]");
+    free(s.found);
+}
+
+static void print_stage(const plan *p) {
+    printf("{\"memory\": {");
+    for (int kind = 0; kind <= TK_MEMORY_HOST; kind++)
+        printf("%s\"%s\": %lld", kind ? ", " : "", memory_kinds[kind], (long long)p->peaks[kind]);
+    printf("}");
+    print_work(stdout, p->work);
+    printf("}");
+}
+
+void print_plan(const options *o, tk_context *tk, tk_gpt_desc gpt) {
+    plan stages[MOST_STAGES] = {{0}};
+    const plan *p = stages;
+    for (int i = 0; i < o->layout.pipeline; i++) {
+        stages[i] = make_plan(o, tk, gpt, i);
+        if (stages[i].peaks[TK_MEMORY_TOTAL] > p->peaks[TK_MEMORY_TOTAL]) p = &stages[i];
+    }
+    if (!tk_ok(tk)) return;
+    printf(
+        "{\"parameters\": %lld, \"trained_parameters\": %lld, \"global_batch_size\": %lld, \"train_batch_size\": %lld, "
+        "\"gradient_accumulation_steps\": %lld, \"max_context_width\": %lld, \"precision\": \"%s\", \"ranks\": %d",
+        (long long)p->parameters, (long long)p->trained, (long long)o->global_batch_size,
+        (long long)o->train_batch_size, (long long)o->gradient_accumulation_steps, (long long)sample_length(o, &gpt),
+        precision_name(o), o->world.size);
+    print_peaks(stdout, p->peaks);
+    printf(", \"bubble\": %.4f,\n \"stages\": [",
+           o->layout.pipeline > 1 ? tk_pipeline_bubble(o->layout, micro_batches_of(o)) : 0);
+    for (int i = 0; i < o->layout.pipeline; i++) printf("%s\n  ", i ? "," : ""), print_stage(&stages[i]);
+    printf("],\n \"left_out\": \"%s\"", left_out);
+    if (o->memory_limit_gib > 0) print_layouts(o, gpt, p->trained);
+    printf("}\n");
+}

@@ -1,0 +1,58 @@
+# Dry runs of layouts, and the search for those that fit.
+
+# work_in TEXT: its FLOPs and the bytes of each kind.
+work_in() { echo "$1" | sed -n 's/.*\("flops": [^}]*}\).*/\1/p'; }
+
+test_the_plan_has_the_bytes_and_the_flops_of_a_real_step() {
+    while read -r flags; do
+        # shellcheck disable=SC2086 # a list of flags
+        set -- --num_layers 4 --hidden_width 64 --train_batch_size 1 --max_steps 2 $flags
+        train "$@" --enable_memory_profiling 1
+        real=$(tail -n 1 metrics)
+        train "$@" --dry_run 1
+        first=$(grep -m 1 '"memory"' out)
+        same "$(work_in "$first")" "$(work_in "$real")"
+        differ "$(work_in "$first")" ""
+        for kind in weights:weights_bytes activations:activations_bytes total:peak_bytes host:host_bytes; do
+            same "$(echo "$first" | field "${kind%:*}" /dev/stdin)" "$(echo "$real" | field "${kind#*:}" /dev/stdin)"
+        done
+    done <<-END
+		--nproc 2 --zero_stage 2 --gradient_accumulation_steps 7
+		--nproc 4 --pipeline_parallel_degree 2 --virtual_pipeline_degree 2 --zero_stage 3 --gradient_accumulation_steps 13
+		--nproc 4 --tensor_parallel_degree 2 --context_parallel_degree 2 --cpu_offload 1 --offload_activations 1
+		--nproc 2 --pipeline_parallel_degree 2 --activation_checkpointing 1 --gradient_accumulation_steps 11
+	END
+}
+
+test_an_even_router_sends_the_planned_bytes() {
+    set -- --model_type mixtral --moe_load_balancing balanced --nproc 2 --expert_parallel_degree 2 --max_steps 2
+    train "$@" --enable_memory_profiling 1
+    real=$(work_in "$(tail -n 1 metrics)")
+    train "$@" --dry_run 1
+    same "$(work_in "$(grep '"memory"' out)")" "$real"
+    same "$(field send out)" $((2 * 4 * 64 * 32 * 4)) # in 2 layers, 4 times: half of the 128 rows of 32 floats
+}
+
+test_each_stage_has_a_plan_and_the_fullest_gives_the_peak() {
+    size_of --nproc 8 --pipeline_parallel_degree 4 --partition_assignment 0,1,1,2 --placement_strategy spread --microbatches 4
+    same "$(field bubble out) $(grep -c '"memory"' out)" "0.4286 4"
+    same "$(field peak_bytes out)" "$(field total out | tr ' ' '\n' | sort -n | tail -n 1)"
+    holds "$(pick "$(field flops out)" 1) == 0 && $(pick "$(field flops out)" 4) > 2 * $(pick "$(field flops out)" 2)"
+    has out '"left_out": "'
+}
+
+test_the_layouts_that_fit_are_listed_by_their_bytes_and_do_fit() {
+    set -- --nproc 4 --hidden_width 512 --global_batch_size 16 --train_batch_size 2
+    size_of "$@" --memory_limit_gib 0.11
+    grep '"flags"' out >listed
+    holds "$(field peak_bytes out) > 0.11 * 2 ^ 30 && $(wc -l <listed) > 3"
+    same "$(field sent listed)" "$(field sent listed | tr ' ' '\n' | sort -n | xargs)"
+    while read -r line; do
+        # shellcheck disable=SC2046 # a list of flags
+        size_of "$@" $(echo "$line" | cut -d '"' -f 4)
+        same "$(field peak_bytes out) $(field global_batch_size out)" "$(echo "$line" | field peak /dev/stdin) 16"
+        holds "$(field peak_bytes out) <= 0.11 * 2 ^ 30"
+    done <listed
+    size_of "$@" --memory_limit_gib 0.001
+    has out '"layouts_that_fit": 0, "layouts": []'
+}
