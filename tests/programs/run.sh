@@ -1,7 +1,7 @@
 #!/bin/sh
 # Tests the built programs from outside:  BUILD=build sh tests/programs/run.sh [WORD...]
 # A test is a function test_NAME in a *_test.sh file. It runs in an empty folder and ends at its first failed check.
-# With words, only the tests whose file or name contains one of them run.
+# With words, only the tests whose file or name contains one of them run; -WORD leaves those out.
 set -u
 root=$(cd "$(dirname "$0")/../.." && pwd) || exit 1
 build=$(cd "${BUILD:-build}" && pwd) || exit 1
@@ -130,11 +130,12 @@ use_mpi() {
 }
 
 is_chosen() {
-    [ $# -gt 0 ] || return 0
+    named='' matched=''
     for word; do
-        case "${file##*/} $name" in *"$word"*) return 0 ;; esac
+        case $word in -*) ;; *) named=1 ;; esac
+        case "${file##*/} $name" in *"${word#-}"*) [ "$word" = "${word#-}" ] && matched=1 || return 1 ;; esac
     done
-    return 1
+    [ "$matched" ] || [ ! "$named" ]
 }
 
 text 4001 >"$work/text"
