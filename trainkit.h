@@ -108,8 +108,8 @@ typedef struct tk_allocator {
 
 /* ======== Element types =========================================================================================== */
 
-/* Element types. TK_I32 holds token ids. */
-typedef enum tk_type { TK_F32, TK_BF16, TK_F16, TK_I32 } tk_type;
+/* Element types. TK_I32 holds token ids. The two of FP8 exist only within products: see tk_set_fp8. */
+typedef enum tk_type { TK_F32, TK_BF16, TK_F16, TK_I32, TK_E4M3, TK_E5M2 } tk_type;
 
 /* ======== Ranks =================================================================================================== */
 
@@ -706,6 +706,26 @@ TK_API void tk_freeze(tk_params *params, const char *pattern);
  * A model in fp16 starts with tk_dynamic_scaler(), and any other set with tk_static_scaler(1). */
 TK_API tk_scaler tk_scaler_of(const tk_params *params);
 TK_API void tk_set_scaler(tk_params *params, tk_scaler scaler);
+
+/* ======== The scales of FP8 training ============================================================================== */
+
+typedef struct tk_fp8 {
+    int history;      /* the steps whose largest magnitudes are kept, commonly 1024; 0 turns FP8 off */
+    bool most_recent; /* a scale follows the newest of those, rather than the largest */
+} tk_fp8;
+
+/* Trains the linear layers and experts within a model's blocks in FP8: their inputs and weights as E4M3, and their
+ * outputs' gradients as E5M2. A layer whose widths are not multiples of 16 stays in the context's precision, as does
+ * everything with no tape. Scales start at 1, each tk_step sets them from the tensors that all ranks have seen, and
+ * checkpoints keep them. A GPU has to be sm_89 or later. */
+TK_API void tk_set_fp8(tk_params *params, tk_fp8 fp8);
+
+typedef struct tk_fp8_scales {
+    double input, weight, gradient;
+} tk_fp8_scales;
+
+/* What the operands of that weight's layer are multiplied by before they are rounded; zeros if it is not in FP8. */
+TK_API tk_fp8_scales tk_fp8_scales_of(const tk_params *params, const char *name);
 
 /* ======== The memory of parameters ================================================================================ */
 
@@ -1536,7 +1556,10 @@ void tki_recycler_close(tki_env *env, tki_recycler *recycler) {
 
 #include <string.h>
 
-TKI_INLINE int64_t tki_type_size(tk_type type) { return type == TK_BF16 || type == TK_F16 ? 2 : 4; }
+TKI_INLINE bool tki_is_fp8(tk_type type) { return type >= TK_E4M3; }
+TKI_INLINE int64_t tki_type_size(tk_type type) {
+    return type == TK_BF16 || type == TK_F16 ? 2 : tki_is_fp8(type) ? 1 : 4;
+}
 static inline bool tki_is_real_type(tk_type type) { return type == TK_F32 || type == TK_BF16 || type == TK_F16; }
 
 static inline uint32_t tki_bits_of(float x) {
@@ -1568,7 +1591,11 @@ TKI_API uint16_t tki_bf16_from(float x);
 TKI_API uint16_t tki_f16_from(float x);
 TKI_API float tki_f16_to_float(uint16_t half);
 
-/* `count` elements of a real type to and from floats. The typed side may have any alignment. */
+/* FP8 rounds likewise, but overflow gives its largest number. */
+static inline float tki_fp8_largest(tk_type type) { return type == TK_E4M3 ? 448 : 57344; }
+TKI_API uint8_t tki_fp8_from(float x, tk_type type);
+
+/* `count` elements of a real type or of FP8 to and from floats. The typed side may have any alignment. */
 TKI_API void tki_widen(float *to, const void *from, tk_type type, int64_t count);
 TKI_API void tki_narrow(void *to, tk_type type, const float *from, int64_t count);
 
@@ -1632,12 +1659,30 @@ float tki_f16_to_float(uint16_t half) {
     return tki_float_of(sign | tki_bits_of((float)size / 16777216.0F));
 }
 
-void tki_widen(float *to, const void *from, tk_type type, int64_t count) {
-    if (type == TK_F32) {
-        memcpy(to, from, (size_t)count * sizeof *to);
-        return;
+uint8_t tki_fp8_from(float x, tk_type type) {
+    const uint32_t dropped = type == TK_E4M3 ? 20 : 21, rebias = type == TK_E4M3 ? 120 : 112;
+    const uint32_t sign = tki_bits_of(x) >> 24 & 0x80U, top = tki_bits_of(tki_fp8_largest(type));
+    uint32_t size = tki_bits_of(x) & 0x7FFFFFFFU, shift = dropped;
+    if (size > 0x7F800000U) return 0x7F;
+    size = size < top ? size : top;
+    if (size >> 23 > rebias) {
+        size -= rebias << 23;
+    } else { /* subnormal */
+        shift = (uint32_t)tki_min(dropped + 1 + rebias - (size >> 23), 31), size = (size & 0x7FFFFFU) | 0x800000U;
     }
-    for (int64_t i = 0; i < count; i++) {
+    return (uint8_t)(sign | (size + (1U << (shift - 1)) - 1 + (size >> shift & 1)) >> shift);
+}
+
+/* E5M2 is the high byte of fp16. E4M3 has one exponent bit less, and no infinity. */
+static float tki_fp8_to_float(uint32_t byte, tk_type type) {
+    if (type == TK_E5M2 || (byte & 0x7FU) == 0x7FU) return tki_f16_to_float((uint16_t)(byte << 8));
+    return 256 * tki_f16_to_float((uint16_t)((byte & 0x80U) << 8 | (byte & 0x7FU) << 7));
+}
+
+void tki_widen(float *to, const void *from, tk_type type, int64_t count) {
+    if (type == TK_F32) memcpy(to, from, (size_t)count * sizeof *to);
+    for (int64_t i = 0; tki_is_fp8(type) && i < count; i++) to[i] = tki_fp8_to_float(((const uint8_t *)from)[i], type);
+    for (int64_t i = 0; tki_type_size(type) == 2 && i < count; i++) {
         uint16_t narrow;
         memcpy(&narrow, (const char *)from + 2 * i, sizeof narrow);
         to[i] = type == TK_BF16 ? tki_float_of((uint32_t)narrow << 16) : tki_f16_to_float(narrow);
@@ -1645,11 +1690,9 @@ void tki_widen(float *to, const void *from, tk_type type, int64_t count) {
 }
 
 void tki_narrow(void *to, tk_type type, const float *from, int64_t count) {
-    if (type == TK_F32) {
-        memcpy(to, from, (size_t)count * sizeof *from);
-        return;
-    }
-    for (int64_t i = 0; i < count; i++) {
+    if (type == TK_F32) memcpy(to, from, (size_t)count * sizeof *from);
+    for (int64_t i = 0; tki_is_fp8(type) && i < count; i++) ((uint8_t *)to)[i] = tki_fp8_from(from[i], type);
+    for (int64_t i = 0; tki_type_size(type) == 2 && i < count; i++) {
         uint16_t narrow = type == TK_BF16 ? tki_bf16_from(from[i]) : tki_f16_from(from[i]);
         memcpy((char *)to + 2 * i, &narrow, sizeof narrow);
     }
@@ -2022,14 +2065,30 @@ typedef struct tki_norm_args {
 
 /* epilogue(a[m, k] b[k, n]). A transposed operand is stored as a[k, m] or b[n, k]. a and b have one type, and the
  * output has that type or fp32. It overlaps no input, and accumulates only if the epilogue is otherwise empty.
- * A backend that cannot fuse the epilogue rounds the product to the output's type first. */
+ * A backend that cannot fuse the epilogue rounds the product to the output's type first.
+ * Or a[m, k] and b[n, k] are FP8, of which b is E4M3. Then n and k are multiples of TKI_FP8_MULTIPLE, and every row
+ * of theirs and of the output is aligned to 16 bytes. */
 typedef struct tki_matmul_args {
     int64_t m, n, k;
     tki_view a, b;
     bool a_transposed, b_transposed;
     tki_epilogue then;
     const tki_norm_args *norm; /* optional: a norm whose x is the output, to be run in the same pass if possible */
+    float unscale;             /* multiplies a product of FP8 */
 } tki_matmul_args;
+
+enum { TKI_FP8_MULTIPLE = 16 };
+
+/* Rounds scale x[rows, columns] to FP8, and raises *largest to the bits of max |x|. The columns are a multiple of
+ * TKI_FP8_MULTIPLE, and zeros pad the rows of `turned` to one. Both outputs are optional, dense and aligned. */
+typedef struct tki_quantize_args {
+    int64_t rows, columns;
+    tki_view x;
+    float scale;
+    tk_type type;
+    uint8_t *plain, *turned; /* [rows, columns], and its transpose */
+    uint32_t *largest;
+} tki_quantize_args;
 
 /* Row r has the id ids[r] or, if `ids` is NULL, its position: (first_row + r) mod positions, spread. A table holds
  * `count` ids. */
@@ -2244,6 +2303,7 @@ typedef struct tki_adam_args {
 #define TKI_KERNELS(X)                        \
     X(map, tki_map_args)                      \
     X(matmul, tki_matmul_args)                \
+    X(quantize, tki_quantize_args)            \
     X(norm, tki_norm_args)                    \
     X(norm_backward, tki_norm_args)           \
     X(embed, tki_embed_args)                  \
@@ -2380,7 +2440,7 @@ TKI_INLINE void tki_route_token_backward(const tki_route_args *args, int64_t t) 
 /* The backend table: all that the rest of the kit knows of a device. */
 
 /* Raised with any change to the section that trainkit_cuda.cuh shares: this module and all that it includes. */
-#define TKI_BACKEND_VERSION 2
+#define TKI_BACKEND_VERSION 3
 
 enum { TKI_ALIGNMENT = 256 };
 
@@ -2393,6 +2453,7 @@ typedef struct tki_device {
     bool broken;  /* its error cannot be cleared */
     char description[96];
     double flops; /* of the products and the attention that ops have run */
+    bool lacks_fp8;
 } tki_device;
 
 typedef struct tki_device_options {
@@ -4785,6 +4846,33 @@ static void tki_cpu_matmul(tki_device *device, const tki_matmul_args *args) {
     if (args->norm) tki_cpu_norm(device, args->norm);
 }
 
+/* The CPU has FP8 to serve as a reference, and gains no speed by it. */
+static void tki_cpu_quantize_task(const void *job, int64_t task, int thread) {
+    const tki_quantize_args args = *(const tki_quantize_args *)tki_job_args(job);
+    const tki_share part = tki_job_share(job, task);
+    const int64_t padded = ((const tki_job *)job)->rows;
+    float *x = tki_job_scratch(job, thread);
+    uint32_t largest = 0, seen = 0;
+    for (int64_t r = part.row; r < part.row + part.rows; r++) {
+        if (r < args.rows) tki_widen(x, tki_view_at(args.x, r, part.column).data, args.x.type, part.columns);
+        if (r >= args.rows) memset(x, 0, (size_t)part.columns * sizeof *x);
+        for (int64_t i = 0; i < part.columns; i++) {
+            const uint8_t byte = tki_fp8_from(x[i] * args.scale, args.type);
+            largest = (uint32_t)tki_max(largest, tki_bits_of(x[i]) & 0x7FFFFFFFU);
+            if (args.plain && r < args.rows) args.plain[r * args.columns + part.column + i] = byte;
+            if (args.turned) args.turned[(part.column + i) * padded + r] = byte;
+        }
+    }
+    while (seen < largest &&
+           !__atomic_compare_exchange_n(args.largest, &seen, largest, true, __ATOMIC_RELAXED, __ATOMIC_RELAXED)) {
+    }
+}
+
+static void tki_cpu_quantize(tki_device *device, const tki_quantize_args *args) {
+    const tki_job job = {args, tki_round_up(args->rows, TKI_FP8_MULTIPLE), args->columns, 128, 64, NULL, NULL};
+    tki_cpu_run(device, tki_cpu_quantize_task, job);
+}
+
 static void tki_cpu_norm_backward(tki_device *device, const tki_norm_args *args) {
     const tki_job job = tki_cut_rows(args, args->rows, args->columns);
     tki_cpu_run(device, tki_cpu_of(device)->isa->norm_backward, job);
@@ -6366,6 +6454,7 @@ struct tki_value;
 typedef struct tki_loan {
     void (*data)(tk_context *tk, struct tki_value *x);     /* optional: gives it its data again, if that has gone */
     void (*gradient)(tk_context *tk, struct tki_value *x); /* before each write: points its gradient at the place */
+    const struct tki_scaling *scalings;                    /* if it is trained in FP8 */
 } tki_loan;
 
 /* What a handle refers to. A tape may need the record, to reach the gradient, for longer than it needs the data. */
@@ -7930,9 +8019,13 @@ void tki_read(tk_context *tk, tki_value *x, int64_t first, int64_t count, float 
     tki_unwind(tk, mark);
 }
 
+static bool tki_in_pipeline(const tk_context *tk) { return tk->graph->scope.frame && tk->mesh.layout.pipeline > 1; }
+
 const void *tk_data_of(tk_context *tk, tk_tensor x) {
     const tki_value *value = tki_use(tk, "tk_data_of", x);
     tki_expose_positions(tk, "tk_data_of");
+    if (value && tki_in_pipeline(tk))
+        tki_fail(&tk->env, "tk_data_of cannot be called in a pipeline's model, whose tensors are on one stage only");
     if (value && value->run) tki_fail(&tk->env, "tk_data_of: the tensor is a view; tk_scale by 1 makes a dense copy");
     if (value && value->cut.ranks) tki_fail(&tk->env, "tk_data_of: the tensor is split among ranks");
     return value && tk_ok(tk) ? value->data : NULL;
@@ -7942,6 +8035,8 @@ void tk_read(tk_context *tk, tk_tensor x, int64_t first, int64_t count, float *o
     tki_value *value = tki_use(tk, "tk_read", x);
     if (!value) return;
     tki_expose_positions(tk, "tk_read");
+    if (tki_in_pipeline(tk) && tk->graph->scope.depth == 1)
+        tki_fail(&tk->env, "tk_read cannot be called between a pipeline's blocks, as one stage only has the values");
     if (value->type == TK_I32) tki_fail(&tk->env, "tk_read: the tensor holds ids");
     if (!out) tki_fail(&tk->env, "tk_read: there is no buffer");
     if (first < 0 || count < 0 || count > tki_elements(tki_whole_shape(value)) - first)
@@ -7950,17 +8045,108 @@ void tk_read(tk_context *tk, tk_tensor x, int64_t first, int64_t count, float *o
     if (tk_ok(tk)) tki_read(tk, value, first, count, out);
 }
 
-/* ======== tensor/operands ========================================================================================= */
+/* ======== tensor/product ========================================================================================== */
 
-/* What the ops share: checked operands, dropout keys and plain products. */
+/* Products of matrices, in their own type or in FP8. */
 
-/* A product whose epilogue only writes to `out`. Nothing runs if `out` is absent. */
+/* How one tensor is brought to FP8. A weight has three. */
+typedef struct tki_scaling {
+    tk_type type;
+    float scale;
+    uint32_t *largest; /* on the device: the bits of max |x| since the scale was set */
+} tki_scaling;
+
+enum { TKI_OF_INPUT, TKI_OF_WEIGHT, TKI_OF_GRADIENT, TKI_SCALINGS };
+
+/* A weight's scalings if its products are to be FP8 here: in training, and within a block. Otherwise NULL. */
+TKI_API const tki_scaling *tki_scalings_of(const tk_context *tk, const tki_value *weight);
+
+/* An operand x[rows, columns]. With a scaling, a product takes one of its FP8 forms, and makes that if it is absent. */
+typedef struct tki_factor {
+    tki_view x;
+    const tki_scaling *scaling;
+    tki_value *plain, *turned;
+} tki_factor;
+
+/* `scalings` may be NULL. */
+static inline tki_factor tki_factor_of(tki_view x, const tki_scaling *scalings, int which) {
+    const tki_factor factor = {x, scalings ? scalings + which : NULL, NULL, NULL};
+    return factor;
+}
+
+/* Makes those forms in one pass, if it has a scaling. They last until the stack is unwound. */
+TKI_API void tki_quantize(tk_context *tk, tki_factor *factor, int64_t rows, int64_t columns, bool plain, bool turned);
+
+/* Runs the product of a and b, which stand in for those of `args`, and counts its work. */
+TKI_API void tki_run_product(tk_context *tk, tki_matmul_args args, tki_factor a, tki_factor b);
+
+/* Products whose epilogue only writes to `out`. Nothing runs if `out` is absent. */
 typedef enum tki_transposed { TKI_NEITHER, TKI_A_TRANSPOSED, TKI_B_TRANSPOSED } tki_transposed;
+TKI_API void tki_multiply_factors(tk_context *tk, tki_view out, tki_factor a, tki_factor b, tki_transposed transposed,
+                                  int64_t m, int64_t n, int64_t k);
 TKI_API void tki_multiply(tk_context *tk, tki_view out, tki_view a, tki_view b, tki_transposed transposed, int64_t m,
                           int64_t n, int64_t k);
 
-/* Ops run products and attention through these, which count the work. Attention runs backward if there is a dy. */
-TKI_API void tki_run_product(tk_context *tk, const tki_matmul_args *args);
+const tki_scaling *tki_scalings_of(const tk_context *tk, const tki_value *weight) {
+    const tki_scope *scope = &tk->graph->scope;
+    return weight && weight->loan && scope->tape && scope->depth > 1 ? weight->loan->scalings : NULL;
+}
+
+void tki_quantize(tk_context *tk, tki_factor *factor, int64_t rows, int64_t columns, bool plain, bool turned) {
+    const tki_scaling *scaling = factor->scaling;
+    if (!scaling || !(plain || turned)) return;
+    if (plain) factor->plain = tki_value_new(tk, scaling->type, tki_shape_2d(rows, columns));
+    if (turned)
+        factor->turned = tki_value_new(tk, scaling->type, tki_shape_2d(columns, tki_round_up(rows, TKI_FP8_MULTIPLE)));
+    const tki_quantize_args args = {rows,
+                                    columns,
+                                    factor->x,
+                                    scaling->scale,
+                                    scaling->type,
+                                    plain ? (uint8_t *)tki_matrix(factor->plain).data : NULL,
+                                    turned ? (uint8_t *)tki_matrix(factor->turned).data : NULL,
+                                    scaling->largest};
+    tki_run_quantize(tk->device, &args);
+}
+
+/* The FP8 form whose rows run along k, of a factor that is stored as [size, k] or, if `across`, as [k, size]. */
+static tki_view tki_along_depth(tk_context *tk, tki_factor factor, int64_t size, int64_t k, bool across) {
+    tki_quantize(tk, &factor, across ? k : size, across ? size : k, !across && !factor.plain, across && !factor.turned);
+    return tki_matrix(across ? factor.turned : factor.plain);
+}
+
+void tki_run_product(tk_context *tk, tki_matmul_args args, tki_factor a, tki_factor b) {
+    const int64_t mark = tki_mark(tk);
+    tk->device->flops += 2 * (double)args.m * (double)args.n * (double)args.k;
+    args.a = a.x, args.b = b.x;
+    if (a.scaling && b.scaling) {
+        args.a = tki_along_depth(tk, a, args.m, args.k, args.a_transposed);
+        args.b = tki_along_depth(tk, b, args.n, args.k, !args.b_transposed);
+        args.a_transposed = false, args.b_transposed = true, args.k = tki_round_up(args.k, TKI_FP8_MULTIPLE);
+        args.unscale = (float)(1 / ((double)a.scaling->scale * b.scaling->scale));
+    }
+    tki_run_matmul(tk->device, &args);
+    tki_unwind(tk, mark);
+}
+
+void tki_multiply_factors(tk_context *tk, tki_view out, tki_factor a, tki_factor b, tki_transposed transposed,
+                          int64_t m, int64_t n, int64_t k) {
+    tki_matmul_args args = TKI_ZERO;
+    args.m = m, args.n = n, args.k = k, args.then.out = out;
+    args.a_transposed = transposed == TKI_A_TRANSPOSED, args.b_transposed = transposed == TKI_B_TRANSPOSED;
+    if (out.data) tki_run_product(tk, args, a, b);
+}
+
+void tki_multiply(tk_context *tk, tki_view out, tki_view a, tki_view b, tki_transposed transposed, int64_t m, int64_t n,
+                  int64_t k) {
+    tki_multiply_factors(tk, out, tki_factor_of(a, NULL, 0), tki_factor_of(b, NULL, 0), transposed, m, n, k);
+}
+
+/* ======== tensor/operands ========================================================================================= */
+
+/* What the ops share: checked operands and dropout keys. */
+
+/* Ops run attention through this, which counts the work. It runs backward if there is a dy. */
 TKI_API void tki_attend(tk_context *tk, const tki_attention_args *args);
 
 /* A handle's value if it is real and no loss. */
@@ -8043,20 +8229,6 @@ void tki_report_loss(tk_context *tk, const char *name, const float *terms, int64
     if (index < 0 || !terms || !tk_ok(tk)) return;
     const tki_measure_args sum = {count, tki_view_of((void *)terms, TK_F32, 0), 0, 1, frame->term_totals + index, NULL};
     tki_run_measure(tk->device, &sum);
-}
-
-void tki_multiply(tk_context *tk, tki_view out, tki_view a, tki_view b, tki_transposed transposed, int64_t m, int64_t n,
-                  int64_t k) {
-    tki_epilogue then = TKI_ZERO;
-    then.out = out;
-    const tki_matmul_args args = {m,    n,   k, a, b, transposed == TKI_A_TRANSPOSED, transposed == TKI_B_TRANSPOSED,
-                                  then, NULL};
-    if (out.data) tki_run_product(tk, &args);
-}
-
-void tki_run_product(tk_context *tk, const tki_matmul_args *args) {
-    tk->device->flops += 2 * (double)args->m * (double)args->n * (double)args->k;
-    tki_run_matmul(tk->device, args);
 }
 
 void tki_attend(tk_context *tk, const tki_attention_args *args) {
@@ -8154,8 +8326,16 @@ typedef struct tki_ending {
     double dropout;
 } tki_ending;
 
-/* The inputs of a node with an ending. It keeps the activation's argument z as an extra. */
+/* The inputs of a node with an ending; its extras, which are the activation's argument and x in FP8; and its state. */
 enum { TKI_X, TKI_WEIGHT, TKI_BIAS, TKI_RESIDUAL, TKI_OPERANDS };
+enum { TKI_Z, TKI_TURNED_X, TKI_ENDING_EXTRAS };
+
+typedef struct tki_ending_state {
+    tk_activation activation;
+    tki_dropout dropout;
+    float scale;                 /* of a map */
+    const tki_scaling *scalings; /* of a product */
+} tki_ending_state;
 
 typedef struct tki_begun {
     tki_value *y; /* NULL on failure */
@@ -8172,12 +8352,6 @@ TKI_API tki_begun tki_begin(tk_context *tk, const tki_op *op, const char *name, 
 TKI_API tki_value *tki_ending_backward(tk_context *tk, const tki_node *node);
 /* An ending as an op of its own; x itself if it is empty. */
 TKI_API tki_value *tki_ended(tk_context *tk, const char *name, tki_value *x, tki_ending ending);
-
-typedef struct tki_ending_state {
-    tk_activation activation;
-    tki_dropout dropout;
-    float scale;
-} tki_ending_state;
 
 bool tki_can_end(const tki_cut *cut, tki_ending ending) {
     const bool along_rows = cut->axis == cut->whole.rank - 1 && !cut->pieces[1];
@@ -8210,14 +8384,14 @@ tki_begun tki_begin(tk_context *tk, const tki_op *op, const char *name, tki_valu
         tki_fail(&tk->env, "%s: no activation is numbered %d", name, ending.activation);
     const int64_t rows = tki_elements(shape) / shape.size[shape.rank - 1];
     tki_ending_state state = {ending.activation,
-                              tki_dropout_for(tk, name, ending.dropout, tki_max(1, rows / shape.size[0])), 1};
+                              tki_dropout_for(tk, name, ending.dropout, tki_max(1, rows / shape.size[0])), 1, NULL};
     *(cut.axis == TKI_TOKENS ? &state.dropout.first_row : &state.dropout.first_column) = tki_cut_range(&cut).first;
     tki_value *y = tki_part_new(tk, tk->precision, shape, cut), *z = NULL;
-    const tki_node_desc node = {op, name, operands, &y, TKI_OPERANDS, 1, 1, sizeof state};
+    const tki_node_desc node = {op, name, operands, &y, TKI_OPERANDS, 1, TKI_ENDING_EXTRAS, sizeof state};
     if ((begun.node = tki_record(tk, node))) {
         *(tki_ending_state *)begun.node->state = state;
         if (ending.activation) z = tki_part_new(tk, tk->precision, shape, cut);
-        tki_save_extra(begun.node, 0, z);
+        tki_save_extra(begun.node, TKI_Z, z);
     }
     begun.then.out = tki_matrix(y);
     begun.then.bias = tki_matrix(operands[TKI_BIAS]);
@@ -8241,7 +8415,7 @@ tki_value *tki_ending_backward(tk_context *tk, const tki_node *node) {
         if (dy->holds > 1) dz = tki_value_new(tk, dy->type, dy->shape);
         map.then.out = tki_matrix(dz);
         map.then.activation = state->activation;
-        map.then.slope_at = tki_matrix(node->extras[0].value);
+        map.then.slope_at = tki_matrix(node->extras[TKI_Z].value);
         map.then.dropout = state->dropout;
     }
     map.column_sums = tki_gradient_view(tk, node->inputs[TKI_BIAS].value, map.columns);
@@ -8385,13 +8559,17 @@ static void tki_linear_backward(tk_context *tk, tki_node *node) {
     if (!dz) return;
     const bool in_terms = tki_is_cut_along(weight, 0);
     const int64_t rows = tki_rows(dz), in = tki_columns(x), out = weight->shape.size[0];
-    const tki_value *input = in_terms && weight->needs_gradient ? tki_gathered(tk, x) : x;
+    const tki_scaling *scalings = ((const tki_ending_state *)node->state)->scalings;
+    const bool gathers = in_terms && weight->needs_gradient && !node->extras[TKI_TURNED_X].value;
+    tki_factor input = tki_factor_of(tki_matrix(gathers ? tki_gathered(tk, x) : x), scalings, TKI_OF_INPUT);
+    tki_factor gradient = tki_factor_of(tki_matrix(dz), scalings, TKI_OF_GRADIENT);
+    input.turned = node->extras[TKI_TURNED_X].value;
+    tki_quantize(tk, &gradient, rows, out, x->needs_gradient, weight->needs_gradient);
     if (in_terms && x->needs_gradient) dx = tki_value_new(tk, x->type, tki_whole_shape(x));
-    tki_multiply(tk, in_terms ? tki_matrix(dx) : tki_gradient_view(tk, x, in), tki_matrix(dz), tki_matrix(weight),
-                 TKI_NEITHER, rows, in, out);
+    tki_multiply_factors(tk, in_terms ? tki_matrix(dx) : tki_gradient_view(tk, x, in), gradient,
+                         tki_factor_of(tki_matrix(weight), scalings, TKI_OF_WEIGHT), TKI_NEITHER, rows, in, out);
     dx = tki_start_sum(tk, dx, x->cut);
-    tki_multiply(tk, tki_gradient_view(tk, weight, in), tki_matrix(dz), tki_matrix(input), TKI_A_TRANSPOSED, out, in,
-                 rows);
+    tki_multiply_factors(tk, tki_gradient_view(tk, weight, in), gradient, input, TKI_A_TRANSPOSED, out, in, rows);
     if (dx) tki_end_sum(tk);
     if (dx) tki_add_gradient(tk, x, dx);
 }
@@ -8417,6 +8595,20 @@ static tki_cut tki_fit_product(tk_context *tk, const char *name, tki_value **x, 
     return output;
 }
 
+/* Saves what the backward pass needs, and returns `rows`, which is x or all of it, as a factor. FP8 keeps its own form
+ * of x in the place of x, unless that would take more room. */
+static tki_factor tki_save_factors(tk_context *tk, tki_node *node, const tki_value *rows, const tki_scaling *scalings) {
+    tki_factor input = tki_factor_of(tki_matrix(rows), scalings, TKI_OF_INPUT);
+    if (!node) return input;
+    ((tki_ending_state *)node->state)->scalings = scalings;
+    tki_save(&node->inputs[TKI_WEIGHT]);
+    if (!node->inputs[TKI_WEIGHT].value->needs_gradient) return input;
+    tki_quantize(tk, &input, tki_rows(rows), tki_columns(rows), true, rows == node->inputs[TKI_X].value);
+    tki_save_extra(node, TKI_TURNED_X, input.turned);
+    if (!input.turned) tki_save(&node->inputs[TKI_X]);
+    return input;
+}
+
 tk_tensor tki_linear(tk_context *tk, const char *name, tk_tensor input, tk_tensor weights, tki_ending ending,
                      bool gated, const tki_norm_desc *norm, tk_tensor *normed) {
     static const tki_op op = {tki_linear_backward, NULL, false};
@@ -8433,6 +8625,7 @@ tk_tensor tki_linear(tk_context *tk, const char *name, tk_tensor input, tk_tenso
                      before_gate = {ending.bias, {0}, TK_IDENTITY, 0};
     const tk_activation activation = ending.activation;
     if (gated) ending = before_gate;
+    const tki_scaling *scalings = tki_scalings_of(tk, weight);
     const tki_cut cut = tki_fit_product(tk, name, &x, &weight, shape, ending);
     const bool in_terms = tki_is_cut_along(weight, 1), fused = norm && !gated && weight && !weight->cut.ranks;
     const tki_ending nothing = TKI_ZERO;
@@ -8440,13 +8633,12 @@ tk_tensor tki_linear(tk_context *tk, const char *name, tk_tensor input, tk_tenso
     const tki_begun begun = tki_begin(tk, &op, name, operands, shape, cut, in_terms ? nothing : ending);
     const tki_value *rows = tki_is_cut_along(weight, 0) ? tki_gathered(tk, x) : x;
     if (!begun.y || !rows || !weight) return tki_conclude(tk, mark, name, NULL);
-    if (begun.node && weight->needs_gradient) tki_save(&begun.node->inputs[TKI_X]);
-    if (begun.node) tki_save(&begun.node->inputs[TKI_WEIGHT]);
     const tki_norm_plan plan = tki_plan_norm(tk, fused ? begun.y : NULL, norm);
-    const tki_matmul_args product = {
-        tki_rows(rows), weight->shape.size[0],    tki_columns(rows), tki_matrix(rows), tki_matrix(weight), false, true,
-        begun.then,     fused ? &plan.args : NULL};
-    tki_run_product(tk, &product);
+    tki_matmul_args product = TKI_ZERO;
+    product.m = tki_rows(rows), product.n = weight->shape.size[0], product.k = tki_columns(rows);
+    product.b_transposed = true, product.then = begun.then, product.norm = fused ? &plan.args : NULL;
+    tki_run_product(tk, product, tki_save_factors(tk, begun.node, rows, scalings),
+                    tki_factor_of(tki_matrix(weight), scalings, TKI_OF_WEIGHT));
     tki_value *result = in_terms ? tki_ended(tk, name, tki_summed(tk, name, begun.y), ending) : begun.y;
     if (gated) result = tki_ended(tk, name, tki_gated(tk, name, result, activation), after_gate);
     tki_publish(tk, name, result);
@@ -8645,7 +8837,7 @@ enum { TKI_ROUTING, TKI_UP_RESULTS, TKI_DOWN_RESULTS, TKI_TARGETS, TKI_VISITORS,
 typedef struct tki_mixture_state {
     tki_route_args route;
     tk_activation activation;
-    bool gated;
+    bool gated, in_fp8;
     tki_dispatch plan; /* a run for each of a rank's experts, with the counts of every rank's routes */
     bool visits;
     int64_t rows; /* that this rank's experts get, or 1 for none */
@@ -8654,15 +8846,18 @@ typedef struct tki_mixture_state {
 typedef enum tki_expert_product { TKI_FORWARD, TKI_TO_INPUT, TKI_TO_WEIGHT } tki_expert_product;
 
 /* For each expert's rows: y = x weight^T, x = y weight, or weight = y^T x. Nothing runs if that output is absent. */
-static void tki_multiply_experts(tk_context *tk, tki_expert_product which, tki_dispatch plan, tk_shape weights,
-                                 tki_view x, tki_view weight, tki_view y) {
-    const int64_t out = weights.size[1], in = weights.size[2];
-    for (int64_t e = 0; e < weights.size[0] && tk_ok(tk); e++) {
-        const int64_t rows = tki_rows_received(tk, plan, e);
-        if (rows && which == TKI_FORWARD) tki_multiply(tk, y, x, weight, TKI_B_TRANSPOSED, rows, out, in);
-        if (rows && which == TKI_TO_INPUT) tki_multiply(tk, x, y, weight, TKI_NEITHER, rows, in, out);
-        if (rows && which == TKI_TO_WEIGHT) tki_multiply(tk, weight, y, x, TKI_A_TRANSPOSED, out, in, rows);
-        x = tki_view_at(x, rows, 0), y = tki_view_at(y, rows, 0), weight = tki_view_at(weight, out, 0);
+static void tki_multiply_experts(tk_context *tk, tki_expert_product which, const tki_mixture_state *state,
+                                 const tki_value *weights, tki_view x_rows, tki_view weight, tki_view y_rows) {
+    const int64_t out = weights->shape.size[1], in = weights->shape.size[2];
+    const tki_scaling *scalings = state->in_fp8 && weights->loan ? weights->loan->scalings : NULL;
+    tki_factor x = tki_factor_of(x_rows, scalings, TKI_OF_INPUT), w = tki_factor_of(weight, scalings, TKI_OF_WEIGHT),
+               y = tki_factor_of(y_rows, scalings, TKI_OF_GRADIENT);
+    for (int64_t e = 0; e < weights->shape.size[0] && tk_ok(tk); e++) {
+        const int64_t rows = tki_rows_received(tk, state->plan, e);
+        if (rows && which == TKI_FORWARD) tki_multiply_factors(tk, y.x, x, w, TKI_B_TRANSPOSED, rows, out, in);
+        if (rows && which == TKI_TO_INPUT) tki_multiply_factors(tk, x.x, y, w, TKI_NEITHER, rows, in, out);
+        if (rows && which == TKI_TO_WEIGHT) tki_multiply_factors(tk, w.x, y, x, TKI_A_TRANSPOSED, out, in, rows);
+        x.x = tki_view_at(x.x, rows, 0), y.x = tki_view_at(y.x, rows, 0), w.x = tki_view_at(w.x, out, 0);
     }
 }
 
@@ -8710,21 +8905,20 @@ static tki_combine_args tki_combine_of(const tki_route_args *route, tki_view row
  */
 static tki_view tki_experts_backward(tk_context *tk, const tki_node *node, const tki_value *x, tki_view dslots) {
     const tki_mixture_state *state = (const tki_mixture_state *)node->state;
-    const tki_dispatch counts = state->plan;
     const tki_view dresults = tki_room_away(tk, state, dslots);
     tki_travel(tk, state, dslots, dresults, false);
     tki_value *up = node->inputs[TKI_UP].value, *down = node->inputs[TKI_DOWN].value;
     const tki_value *z = node->extras[TKI_UP_RESULTS].value;
     const tki_view hidden = tki_hidden_rows(tk, state, z), dz = tki_matrix(tki_value_new(tk, z->type, z->shape));
-    tki_multiply_experts(tk, TKI_TO_WEIGHT, counts, down->shape, hidden, tki_gradient_view(tk, down, tki_columns(down)),
+    tki_multiply_experts(tk, TKI_TO_WEIGHT, state, down, hidden, tki_gradient_view(tk, down, tki_columns(down)),
                          dresults);
-    tki_multiply_experts(tk, TKI_TO_INPUT, counts, down->shape, hidden, tki_matrix(down), dresults);
+    tki_multiply_experts(tk, TKI_TO_INPUT, state, down, hidden, tki_matrix(down), dresults);
     tki_run_gate_backward(tk, tki_gate_of(z, state->activation, state->gated), hidden, dz);
     const tki_view rows =
         state->visits ? tki_matrix(node->extras[TKI_VISITORS].value) : tki_sorted_rows(tk, &state->route, x);
-    tki_multiply_experts(tk, TKI_TO_WEIGHT, counts, up->shape, rows, tki_gradient_view(tk, up, tki_columns(up)), dz);
+    tki_multiply_experts(tk, TKI_TO_WEIGHT, state, up, rows, tki_gradient_view(tk, up, tki_columns(up)), dz);
     const tki_view drows = node->inputs[TKI_MIXED].value->needs_gradient ? rows : tki_matrix(NULL);
-    tki_multiply_experts(tk, TKI_TO_INPUT, counts, up->shape, drows, tki_matrix(up), dz);
+    tki_multiply_experts(tk, TKI_TO_INPUT, state, up, drows, tki_matrix(up), dz);
     const tki_view home =
         state->visits && drows.data ? tki_matrix(tki_rows_by_slot(tk, &state->route, tki_columns(x))) : drows;
     tki_travel(tk, state, home, drows, true);
@@ -8812,10 +9006,9 @@ static tki_value *tki_run_experts(tk_context *tk, const tki_mixture_state *state
     tki_value *visitors = state->visits ? tki_rows_by_expert(tk, state, tki_columns(x)) : NULL;
     const tki_view sorted = tki_sorted_rows(tk, &state->route, x), away = tki_room_away(tk, state, results);
     tki_travel(tk, state, sorted, tki_matrix(visitors), false);
-    tki_multiply_experts(tk, TKI_FORWARD, state->plan, up->shape, visitors ? tki_matrix(visitors) : sorted,
-                         tki_matrix(up), tki_matrix(z));
-    tki_multiply_experts(tk, TKI_FORWARD, state->plan, down->shape, tki_hidden_rows(tk, state, z), tki_matrix(down),
-                         away);
+    tki_multiply_experts(tk, TKI_FORWARD, state, up, visitors ? tki_matrix(visitors) : sorted, tki_matrix(up),
+                         tki_matrix(z));
+    tki_multiply_experts(tk, TKI_FORWARD, state, down, tki_hidden_rows(tk, state, z), tki_matrix(down), away);
     tki_travel(tk, state, results, away, true);
     return visitors;
 }
@@ -8829,7 +9022,8 @@ static tki_value *tki_mix(tk_context *tk, const char *name, tki_value *inputs[TK
     const tki_scope *scope = &tk->graph->scope;
     tki_mixture_state state = TKI_ZERO;
     tki_route_args *route = &state.route;
-    state.activation = desc->activation, state.gated = desc->gated;
+    state.activation = desc->activation, state.gated = desc->gated,
+    state.in_fp8 = tki_scalings_of(tk, up) || tki_scalings_of(tk, down);
     route->tokens = tki_rows(x), route->experts = desc->mixture.experts, route->active = desc->mixture.active;
     route->router = desc->mixture.router, route->first_token = tki_past(tk);
     route->targets = targets ? (const int32_t *)targets->data : NULL;
@@ -13018,6 +13212,7 @@ typedef struct tki_param {
     bool uniform;          /* which are otherwise normal */
     uint64_t stages;       /* in a pipeline, a bit for each that uses it */
     bool expert;           /* the expert group divides it */
+    bool in_product;       /* within a block, so FP8 may apply */
     tk_range held;         /* elements of the whole, before the cut */
     tki_cut cut;
     int shards;
@@ -13080,6 +13275,7 @@ struct tk_params {
     bool fed, reached; /* since the gradients were zeroed: whether a batch was given, and whether a pass was recorded */
 
     /* The rest is a model's only. */
+    struct tki_fp8 *fp8; /* optional; an object of its own */
     int stage;
     bool lent; /* weights are kept as slices, and are whole only while their unit is in use */
     tki_unit *units;
@@ -13229,6 +13425,152 @@ tk_scaler tk_scaler_of(const tk_params *params) { return params ? params->scaler
 
 void tk_set_scaler(tk_params *params, tk_scaler scaler) {
     if (tk_ok(tki_params_context(params)) && tki_check_scaler(params->object.tk, scaler)) params->scaler = scaler;
+}
+
+/* ======== params/fp8 ============================================================================================== */
+
+/* The scales of FP8 training. */
+
+enum { TKI_MOST_FP8_HISTORY = 1 << 16 };
+
+typedef struct tki_fp8 {
+    tki_object object;
+    tk_fp8 desc;
+    int64_t count; /* of scalings */
+    tki_scaling *scalings;
+    float *records;    /* [count, 1 + history]: each one's scale, and its largest magnitudes from the newest back */
+    tki_span *largest; /* [count] */
+    double *gathered;  /* likewise, on the host */
+} tki_fp8;
+
+/* A weight's TKI_SCALINGS rows of the records, or NULL. After changing them, call tki_fp8_adopt. */
+TKI_API float *tki_fp8_records(const tki_param *param);
+TKI_API void tki_fp8_adopt(tk_params *params);
+/* Sets the scales from the passes since the last call. Returns false if a tensor of those was not finite, which
+ * saturation would hide. */
+TKI_API bool tki_fp8_update(tk_params *params);
+
+#include <float.h>
+
+static void tki_fp8_destroy(tki_object *object) {
+    tki_fp8 *fp8 = (tki_fp8 *)object;
+    tki_pool_give(object->tk->pool, fp8->largest);
+    tki_free(&object->tk->env, fp8->scalings);
+    tki_free(&object->tk->env, fp8->records);
+    tki_free(&object->tk->env, fp8->gathered);
+}
+
+static bool tki_has_fp8_widths(tk_shape shape) {
+    return shape.rank > 1 && shape.size[shape.rank - 1] % TKI_FP8_MULTIPLE == 0 &&
+           shape.size[shape.rank - 2] % TKI_FP8_MULTIPLE == 0;
+}
+
+static bool tki_takes_fp8(const tki_param *param) { return param->in_product && tki_has_fp8_widths(param->info.shape); }
+
+static int64_t tki_count_scalings(const tk_params *params) {
+    int64_t count = 0;
+    for (const tki_param *p = params->list; p < params->list + params->count; p++) {
+        if (!tki_takes_fp8(p)) continue;
+        count += TKI_SCALINGS;
+        const tk_shape part = tki_part_shape(&p->cut, p->info.shape);
+        if (!tki_has_fp8_widths(part))
+            tki_fail(&params->object.tk->env, "%s: FP8 needs multiples of %d, and the tensor degree leaves a rank %s",
+                     p->info.name, TKI_FP8_MULTIPLE, tki_describe(part).text);
+    }
+    if (!count)
+        tki_fail(&params->object.tk->env, "FP8 needs a linear layer in a block, with widths that are multiples of %d",
+                 TKI_FP8_MULTIPLE);
+    return count;
+}
+
+static tki_fp8 *tki_fp8_new(tk_context *tk, tk_fp8 desc, int64_t count) {
+    tki_fp8 *fp8 = (tki_fp8 *)tki_object_new(tk, sizeof *fp8, tki_fp8_destroy, "FP8's scales");
+    if (!fp8) return NULL;
+    fp8->desc = desc, fp8->count = count;
+    fp8->scalings = (tki_scaling *)tki_alloc(&tk->env, count, sizeof(tki_scaling), "FP8's scales");
+    fp8->records = (float *)tki_alloc(&tk->env, count * (1 + desc.history), sizeof(float), "FP8's scales");
+    fp8->gathered = (double *)tki_alloc(&tk->env, count, sizeof(double), "FP8's scales");
+    fp8->largest = tki_take_zeros(tk->pool, count, sizeof(uint32_t), TK_MEMORY_OPTIMIZER);
+    if (!tk_ok(tk)) return tki_object_free(&fp8->object), (tki_fp8 *)NULL;
+    for (int64_t i = 0; i < count; i++) {
+        const tki_scaling scaling = {i % TKI_SCALINGS == TKI_OF_GRADIENT ? TK_E5M2 : TK_E4M3, 1,
+                                     (uint32_t *)fp8->largest->data + i};
+        fp8->scalings[i] = scaling, fp8->records[i * (1 + desc.history)] = 1;
+    }
+    return fp8;
+}
+
+void tk_set_fp8(tk_params *params, tk_fp8 desc) {
+    tk_context *tk = tki_params_context(params);
+    if (!tki_outside_blocks(tk, "tk_set_fp8")) return;
+    if (tk->graph->live_tapes) tki_fail(&tk->env, "tk_set_fp8: a tape may still use the scales");
+    if (desc.history < 0 || desc.history > TKI_MOST_FP8_HISTORY)
+        tki_fail(&tk->env, "FP8's history is 0 to %d steps, not %d", TKI_MOST_FP8_HISTORY, desc.history);
+    if (desc.history && tk->device->lacks_fp8)
+        tki_fail(&tk->env, "FP8 needs a GPU of sm_89 or later, and this is %s", tk_device_name(tk));
+    tki_fp8 *fp8 = desc.history ? tki_fp8_new(tk, desc, tki_count_scalings(params)) : NULL;
+    if (!tk_ok(tk)) return;
+    tki_object_free((tki_object *)params->fp8);
+    params->fp8 = fp8;
+    for (int64_t i = 0, given = 0; i < params->count; i++) {
+        tki_param *param = &params->list[i];
+        param->loan.scalings = fp8 && tki_takes_fp8(param) ? fp8->scalings + TKI_SCALINGS * given++ : NULL;
+    }
+}
+
+tk_fp8_scales tk_fp8_scales_of(const tk_params *params, const char *name) {
+    tk_fp8_scales scales = TKI_ZERO;
+    const tki_param *param = params ? tki_params_find(params, name) : NULL;
+    if (params && !param) tki_fail(&params->object.tk->env, "no parameter is named %s", name ? name : "");
+    const tki_scaling *of = param ? param->loan.scalings : NULL;
+    if (!of) return scales;
+    scales.input = of[TKI_OF_INPUT].scale, scales.weight = of[TKI_OF_WEIGHT].scale;
+    scales.gradient = of[TKI_OF_GRADIENT].scale;
+    return scales;
+}
+
+float *tki_fp8_records(const tki_param *param) {
+    const tki_fp8 *fp8 = param->owner->fp8;
+    return param->loan.scalings ? fp8->records + (param->loan.scalings - fp8->scalings) * (1 + fp8->desc.history)
+                                : NULL;
+}
+
+void tki_fp8_adopt(tk_params *params) {
+    tki_fp8 *fp8 = params->fp8;
+    if (!fp8) return;
+    for (int64_t i = 0; i < fp8->count; i++) fp8->scalings[i].scale = fp8->records[i * (1 + fp8->desc.history)];
+    tki_zero(params->object.tk->device, fp8->largest->data, fp8->largest->bytes);
+}
+
+static void tki_push_largest(tk_fp8 desc, tk_type type, float *record, float largest) {
+    memmove(record + 2, record + 1, (size_t)(desc.history - 1) * sizeof *record);
+    record[1] = largest;
+    for (int age = 2; age <= desc.history && !desc.most_recent; age++)
+        largest = record[age] > largest ? record[age] : largest;
+    if (largest > 0) record[0] = (float)fmin((double)tki_fp8_largest(type) / largest, FLT_MAX);
+}
+
+bool tki_fp8_update(tk_params *params) {
+    tk_context *tk = params->object.tk;
+    tki_fp8 *fp8 = params->fp8;
+    if (!fp8 || !params->reached) return true;
+    tki_download(tk->device, fp8->gathered, fp8->largest->data, fp8->count * (int64_t)sizeof(uint32_t));
+    for (int64_t i = fp8->count - 1; i >= 0; i--) { /* the bits, widened in place, order as the magnitudes do */
+        uint32_t bits;
+        memcpy(&bits, (const char *)fp8->gathered + i * (int64_t)sizeof bits, sizeof bits);
+        fp8->gathered[i] = bits;
+    }
+    tk_largest(tk, TK_GROUP_WORLD, fp8->gathered, fp8->count);
+    bool finite = true;
+    for (int64_t i = 0; i < fp8->count && tk_ok(tk); i++) {
+        const uint32_t bits = (uint32_t)fp8->gathered[i];
+        finite &= bits < 0x7F800000U;
+        if (bits < 0x7F800000U)
+            tki_push_largest(fp8->desc, fp8->scalings[i].type, fp8->records + i * (1 + fp8->desc.history),
+                             tki_float_of(bits));
+    }
+    tki_fp8_adopt(params);
+    return finite;
 }
 
 /* ======== params/reduce =========================================================================================== */
@@ -14124,9 +14466,11 @@ tk_step_result tk_step(tk_optimizer *optimizer, tk_step_desc desc) {
     result.gradients = tki_measure_gradients(params, desc.norm_p, &largest);
     result.loss_scale = params->scaler.scale;
     const double gradient_scale = tki_clip_factor(tk, desc.clip, result.gradients.norm) / result.loss_scale;
+    const bool saturated = !tki_fp8_update(params);
     if (!tk_ok(tk)) return result;
     /* An infinite square would stay in the second moment for good. */
-    if (largest * gradient_scale > 1e19) result.gradients.overflow = true, result.gradients.norm = tki_nan();
+    if (saturated || largest * gradient_scale > 1e19)
+        result.gradients.overflow = true, result.gradients.norm = tki_nan();
     const bool empty = params->fed && !params->reached;
     result.skipped = empty || result.gradients.overflow;
     if (result.skipped) tk_zero_gradients(params);
@@ -14268,6 +14612,7 @@ typedef struct tki_keeping {
     int axis;              /* this axis, */
     const int64_t *pieces; /* or each of these three pieces of it */
     bool experts;          /* the expert group divides the first axis */
+    bool in_product;       /* it is the weight of a linear layer or of experts */
 } tki_keeping;
 
 /* The parameter "owner.leaf", where `owner` is a full name. */
@@ -14356,7 +14701,8 @@ static void tki_note_activation(tki_frame *frame, tki_event event, const char *n
 /* Runs one sample of the full length with the context's device swapped for the shape-only one. Once that has told the
  * blocks and their costs, a second run finds the stages of a pipeline that use each parameter. */
 static void tki_discover(tk_context *tk, tk_model *model) {
-    tki_device device = {tk_shapes_only(), &tk->env, NULL, NULL, false, "", 0};
+    tki_device device = TKI_ZERO;
+    device.backend = tk_shapes_only(), device.env = &tk->env;
     tki_pool pool = TKI_ZERO;
     pool.device = &device;
     tk_tape *const tape = tk->graph->scope.tape;
@@ -14402,6 +14748,7 @@ static bool tki_check_model(tk_context *tk, const tk_model_desc *desc) {
 
 static void tki_model_discard(tk_model *model, tk_params *params) {
     if (model) tki_object_free((tki_object *)model->watcher);
+    if (params) tki_object_free((tki_object *)params->fp8);
     tki_object_free((tki_object *)model);
     tki_object_free((tki_object *)params);
 }
@@ -14506,6 +14853,7 @@ static tk_tensor tki_param_named(tk_context *tk, const char *name, tk_param_desc
     if (param && param->expert && !keeping.experts)
         tki_fail(&tk->env, "%s is divided among the expert group, so only its mixture can use it", name);
     if (param && model->discovering) param->tied |= param->scene != model->frame.scene;
+    if (param && model->discovering) param->in_product |= keeping.in_product && tk->graph->scope.depth > 1;
     if (param && model->discovering && tk->graph->chunk)
         param->stages |= (uint64_t)1 << (tk->graph->chunk - 1) % tk->mesh.layout.pipeline;
     return tki_conclude(tk, mark, NULL, param ? tki_lend(param) : NULL);
@@ -14532,8 +14880,8 @@ static int64_t tki_width_of(tk_context *tk, const char *name, tk_tensor x) {
     return value ? tki_whole_shape(value).size[tki_whole_shape(value).rank - 1] : 0;
 }
 
-static const tki_keeping tki_kept_whole = {false, false, 0, NULL, false},
-                         tki_kept_as_vocabulary = {true, false, 0, NULL, false};
+static const tki_keeping tki_kept_whole = {false, false, 0, NULL, false, false},
+                         tki_kept_as_vocabulary = {true, false, 0, NULL, false, false};
 
 static const tk_init tki_standard_init = {false, 0, 0, false, false};
 
@@ -14568,7 +14916,7 @@ static tk_tensor tki_linear_layer(tk_context *tk, const char *name, tk_tensor x,
     const int64_t halves[3] = {desc.width, desc.width, 0};
     const int64_t rows = desc.gated && desc.width > 0 ? tki_size_mul(2, desc.width) : desc.width;
     if (desc.gated && desc.split == TK_COLUMNS) pieces = halves;
-    const tki_keeping keeping = {false, desc.split != TK_WHOLE, desc.split == TK_ROWS, pieces, false};
+    const tki_keeping keeping = {false, desc.split != TK_WHOLE, desc.split == TK_ROWS, pieces, false, true};
     const tk_tensor weight = tki_weight(tk, name, tki_shape_2d(rows, tki_width_of(tk, name, x)), desc.init, keeping);
     tki_ending ending = {{0}, desc.residual, desc.activation, desc.dropout};
     const bool by_columns =
@@ -14592,8 +14940,8 @@ tk_tensor tk_experts(tk_context *tk, const char *name, tk_tensor x, tk_experts_d
     const tk_param_desc router = {tki_shape_2d(experts, in), TK_ROLE_WEIGHT, desc.init};
     const tk_param_desc up = {{3, {experts, rows, in}}, TK_ROLE_WEIGHT, desc.init};
     const tk_param_desc down = {{3, {experts, desc.width, desc.hidden}}, TK_ROLE_WEIGHT, desc.output_init};
-    const tki_keeping by_rows = {false, true, 1, desc.gated ? halves : NULL, true},
-                      by_columns = {false, true, 2, NULL, true};
+    const tki_keeping by_rows = {false, true, 1, desc.gated ? halves : NULL, true, true},
+                      by_columns = {false, true, 2, NULL, true, true};
     tki_mixture_desc mixture = {
         desc.mixture, {0}, {0}, {0}, desc.gated, desc.activation, {{0}, desc.residual, TK_IDENTITY, desc.dropout}};
     mixture.router = tki_param_of(tk, name, "router.weight", router, tki_kept_whole);
@@ -15256,14 +15604,24 @@ tki_actions tki_actions_of(tki_env *env, const tk_layout *layout, int stage, int
     return actions;
 }
 
+static double tki_step_duration(tki_env *env, const tk_layout *layout, int64_t micro_batches) {
+    const tki_actions actions = tki_actions_of(env, layout, 0, micro_batches);
+    tki_free(env, actions.list);
+    return (double)actions.duration;
+}
+
+/* Each further micro-batch in a full pipeline adds the same time, so two shorter steps stand for a very long one. */
 double tk_pipeline_bubble(tk_layout layout, int64_t micro_batches) {
     const tk_allocator standard = TKI_ZERO;
     tki_env env;
     tki_env_init(&env, standard);
-    if (micro_batches < 1 || micro_batches > INT32_MAX || !tki_settle_pipeline(&env, &layout)) return tki_nan();
-    const tki_actions actions = tki_actions_of(&env, &layout, 0, micro_batches);
-    tki_free(&env, actions.list);
-    return env.failed ? tki_nan() : 1 - 3.0 * layout.virtual_stages * (double)micro_batches / (double)actions.duration;
+    if (micro_batches < 1 || !tki_settle_pipeline(&env, &layout)) return tki_nan();
+    const int64_t half = (int64_t)64 * layout.pipeline;
+    double duration = tki_step_duration(&env, &layout, tki_min(micro_batches, 2 * half));
+    if (micro_batches > 2 * half)
+        duration +=
+            (duration - tki_step_duration(&env, &layout, half)) * (double)(micro_batches - 2 * half) / (double)half;
+    return env.failed ? tki_nan() : 1 - 3.0 * layout.virtual_stages * (double)micro_batches / duration;
 }
 
 /* ======== train/pipeline ========================================================================================== */
@@ -17039,12 +17397,13 @@ bool tki_manifest_fits(const tki_manifest *manifest, const tk_model *model) {
 
 /* A rank's file of a checkpoint: its slices of the masters and of the moments, and where each lies in its parameter. */
 
-enum { TKI_MASTERS, TKI_MEANS, TKI_VARIANCES, TKI_SLICE_KINDS };
+enum { TKI_MASTERS, TKI_MEANS, TKI_VARIANCES, TKI_SLICE_KINDS, TKI_FP8_RECORDS = TKI_SLICE_KINDS };
 
 /* A tensor on its way to a file. */
 typedef struct tki_slice {
     tki_weights from;
     int64_t count;
+    bool on_host;
 } tki_slice;
 
 /* It starts as all zero, and may be used again for another file. */
@@ -17080,12 +17439,9 @@ typedef struct tki_tensor_name {
 } tki_tensor_name;
 
 static tki_tensor_name tki_slice_name(int kind, const tki_param *param) {
+    static const char *const kinds[] = {"weights", "adam.m", "adam.v", "fp8"};
     tki_tensor_name name;
-    snprintf(name.text, sizeof name.text, "%s/%s",
-             kind == TKI_MASTERS ? "weights"
-             : kind == TKI_MEANS ? "adam.m"
-                                 : "adam.v",
-             param->info.name);
+    snprintf(name.text, sizeof name.text, "%s/%s", kinds[kind], param->info.name);
     return name;
 }
 
@@ -17096,6 +17452,14 @@ static tki_weights tki_slice_of(tk_run run, int64_t index, int kind) {
     if (kind == TKI_MASTERS) return param->weights;
     if (run.optimizer && tki_is_trained(param))
         slice.data = kind == TKI_MEANS ? run.optimizer->entries[index].m : run.optimizer->entries[index].v;
+    return slice;
+}
+
+/* A weight's records of FP8, which all ranks have and the first one saves. They have no data if there are none. */
+static tki_slice tki_records_to_save(const tki_param *param) {
+    tki_slice slice = {
+        {param->owner->object.tk->mesh.world.rank ? NULL : tki_fp8_records(param), NULL, TK_F32}, 0, true};
+    if (slice.from.data) slice.count = (int64_t)TKI_SCALINGS * (1 + param->owner->fp8->desc.history);
     return slice;
 }
 
@@ -17133,13 +17497,18 @@ void tki_slices_begin(tki_env *env, tki_slices *slices, const char *path, tk_run
     slices->writer.file.checksum = &slices->sum;
     slices->device = params->object.tk->device, slices->count = 0;
     slices->list =
-        (tki_slice *)tki_alloc(env, TKI_SLICE_KINDS * params->count, sizeof(tki_slice), "a checkpoint's slices");
+        (tki_slice *)tki_alloc(env, (TKI_SLICE_KINDS + 1) * params->count, sizeof(tki_slice), "a checkpoint's slices");
     for (int64_t i = 0; i < params->count && !env->failed; i++) {
         const tki_param *param = &params->list[i];
+        const tki_slice records = tki_records_to_save(param);
+        const int64_t shape[2] = {TKI_SCALINGS, records.count / TKI_SCALINGS};
+        if (records.count && tki_safetensors_declare(env, &slices->writer, tki_slice_name(TKI_FP8_RECORDS, param).text,
+                                                     TK_F32, 2, shape))
+            slices->list[slices->count++] = records;
         if (!param->counted || !param->count) continue;
         tki_note_placing(env, &slices->writer, param);
         for (int kind = 0; kind < TKI_SLICE_KINDS; kind++) {
-            tki_slice slice = {tki_slice_of(run, i, kind), param->count};
+            tki_slice slice = {tki_slice_of(run, i, kind), param->count, false};
             if (slice.from.type == TK_F16)
                 slice.from.data = slice.from.master, slice.from.master = NULL, slice.from.type = TK_F32;
             if (slice.from.data && tki_safetensors_declare(env, &slices->writer, tki_slice_name(kind, param).text,
@@ -17161,9 +17530,11 @@ static tki_weights tki_download_slice(tki_device *device, tki_weights from, int6
 void tki_slices_reserve(tk_context *tk, tki_slices *slices, tk_run run) {
     const tk_params *params = run.model->params;
     int64_t bytes = 0;
-    for (int64_t i = 0; i < params->count; i++)
+    for (int64_t i = 0; i < params->count; i++) {
+        bytes += 4 * tki_records_to_save(&params->list[i]).count;
         for (int kind = 0; kind < TKI_SLICE_KINDS && params->list[i].counted; kind++)
             bytes += tki_slice_of(run, i, kind).data ? 4 * params->list[i].count : 0;
+    }
     if (bytes <= slices->copy_bytes) return;
     tki_free(&tk->env, slices->copy);
     slices->copy = (char *)tki_alloc_raw(&tk->env, bytes, "the copy that a checkpoint is written from");
@@ -17175,8 +17546,10 @@ void tki_slices_reserve(tk_context *tk, tki_slices *slices, tk_run run) {
 
 void tki_slices_copy(tk_context *tk, tki_slices *slices) {
     char *to = slices->copy;
-    for (tki_slice *slice = slices->list; to && slice < slices->list + slices->count; to += 4 * slice++->count)
-        slice->from = tki_download_slice(tk->device, slice->from, slice->count, to);
+    for (tki_slice *slice = slices->list; to && slice < slices->list + slices->count; to += 4 * slice++->count) {
+        if (slice->on_host) slice->from.data = memcpy(to, slice->from.data, (size_t)(4 * slice->count));
+        if (!slice->on_host) slice->from = tki_download_slice(tk->device, slice->from, slice->count, to);
+    }
     slices->device = NULL;
 }
 
@@ -17186,7 +17559,8 @@ bool tki_slices_write(tki_env *env, tki_slices *slices) {
         for (int64_t done = 0; done < slices->list[i].count && !env->failed; done += TKI_SLICE_CHUNK) {
             const int64_t count = tki_min(TKI_SLICE_CHUNK, slices->list[i].count - done);
             tki_weights from = tki_weights_at(slices->list[i].from, done);
-            if (slices->device) from = tki_download_slice(slices->device, from, count, joined + TKI_SLICE_CHUNK);
+            if (slices->device && !slices->list[i].on_host)
+                from = tki_download_slice(slices->device, from, count, joined + TKI_SLICE_CHUNK);
             if (slices->device && slices->device->env->failed) tki_fail(env, "%s", slices->device->env->message);
             if (from.master && !env->failed) tki_weights_join(joined, from, count);
             tki_safetensors_append(env, &slices->writer, from.master ? joined : from.data, 4 * count);
@@ -17254,6 +17628,21 @@ static int64_t tki_load_slice(const tki_safetensors *file, const tki_stored *ten
     return found;
 }
 
+/* A longer history is cut short, and a shorter one goes on with zeros. */
+static void tki_load_records(const tki_safetensors *file, const tki_param *param) {
+    tki_env *env = &param->owner->object.tk->env;
+    float *record = tki_fp8_records(param);
+    const tki_stored *tensor = record ? tki_safetensors_find(file, tki_slice_name(TKI_FP8_RECORDS, param).text) : NULL;
+    if (!tensor) return;
+    const int64_t room = 1 + param->owner->fp8->desc.history, saved = tensor->count / TKI_SCALINGS;
+    for (int i = 0; i < TKI_SCALINGS && !env->failed; i++, record += room) {
+        memset(record, 0, (size_t)room * sizeof *record);
+        if (tki_safetensors_read(env, file, tensor, i * saved, tki_min(saved, room), record) &&
+            !tki_is_positive(record[0]))
+            tki_fail(env, "%s: %s has a scale of %g", file->file.path, tensor->name, (double)record[0]);
+    }
+}
+
 void tki_slices_read(const char *path, tk_run run, bool load, int64_t *found) {
     tk_params *params = run.model->params;
     tki_env *env = &params->object.tk->env;
@@ -17275,6 +17664,8 @@ void tki_slices_read(const char *path, tk_run run, bool load, int64_t *found) {
                 tki_load_slice(&file, tensor, &placing, param, to, room);
         }
     }
+    for (int64_t i = 0; load && i < params->count; i++) tki_load_records(&file, &params->list[i]);
+    if (load) tki_fp8_adopt(params);
     tki_free(env, room);
     tki_safetensors_close(env, &file);
 }
@@ -18002,6 +18393,10 @@ TKV_FUNCTION void tkv_unpack(float *to, int64_t to_stride, tki_view from, int64_
         int64_t i = 0;
         if (row.type == TK_F32)
             for (; i + TKV_LANES <= columns; i += TKV_LANES) tkv_store(to + i, tkv_load((float *)row.data + i));
+        if (tki_is_fp8(row.type)) {
+            for (; i < columns; i += TKV_LANES) tkv_store(to + i, tkv_all(0));
+            tki_widen(to, row.data, row.type, columns);
+        }
         for (; i < columns; i += TKV_LANES) tkv_store(to + i, tkv_get(row, i, columns));
         for (; i < padded; i += TKV_LANES) tkv_store(to + i, tkv_all(0));
     }
@@ -18283,6 +18678,8 @@ TKV_FUNCTION void TKV(matmul)(const void *job, int64_t task, int thread) {
                 for (int64_t j = 0; j < part.columns; j += TKV_TILE_COLUMNS, panel += TKV_PANEL(tile.depth))
                     tkv_tile(&tile, band + i * tile.a_row, panel, strip + j);
                 if (k + slice < args->k) continue;
+                for (int64_t j = 0; tki_is_fp8(args->a.type) && j < TKV_TILE_ROWS * tile.c_row; j += TKV_LANES)
+                    tkv_store(strip + j, tkv_load(strip + j) * args->unscale);
                 for (int64_t r = 0; r < tki_min(TKV_TILE_ROWS, rows - i); r++)
                     tkv_finish(&args->then, strip + r * tile.c_row, row + i + r, part.column, part.columns);
             }

@@ -280,7 +280,7 @@ template <bool BF16> static __device__ __forceinline__ void tki_wgmma(float (*d)
 
 #include <cuda_runtime.h>
 
-#if !defined(TKI_BACKEND_VERSION) || TKI_BACKEND_VERSION != 2
+#if !defined(TKI_BACKEND_VERSION) || TKI_BACKEND_VERSION != 3
 #error "trainkit_cuda.cuh needs the trainkit.h that it came with"
 #endif
 
@@ -423,6 +423,7 @@ void tki_cuda_open_device(tki_device *device, tki_device_options options) {
     cuda->ordinal = options.ordinal;
     cuda->tf32 = options.tf32;
     cuda->multiprocessors = gpu.multiProcessorCount;
+    device->lacks_fp8 = 10 * gpu.major + gpu.minor < 89;
     cuda->stream = (cudaStream_t)options.stream;
     if (!tki_cuda_enter(device)) return;
     /* A blocking stream, so that work of the caller's on the default stream keeps its order with ours. */
@@ -1273,6 +1274,63 @@ void tki_cuda_norm_backward(tki_device *device, const tki_norm_args *args) {
     tki_cuda_sum_pieces(device, {{args->dgain, args->dbias}, args->workspace, grid.blocks, 2, args->columns});
 }
 
+/* ======== cuda/quantize =========================================================================================== */
+
+/* Casts to FP8. */
+
+TKI_API void tki_cuda_quantize(tki_device *device, const tki_quantize_args *args);
+
+#include <cuda_fp8.h>
+
+/* A thread has a square of 8 x 8, which it writes by rows and by columns. A warp is 4 of those down and 8 across, so
+ * that it fills whole 32-byte sectors either way, and a block is 16 each way. */
+enum { TKI_CAST_TILE = 16 * TKI_PACK };
+
+TKI_DEVICE uint32_t tki_fp8_pair(tk_type type, float low, float high) {
+    return __nv_cvt_float2_to_fp8x2(make_float2(low, high), __NV_SATFINITE, type == TK_E4M3 ? __NV_E4M3 : __NV_E5M2);
+}
+
+template <class Packs, tk_type TYPE>
+static __global__ void __launch_bounds__(TKI_BLOCK) tki_quantize_kernel(const tki_quantize_args args) {
+    const unsigned across = (unsigned)tki_ceil_div(args.columns, TKI_CAST_TILE);
+    const unsigned lane = threadIdx.x % TKI_WARP, warp = threadIdx.x / TKI_WARP;
+    const int64_t top = (int64_t)(blockIdx.x / across) * TKI_CAST_TILE + (warp / 2 * 4 + lane / 8) * TKI_PACK;
+    const int64_t left = (int64_t)(blockIdx.x % across) * TKI_CAST_TILE + (warp % 2 * 8 + lane % 8) * TKI_PACK;
+    const int64_t padded = tki_round_up(args.rows, TKI_FP8_MULTIPLE);
+    uint32_t largest = 0;
+    if (top < padded && left < args.columns) {
+        typename Packs::stored loaded[TKI_PACK];
+        TKI_EACH (r, TKI_PACK) loaded[r] = Packs::load(args.x, tki_min(top + r, args.rows - 1), left, args.columns);
+        uint32_t by_column[TKI_PACK][2] = {};
+        TKI_EACH (r, TKI_PACK) {
+            tki_pack x = Packs::widen(loaded[r]);
+            uint32_t by_row[2] = {};
+            TKI_EACH (i, TKI_PACK) largest = max(largest, __float_as_uint(x.v[i]) & 0x7FFFFFFFU);
+            TKI_EACH (i, TKI_PACK / 2)
+                by_row[i / 2] |= tki_fp8_pair(TYPE, x.v[2 * i] * args.scale, x.v[2 * i + 1] * args.scale) << i % 2 * 16;
+            if (top + r >= args.rows) by_row[0] = by_row[1] = 0;
+            if (args.plain && top + r < args.rows)
+                *(uint2 *)(args.plain + (top + r) * args.columns + left) = make_uint2(by_row[0], by_row[1]);
+            TKI_EACH (i, TKI_PACK) by_column[i][r / 4] |= (by_row[i / 4] >> i % 4 * 8 & 0xFFU) << r % 4 * 8;
+        }
+        TKI_EACH (i, TKI_PACK)
+            if (args.turned)
+                *(uint2 *)(args.turned + (left + i) * padded + top) = make_uint2(by_column[i][0], by_column[i][1]);
+    }
+    largest = tki_reduce_block(largest, tki_larger());
+    if (threadIdx.x == 0) atomicMax(args.largest, largest);
+}
+
+void tki_cuda_quantize(tki_device *device, const tki_quantize_args *args) {
+    const int64_t blocks = tki_ceil_div(args->rows, TKI_CAST_TILE) * tki_ceil_div(args->columns, TKI_CAST_TILE);
+    tki_with_packs(args->columns, {args->x}, [&](auto packs) {
+        typedef decltype(packs) Packs;
+        tki_launch(device,
+                   args->type == TK_E4M3 ? tki_quantize_kernel<Packs, TK_E4M3> : tki_quantize_kernel<Packs, TK_E5M2>,
+                   {"quantize", blocks, dim3(TKI_BLOCK), 0}, *args);
+    });
+}
+
 /* ======== cuda/matmul ============================================================================================= */
 
 /* Matrix products, through cuBLASLt. */
@@ -1358,13 +1416,10 @@ static void tki_lt_describe(tki_device *device, const tki_lt_problem &p, const t
     }
     const int64_t rows[] = {p.b_transposed ? p.k : p.n, p.a_transposed ? p.m : p.k, p.n, p.n};
     const int64_t columns[] = {p.b_transposed ? p.n : p.k, p.a_transposed ? p.k : p.m, p.m, p.m};
-    for (int i = TKI_LT_A; i <= TKI_LT_D; i++) {
-        const cudaDataType type = operands[i].type == TK_BF16  ? CUDA_R_16BF
-                                  : operands[i].type == TK_F16 ? CUDA_R_16F
-                                                               : CUDA_R_32F;
-        TKI_LT(device, cublasLtMatrixLayoutInit, &lt->layouts[i], type, (uint64_t)rows[i], (uint64_t)columns[i],
-               operands[i].stride);
-    }
+    const cudaDataType types[] = {CUDA_R_32F, CUDA_R_16BF, CUDA_R_16F, CUDA_R_32I, CUDA_R_8F_E4M3, CUDA_R_8F_E5M2};
+    for (int i = TKI_LT_A; i <= TKI_LT_D; i++)
+        TKI_LT(device, cublasLtMatrixLayoutInit, &lt->layouts[i], types[operands[i].type], (uint64_t)rows[i],
+               (uint64_t)columns[i], operands[i].stride);
 }
 
 static void tki_lt_search(tki_device *device, tki_lt_descriptors *lt, tki_lt_choice *choice) {
@@ -1433,7 +1488,7 @@ static bool tki_lt_multiply(tki_device *device, const tki_matmul_args &args, con
     tki_lt_choice *choice = tki_cuda_enter(device) ? tki_lt_choose(device, problem, &lt) : NULL;
     if (device->env->failed || !choice || !choice->found) return false;
     const tki_cuda *cuda = tki_cuda_of(device);
-    const float alpha = 1, beta = (float)problem.adds_c;
+    const float alpha = tki_is_fp8(args.a.type) ? args.unscale : 1, beta = (float)problem.adds_c;
     const cublasStatus_t status =
         cublasLtMatmul(cuda->products->handle, &lt.product, &alpha, operands[TKI_LT_A].data, &lt.layouts[TKI_LT_A],
                        operands[TKI_LT_B].data, &lt.layouts[TKI_LT_B], &beta, operands[TKI_LT_C].data,
@@ -1445,8 +1500,11 @@ static bool tki_lt_multiply(tki_device *device, const tki_matmul_args &args, con
 
 /* cuBLASLt computes gelu(product + residual + bias), so it takes the residual or GELU but not both. Its GELU serves
  * only 16-bit results: it is documented as the tanh form, but even the exact one would be within their rounding.
- * Keeping z takes rows of whole packs. That is asked even if z is not kept, so that recomputation changes no bit. */
-static bool tki_lt_fuses(const tki_epilogue &then) {
+ * Keeping z takes rows of whole packs. That is asked even if z is not kept, so that recomputation changes no bit.
+ * FP8 gets no GELU, since it may have that only where z is not kept, and no fp32 bias. */
+static bool tki_lt_fuses(const tki_matmul_args &args) {
+    const tki_epilogue &then = args.then;
+    if (tki_is_fp8(args.a.type) && (then.activation || (then.bias.data && then.bias.type == TK_F32))) return false;
     const tki_view others[] = {then.bias, then.residual, then.keep_z};
     for (const tki_view &view : others)
         if (view.data && (view.type != then.out.type || (uintptr_t)view.data % 16)) return false;
@@ -1457,7 +1515,7 @@ static bool tki_lt_fuses(const tki_epilogue &then) {
 }
 
 void tki_cuda_matmul(tki_device *device, const tki_matmul_args *args) {
-    if (tki_lt_fuses(args->then) && tki_lt_multiply(device, *args, args->then)) {
+    if (tki_lt_fuses(*args) && tki_lt_multiply(device, *args, args->then)) {
         if (args->norm) tki_cuda_norm(device, args->norm);
         return;
     }

@@ -15,7 +15,7 @@ from kernels_torch import PEERS, Work
 from step import print_row
 
 SAMPLES, RUNS = 9, 12
-REHEARSAL_SIZES = "--m 16 --n 32 --k 24 --samples 1 --length 16 --heads 2 --head_size 32"
+REHEARSAL_SIZES = "--m 16 --n 32 --k 32 --samples 1 --length 16 --heads 2 --head_size 32"
 
 
 def seconds_on_gpu(runs: list[Work]) -> float:
@@ -77,6 +77,8 @@ def main() -> None:
     print_row(["---", *["---:"] * 4])
     failed = []
     for kernel, (flags, _) in PEERS.items():
+        if kernel == "matmul_fp8" and not args.rehearse and torch.cuda.get_device_capability() < (8, 9):
+            continue
         cells = ["failed"] * 4
         try:
             ours = run_bench(bench, f"--kernel {kernel} --ceilings 0 {flags} {sizes.get(kernel, '')}")

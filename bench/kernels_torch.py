@@ -113,6 +113,22 @@ def measure(s: Sizes) -> Work:
     return lambda: torch.linalg.vector_norm(gradients)
 
 
+def matmul_fp8(s: Sizes) -> Work:
+    a, b = (torch.randn(rows, s["k"]).to(torch.float8_e4m3fn) for rows in (s["m"], s["n"]))
+    one = torch.ones(())
+    return lambda: torch._scaled_mm(a, b.T, one, one, out_dtype=torch.bfloat16)
+
+
+def quantize(s: Sizes) -> Work:
+    x = torch.randn(s["m"], s["n"], dtype=torch.bfloat16)
+
+    def cast() -> object:
+        plain = (x * 100).clamp(-448, 448).to(torch.float8_e4m3fn)
+        return plain, plain.T.contiguous(), x.abs().max()
+
+    return cast
+
+
 def adam(s: Sizes) -> Work:
     """It neither writes bf16 weights nor zeroes the gradients, as trainkit's does."""
     weights = torch.randn(s["m"] * s["n"])
@@ -128,6 +144,8 @@ PEERS: dict[str, tuple[str, Callable[[Sizes], Work]]] = {
     "matmul_dx": ("", matmul_dx),
     "matmul_dw": ("", matmul_dw),
     "matmul_norm": ("--bias 1 --residual 1", matmul_norm),
+    "matmul_fp8": ("", matmul_fp8),
+    "quantize": ("", quantize),
     "norm": ("--bias 1", norm),
     "norm_backward": ("--bias 1", norm_backward),
     "embed": ("", embed),

@@ -89,6 +89,7 @@ int main(int argc, char **argv) {
     tk_context *tk = tk_open(o->context);
     const tk_ceilings ceilings = o->ceilings ? tk_measure_ceilings(tk) : (tk_ceilings){0};
     for (const op_row *row = o->rows; row < o->rows + o->row_count && tk_ok(tk); row++) {
+        if (o->row_count > 1 && tk->device->lacks_fp8 && strcmp(row->name, "matmul_fp8") == 0) continue;
         const measurement m = measure(tk, o, row);
         if (!tk_ok(tk)) break;
         if (o->json) {

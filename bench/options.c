@@ -87,6 +87,8 @@ op_shape shape_of(const options *o, const op_row *row) {
                  {"matmul", tokens, HIDDEN, WIDTH},
                  {"matmul_dx", tokens, WIDTH, HIDDEN},
                  {"matmul_dw", HIDDEN, WIDTH, tokens},
+                 {"matmul_fp8", tokens, HIDDEN, WIDTH},
+                 {"quantize", tokens, HIDDEN, 0},
                  {"matmul_norm", tokens, WIDTH, HIDDEN},
                  {"embed", (int64_t)GPU_SAMPLES * CONTEXT, WIDTH, VOCAB},
                  {"embed_backward", (int64_t)GPU_SAMPLES * CONTEXT, WIDTH, VOCAB},

@@ -6,8 +6,8 @@
 #include <stdio.h>
 #include <string.h>
 
-static plan own_plan(options o, tk_context *tk, tk_gpt_desc gpt) {
-    return make_plan(&o, tk, gpt, tk_place_in(tk, TK_GROUP_PIPELINE).rank);
+static int64_t peak_of(options o, tk_context *tk, tk_gpt_desc gpt) {
+    return fullest_plan(&o, tk, gpt, NULL).peaks[TK_MEMORY_TOTAL];
 }
 
 typedef struct advice {
@@ -17,7 +17,7 @@ typedef struct advice {
 
 /* Keeps the changed options, and mentions them, if they make the run fit or save 2% of its memory. */
 static void advise(advice *a, options *o, options changed, const char *flags, tk_context *tk, tk_gpt_desc gpt) {
-    const int64_t bytes = own_plan(changed, tk, gpt).peaks[TK_MEMORY_TOTAL];
+    const int64_t bytes = peak_of(changed, tk, gpt);
     const size_t used = strlen(a->text);
     if (bytes > a->room && bytes > a->bytes - a->bytes / 50) return;
     snprintf(a->text + used, sizeof a->text - used, " Adding %s brings it to %s.", flags, size_text(bytes).text);
@@ -30,9 +30,9 @@ static void advise_accumulation(advice *a, options *o, tk_context *tk, tk_gpt_de
     options changed = *o;
     const long long samples = o->train_batch_size * o->gradient_accumulation_steps;
     long long size = o->train_batch_size;
-    for (; size > 1 && tk_ok(tk); size--) {
+    for (; size > o->microbatches && tk_ok(tk); size -= o->microbatches) {
         changed.train_batch_size = changed.val_batch_size = size, changed.gradient_accumulation_steps = samples / size;
-        if (samples % size == 0 && own_plan(changed, tk, gpt).peaks[TK_MEMORY_TOTAL] <= a->room) break;
+        if (samples % size == 0 && peak_of(changed, tk, gpt) <= a->room) break;
     }
     changed.train_batch_size = changed.val_batch_size = size, changed.gradient_accumulation_steps = samples / size;
     char flags[160];
@@ -46,14 +46,18 @@ void check_fit(const options *o, tk_context *tk, tk_gpt_desc gpt) {
     const bool limited = flag_given(o->table, &o->memory_limit_gib);
     const int sharers = o->backend ? 1 : o->world.local_size;
     const int64_t room = limited ? (int64_t)(o->memory_limit_gib * (1 << 30)) : tk_memory_available(tk) / sharers;
-    const plan p = own_plan(*o, tk, gpt);
+    plan p = make_plan(o, tk, gpt, tk_place_in(tk, TK_GROUP_PIPELINE).rank);
+    if (!room || p.peaks[TK_MEMORY_TOTAL] <= room) return;
+    if (o->layout.pipeline > 1) p = fullest_plan(o, tk, gpt, NULL);
     advice a = {.room = room, .bytes = p.peaks[TK_MEMORY_TOTAL]};
-    if (!room || a.bytes <= room) return;
     snprintf(a.text, sizeof a.text,
              "%s needs %lld bytes (%s: weights %s, gradients %s, optimizer %s, activations %s), but %s %s.",
-             o->world.size > 1 ? "a rank" : "the run", (long long)a.bytes, size_text(a.bytes).text,
-             size_text(p.peaks[TK_MEMORY_WEIGHTS]).text, size_text(p.peaks[TK_MEMORY_GRADIENTS]).text,
-             size_text(p.peaks[TK_MEMORY_OPTIMIZER]).text, size_text(p.peaks[TK_MEMORY_ACTIVATIONS]).text,
+             o->layout.pipeline > 1 ? "a rank of the fullest stage"
+             : o->world.size > 1    ? "a rank"
+                                    : "the run",
+             (long long)a.bytes, size_text(a.bytes).text, size_text(p.peaks[TK_MEMORY_WEIGHTS]).text,
+             size_text(p.peaks[TK_MEMORY_GRADIENTS]).text, size_text(p.peaks[TK_MEMORY_OPTIMIZER]).text,
+             size_text(p.peaks[TK_MEMORY_ACTIVATIONS]).text,
              limited       ? "--memory_limit_gib allows"
              : sharers > 1 ? "its share of the free memory is"
                            : "the free memory is",

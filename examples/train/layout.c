@@ -32,6 +32,10 @@ static int64_t middle_ranks(const options *o) { return o->data_ranks * o->contex
 /* Those of them that one machine holds. */
 static int data_ranks_on_a_machine(const options *o) {
     int64_t ranks = o->world.local_size;
+    if (o->dry_run && o->threaded && ranks > USUAL_MACHINE) {
+        notice("this plans machines of %d ranks; --shard_degree sets another size", USUAL_MACHINE);
+        ranks = USUAL_MACHINE;
+    }
     for (const char *faster = strchr(o->layout.placement, 'D') + 1; *faster; faster++)
         ranks /= *faster == 'T' ? o->tensor_parallel_degree : o->pipeline_parallel_degree;
     return (int)(ranks < 1 ? 1 : ranks < middle_ranks(o) ? ranks : middle_ranks(o));
@@ -79,8 +83,9 @@ static void derive_pipeline(options *o) {
         usage_error("--microbatches %lld does not divide --train_batch_size %lld", (long long)o->microbatches,
                     (long long)o->train_batch_size);
     if (o->pipeline_parallel_degree == 1) {
-        if (o->virtual_pipeline_degree > 1 || o->partition_assignment)
-            notice("--virtual_pipeline_degree and --partition_assignment have no effect without "
+        if (o->virtual_pipeline_degree > 1 || o->partition_assignment || o->active_microbatches || !o->manual_partition)
+            notice("--virtual_pipeline_degree, --active_microbatches, --manual_partition and --partition_assignment "
+                   "have no effect without "
                    "--pipeline_parallel_degree");
         return;
     }
@@ -89,6 +94,7 @@ static void derive_pipeline(options *o) {
                "--gradient_accumulation_steps");
     o->layout.balanced = !o->manual_partition && !o->partition_assignment;
     if (!o->partition_assignment) return;
+    if (!o->manual_partition) notice("--manual_partition 0 has no effect with --partition_assignment");
     const number_list counts = parse_numbers("partition_assignment", o->partition_assignment);
     if (counts.count != chunks)
         usage_error("--partition_assignment has %lld numbers, but the pipeline has %lld chunks",
@@ -171,6 +177,10 @@ void derive_layout(options *o) {
         notice("--sequence_parallel has no effect without --tensor_parallel_degree");
     if (o->global_token_shuffle && o->expert_parallel_degree == 1)
         notice("--global_token_shuffle has no effect without --expert_parallel_degree");
+    if (GIVEN(cp_comm_type) && o->context_parallel_degree == 1)
+        notice("--cp_comm_type has no effect without --context_parallel_degree");
+    if (GIVEN(activation_loading_horizon) && !o->offload_activations)
+        notice("--activation_loading_horizon has no effect without --offload_activations");
     derive_sharding(o);
     derive_batch(o);
     derive_pipeline(o);

@@ -2,6 +2,8 @@
 #pragma once
 #include "options.h"
 
+enum { USUAL_MACHINE = 8 /* GPUs, as a dry run assumes */ };
+
 /* Fills in the world, the layout and the batch sizes, and exits if the flags contradict each other. */
 void derive_layout(options *o);
 /* The samples of one micro-batch, where a rank's flag says `size`. */

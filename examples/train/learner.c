@@ -56,6 +56,8 @@ learner make_learner(const options *o, tk_context *tk, tk_gpt_desc gpt) {
     item next;
     tk_set_recompute(l.model, recompute_of(o));
     tk_set_scaler(params, scaler_of(o));
+    if (o->fp8)
+        tk_set_fp8(params, (tk_fp8){(int)o->fp8_amax_history_len, o->fp8_amax_compute_algo == AMAX_MOST_RECENT});
     for (const char *list = o->freeze; next_item(&list, "freeze", false, &next);) {
         tk_freeze(params, next.text);
         check_matched(l, "freeze", next.text);

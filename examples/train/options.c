@@ -164,10 +164,13 @@ static flag flags[] = {
     COUNT(gpu, "0", 0, INT32_MAX, "which GPU; further ranks on a machine take the next ones"),
     COUNT(threads, NULL, 1, INT32_MAX, "CPU threads of each rank [its share of the cores]"),
     TEXT(isa, "NAME", "avx512, avx2, neon or portable [the best one here]"),
-    CHOICE(precision, "auto", "auto|fp32|bf16|fp16", "of weights and activations; auto is bf16 on a GPU, else fp32"),
+    CHOICE(precision, "auto", "auto|fp32|bf16|fp16|fp8", "auto is bf16 on a GPU, else fp32; fp8 is bf16 with --fp8 1"),
     SWITCH(tf32, "0", "let a GPU round the operands of fp32 products to 10 bits"),
     SWITCH(bf16, NULL, "1 is --precision bf16"),
     SWITCH(fp16, NULL, "1 is --precision fp16"),
+    SWITCH(fp8, "0", "train the blocks' linear layers in FP8; the rest is bf16 unless that is given"),
+    COUNT(fp8_amax_history_len, "1024", 1, 65536, "steps whose largest magnitudes are kept"),
+    CHOICE(fp8_amax_compute_algo, "max", "max|most_recent", "which of those sets a scale"),
     REAL(loss_scale, "0", 0, FLT_MAX, "a static loss scale, or 0 for a dynamic one; loss scales are for fp16 only"),
     REAL(initial_loss_scale, "65536", FLT_MIN, FLT_MAX, "where the dynamic scale starts"),
     COUNT(loss_scale_window, "1000", 1, BIG, "clean steps that double it"),
@@ -289,6 +292,8 @@ static flag flags[] = {
     NOTICE(fast_mode, "nothing is traced"),
     NOTICE(skip_tracing, "nothing is traced"),
     NOTICE(trace_device, "nothing is traced"),
+    NOTICE(moe_fp8_checkpoint_attn, "--activation_checkpointing recomputes whole blocks"),
+    NOTICE(moe_fp8_checkpoint_moe, "--activation_checkpointing recomputes whole blocks"),
     NOTICE(activation_strategy, "see --recompute_method and --recompute_num_layers"),
     NOTICE(fsdp_transformer_layer_cls_to_wrap, "each block is a unit of sharding"),
     NOTICE(skip_full_optimizer, "the final model never has optimizer state, and a checkpoint always has"),
@@ -323,9 +328,12 @@ static void derive_device(options *o) {
 
 static void derive_precision(options *o) {
     const int switched = o->bf16 ? PRECISION_BF16 : o->fp16 ? PRECISION_FP16 : PRECISION_AUTO;
+    if (o->precision == PRECISION_FP8 && GIVEN(fp8) && !o->fp8) usage_error("--precision fp8 contradicts --fp8 0");
+    if (o->precision == PRECISION_FP8) o->fp8 = true, o->precision = PRECISION_AUTO;
     if ((o->bf16 && o->fp16) || (switched && o->precision && switched != o->precision))
         usage_error("--precision, --bf16 and --fp16 contradict each other");
-    if (!o->precision) o->precision = switched ? switched : o->device == DEVICE_CUDA ? PRECISION_BF16 : PRECISION_FP32;
+    if (!o->precision)
+        o->precision = switched ? switched : o->device == DEVICE_CUDA || o->fp8 ? PRECISION_BF16 : PRECISION_FP32;
     if (o->precision == PRECISION_FP16 && o->loss_scale == 0 && o->min_loss_scale > o->initial_loss_scale)
         usage_error("--min_loss_scale %g is above --initial_loss_scale %g", o->min_loss_scale, o->initial_loss_scale);
 }

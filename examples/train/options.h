@@ -4,7 +4,8 @@
 #include "trainkit.h"
 
 enum { DEVICE_AUTO, DEVICE_CPU, DEVICE_CUDA };
-enum { PRECISION_AUTO, PRECISION_FP32, PRECISION_BF16, PRECISION_FP16 };
+enum { PRECISION_AUTO, PRECISION_FP32, PRECISION_BF16, PRECISION_FP16, PRECISION_FP8 /* becomes `fp8` */ };
+enum { AMAX_LARGEST, AMAX_MOST_RECENT };
 enum { RECOMPUTE_UNIFORM, RECOMPUTE_BLOCK };
 enum { NO_SHARD, SHARD_GRAD_OP, FULL_SHARD, HYBRID_SHARD, HYBRID_SHARD_ZERO2 };
 enum { CHECKPOINT_ASYNC = 3 }; /* this --checkpoint_type and those after it */
@@ -66,7 +67,9 @@ typedef struct options {
     const tk_backend *backend; /* NULL for the CPU */
     int64_t gpu, threads;
     const char *isa;
-    bool bf16, fp16, tf32, consecutive_hysteresis;
+    bool bf16, fp16, fp8, tf32, consecutive_hysteresis;
+    int64_t fp8_amax_history_len;
+    int fp8_amax_compute_algo;
     double loss_scale, initial_loss_scale, min_loss_scale;
     int64_t loss_scale_window, hysteresis, max_overflows;
 

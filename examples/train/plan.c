@@ -28,6 +28,7 @@ static tk_work rehearse(const options *o, learner l, int64_t length) {
     int32_t *ids = calloc((size_t)(trained > validated ? trained : validated) + 1, (size_t)length * sizeof *ids);
     if (!ids) tk_fail(l.tk, "out of memory: not even the ids of a few micro-batches fit");
     tk_batch batch = {.tokens = ids, .targets = ids, .samples = validated * o->data_ranks, .length = length};
+    if (o->freeze) rehearse_step(o, l, batch, played); /* only the first step gathers frozen weights */
     tk_work work = rehearse_step(o, l, batch, played);
     if (played < rounds)
         work = add_work(work, add_work(rehearse_step(o, l, batch, played + turn), work, -1), (rounds - played) / turn);
@@ -62,4 +63,17 @@ plan make_plan(const options *o, tk_context *tk, tk_gpt_desc gpt, int stage) {
     if (!tk_ok(l.tk)) tk_fail(tk, tk_error(l.tk));
     tk_close(l.tk);
     return p;
+}
+
+plan fullest_plan(const options *o, tk_context *tk, tk_gpt_desc gpt, plan stages[MOST_STAGES]) {
+    plan fullest = {0};
+    int64_t host = 0;
+    for (int i = 0; i < o->layout.pipeline; i++) {
+        const plan p = make_plan(o, tk, gpt, i);
+        if (stages) stages[i] = p;
+        if (p.peaks[TK_MEMORY_TOTAL] > fullest.peaks[TK_MEMORY_TOTAL]) fullest = p;
+        if (p.peaks[TK_MEMORY_HOST] > host) host = p.peaks[TK_MEMORY_HOST];
+    }
+    fullest.peaks[TK_MEMORY_HOST] = host;
+    return fullest;
 }

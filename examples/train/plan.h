@@ -10,3 +10,8 @@ typedef struct plan {
 
 /* For the first rank of a pipeline's stage, which is its fullest. Errors are set on `tk`. */
 plan make_plan(const options *o, tk_context *tk, tk_gpt_desc gpt, int stage);
+
+enum { MOST_STAGES = 64 };
+
+/* That of the stage with the highest peak, but with the most host memory of any. `stages` gets them all, or is NULL. */
+plan fullest_plan(const options *o, tk_context *tk, tk_gpt_desc gpt, plan stages[MOST_STAGES]);

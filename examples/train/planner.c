@@ -9,8 +9,8 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-/* The search keeps tensor and context groups within a machine of 8 GPUs. */
-enum { MOST_STAGES = 64, MOST_TRIED_DEGREE = 8, MOST_LISTED = 20 };
+/* The search keeps tensor and context groups within a machine. */
+enum { MOST_TRIED_DEGREE = USUAL_MACHINE, MOST_LISTED = 20 };
 
 static const char left_out[] = "the memory of the CUDA driver, cuBLASLt and NCCL; uneven loads on experts; and, in the "
                                "bubble, uneven stages and the "
@@ -25,7 +25,7 @@ static int64_t bytes_sent(tk_work work) {
 typedef struct candidate {
     tk_layout layout;
     bool recomputed;
-    int64_t micro_batches, peak, sent;
+    int64_t batch, accumulation, micro_batches, peak, sent;
     int64_t order; /* of trying */
 } candidate;
 
@@ -42,7 +42,14 @@ typedef struct search {
 static bool fits(const search *s, const options *o, candidate *c) {
     const int stages = o->layout.pipeline;
     tk_context *tk = tk_open((tk_context_desc){.backend = tk_shapes_only(), .ranks.count = 1});
-    *c = (candidate){o->layout, o->activation_checkpointing, micro_batches_of(o), 0, 0, s->count};
+    *c = (candidate){o->layout,
+                     o->activation_checkpointing,
+                     o->train_batch_size,
+                     o->gradient_accumulation_steps,
+                     micro_batches_of(o),
+                     0,
+                     0,
+                     s->count};
     const int64_t first_longer = stages - s->gpt.layers % stages;
     for (int stage = 0; stage < stages && c->peak <= s->limit && tk_ok(tk); stage++) {
         if (stage > 1 && stage != first_longer && stage != stages - 1) continue;
@@ -68,7 +75,7 @@ static void try_degrees(search *s, int tensor, int pipeline, int context, int ex
     const int middle = o.world.size / tensor / pipeline;
     if (o.world.size % (tensor * pipeline * context) || middle % expert || pipeline > s->gpt.layers) return;
     o.tensor_parallel_degree = tensor, o.data_ranks = middle / context;
-    o.test_dir = NULL, o.sample_tokens = 0;
+    o.sample_tokens = 0;
     const int64_t round = micro_batch_of(&o, o.train_batch_size) * o.data_ranks;
     if (o.global_batch_size % round) return;
     o.gradient_accumulation_steps = o.global_batch_size / round;
@@ -95,8 +102,10 @@ static int by_bytes_sent(const void *first, const void *second) {
 static void print_candidate(const candidate *c) {
     const tk_layout *l = &c->layout;
     printf("{\"flags\": \"--tensor_parallel_degree %d --sequence_parallel %d --pipeline_parallel_degree %d "
-           "--context_parallel_degree %d --expert_parallel_degree %d --zero_stage %d --activation_checkpointing %d\", ",
-           l->tensor, l->sequence_parallel, l->pipeline, l->context, l->expert, l->zero_stage, c->recomputed);
+           "--context_parallel_degree %d --expert_parallel_degree %d --zero_stage %d --activation_checkpointing %d "
+           "--virtual_pipeline_degree 1 --train_batch_size %lld --gradient_accumulation_steps %lld\", ",
+           l->tensor, l->sequence_parallel, l->pipeline, l->context, l->expert, l->zero_stage, c->recomputed,
+           (long long)c->batch, (long long)c->accumulation);
     printf("\"peak\": %lld, \"sent\": %lld, \"idle\": %.4f}", (long long)c->peak, (long long)c->sent,
            tk_pipeline_bubble(*l, c->micro_batches));
 }
@@ -128,11 +137,7 @@ static void print_stage(const plan *p) {
 
 void print_plan(const options *o, tk_context *tk, tk_gpt_desc gpt) {
     plan stages[MOST_STAGES] = {{0}};
-    const plan *p = stages;
-    for (int i = 0; i < o->layout.pipeline; i++) {
-        stages[i] = make_plan(o, tk, gpt, i);
-        if (stages[i].peaks[TK_MEMORY_TOTAL] > p->peaks[TK_MEMORY_TOTAL]) p = &stages[i];
-    }
+    const plan fullest = fullest_plan(o, tk, gpt, stages), *p = &fullest;
     if (!tk_ok(tk)) return;
     printf(
         "{\"parameters\": %lld, \"trained_parameters\": %lld, \"global_batch_size\": %lld, \"train_batch_size\": %lld, "

@@ -20,6 +20,7 @@ short_text size_text(int64_t bytes) {
 }
 
 const char *precision_name(const options *o) {
+    if (o->fp8) return "fp8";
     return o->precision == PRECISION_BF16 ? "bf16" : o->precision == PRECISION_FP16 ? "fp16" : "fp32";
 }
 

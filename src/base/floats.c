@@ -41,12 +41,30 @@ float tki_f16_to_float(uint16_t half) {
     return tki_float_of(sign | tki_bits_of((float)size / 16777216.0F));
 }
 
-void tki_widen(float *to, const void *from, tk_type type, int64_t count) {
-    if (type == TK_F32) {
-        memcpy(to, from, (size_t)count * sizeof *to);
-        return;
+uint8_t tki_fp8_from(float x, tk_type type) {
+    const uint32_t dropped = type == TK_E4M3 ? 20 : 21, rebias = type == TK_E4M3 ? 120 : 112;
+    const uint32_t sign = tki_bits_of(x) >> 24 & 0x80U, top = tki_bits_of(tki_fp8_largest(type));
+    uint32_t size = tki_bits_of(x) & 0x7FFFFFFFU, shift = dropped;
+    if (size > 0x7F800000U) return 0x7F;
+    size = size < top ? size : top;
+    if (size >> 23 > rebias) {
+        size -= rebias << 23;
+    } else { /* subnormal */
+        shift = (uint32_t)tki_min(dropped + 1 + rebias - (size >> 23), 31), size = (size & 0x7FFFFFU) | 0x800000U;
     }
-    for (int64_t i = 0; i < count; i++) {
+    return (uint8_t)(sign | (size + (1U << (shift - 1)) - 1 + (size >> shift & 1)) >> shift);
+}
+
+/* E5M2 is the high byte of fp16. E4M3 has one exponent bit less, and no infinity. */
+static float tki_fp8_to_float(uint32_t byte, tk_type type) {
+    if (type == TK_E5M2 || (byte & 0x7FU) == 0x7FU) return tki_f16_to_float((uint16_t)(byte << 8));
+    return 256 * tki_f16_to_float((uint16_t)((byte & 0x80U) << 8 | (byte & 0x7FU) << 7));
+}
+
+void tki_widen(float *to, const void *from, tk_type type, int64_t count) {
+    if (type == TK_F32) memcpy(to, from, (size_t)count * sizeof *to);
+    for (int64_t i = 0; tki_is_fp8(type) && i < count; i++) to[i] = tki_fp8_to_float(((const uint8_t *)from)[i], type);
+    for (int64_t i = 0; tki_type_size(type) == 2 && i < count; i++) {
         uint16_t narrow;
         memcpy(&narrow, (const char *)from + 2 * i, sizeof narrow);
         to[i] = type == TK_BF16 ? tki_float_of((uint32_t)narrow << 16) : tki_f16_to_float(narrow);
@@ -54,11 +72,9 @@ void tki_widen(float *to, const void *from, tk_type type, int64_t count) {
 }
 
 void tki_narrow(void *to, tk_type type, const float *from, int64_t count) {
-    if (type == TK_F32) {
-        memcpy(to, from, (size_t)count * sizeof *from);
-        return;
-    }
-    for (int64_t i = 0; i < count; i++) {
+    if (type == TK_F32) memcpy(to, from, (size_t)count * sizeof *from);
+    for (int64_t i = 0; tki_is_fp8(type) && i < count; i++) ((uint8_t *)to)[i] = tki_fp8_from(from[i], type);
+    for (int64_t i = 0; tki_type_size(type) == 2 && i < count; i++) {
         uint16_t narrow = type == TK_BF16 ? tki_bf16_from(from[i]) : tki_f16_from(from[i]);
         memcpy((char *)to + 2 * i, &narrow, sizeof narrow);
     }

@@ -5,11 +5,14 @@
 #include <string.h>
 
 /* BEGIN PUBLIC */
-/* Element types. TK_I32 holds token ids. */
-typedef enum tk_type { TK_F32, TK_BF16, TK_F16, TK_I32 } tk_type;
+/* Element types. TK_I32 holds token ids. The two of FP8 exist only within products: see tk_set_fp8. */
+typedef enum tk_type { TK_F32, TK_BF16, TK_F16, TK_I32, TK_E4M3, TK_E5M2 } tk_type;
 /* END PUBLIC */
 
-TKI_INLINE int64_t tki_type_size(tk_type type) { return type == TK_BF16 || type == TK_F16 ? 2 : 4; }
+TKI_INLINE bool tki_is_fp8(tk_type type) { return type >= TK_E4M3; }
+TKI_INLINE int64_t tki_type_size(tk_type type) {
+    return type == TK_BF16 || type == TK_F16 ? 2 : tki_is_fp8(type) ? 1 : 4;
+}
 static inline bool tki_is_real_type(tk_type type) { return type == TK_F32 || type == TK_BF16 || type == TK_F16; }
 
 static inline uint32_t tki_bits_of(float x) {
@@ -41,7 +44,11 @@ TKI_API uint16_t tki_bf16_from(float x);
 TKI_API uint16_t tki_f16_from(float x);
 TKI_API float tki_f16_to_float(uint16_t half);
 
-/* `count` elements of a real type to and from floats. The typed side may have any alignment. */
+/* FP8 rounds likewise, but overflow gives its largest number. */
+static inline float tki_fp8_largest(tk_type type) { return type == TK_E4M3 ? 448 : 57344; }
+TKI_API uint8_t tki_fp8_from(float x, tk_type type);
+
+/* `count` elements of a real type or of FP8 to and from floats. The typed side may have any alignment. */
 TKI_API void tki_widen(float *to, const void *from, tk_type type, int64_t count);
 TKI_API void tki_narrow(void *to, tk_type type, const float *from, int64_t count);
 

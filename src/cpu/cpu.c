@@ -165,6 +165,33 @@ static void tki_cpu_matmul(tki_device *device, const tki_matmul_args *args) {
     if (args->norm) tki_cpu_norm(device, args->norm);
 }
 
+/* The CPU has FP8 to serve as a reference, and gains no speed by it. */
+static void tki_cpu_quantize_task(const void *job, int64_t task, int thread) {
+    const tki_quantize_args args = *(const tki_quantize_args *)tki_job_args(job);
+    const tki_share part = tki_job_share(job, task);
+    const int64_t padded = ((const tki_job *)job)->rows;
+    float *x = tki_job_scratch(job, thread);
+    uint32_t largest = 0, seen = 0;
+    for (int64_t r = part.row; r < part.row + part.rows; r++) {
+        if (r < args.rows) tki_widen(x, tki_view_at(args.x, r, part.column).data, args.x.type, part.columns);
+        if (r >= args.rows) memset(x, 0, (size_t)part.columns * sizeof *x);
+        for (int64_t i = 0; i < part.columns; i++) {
+            const uint8_t byte = tki_fp8_from(x[i] * args.scale, args.type);
+            largest = (uint32_t)tki_max(largest, tki_bits_of(x[i]) & 0x7FFFFFFFU);
+            if (args.plain && r < args.rows) args.plain[r * args.columns + part.column + i] = byte;
+            if (args.turned) args.turned[(part.column + i) * padded + r] = byte;
+        }
+    }
+    while (seen < largest &&
+           !__atomic_compare_exchange_n(args.largest, &seen, largest, true, __ATOMIC_RELAXED, __ATOMIC_RELAXED)) {
+    }
+}
+
+static void tki_cpu_quantize(tki_device *device, const tki_quantize_args *args) {
+    const tki_job job = {args, tki_round_up(args->rows, TKI_FP8_MULTIPLE), args->columns, 128, 64, NULL, NULL};
+    tki_cpu_run(device, tki_cpu_quantize_task, job);
+}
+
 static void tki_cpu_norm_backward(tki_device *device, const tki_norm_args *args) {
     const tki_job job = tki_cut_rows(args, args->rows, args->columns);
     tki_cpu_run(device, tki_cpu_of(device)->isa->norm_backward, job);

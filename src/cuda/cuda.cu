@@ -7,6 +7,7 @@
 #include "cuda/mover.cuh"
 #include "cuda/nccl.cuh"
 #include "cuda/position.cuh"
+#include "cuda/quantize.cuh"
 #include "cuda/update.cuh"
 
 int tk_cuda_count(void) {

@@ -72,6 +72,7 @@ void tki_cuda_open_device(tki_device *device, tki_device_options options) {
     cuda->ordinal = options.ordinal;
     cuda->tf32 = options.tf32;
     cuda->multiprocessors = gpu.multiProcessorCount;
+    device->lacks_fp8 = 10 * gpu.major + gpu.minor < 89;
     cuda->stream = (cudaStream_t)options.stream;
     if (!tki_cuda_enter(device)) return;
     /* A blocking stream, so that work of the caller's on the default stream keeps its order with ours. */

@@ -77,13 +77,10 @@ static void tki_lt_describe(tki_device *device, const tki_lt_problem &p, const t
     }
     const int64_t rows[] = {p.b_transposed ? p.k : p.n, p.a_transposed ? p.m : p.k, p.n, p.n};
     const int64_t columns[] = {p.b_transposed ? p.n : p.k, p.a_transposed ? p.k : p.m, p.m, p.m};
-    for (int i = TKI_LT_A; i <= TKI_LT_D; i++) {
-        const cudaDataType type = operands[i].type == TK_BF16  ? CUDA_R_16BF
-                                  : operands[i].type == TK_F16 ? CUDA_R_16F
-                                                               : CUDA_R_32F;
-        TKI_LT(device, cublasLtMatrixLayoutInit, &lt->layouts[i], type, (uint64_t)rows[i], (uint64_t)columns[i],
-               operands[i].stride);
-    }
+    const cudaDataType types[] = {CUDA_R_32F, CUDA_R_16BF, CUDA_R_16F, CUDA_R_32I, CUDA_R_8F_E4M3, CUDA_R_8F_E5M2};
+    for (int i = TKI_LT_A; i <= TKI_LT_D; i++)
+        TKI_LT(device, cublasLtMatrixLayoutInit, &lt->layouts[i], types[operands[i].type], (uint64_t)rows[i],
+               (uint64_t)columns[i], operands[i].stride);
 }
 
 static void tki_lt_search(tki_device *device, tki_lt_descriptors *lt, tki_lt_choice *choice) {
@@ -152,7 +149,7 @@ static bool tki_lt_multiply(tki_device *device, const tki_matmul_args &args, con
     tki_lt_choice *choice = tki_cuda_enter(device) ? tki_lt_choose(device, problem, &lt) : NULL;
     if (device->env->failed || !choice || !choice->found) return false;
     const tki_cuda *cuda = tki_cuda_of(device);
-    const float alpha = 1, beta = (float)problem.adds_c;
+    const float alpha = tki_is_fp8(args.a.type) ? args.unscale : 1, beta = (float)problem.adds_c;
     const cublasStatus_t status =
         cublasLtMatmul(cuda->products->handle, &lt.product, &alpha, operands[TKI_LT_A].data, &lt.layouts[TKI_LT_A],
                        operands[TKI_LT_B].data, &lt.layouts[TKI_LT_B], &beta, operands[TKI_LT_C].data,
@@ -164,8 +161,11 @@ static bool tki_lt_multiply(tki_device *device, const tki_matmul_args &args, con
 
 /* cuBLASLt computes gelu(product + residual + bias), so it takes the residual or GELU but not both. Its GELU serves
  * only 16-bit results: it is documented as the tanh form, but even the exact one would be within their rounding.
- * Keeping z takes rows of whole packs. That is asked even if z is not kept, so that recomputation changes no bit. */
-static bool tki_lt_fuses(const tki_epilogue &then) {
+ * Keeping z takes rows of whole packs. That is asked even if z is not kept, so that recomputation changes no bit.
+ * FP8 gets no GELU, since it may have that only where z is not kept, and no fp32 bias. */
+static bool tki_lt_fuses(const tki_matmul_args &args) {
+    const tki_epilogue &then = args.then;
+    if (tki_is_fp8(args.a.type) && (then.activation || (then.bias.data && then.bias.type == TK_F32))) return false;
     const tki_view others[] = {then.bias, then.residual, then.keep_z};
     for (const tki_view &view : others)
         if (view.data && (view.type != then.out.type || (uintptr_t)view.data % 16)) return false;
@@ -176,7 +176,7 @@ static bool tki_lt_fuses(const tki_epilogue &then) {
 }
 
 void tki_cuda_matmul(tki_device *device, const tki_matmul_args *args) {
-    if (tki_lt_fuses(args->then) && tki_lt_multiply(device, *args, args->then)) {
+    if (tki_lt_fuses(*args) && tki_lt_multiply(device, *args, args->then)) {
         if (args->norm) tki_cuda_norm(device, args->norm);
         return;
     }

@@ -9,7 +9,7 @@ typedef struct tk_backend tk_backend;
 /* END PUBLIC */
 
 /* Raised with any change to the section that trainkit_cuda.cuh shares: this module and all that it includes. */
-#define TKI_BACKEND_VERSION 2
+#define TKI_BACKEND_VERSION 3
 
 enum { TKI_ALIGNMENT = 256 };
 
@@ -22,6 +22,7 @@ typedef struct tki_device {
     bool broken;  /* its error cannot be cleared */
     char description[96];
     double flops; /* of the products and the attention that ops have run */
+    bool lacks_fp8;
 } tki_device;
 
 typedef struct tki_device_options {

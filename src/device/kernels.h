@@ -135,14 +135,30 @@ typedef struct tki_norm_args {
 
 /* epilogue(a[m, k] b[k, n]). A transposed operand is stored as a[k, m] or b[n, k]. a and b have one type, and the
  * output has that type or fp32. It overlaps no input, and accumulates only if the epilogue is otherwise empty.
- * A backend that cannot fuse the epilogue rounds the product to the output's type first. */
+ * A backend that cannot fuse the epilogue rounds the product to the output's type first.
+ * Or a[m, k] and b[n, k] are FP8, of which b is E4M3. Then n and k are multiples of TKI_FP8_MULTIPLE, and every row
+ * of theirs and of the output is aligned to 16 bytes. */
 typedef struct tki_matmul_args {
     int64_t m, n, k;
     tki_view a, b;
     bool a_transposed, b_transposed;
     tki_epilogue then;
     const tki_norm_args *norm; /* optional: a norm whose x is the output, to be run in the same pass if possible */
+    float unscale;             /* multiplies a product of FP8 */
 } tki_matmul_args;
+
+enum { TKI_FP8_MULTIPLE = 16 };
+
+/* Rounds scale x[rows, columns] to FP8, and raises *largest to the bits of max |x|. The columns are a multiple of
+ * TKI_FP8_MULTIPLE, and zeros pad the rows of `turned` to one. Both outputs are optional, dense and aligned. */
+typedef struct tki_quantize_args {
+    int64_t rows, columns;
+    tki_view x;
+    float scale;
+    tk_type type;
+    uint8_t *plain, *turned; /* [rows, columns], and its transpose */
+    uint32_t *largest;
+} tki_quantize_args;
 
 /* Row r has the id ids[r] or, if `ids` is NULL, its position: (first_row + r) mod positions, spread. A table holds
  * `count` ids. */
@@ -357,6 +373,7 @@ typedef struct tki_adam_args {
 #define TKI_KERNELS(X)                        \
     X(map, tki_map_args)                      \
     X(matmul, tki_matmul_args)                \
+    X(quantize, tki_quantize_args)            \
     X(norm, tki_norm_args)                    \
     X(norm_backward, tki_norm_args)           \
     X(embed, tki_embed_args)                  \

@@ -9,8 +9,8 @@ static int64_t tki_width_of(tk_context *tk, const char *name, tk_tensor x) {
     return value ? tki_whole_shape(value).size[tki_whole_shape(value).rank - 1] : 0;
 }
 
-static const tki_keeping tki_kept_whole = {false, false, 0, NULL, false},
-                         tki_kept_as_vocabulary = {true, false, 0, NULL, false};
+static const tki_keeping tki_kept_whole = {false, false, 0, NULL, false, false},
+                         tki_kept_as_vocabulary = {true, false, 0, NULL, false, false};
 
 static const tk_init tki_standard_init = {false, 0, 0, false, false};
 
@@ -45,7 +45,7 @@ static tk_tensor tki_linear_layer(tk_context *tk, const char *name, tk_tensor x,
     const int64_t halves[3] = {desc.width, desc.width, 0};
     const int64_t rows = desc.gated && desc.width > 0 ? tki_size_mul(2, desc.width) : desc.width;
     if (desc.gated && desc.split == TK_COLUMNS) pieces = halves;
-    const tki_keeping keeping = {false, desc.split != TK_WHOLE, desc.split == TK_ROWS, pieces, false};
+    const tki_keeping keeping = {false, desc.split != TK_WHOLE, desc.split == TK_ROWS, pieces, false, true};
     const tk_tensor weight = tki_weight(tk, name, tki_shape_2d(rows, tki_width_of(tk, name, x)), desc.init, keeping);
     tki_ending ending = {{0}, desc.residual, desc.activation, desc.dropout};
     const bool by_columns =
@@ -69,8 +69,8 @@ tk_tensor tk_experts(tk_context *tk, const char *name, tk_tensor x, tk_experts_d
     const tk_param_desc router = {tki_shape_2d(experts, in), TK_ROLE_WEIGHT, desc.init};
     const tk_param_desc up = {{3, {experts, rows, in}}, TK_ROLE_WEIGHT, desc.init};
     const tk_param_desc down = {{3, {experts, desc.width, desc.hidden}}, TK_ROLE_WEIGHT, desc.output_init};
-    const tki_keeping by_rows = {false, true, 1, desc.gated ? halves : NULL, true},
-                      by_columns = {false, true, 2, NULL, true};
+    const tki_keeping by_rows = {false, true, 1, desc.gated ? halves : NULL, true, true},
+                      by_columns = {false, true, 2, NULL, true, true};
     tki_mixture_desc mixture = {
         desc.mixture, {0}, {0}, {0}, desc.gated, desc.activation, {{0}, desc.residual, TK_IDENTITY, desc.dropout}};
     mixture.router = tki_param_of(tk, name, "router.weight", router, tki_kept_whole);

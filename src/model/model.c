@@ -84,7 +84,8 @@ static void tki_note_activation(tki_frame *frame, tki_event event, const char *n
 /* Runs one sample of the full length with the context's device swapped for the shape-only one. Once that has told the
  * blocks and their costs, a second run finds the stages of a pipeline that use each parameter. */
 static void tki_discover(tk_context *tk, tk_model *model) {
-    tki_device device = {tk_shapes_only(), &tk->env, NULL, NULL, false, "", 0};
+    tki_device device = TKI_ZERO;
+    device.backend = tk_shapes_only(), device.env = &tk->env;
     tki_pool pool = TKI_ZERO;
     pool.device = &device;
     tk_tape *const tape = tk->graph->scope.tape;
@@ -130,6 +131,7 @@ static bool tki_check_model(tk_context *tk, const tk_model_desc *desc) {
 
 static void tki_model_discard(tk_model *model, tk_params *params) {
     if (model) tki_object_free((tki_object *)model->watcher);
+    if (params) tki_object_free((tki_object *)params->fp8);
     tki_object_free((tki_object *)model);
     tki_object_free((tki_object *)params);
 }
@@ -234,6 +236,7 @@ static tk_tensor tki_param_named(tk_context *tk, const char *name, tk_param_desc
     if (param && param->expert && !keeping.experts)
         tki_fail(&tk->env, "%s is divided among the expert group, so only its mixture can use it", name);
     if (param && model->discovering) param->tied |= param->scene != model->frame.scene;
+    if (param && model->discovering) param->in_product |= keeping.in_product && tk->graph->scope.depth > 1;
     if (param && model->discovering && tk->graph->chunk)
         param->stages |= (uint64_t)1 << (tk->graph->chunk - 1) % tk->mesh.layout.pipeline;
     return tki_conclude(tk, mark, NULL, param ? tki_lend(param) : NULL);

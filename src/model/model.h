@@ -102,6 +102,7 @@ typedef struct tki_keeping {
     int axis;              /* this axis, */
     const int64_t *pieces; /* or each of these three pieces of it */
     bool experts;          /* the expert group divides the first axis */
+    bool in_product;       /* it is the weight of a linear layer or of experts */
 } tki_keeping;
 
 /* The parameter "owner.leaf", where `owner` is a full name. */

@@ -1,5 +1,7 @@
 #include "optim/adam.h"
 
+#include "params/fp8.h"
+
 #include <float.h>
 #include <math.h>
 
@@ -115,9 +117,11 @@ tk_step_result tk_step(tk_optimizer *optimizer, tk_step_desc desc) {
     result.gradients = tki_measure_gradients(params, desc.norm_p, &largest);
     result.loss_scale = params->scaler.scale;
     const double gradient_scale = tki_clip_factor(tk, desc.clip, result.gradients.norm) / result.loss_scale;
+    const bool saturated = !tki_fp8_update(params);
     if (!tk_ok(tk)) return result;
     /* An infinite square would stay in the second moment for good. */
-    if (largest * gradient_scale > 1e19) result.gradients.overflow = true, result.gradients.norm = tki_nan();
+    if (saturated || largest * gradient_scale > 1e19)
+        result.gradients.overflow = true, result.gradients.norm = tki_nan();
     const bool empty = params->fed && !params->reached;
     result.skipped = empty || result.gradients.overflow;
     if (result.skipped) tk_zero_gradients(params);

@@ -2,6 +2,7 @@
 #pragma once
 #include "params/scaler.h"
 #include "tensor/cut.h"
+#include "tensor/product.h"
 
 /* BEGIN PUBLIC */
 /* A set of named parameters with their gradients: a model's (tk_params_of), or buffers of your own.
@@ -50,6 +51,7 @@ typedef struct tki_param {
     bool uniform;          /* which are otherwise normal */
     uint64_t stages;       /* in a pipeline, a bit for each that uses it */
     bool expert;           /* the expert group divides it */
+    bool in_product;       /* within a block, so FP8 may apply */
     tk_range held;         /* elements of the whole, before the cut */
     tki_cut cut;
     int shards;
@@ -112,6 +114,7 @@ struct tk_params {
     bool fed, reached; /* since the gradients were zeroed: whether a batch was given, and whether a pass was recorded */
 
     /* The rest is a model's only. */
+    struct tki_fp8 *fp8; /* optional; an object of its own */
     int stage;
     bool lent; /* weights are kept as slices, and are whole only while their unit is in use */
     tki_unit *units;

@@ -1,6 +1,7 @@
 #include "store/slices.h"
 
 #include "base/system.h"
+#include "params/fp8.h"
 
 #include <stdio.h>
 
@@ -11,12 +12,9 @@ typedef struct tki_tensor_name {
 } tki_tensor_name;
 
 static tki_tensor_name tki_slice_name(int kind, const tki_param *param) {
+    static const char *const kinds[] = {"weights", "adam.m", "adam.v", "fp8"};
     tki_tensor_name name;
-    snprintf(name.text, sizeof name.text, "%s/%s",
-             kind == TKI_MASTERS ? "weights"
-             : kind == TKI_MEANS ? "adam.m"
-                                 : "adam.v",
-             param->info.name);
+    snprintf(name.text, sizeof name.text, "%s/%s", kinds[kind], param->info.name);
     return name;
 }
 
@@ -27,6 +25,14 @@ static tki_weights tki_slice_of(tk_run run, int64_t index, int kind) {
     if (kind == TKI_MASTERS) return param->weights;
     if (run.optimizer && tki_is_trained(param))
         slice.data = kind == TKI_MEANS ? run.optimizer->entries[index].m : run.optimizer->entries[index].v;
+    return slice;
+}
+
+/* A weight's records of FP8, which all ranks have and the first one saves. They have no data if there are none. */
+static tki_slice tki_records_to_save(const tki_param *param) {
+    tki_slice slice = {
+        {param->owner->object.tk->mesh.world.rank ? NULL : tki_fp8_records(param), NULL, TK_F32}, 0, true};
+    if (slice.from.data) slice.count = (int64_t)TKI_SCALINGS * (1 + param->owner->fp8->desc.history);
     return slice;
 }
 
@@ -64,13 +70,18 @@ void tki_slices_begin(tki_env *env, tki_slices *slices, const char *path, tk_run
     slices->writer.file.checksum = &slices->sum;
     slices->device = params->object.tk->device, slices->count = 0;
     slices->list =
-        (tki_slice *)tki_alloc(env, TKI_SLICE_KINDS * params->count, sizeof(tki_slice), "a checkpoint's slices");
+        (tki_slice *)tki_alloc(env, (TKI_SLICE_KINDS + 1) * params->count, sizeof(tki_slice), "a checkpoint's slices");
     for (int64_t i = 0; i < params->count && !env->failed; i++) {
         const tki_param *param = &params->list[i];
+        const tki_slice records = tki_records_to_save(param);
+        const int64_t shape[2] = {TKI_SCALINGS, records.count / TKI_SCALINGS};
+        if (records.count && tki_safetensors_declare(env, &slices->writer, tki_slice_name(TKI_FP8_RECORDS, param).text,
+                                                     TK_F32, 2, shape))
+            slices->list[slices->count++] = records;
         if (!param->counted || !param->count) continue;
         tki_note_placing(env, &slices->writer, param);
         for (int kind = 0; kind < TKI_SLICE_KINDS; kind++) {
-            tki_slice slice = {tki_slice_of(run, i, kind), param->count};
+            tki_slice slice = {tki_slice_of(run, i, kind), param->count, false};
             if (slice.from.type == TK_F16)
                 slice.from.data = slice.from.master, slice.from.master = NULL, slice.from.type = TK_F32;
             if (slice.from.data && tki_safetensors_declare(env, &slices->writer, tki_slice_name(kind, param).text,
@@ -92,9 +103,11 @@ static tki_weights tki_download_slice(tki_device *device, tki_weights from, int6
 void tki_slices_reserve(tk_context *tk, tki_slices *slices, tk_run run) {
     const tk_params *params = run.model->params;
     int64_t bytes = 0;
-    for (int64_t i = 0; i < params->count; i++)
+    for (int64_t i = 0; i < params->count; i++) {
+        bytes += 4 * tki_records_to_save(&params->list[i]).count;
         for (int kind = 0; kind < TKI_SLICE_KINDS && params->list[i].counted; kind++)
             bytes += tki_slice_of(run, i, kind).data ? 4 * params->list[i].count : 0;
+    }
     if (bytes <= slices->copy_bytes) return;
     tki_free(&tk->env, slices->copy);
     slices->copy = (char *)tki_alloc_raw(&tk->env, bytes, "the copy that a checkpoint is written from");
@@ -106,8 +119,10 @@ void tki_slices_reserve(tk_context *tk, tki_slices *slices, tk_run run) {
 
 void tki_slices_copy(tk_context *tk, tki_slices *slices) {
     char *to = slices->copy;
-    for (tki_slice *slice = slices->list; to && slice < slices->list + slices->count; to += 4 * slice++->count)
-        slice->from = tki_download_slice(tk->device, slice->from, slice->count, to);
+    for (tki_slice *slice = slices->list; to && slice < slices->list + slices->count; to += 4 * slice++->count) {
+        if (slice->on_host) slice->from.data = memcpy(to, slice->from.data, (size_t)(4 * slice->count));
+        if (!slice->on_host) slice->from = tki_download_slice(tk->device, slice->from, slice->count, to);
+    }
     slices->device = NULL;
 }
 
@@ -117,7 +132,8 @@ bool tki_slices_write(tki_env *env, tki_slices *slices) {
         for (int64_t done = 0; done < slices->list[i].count && !env->failed; done += TKI_SLICE_CHUNK) {
             const int64_t count = tki_min(TKI_SLICE_CHUNK, slices->list[i].count - done);
             tki_weights from = tki_weights_at(slices->list[i].from, done);
-            if (slices->device) from = tki_download_slice(slices->device, from, count, joined + TKI_SLICE_CHUNK);
+            if (slices->device && !slices->list[i].on_host)
+                from = tki_download_slice(slices->device, from, count, joined + TKI_SLICE_CHUNK);
             if (slices->device && slices->device->env->failed) tki_fail(env, "%s", slices->device->env->message);
             if (from.master && !env->failed) tki_weights_join(joined, from, count);
             tki_safetensors_append(env, &slices->writer, from.master ? joined : from.data, 4 * count);
@@ -185,6 +201,21 @@ static int64_t tki_load_slice(const tki_safetensors *file, const tki_stored *ten
     return found;
 }
 
+/* A longer history is cut short, and a shorter one goes on with zeros. */
+static void tki_load_records(const tki_safetensors *file, const tki_param *param) {
+    tki_env *env = &param->owner->object.tk->env;
+    float *record = tki_fp8_records(param);
+    const tki_stored *tensor = record ? tki_safetensors_find(file, tki_slice_name(TKI_FP8_RECORDS, param).text) : NULL;
+    if (!tensor) return;
+    const int64_t room = 1 + param->owner->fp8->desc.history, saved = tensor->count / TKI_SCALINGS;
+    for (int i = 0; i < TKI_SCALINGS && !env->failed; i++, record += room) {
+        memset(record, 0, (size_t)room * sizeof *record);
+        if (tki_safetensors_read(env, file, tensor, i * saved, tki_min(saved, room), record) &&
+            !tki_is_positive(record[0]))
+            tki_fail(env, "%s: %s has a scale of %g", file->file.path, tensor->name, (double)record[0]);
+    }
+}
+
 void tki_slices_read(const char *path, tk_run run, bool load, int64_t *found) {
     tk_params *params = run.model->params;
     tki_env *env = &params->object.tk->env;
@@ -206,6 +237,8 @@ void tki_slices_read(const char *path, tk_run run, bool load, int64_t *found) {
                 tki_load_slice(&file, tensor, &placing, param, to, room);
         }
     }
+    for (int64_t i = 0; load && i < params->count; i++) tki_load_records(&file, &params->list[i]);
+    if (load) tki_fp8_adopt(params);
     tki_free(env, room);
     tki_safetensors_close(env, &file);
 }

@@ -3,12 +3,13 @@
 #include "format/safetensors.h"
 #include "store/manifest.h"
 
-enum { TKI_MASTERS, TKI_MEANS, TKI_VARIANCES, TKI_SLICE_KINDS };
+enum { TKI_MASTERS, TKI_MEANS, TKI_VARIANCES, TKI_SLICE_KINDS, TKI_FP8_RECORDS = TKI_SLICE_KINDS };
 
 /* A tensor on its way to a file. */
 typedef struct tki_slice {
     tki_weights from;
     int64_t count;
+    bool on_host;
 } tki_slice;
 
 /* It starts as all zero, and may be used again for another file. */

@@ -8,13 +8,17 @@ static void tki_linear_backward(tk_context *tk, tki_node *node) {
     if (!dz) return;
     const bool in_terms = tki_is_cut_along(weight, 0);
     const int64_t rows = tki_rows(dz), in = tki_columns(x), out = weight->shape.size[0];
-    const tki_value *input = in_terms && weight->needs_gradient ? tki_gathered(tk, x) : x;
+    const tki_scaling *scalings = ((const tki_ending_state *)node->state)->scalings;
+    const bool gathers = in_terms && weight->needs_gradient && !node->extras[TKI_TURNED_X].value;
+    tki_factor input = tki_factor_of(tki_matrix(gathers ? tki_gathered(tk, x) : x), scalings, TKI_OF_INPUT);
+    tki_factor gradient = tki_factor_of(tki_matrix(dz), scalings, TKI_OF_GRADIENT);
+    input.turned = node->extras[TKI_TURNED_X].value;
+    tki_quantize(tk, &gradient, rows, out, x->needs_gradient, weight->needs_gradient);
     if (in_terms && x->needs_gradient) dx = tki_value_new(tk, x->type, tki_whole_shape(x));
-    tki_multiply(tk, in_terms ? tki_matrix(dx) : tki_gradient_view(tk, x, in), tki_matrix(dz), tki_matrix(weight),
-                 TKI_NEITHER, rows, in, out);
+    tki_multiply_factors(tk, in_terms ? tki_matrix(dx) : tki_gradient_view(tk, x, in), gradient,
+                         tki_factor_of(tki_matrix(weight), scalings, TKI_OF_WEIGHT), TKI_NEITHER, rows, in, out);
     dx = tki_start_sum(tk, dx, x->cut);
-    tki_multiply(tk, tki_gradient_view(tk, weight, in), tki_matrix(dz), tki_matrix(input), TKI_A_TRANSPOSED, out, in,
-                 rows);
+    tki_multiply_factors(tk, tki_gradient_view(tk, weight, in), gradient, input, TKI_A_TRANSPOSED, out, in, rows);
     if (dx) tki_end_sum(tk);
     if (dx) tki_add_gradient(tk, x, dx);
 }
@@ -40,6 +44,20 @@ static tki_cut tki_fit_product(tk_context *tk, const char *name, tki_value **x, 
     return output;
 }
 
+/* Saves what the backward pass needs, and returns `rows`, which is x or all of it, as a factor. FP8 keeps its own form
+ * of x in the place of x, unless that would take more room. */
+static tki_factor tki_save_factors(tk_context *tk, tki_node *node, const tki_value *rows, const tki_scaling *scalings) {
+    tki_factor input = tki_factor_of(tki_matrix(rows), scalings, TKI_OF_INPUT);
+    if (!node) return input;
+    ((tki_ending_state *)node->state)->scalings = scalings;
+    tki_save(&node->inputs[TKI_WEIGHT]);
+    if (!node->inputs[TKI_WEIGHT].value->needs_gradient) return input;
+    tki_quantize(tk, &input, tki_rows(rows), tki_columns(rows), true, rows == node->inputs[TKI_X].value);
+    tki_save_extra(node, TKI_TURNED_X, input.turned);
+    if (!input.turned) tki_save(&node->inputs[TKI_X]);
+    return input;
+}
+
 tk_tensor tki_linear(tk_context *tk, const char *name, tk_tensor input, tk_tensor weights, tki_ending ending,
                      bool gated, const tki_norm_desc *norm, tk_tensor *normed) {
     static const tki_op op = {tki_linear_backward, NULL, false};
@@ -56,6 +74,7 @@ tk_tensor tki_linear(tk_context *tk, const char *name, tk_tensor input, tk_tenso
                      before_gate = {ending.bias, {0}, TK_IDENTITY, 0};
     const tk_activation activation = ending.activation;
     if (gated) ending = before_gate;
+    const tki_scaling *scalings = tki_scalings_of(tk, weight);
     const tki_cut cut = tki_fit_product(tk, name, &x, &weight, shape, ending);
     const bool in_terms = tki_is_cut_along(weight, 1), fused = norm && !gated && weight && !weight->cut.ranks;
     const tki_ending nothing = TKI_ZERO;
@@ -63,13 +82,12 @@ tk_tensor tki_linear(tk_context *tk, const char *name, tk_tensor input, tk_tenso
     const tki_begun begun = tki_begin(tk, &op, name, operands, shape, cut, in_terms ? nothing : ending);
     const tki_value *rows = tki_is_cut_along(weight, 0) ? tki_gathered(tk, x) : x;
     if (!begun.y || !rows || !weight) return tki_conclude(tk, mark, name, NULL);
-    if (begun.node && weight->needs_gradient) tki_save(&begun.node->inputs[TKI_X]);
-    if (begun.node) tki_save(&begun.node->inputs[TKI_WEIGHT]);
     const tki_norm_plan plan = tki_plan_norm(tk, fused ? begun.y : NULL, norm);
-    const tki_matmul_args product = {
-        tki_rows(rows), weight->shape.size[0],    tki_columns(rows), tki_matrix(rows), tki_matrix(weight), false, true,
-        begun.then,     fused ? &plan.args : NULL};
-    tki_run_product(tk, &product);
+    tki_matmul_args product = TKI_ZERO;
+    product.m = tki_rows(rows), product.n = weight->shape.size[0], product.k = tki_columns(rows);
+    product.b_transposed = true, product.then = begun.then, product.norm = fused ? &plan.args : NULL;
+    tki_run_product(tk, product, tki_save_factors(tk, begun.node, rows, scalings),
+                    tki_factor_of(tki_matrix(weight), scalings, TKI_OF_WEIGHT));
     tki_value *result = in_terms ? tki_ended(tk, name, tki_summed(tk, name, begun.y), ending) : begun.y;
     if (gated) result = tki_ended(tk, name, tki_gated(tk, name, result, activation), after_gate);
     tki_publish(tk, name, result);

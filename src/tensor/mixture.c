@@ -13,7 +13,7 @@ enum { TKI_ROUTING, TKI_UP_RESULTS, TKI_DOWN_RESULTS, TKI_TARGETS, TKI_VISITORS,
 typedef struct tki_mixture_state {
     tki_route_args route;
     tk_activation activation;
-    bool gated;
+    bool gated, in_fp8;
     tki_dispatch plan; /* a run for each of a rank's experts, with the counts of every rank's routes */
     bool visits;
     int64_t rows; /* that this rank's experts get, or 1 for none */
@@ -22,15 +22,18 @@ typedef struct tki_mixture_state {
 typedef enum tki_expert_product { TKI_FORWARD, TKI_TO_INPUT, TKI_TO_WEIGHT } tki_expert_product;
 
 /* For each expert's rows: y = x weight^T, x = y weight, or weight = y^T x. Nothing runs if that output is absent. */
-static void tki_multiply_experts(tk_context *tk, tki_expert_product which, tki_dispatch plan, tk_shape weights,
-                                 tki_view x, tki_view weight, tki_view y) {
-    const int64_t out = weights.size[1], in = weights.size[2];
-    for (int64_t e = 0; e < weights.size[0] && tk_ok(tk); e++) {
-        const int64_t rows = tki_rows_received(tk, plan, e);
-        if (rows && which == TKI_FORWARD) tki_multiply(tk, y, x, weight, TKI_B_TRANSPOSED, rows, out, in);
-        if (rows && which == TKI_TO_INPUT) tki_multiply(tk, x, y, weight, TKI_NEITHER, rows, in, out);
-        if (rows && which == TKI_TO_WEIGHT) tki_multiply(tk, weight, y, x, TKI_A_TRANSPOSED, out, in, rows);
-        x = tki_view_at(x, rows, 0), y = tki_view_at(y, rows, 0), weight = tki_view_at(weight, out, 0);
+static void tki_multiply_experts(tk_context *tk, tki_expert_product which, const tki_mixture_state *state,
+                                 const tki_value *weights, tki_view x_rows, tki_view weight, tki_view y_rows) {
+    const int64_t out = weights->shape.size[1], in = weights->shape.size[2];
+    const tki_scaling *scalings = state->in_fp8 && weights->loan ? weights->loan->scalings : NULL;
+    tki_factor x = tki_factor_of(x_rows, scalings, TKI_OF_INPUT), w = tki_factor_of(weight, scalings, TKI_OF_WEIGHT),
+               y = tki_factor_of(y_rows, scalings, TKI_OF_GRADIENT);
+    for (int64_t e = 0; e < weights->shape.size[0] && tk_ok(tk); e++) {
+        const int64_t rows = tki_rows_received(tk, state->plan, e);
+        if (rows && which == TKI_FORWARD) tki_multiply_factors(tk, y.x, x, w, TKI_B_TRANSPOSED, rows, out, in);
+        if (rows && which == TKI_TO_INPUT) tki_multiply_factors(tk, x.x, y, w, TKI_NEITHER, rows, in, out);
+        if (rows && which == TKI_TO_WEIGHT) tki_multiply_factors(tk, w.x, y, x, TKI_A_TRANSPOSED, out, in, rows);
+        x.x = tki_view_at(x.x, rows, 0), y.x = tki_view_at(y.x, rows, 0), w.x = tki_view_at(w.x, out, 0);
     }
 }
 
@@ -78,21 +81,20 @@ static tki_combine_args tki_combine_of(const tki_route_args *route, tki_view row
  */
 static tki_view tki_experts_backward(tk_context *tk, const tki_node *node, const tki_value *x, tki_view dslots) {
     const tki_mixture_state *state = (const tki_mixture_state *)node->state;
-    const tki_dispatch counts = state->plan;
     const tki_view dresults = tki_room_away(tk, state, dslots);
     tki_travel(tk, state, dslots, dresults, false);
     tki_value *up = node->inputs[TKI_UP].value, *down = node->inputs[TKI_DOWN].value;
     const tki_value *z = node->extras[TKI_UP_RESULTS].value;
     const tki_view hidden = tki_hidden_rows(tk, state, z), dz = tki_matrix(tki_value_new(tk, z->type, z->shape));
-    tki_multiply_experts(tk, TKI_TO_WEIGHT, counts, down->shape, hidden, tki_gradient_view(tk, down, tki_columns(down)),
+    tki_multiply_experts(tk, TKI_TO_WEIGHT, state, down, hidden, tki_gradient_view(tk, down, tki_columns(down)),
                          dresults);
-    tki_multiply_experts(tk, TKI_TO_INPUT, counts, down->shape, hidden, tki_matrix(down), dresults);
+    tki_multiply_experts(tk, TKI_TO_INPUT, state, down, hidden, tki_matrix(down), dresults);
     tki_run_gate_backward(tk, tki_gate_of(z, state->activation, state->gated), hidden, dz);
     const tki_view rows =
         state->visits ? tki_matrix(node->extras[TKI_VISITORS].value) : tki_sorted_rows(tk, &state->route, x);
-    tki_multiply_experts(tk, TKI_TO_WEIGHT, counts, up->shape, rows, tki_gradient_view(tk, up, tki_columns(up)), dz);
+    tki_multiply_experts(tk, TKI_TO_WEIGHT, state, up, rows, tki_gradient_view(tk, up, tki_columns(up)), dz);
     const tki_view drows = node->inputs[TKI_MIXED].value->needs_gradient ? rows : tki_matrix(NULL);
-    tki_multiply_experts(tk, TKI_TO_INPUT, counts, up->shape, drows, tki_matrix(up), dz);
+    tki_multiply_experts(tk, TKI_TO_INPUT, state, up, drows, tki_matrix(up), dz);
     const tki_view home =
         state->visits && drows.data ? tki_matrix(tki_rows_by_slot(tk, &state->route, tki_columns(x))) : drows;
     tki_travel(tk, state, home, drows, true);
@@ -180,10 +182,9 @@ static tki_value *tki_run_experts(tk_context *tk, const tki_mixture_state *state
     tki_value *visitors = state->visits ? tki_rows_by_expert(tk, state, tki_columns(x)) : NULL;
     const tki_view sorted = tki_sorted_rows(tk, &state->route, x), away = tki_room_away(tk, state, results);
     tki_travel(tk, state, sorted, tki_matrix(visitors), false);
-    tki_multiply_experts(tk, TKI_FORWARD, state->plan, up->shape, visitors ? tki_matrix(visitors) : sorted,
-                         tki_matrix(up), tki_matrix(z));
-    tki_multiply_experts(tk, TKI_FORWARD, state->plan, down->shape, tki_hidden_rows(tk, state, z), tki_matrix(down),
-                         away);
+    tki_multiply_experts(tk, TKI_FORWARD, state, up, visitors ? tki_matrix(visitors) : sorted, tki_matrix(up),
+                         tki_matrix(z));
+    tki_multiply_experts(tk, TKI_FORWARD, state, down, tki_hidden_rows(tk, state, z), tki_matrix(down), away);
     tki_travel(tk, state, results, away, true);
     return visitors;
 }
@@ -197,7 +198,8 @@ static tki_value *tki_mix(tk_context *tk, const char *name, tki_value *inputs[TK
     const tki_scope *scope = &tk->graph->scope;
     tki_mixture_state state = TKI_ZERO;
     tki_route_args *route = &state.route;
-    state.activation = desc->activation, state.gated = desc->gated;
+    state.activation = desc->activation, state.gated = desc->gated,
+    state.in_fp8 = tki_scalings_of(tk, up) || tki_scalings_of(tk, down);
     route->tokens = tki_rows(x), route->experts = desc->mixture.experts, route->active = desc->mixture.active;
     route->router = desc->mixture.router, route->first_token = tki_past(tk);
     route->targets = targets ? (const int32_t *)targets->data : NULL;

@@ -66,20 +66,6 @@ void tki_report_loss(tk_context *tk, const char *name, const float *terms, int64
     tki_run_measure(tk->device, &sum);
 }
 
-void tki_multiply(tk_context *tk, tki_view out, tki_view a, tki_view b, tki_transposed transposed, int64_t m, int64_t n,
-                  int64_t k) {
-    tki_epilogue then = TKI_ZERO;
-    then.out = out;
-    const tki_matmul_args args = {m,    n,   k, a, b, transposed == TKI_A_TRANSPOSED, transposed == TKI_B_TRANSPOSED,
-                                  then, NULL};
-    if (out.data) tki_run_product(tk, &args);
-}
-
-void tki_run_product(tk_context *tk, const tki_matmul_args *args) {
-    tk->device->flops += 2 * (double)args->m * (double)args->n * (double)args->k;
-    tki_run_matmul(tk->device, args);
-}
-
 void tki_attend(tk_context *tk, const tki_attention_args *args) {
     const double length = (double)args->length, window = (double)args->window;
     const double pairs = window * (length - (window - 1) / 2) + (args->causal ? 0 : length * (length - 1) / 2);

@@ -1,14 +1,9 @@
-/* What the ops share: checked operands, dropout keys and plain products. */
+/* What the ops share: checked operands and dropout keys. */
 #pragma once
 #include "tensor/cut.h"
+#include "tensor/product.h"
 
-/* A product whose epilogue only writes to `out`. Nothing runs if `out` is absent. */
-typedef enum tki_transposed { TKI_NEITHER, TKI_A_TRANSPOSED, TKI_B_TRANSPOSED } tki_transposed;
-TKI_API void tki_multiply(tk_context *tk, tki_view out, tki_view a, tki_view b, tki_transposed transposed, int64_t m,
-                          int64_t n, int64_t k);
-
-/* Ops run products and attention through these, which count the work. Attention runs backward if there is a dy. */
-TKI_API void tki_run_product(tk_context *tk, const tki_matmul_args *args);
+/* Ops run attention through this, which counts the work. It runs backward if there is a dy. */
 TKI_API void tki_attend(tk_context *tk, const tki_attention_args *args);
 
 /* A handle's value if it is real and no loss. */

@@ -1,11 +1,5 @@
 #include "tensor/ops.h"
 
-typedef struct tki_ending_state {
-    tk_activation activation;
-    tki_dropout dropout;
-    float scale;
-} tki_ending_state;
-
 bool tki_can_end(const tki_cut *cut, tki_ending ending) {
     const bool along_rows = cut->axis == cut->whole.rank - 1 && !cut->pieces[1];
     return !cut->ranks || ending.dropout == 0 || cut->axis == TKI_TOKENS || along_rows;
@@ -37,14 +31,14 @@ tki_begun tki_begin(tk_context *tk, const tki_op *op, const char *name, tki_valu
         tki_fail(&tk->env, "%s: no activation is numbered %d", name, ending.activation);
     const int64_t rows = tki_elements(shape) / shape.size[shape.rank - 1];
     tki_ending_state state = {ending.activation,
-                              tki_dropout_for(tk, name, ending.dropout, tki_max(1, rows / shape.size[0])), 1};
+                              tki_dropout_for(tk, name, ending.dropout, tki_max(1, rows / shape.size[0])), 1, NULL};
     *(cut.axis == TKI_TOKENS ? &state.dropout.first_row : &state.dropout.first_column) = tki_cut_range(&cut).first;
     tki_value *y = tki_part_new(tk, tk->precision, shape, cut), *z = NULL;
-    const tki_node_desc node = {op, name, operands, &y, TKI_OPERANDS, 1, 1, sizeof state};
+    const tki_node_desc node = {op, name, operands, &y, TKI_OPERANDS, 1, TKI_ENDING_EXTRAS, sizeof state};
     if ((begun.node = tki_record(tk, node))) {
         *(tki_ending_state *)begun.node->state = state;
         if (ending.activation) z = tki_part_new(tk, tk->precision, shape, cut);
-        tki_save_extra(begun.node, 0, z);
+        tki_save_extra(begun.node, TKI_Z, z);
     }
     begun.then.out = tki_matrix(y);
     begun.then.bias = tki_matrix(operands[TKI_BIAS]);
@@ -68,7 +62,7 @@ tki_value *tki_ending_backward(tk_context *tk, const tki_node *node) {
         if (dy->holds > 1) dz = tki_value_new(tk, dy->type, dy->shape);
         map.then.out = tki_matrix(dz);
         map.then.activation = state->activation;
-        map.then.slope_at = tki_matrix(node->extras[0].value);
+        map.then.slope_at = tki_matrix(node->extras[TKI_Z].value);
         map.then.dropout = state->dropout;
     }
     map.column_sums = tki_gradient_view(tk, node->inputs[TKI_BIAS].value, map.columns);

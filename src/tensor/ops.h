@@ -19,8 +19,16 @@ typedef struct tki_ending {
     double dropout;
 } tki_ending;
 
-/* The inputs of a node with an ending. It keeps the activation's argument z as an extra. */
+/* The inputs of a node with an ending; its extras, which are the activation's argument and x in FP8; and its state. */
 enum { TKI_X, TKI_WEIGHT, TKI_BIAS, TKI_RESIDUAL, TKI_OPERANDS };
+enum { TKI_Z, TKI_TURNED_X, TKI_ENDING_EXTRAS };
+
+typedef struct tki_ending_state {
+    tk_activation activation;
+    tki_dropout dropout;
+    float scale;                 /* of a map */
+    const tki_scaling *scalings; /* of a product */
+} tki_ending_state;
 
 typedef struct tki_begun {
     tki_value *y; /* NULL on failure */

@@ -60,6 +60,7 @@ struct tki_value;
 typedef struct tki_loan {
     void (*data)(tk_context *tk, struct tki_value *x);     /* optional: gives it its data again, if that has gone */
     void (*gradient)(tk_context *tk, struct tki_value *x); /* before each write: points its gradient at the place */
+    const struct tki_scaling *scalings;                    /* if it is trained in FP8 */
 } tki_loan;
 
 /* What a handle refers to. A tape may need the record, to reach the gradient, for longer than it needs the data. */

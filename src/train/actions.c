@@ -104,12 +104,22 @@ tki_actions tki_actions_of(tki_env *env, const tk_layout *layout, int stage, int
     return actions;
 }
 
+static double tki_step_duration(tki_env *env, const tk_layout *layout, int64_t micro_batches) {
+    const tki_actions actions = tki_actions_of(env, layout, 0, micro_batches);
+    tki_free(env, actions.list);
+    return (double)actions.duration;
+}
+
+/* Each further micro-batch in a full pipeline adds the same time, so two shorter steps stand for a very long one. */
 double tk_pipeline_bubble(tk_layout layout, int64_t micro_batches) {
     const tk_allocator standard = TKI_ZERO;
     tki_env env;
     tki_env_init(&env, standard);
-    if (micro_batches < 1 || micro_batches > INT32_MAX || !tki_settle_pipeline(&env, &layout)) return tki_nan();
-    const tki_actions actions = tki_actions_of(&env, &layout, 0, micro_batches);
-    tki_free(&env, actions.list);
-    return env.failed ? tki_nan() : 1 - 3.0 * layout.virtual_stages * (double)micro_batches / (double)actions.duration;
+    if (micro_batches < 1 || !tki_settle_pipeline(&env, &layout)) return tki_nan();
+    const int64_t half = (int64_t)64 * layout.pipeline;
+    double duration = tki_step_duration(&env, &layout, tki_min(micro_batches, 2 * half));
+    if (micro_batches > 2 * half)
+        duration +=
+            (duration - tki_step_duration(&env, &layout, half)) * (double)(micro_batches - 2 * half) / (double)half;
+    return env.failed ? tki_nan() : 1 - 3.0 * layout.virtual_stages * (double)micro_batches / duration;
 }

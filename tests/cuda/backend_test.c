@@ -13,7 +13,8 @@ static tk_context *open_gpu(tk_type precision) {
 
 TEST(every_kernel_equals_the_reference) {
     tk_context *tk = open_gpu(TK_F32);
-    for (int i = 0; i < op_table_size; i++) compare_row(tk, &op_table[i], 30);
+    for (int i = 0; i < op_table_size; i++)
+        if (!tk->device->lacks_fp8 || &op_table[i] != op_named("matmul_fp8")) compare_row(tk, &op_table[i], 30);
     CHECK(tk_close(tk) == 0);
 }
 
@@ -67,6 +68,7 @@ static uint64_t compare_large_cases(tk_context *tk) {
         {"map", {.m = 2200, .n = 9}},
         {"map", {.m = 2, .n = 4500}},
         {"map", {.m = 70, .n = 520}},
+        {"quantize", {.m = 290, .n = 272}},
         {"norm_backward", {.m = 70, .n = 520}},
         {"norm_backward", {.m = 33000, .n = 3}},
         {"norm", {.m = 5, .n = 4104}},
@@ -374,5 +376,24 @@ TEST(offload_lowers_the_peak_and_changes_no_bit) {
         CHECK(away.peaks[TK_MEMORY_ACTIVATIONS] < plain.peaks[TK_MEMORY_ACTIVATIONS]);
         CHECK(away.peaks[TK_MEMORY_WEIGHTS] == (mixture ? plain.peaks[TK_MEMORY_WEIGHTS] / 2 : 0));
         CHECK(away.peaks[TK_MEMORY_OPTIMIZER] < 1024 && away.peaks[TK_MEMORY_TOTAL] < plain.peaks[TK_MEMORY_TOTAL]);
+    }
+}
+
+/* Tensor cores sum FP8's products in fewer bits, so a GPU rounds the next layer's inputs otherwise than the CPU. */
+TEST(fp8_is_as_near_fp32_as_on_the_cpu) {
+    static tiny_values exact, cpu, gpu, recomputed;
+    tk_context *tk = open_gpu(TK_BF16);
+    const bool lacks_fp8 = tk && tk->device->lacks_fp8;
+    tk_set_fp8(tk_params_of(tk_gpt(tk, tiny_gpt(1))), (tk_fp8){.history = 1});
+    if (lacks_fp8) CHECK_ERROR(tk, "FP8 needs a GPU of sm_89 or later");
+    CHECK(tk_close(tk) == 0);
+    for (tk_family family = TK_GPT2; family <= TK_MIXTRAL && !lacks_fp8; family += TK_MIXTRAL) {
+        const tk_gpt_desc gpt = tiny_gpt_for_fp8(family);
+        exact = tiny_fp8_gradients(tiny_open(TK_F32), gpt, 0, 0);
+        cpu = tiny_fp8_gradients(tiny_open(TK_BF16), gpt, 8, 0);
+        gpu = tiny_fp8_gradients(open_gpu(TK_BF16), gpt, 8, 0);
+        recomputed = tiny_fp8_gradients(open_gpu(TK_BF16), gpt, 8, 2);
+        CHECK_NEAR(tiny_distance(&gpu, &exact) / tiny_distance(&cpu, &exact), 1, 0.3);
+        CHECK(tiny_same(&gpu, &recomputed));
     }
 }

@@ -105,3 +105,13 @@ TEST(a_backend_of_another_version_is_refused) {
     CHECK_ERROR(tk, "another version of trainkit.h");
     tk_close(tk);
 }
+
+TEST(emulated_fp8_equals_the_cpus) {
+    static tiny_values cpu, gpu;
+    for (tk_family family = TK_GPT2; family <= TK_MIXTRAL; family += TK_MIXTRAL) {
+        cpu = tiny_fp8_gradients(tiny_open(TK_F32), tiny_gpt_for_fp8(family), 8, 0);
+        gpu = tiny_fp8_gradients(tk_open((tk_context_desc){.seed = 1, .backend = tk_cuda()}), tiny_gpt_for_fp8(family),
+                                 8, 0);
+        CHECK_NEAR(tiny_distance(&gpu, &cpu), 0, 1e-5);
+    }
+}

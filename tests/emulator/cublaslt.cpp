@@ -79,7 +79,7 @@ Value attribute(cublasStatus_t (*get)(Object, Name, void *, size_t, size_t *), O
 #define PREFERENCE(type, name) \
     attribute<type>(cublasLtMatmulPreferenceGetAttribute, preference, CUBLASLT_MATMUL_PREF_##name)
 
-int element_size(const Matrix &m) { return m.type == CUDA_R_32F ? 4 : m.type == CUDA_R_8U ? 1 : 2; }
+int element_size(const Matrix &m) { return m.type == CUDA_R_32F ? 4 : m.type == CUDA_R_8U || is_fp8(m.type) ? 1 : 2; }
 uintptr_t column_start(const Matrix &m, int64_t column) { return (uintptr_t)m.data + column * m.ld * element_size(m); }
 uintptr_t column_end(const Matrix &m, int64_t column) { return column_start(m, column) + m.rows * element_size(m); }
 size_t span(const Matrix &m) { return column_end(m, m.columns - 1) - column_start(m, 0); }
@@ -160,12 +160,25 @@ int64_t *epilogue_count(uint32_t epilogue) {
     }
 }
 
+/* FP8 is TN only, on sm_89 and later, with columns of whole 16-byte pieces, and a bias of 16 bits. */
+bool supports_fp8(const Problem &p) {
+    const Matrix *m = p.operands;
+    for (Operand operand : {A, B, C, D})
+        if (m[operand].rows * element_size(m[operand]) % 16 || m[operand].ld * element_size(m[operand]) % 16)
+            return false;
+    return emulator_capability() >= 89 && p.transpose_a && !p.transpose_b && p.compute == CUBLAS_COMPUTE_32F &&
+           is_fp8(m[B].type) && (m[A].type == CUDA_R_8F_E4M3 || m[B].type == CUDA_R_8F_E4M3) && !is_fp8(m[D].type) &&
+           !(m[BIAS].data && m[BIAS].type == CUDA_R_32F);
+}
+
 /* The real-valued rows with fp32 sums in the type table of cublasLtMatmul's documentation. */
 bool supported(const Problem &p) {
     const Matrix *m = p.operands;
     cudaDataType_t in = m[A].type, out = m[D].type;
-    if (!epilogue_count(p.epilogue) || p.scale != CUDA_R_32F || m[B].type != in) return false;
+    if (!epilogue_count(p.epilogue) || p.scale != CUDA_R_32F) return false;
     if (m[C].type != out || m[BIAS].type != out || m[AUX].type != out) return false;
+    if (is_fp8(in)) return supports_fp8(p);
+    if (m[B].type != in) return false;
     if (p.compute == CUBLAS_COMPUTE_32F_FAST_TF32) return in == CUDA_R_32F && out == CUDA_R_32F;
     return p.compute == CUBLAS_COMPUTE_32F && (in == CUDA_R_32F || in == CUDA_R_16BF || in == CUDA_R_16F) &&
            (out == in || out == CUDA_R_32F);
@@ -219,6 +232,9 @@ void check_operands(const Problem &p, const Algorithm &algorithm, float beta, in
         REQUIRE((uintptr_t)m[operand].data % algorithm.alignments[operand] == 0,
                 "%s is aligned to %u bytes, but the heuristic was promised %u", names[operand],
                 alignment_of(m[operand].data), algorithm.alignments[operand]);
+    for (Operand operand : {A, B, C, D})
+        REQUIRE(!is_fp8(m[A].type) || alignment_of(m[operand].data) >= 16, "FP8 needs %s aligned to 16 bytes",
+                names[operand]);
     /* No preference covers these two, and real kernels have faulted on a bias with less. */
     for (Operand operand : {BIAS, AUX})
         REQUIRE(alignment_of(m[operand].data) >= 16, "%s is not aligned to 16 bytes", names[operand]);

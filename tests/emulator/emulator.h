@@ -29,6 +29,8 @@ void emulator_unlock(void);
 
 /* The device of a stream. The null stream is that of the calling thread's current device. */
 int emulator_stream_device(struct CUstream_st *stream);
+/* Of every device, such as 89. */
+int emulator_capability(void);
 /* Whether the whole range lies in one live device allocation. */
 bool emulator_is_device(const void *memory, size_t bytes);
 /* The device of that allocation, or -1. */

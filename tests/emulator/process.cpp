@@ -35,7 +35,7 @@ static Order order() {
 const Settings &settings() {
     static const Settings read = {(int)number("EMULATOR_DEVICES", 1, max_devices),
                                   (size_t)number("EMULATOR_MEMORY", 16ll << 30, 1ll << 38),
-                                  (int)number("EMULATOR_CAPABILITY", 80, 999),
+                                  (int)number("EMULATOR_CAPABILITY", 89, 999),
                                   (int)number("EMULATOR_TIMEOUT", 60, 1000000),
                                   order(),
                                   (uint64_t)number("EMULATOR_SEED", 1, INT64_MAX)};

@@ -1,6 +1,7 @@
 #include "product.h"
 
 #include <cuda_fp16.h>
+#include <cuda_fp8.h>
 #include <math.h>
 #include <memory>
 #include <vector>
@@ -39,6 +40,10 @@ INLINE Word shorten(float value, int kept) {
 
 INLINE float load(const Matrix &matrix, int64_t at) {
     if (matrix.type == CUDA_R_32F) return ((const float *)matrix.data)[at];
+    if (is_fp8(matrix.type)) {
+        __nv_fp8_interpretation_t format = matrix.type == CUDA_R_8F_E4M3 ? __NV_E4M3 : __NV_E5M2;
+        return halves[__nv_cvt_fp8_to_halfraw(((const uint8_t *)matrix.data)[at], format).x];
+    }
     uint32_t bits = ((const uint16_t *)matrix.data)[at];
     return matrix.type == CUDA_R_16F ? halves[bits] : Word{bits << 16}.value;
 }

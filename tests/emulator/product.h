@@ -5,12 +5,14 @@
 
 namespace emulator {
 
-/* Column-major, of fp32, bf16 or fp16. */
+/* Column-major, of fp32, bf16 or fp16; or FP8, for A and B. */
 struct Matrix {
     void *data;
     cudaDataType_t type;
     int64_t rows, columns, ld;
 };
+
+inline bool is_fp8(cudaDataType_t type) { return type == CUDA_R_8F_E4M3 || type == CUDA_R_8F_E5M2; }
 
 enum class Gelu { none, tanh, erf };
 

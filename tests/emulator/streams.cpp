@@ -210,6 +210,8 @@ void emulator_enqueue_joint(cudaStream_t stream, bool (*attempt)(void *), void *
     streams::push(streams::find(stream), bound, {}, *what ? what : "joint work");
 }
 
+int emulator_capability(void) { return settings().capability; }
+
 int emulator_stream_device(cudaStream_t stream) {
     Lock lock(mutex);
     return streams::find(stream)->device;

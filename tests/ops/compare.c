@@ -71,9 +71,12 @@ static double difference(const snapshot *got, const snapshot *want, int index) {
     return worst / largest;
 }
 
-/* Two of a 16-bit type's steps. Attention gets four, since tensor cores round the softmax too. */
+/* Two of a 16-bit type's steps. Attention gets four, since tensor cores round the softmax too. A cast to FP8 is
+ * exact, and tensor cores keep only about 14 bits while they sum its products. */
 static double tolerance(const op_row *row, const op_buffer *buffer, tk_type case_type) {
     const tk_type type = buffer->follows_rounding ? case_type : buffer->view.type;
+    if (row == op_named("quantize")) return 0;
+    if (row == op_named("matmul_fp8") && type == TK_F32) return 0x1p-10;
     if (type == TK_F32 || type == TK_I32 || is_masters(buffer)) return 1e-5;
     return (type == TK_BF16 ? 0x1p-7 : 0x1p-10) * (row->sizes[0] == 'a' ? 2 : 1);
 }

@@ -100,10 +100,24 @@ static void plain_norm(const tki_norm_args *a) {
 static void plain_matmul(const tki_matmul_args *a) {
     double *left = copy_of(a->a, a->m, a->k, a->a_transposed), *right = copy_of(a->b, a->n, a->k, !a->b_transposed);
     for (int64_t i = 0; i < a->m; i++)
-        for (int64_t j = 0; j < a->n; j++) finish(&a->then, i, j, dot(left + i * a->k, right + j * a->k, a->k));
+        for (int64_t j = 0; j < a->n; j++)
+            finish(&a->then, i, j,
+                   (tki_is_fp8(a->a.type) ? a->unscale : 1) * dot(left + i * a->k, right + j * a->k, a->k));
     free(left);
     free(right);
     if (a->norm) plain_norm(a->norm);
+}
+
+static void plain_quantize(const tki_quantize_args *a) {
+    const int64_t padded = tki_round_up(a->rows, TKI_FP8_MULTIPLE);
+    for (int64_t r = 0; r < padded; r++) {
+        for (int64_t c = 0; c < a->columns; c++) {
+            const float x = r < a->rows ? (float)get(a->x, r, c) : 0;
+            if (r < a->rows) put(tki_view_of(a->plain, a->type, a->columns), r, c, x * a->scale);
+            put(tki_view_of(a->turned, a->type, padded), c, r, x * a->scale);
+            *a->largest = (uint32_t)tki_max(*a->largest, tki_bits_of(fabsf(x)));
+        }
+    }
 }
 
 static void plain_norm_backward(const tki_norm_args *a) {

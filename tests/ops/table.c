@@ -150,6 +150,40 @@ static void prepare_matmul(op_case *c) { prepare_product(c, false, true, c->opti
 static void prepare_matmul_dx(op_case *c) { prepare_product(c, false, false, c->options.type); }
 static void prepare_matmul_dw(op_case *c) { prepare_product(c, true, false, TK_F32); }
 
+/* The sizes are rounded up to what FP8 takes. The variant has E5M2 on the left, and an fp32 result. */
+static void prepare_matmul_fp8(op_case *c) {
+    const int64_t m = c->shape.m, n = c->shape.n = tki_round_up(c->shape.n, TKI_FP8_MULTIPLE),
+                  k = c->shape.k = tki_round_up(c->shape.k, TKI_FP8_MULTIPLE);
+    const op_options o = c->options;
+    c->options.gap = o.gap ? 16 : 0, c->options.offset = 0;
+    if (o.accumulate || o.variant)
+        c->options = (op_options){.type = o.type, .accumulate = o.accumulate, .seed = o.seed};
+    tki_matmul_args *args = &c->args.matmul;
+    *args = (tki_matmul_args){m, n, k, .b_transposed = true, .unscale = (float)(0.3 / sqrt((double)k))};
+    args->a = add(c, (operand){"a", OP_INPUT, o.variant ? TK_E5M2 : TK_E4M3, m, k, NULL, false});
+    args->b = add(c, (operand){"b", OP_INPUT, TK_E4M3, n, k, wide, false});
+    args->then = epilogue_of(c, o.variant ? TK_F32 : o.type, false);
+    c->run = run_matmul;
+    c->flops = 2.0 * (double)m * (double)n * (double)k;
+}
+
+/* The scale makes some values saturate or, with dropout, subnormal. Bias and a residual each leave out an output. */
+static void prepare_quantize(op_case *c) {
+    const int64_t m = c->shape.m, n = tki_round_up(c->shape.n, TKI_FP8_MULTIPLE);
+    const op_options o = c->options;
+    const tk_type type = o.variant ? TK_E5M2 : TK_E4M3;
+    tki_quantize_args *args = &c->args.quantize;
+    *args = (tki_quantize_args){m, n, input(c, "x", m, n), .type = type};
+    args->scale = o.dropout ? 7 / tki_fp8_largest(type) : tki_fp8_largest(type) / 2.1F;
+    c->options.offset = 0;
+    if (!o.bias) args->plain = add(c, (operand){"plain", OP_OUTPUT, type, m, n, NULL, true}).data;
+    if (o.bias || !o.residual)
+        args->turned =
+            add(c, (operand){"turned", OP_OUTPUT, type, n, tki_round_up(m, TKI_FP8_MULTIPLE), NULL, true}).data;
+    args->largest = (uint32_t *)floats(c, "largest", OP_UPDATED, 1, positive);
+    c->run = run_quantize;
+}
+
 static tki_norm_args norm_of(op_case *c, tki_view x) {
     const int64_t m = c->shape.m, n = c->shape.n;
     tki_norm_args args = {.rows = m, .columns = n, .centered = !c->options.variant, .epsilon = 1e-2F, .x = x};
@@ -482,6 +516,8 @@ const op_row op_table[] = {
     {"matmul_dx", "mnk", NULL, prepare_matmul_dx},
     {"matmul_dw", "mnk", NULL, prepare_matmul_dw},
     {"matmul_norm", "mnk", "RMSNorm", prepare_matmul_norm},
+    {"matmul_fp8", "mnk", "as for a weight's gradient", prepare_matmul_fp8},
+    {"quantize", "mn", "E5M2", prepare_quantize},
     {"norm", "mn", "RMSNorm", prepare_norm},
     {"norm_backward", "mn", "RMSNorm", prepare_norm_backward},
     {"embed", "mnk", "by position", prepare_embed},

@@ -17,7 +17,8 @@ test_the_plan_has_the_bytes_and_the_flops_of_a_real_step() {
             same "$(echo "$first" | field "${kind%:*}" /dev/stdin)" "$(echo "$real" | field "${kind#*:}" /dev/stdin)"
         done
     done <<-END
-		--nproc 2 --zero_stage 2 --gradient_accumulation_steps 7
+		--nproc 2 --zero_stage 2 --gradient_accumulation_steps 7 --precision fp8
+		--nproc 2 --zero_stage 1 --gradient_accumulation_steps 16 --freeze tokens.weight,block.0.up.weight
 		--nproc 4 --pipeline_parallel_degree 2 --virtual_pipeline_degree 2 --zero_stage 3 --gradient_accumulation_steps 13
 		--nproc 4 --tensor_parallel_degree 2 --context_parallel_degree 2 --cpu_offload 1 --offload_activations 1
 		--nproc 2 --pipeline_parallel_degree 2 --activation_checkpointing 1 --gradient_accumulation_steps 11
@@ -41,8 +42,27 @@ test_each_stage_has_a_plan_and_the_fullest_gives_the_peak() {
     has out '"left_out": "'
 }
 
+test_very_long_steps_and_clusters_of_many_machines_are_planned() {
+    size_of --nproc 2 --pipeline_parallel_degree 2 --gradient_accumulation_steps 999
+    same "$(field bubble out)" 0.0010
+    size_of --nproc 2 --pipeline_parallel_degree 2 --gradient_accumulation_steps 100000000
+    same "$(field bubble out)" 0.0000
+    size_of --nproc 32 --shard_degree 8
+    eight=$(field peak_bytes out)
+    size_of --nproc 32 --sharding_strategy hybrid_shard
+    same "$(field peak_bytes out)" "$eight"
+}
+
+test_the_advice_for_a_pipeline_fits_every_stage() {
+    set -- --nproc 2 --pipeline_parallel_degree 2 --microbatches 4 --vocab_size 2000 --memory_limit_gib 0.016 --max_steps 1
+    run 1 "$build/train" --use_synthetic_data 1 "$@"
+    has err "a rank of the fullest stage needs"
+    # shellcheck disable=SC2046 # a list of flags
+    run 0 "$build/train" --use_synthetic_data 1 "$@" $(head -n 1 err | grep -o -e '--[a-z_]* [0-9bf]\+ ' | xargs)
+}
+
 test_the_layouts_that_fit_are_listed_by_their_bytes_and_do_fit() {
-    set -- --nproc 4 --hidden_width 512 --global_batch_size 16 --train_batch_size 2
+    set -- --nproc 4 --hidden_width 512 --gradient_accumulation_steps 2 --train_batch_size 2
     size_of "$@" --memory_limit_gib 0.11
     grep '"flags"' out >listed
     holds "$(field peak_bytes out) > 0.11 * 2 ^ 30 && $(wc -l <listed) > 3"

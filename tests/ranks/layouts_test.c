@@ -137,6 +137,9 @@ TEST(what_a_layout_cannot_do_is_refused_with_its_reason) {
     CHECK(!tiny_model(tk = imagined(2, (tk_layout){.context = 2}), reads_a_tensor, NULL));
     CHECK_ERROR(tk, "tk_read cannot be called in a model whose positions");
     tk_close(tk);
+    CHECK(!tiny_model(tk = imagined(2, (tk_layout){.pipeline = 2}), reads_a_tensor, NULL));
+    CHECK_ERROR(tk, "tk_read cannot be called between a pipeline's blocks");
+    tk_close(tk);
     tk_forward_backward(tiny_model(tk = imagined(2, (tk_layout){.context = 2}), with_a_memory, NULL),
                         tiny_batch(&rows, 0, 1, 6));
     CHECK_ERROR(tk, "a.attn: attention that is not causal needs a length that is a multiple of 4");
@@ -165,4 +168,29 @@ static void route_by_place(tk_context *tk, void *user) {
 TEST(shuffled_tokens_are_routed_on_other_ranks) {
     for (int i = 0; i < 2; i++)
         on_ranks(2, (tk_context_desc){.layout = {.expert = 2, .shuffle_tokens = i}}, route_by_place, &(bool){i});
+}
+
+typedef struct fp8_run {
+    tk_gpt_desc gpt;
+    tiny_values gradients;
+} fp8_run;
+
+static void compare_fp8(tk_context *tk, void *user) {
+    const fp8_run *alone = user;
+    const tiny_values gradients = tiny_train_in_fp8(tk, alone->gpt, 8, 1);
+    CHECK_NEAR(tiny_distance(&gradients, &alone->gradients), 0, 1e-5);
+}
+
+/* A rank with scales of its own would round otherwise, and be off by several percent. */
+TEST(ranks_agree_on_the_scales_of_fp8) {
+    static fp8_run alone;
+    static const tk_layout layouts[] = {{.tensor = 2, .sequence_parallel = true, .zero_stage = 3},
+                                        {.pipeline = 2, .context = 2, .offload_activations = true},
+                                        {.tensor = 2, .expert = 2}};
+    for (int i = 0; i < TKI_COUNT(layouts); i++) {
+        alone.gpt = tiny_gpt_for_fp8(layouts[i].expert ? TK_MIXTRAL : TK_GPT2);
+        alone.gradients =
+            tiny_fp8_gradients(tk_open((tk_context_desc){.seed = 1, .threads = 1, .ranks.count = 1}), alone.gpt, 8, 0);
+        on_ranks(4, (tk_context_desc){.seed = 1, .layout = layouts[i]}, compare_fp8, &alone);
+    }
 }

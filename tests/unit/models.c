@@ -212,3 +212,32 @@ void tiny_unwrap(const tiny_buffers *buffers) {
         guarded_free(s->gradients, s->count, sizeof(float));
     }
 }
+
+tk_gpt_desc tiny_gpt_for_fp8(tk_family family) {
+    tk_gpt_desc gpt = tiny_family(family, 2);
+    gpt.width = gpt.hidden = 32, gpt.heads = gpt.kv_heads = 2, gpt.head_size = 16, gpt.init_deviation = 0.1;
+    if (family == TK_MIXTRAL) gpt.mixture.experts = 2, gpt.mixture.aux_loss = 0;
+    return gpt;
+}
+
+tiny_values tiny_train_in_fp8(tk_context *tk, tk_gpt_desc gpt, int history, int recompute_group) {
+    tk_model *model = tk_gpt(tk, gpt);
+    tk_optimizer *adam = tk_adam(tk_params_of(model), tk_adamw_defaults());
+    tk_set_fp8(tk_params_of(model), (tk_fp8){.history = history});
+    tk_set_recompute(model, (tk_recompute){.group = recompute_group});
+    tiny_rows rows;
+    tk_batch batch = tiny_batch(&rows, 0, 4, 4);
+    batch.micro_batch = 1;
+    for (int step = 0; step < 3; step++) {
+        if (step) tk_step(adam, (tk_step_desc){0});
+        tk_forward_backward(model, batch);
+    }
+    return tiny_gradients(tk_params_of(model));
+}
+
+tiny_values tiny_fp8_gradients(tk_context *tk, tk_gpt_desc gpt, int history, int recompute_group) {
+    const tiny_values gradients = tiny_train_in_fp8(tk, gpt, history, recompute_group);
+    CHECK_OK(tk);
+    tk_close(tk);
+    return gradients;
+}

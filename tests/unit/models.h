@@ -4,6 +4,7 @@
 #include "format/safetensors.h"
 #include "model/gpt.h"
 #include "optim/adam.h"
+#include "params/fp8.h"
 #include "tensor/read.h"
 #include "train/step.h"
 
@@ -59,6 +60,13 @@ double tiny_distance(const tiny_values *got, const tiny_values *want);
 bool tiny_same(const tiny_values *a, const tiny_values *b);
 bool tiny_weights_are(tk_params *params, const tiny_values *want);
 bool tiny_gradients_are(tk_params *params, const tiny_values *want);
+
+/* Two layers whose widths suit FP8, also on two ranks. */
+tk_gpt_desc tiny_gpt_for_fp8(tk_family family);
+/* The gradients of a third step, after two that have set the scales but moved no weight. A history of 0 is no FP8. */
+tiny_values tiny_train_in_fp8(tk_context *tk, tk_gpt_desc gpt, int history, int recompute_group);
+/* The same, and it closes the context. */
+tiny_values tiny_fp8_gradients(tk_context *tk, tk_gpt_desc gpt, int history, int recompute_group);
 
 /* Buffers of the caller's, for tk_params_wrap. Each starts one element past an aligned address, between guards. */
 enum { TINY_SEGMENTS = 3 };

@@ -93,6 +93,8 @@ TKV_FUNCTION void TKV(matmul)(const void *job, int64_t task, int thread) {
                 for (int64_t j = 0; j < part.columns; j += TKV_TILE_COLUMNS, panel += TKV_PANEL(tile.depth))
                     tkv_tile(&tile, band + i * tile.a_row, panel, strip + j);
                 if (k + slice < args->k) continue;
+                for (int64_t j = 0; tki_is_fp8(args->a.type) && j < TKV_TILE_ROWS * tile.c_row; j += TKV_LANES)
+                    tkv_store(strip + j, tkv_load(strip + j) * args->unscale);
                 for (int64_t r = 0; r < tki_min(TKV_TILE_ROWS, rows - i); r++)
                     tkv_finish(&args->then, strip + r * tile.c_row, row + i + r, part.column, part.columns);
             }

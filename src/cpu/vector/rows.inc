@@ -127,6 +127,10 @@ TKV_FUNCTION void tkv_unpack(float *to, int64_t to_stride, tki_view from, int64_
         int64_t i = 0;
         if (row.type == TK_F32)
             for (; i + TKV_LANES <= columns; i += TKV_LANES) tkv_store(to + i, tkv_load((float *)row.data + i));
+        if (tki_is_fp8(row.type)) {
+            for (; i < columns; i += TKV_LANES) tkv_store(to + i, tkv_all(0));
+            tki_widen(to, row.data, row.type, columns);
+        }
         for (; i < columns; i += TKV_LANES) tkv_store(to + i, tkv_get(row, i, columns));
         for (; i < padded; i += TKV_LANES) tkv_store(to + i, tkv_all(0));
     }

@@ -1,0 +1,124 @@
+#include "params/fp8.h"
+
+#include <float.h>
+
+static void tki_fp8_destroy(tki_object *object) {
+    tki_fp8 *fp8 = (tki_fp8 *)object;
+    tki_pool_give(object->tk->pool, fp8->largest);
+    tki_free(&object->tk->env, fp8->scalings);
+    tki_free(&object->tk->env, fp8->records);
+    tki_free(&object->tk->env, fp8->gathered);
+}
+
+static bool tki_has_fp8_widths(tk_shape shape) {
+    return shape.rank > 1 && shape.size[shape.rank - 1] % TKI_FP8_MULTIPLE == 0 &&
+           shape.size[shape.rank - 2] % TKI_FP8_MULTIPLE == 0;
+}
+
+static bool tki_takes_fp8(const tki_param *param) { return param->in_product && tki_has_fp8_widths(param->info.shape); }
+
+static int64_t tki_count_scalings(const tk_params *params) {
+    int64_t count = 0;
+    for (const tki_param *p = params->list; p < params->list + params->count; p++) {
+        if (!tki_takes_fp8(p)) continue;
+        count += TKI_SCALINGS;
+        const tk_shape part = tki_part_shape(&p->cut, p->info.shape);
+        if (!tki_has_fp8_widths(part))
+            tki_fail(&params->object.tk->env, "%s: FP8 needs multiples of %d, and the tensor degree leaves a rank %s",
+                     p->info.name, TKI_FP8_MULTIPLE, tki_describe(part).text);
+    }
+    if (!count)
+        tki_fail(&params->object.tk->env, "FP8 needs a linear layer in a block, with widths that are multiples of %d",
+                 TKI_FP8_MULTIPLE);
+    return count;
+}
+
+static tki_fp8 *tki_fp8_new(tk_context *tk, tk_fp8 desc, int64_t count) {
+    tki_fp8 *fp8 = (tki_fp8 *)tki_object_new(tk, sizeof *fp8, tki_fp8_destroy, "FP8's scales");
+    if (!fp8) return NULL;
+    fp8->desc = desc, fp8->count = count;
+    fp8->scalings = (tki_scaling *)tki_alloc(&tk->env, count, sizeof(tki_scaling), "FP8's scales");
+    fp8->records = (float *)tki_alloc(&tk->env, count * (1 + desc.history), sizeof(float), "FP8's scales");
+    fp8->gathered = (double *)tki_alloc(&tk->env, count, sizeof(double), "FP8's scales");
+    fp8->largest = tki_take_zeros(tk->pool, count, sizeof(uint32_t), TK_MEMORY_OPTIMIZER);
+    if (!tk_ok(tk)) return tki_object_free(&fp8->object), (tki_fp8 *)NULL;
+    for (int64_t i = 0; i < count; i++) {
+        const tki_scaling scaling = {i % TKI_SCALINGS == TKI_OF_GRADIENT ? TK_E5M2 : TK_E4M3, 1,
+                                     (uint32_t *)fp8->largest->data + i};
+        fp8->scalings[i] = scaling, fp8->records[i * (1 + desc.history)] = 1;
+    }
+    return fp8;
+}
+
+void tk_set_fp8(tk_params *params, tk_fp8 desc) {
+    tk_context *tk = tki_params_context(params);
+    if (!tki_outside_blocks(tk, "tk_set_fp8")) return;
+    if (tk->graph->live_tapes) tki_fail(&tk->env, "tk_set_fp8: a tape may still use the scales");
+    if (desc.history < 0 || desc.history > TKI_MOST_FP8_HISTORY)
+        tki_fail(&tk->env, "FP8's history is 0 to %d steps, not %d", TKI_MOST_FP8_HISTORY, desc.history);
+    if (desc.history && tk->device->lacks_fp8)
+        tki_fail(&tk->env, "FP8 needs a GPU of sm_89 or later, and this is %s", tk_device_name(tk));
+    tki_fp8 *fp8 = desc.history ? tki_fp8_new(tk, desc, tki_count_scalings(params)) : NULL;
+    if (!tk_ok(tk)) return;
+    tki_object_free((tki_object *)params->fp8);
+    params->fp8 = fp8;
+    for (int64_t i = 0, given = 0; i < params->count; i++) {
+        tki_param *param = &params->list[i];
+        param->loan.scalings = fp8 && tki_takes_fp8(param) ? fp8->scalings + TKI_SCALINGS * given++ : NULL;
+    }
+}
+
+tk_fp8_scales tk_fp8_scales_of(const tk_params *params, const char *name) {
+    tk_fp8_scales scales = TKI_ZERO;
+    const tki_param *param = params ? tki_params_find(params, name) : NULL;
+    if (params && !param) tki_fail(&params->object.tk->env, "no parameter is named %s", name ? name : "");
+    const tki_scaling *of = param ? param->loan.scalings : NULL;
+    if (!of) return scales;
+    scales.input = of[TKI_OF_INPUT].scale, scales.weight = of[TKI_OF_WEIGHT].scale;
+    scales.gradient = of[TKI_OF_GRADIENT].scale;
+    return scales;
+}
+
+float *tki_fp8_records(const tki_param *param) {
+    const tki_fp8 *fp8 = param->owner->fp8;
+    return param->loan.scalings ? fp8->records + (param->loan.scalings - fp8->scalings) * (1 + fp8->desc.history)
+                                : NULL;
+}
+
+void tki_fp8_adopt(tk_params *params) {
+    tki_fp8 *fp8 = params->fp8;
+    if (!fp8) return;
+    for (int64_t i = 0; i < fp8->count; i++) fp8->scalings[i].scale = fp8->records[i * (1 + fp8->desc.history)];
+    tki_zero(params->object.tk->device, fp8->largest->data, fp8->largest->bytes);
+}
+
+static void tki_push_largest(tk_fp8 desc, tk_type type, float *record, float largest) {
+    memmove(record + 2, record + 1, (size_t)(desc.history - 1) * sizeof *record);
+    record[1] = largest;
+    for (int age = 2; age <= desc.history && !desc.most_recent; age++)
+        largest = record[age] > largest ? record[age] : largest;
+    if (largest > 0) record[0] = (float)fmin((double)tki_fp8_largest(type) / largest, FLT_MAX);
+}
+
+bool tki_fp8_update(tk_params *params) {
+    tk_context *tk = params->object.tk;
+    tki_fp8 *fp8 = params->fp8;
+    if (!fp8 || !params->reached) return true;
+    tki_download(tk->device, fp8->gathered, fp8->largest->data, fp8->count * (int64_t)sizeof(uint32_t));
+    for (int64_t i = fp8->count - 1; i >= 0; i--) { /* the bits, widened in place, order as the magnitudes do */
+        uint32_t bits;
+        memcpy(&bits, (const char *)fp8->gathered + i * (int64_t)sizeof bits, sizeof bits);
+        fp8->gathered[i] = bits;
+    }
+    tk_largest(tk, TK_GROUP_WORLD, fp8->gathered, fp8->count);
+    bool finite = true;
+    for (int64_t i = 0; i < fp8->count && tk_ok(tk); i++) {
+        const uint32_t bits = (uint32_t)fp8->gathered[i];
+        finite &= bits < 0x7F800000U;
+        if (bits < 0x7F800000U)
+            tki_push_largest(fp8->desc, fp8->scalings[i].type, fp8->records + i * (1 + fp8->desc.history),
+                             tki_float_of(bits));
+    }
+    tki_fp8_adopt(params);
+    return finite;
+}
