@@ -300,6 +300,9 @@ typedef struct tk_work {
     /* That it has sent to other ranks, by tk_exchange_kind, if a collective among n is a ring: n - 1 times its count of
      * elements, or 2 (n - 1) / n times for an all-reduce, and once for a broadcast. */
     int64_t bytes[TK_SEND + 1];
+    /* Only tk_shapes_only counts these: kernels and copies, and the bytes that they read and write on a GPU outside
+     * products and attention. */
+    double calls, traffic;
 } tk_work;
 
 TK_API tk_work tk_work_of(const tk_context *tk);
@@ -2452,7 +2455,8 @@ typedef struct tki_device {
     void *stream; /* on which its work is queued, if it has one */
     bool broken;  /* its error cannot be cleared */
     char description[96];
-    double flops; /* of the products and the attention that ops have run */
+    double flops;          /* of the products and the attention that ops have run */
+    double calls, traffic; /* counted by the shape-only backend: see tk_work */
     bool lacks_fp8;
 } tki_device;
 
@@ -4312,11 +4316,116 @@ bool tki_safetensors_finish(tki_env *env, tki_safetensors_writer *writer) {
 }
 #endif /* TRAINKIT_NO_IO */
 
+/* ======== device/traffic ========================================================================================== */
+
+/* The bytes that each kernel reads and writes, if it touches each operand once. Products and attention, which their
+ * arithmetic bounds, count only the passes that a GPU has to run after them. Workspaces and numbers that there are only
+ * a few of for each row are left out. */
+
+#define TKI_TRAFFIC_DECLARATION(name, type) TKI_API int64_t tki_##name##_traffic(const type *args);
+TKI_KERNELS(TKI_TRAFFIC_DECLARATION)
+
+/* Of one element of a view, which may be absent or be added to. */
+static int64_t tki_touched(tki_view view) { return !view.data ? 0 : tki_type_size(view.type) * (1 + view.accumulate); }
+
+static int64_t tki_touched_after(const tki_epilogue *then) {
+    return tki_touched(then->out) + tki_touched(then->residual) + tki_touched(then->keep_z) +
+           tki_touched(then->slope_at);
+}
+
+int64_t tki_map_traffic(const tki_map_args *args) {
+    return args->rows * args->columns * (tki_touched(args->x) + tki_touched_after(&args->then));
+}
+
+/* A norm that follows such a pass is part of it. */
+int64_t tki_matmul_traffic(const tki_matmul_args *args) {
+    const tki_epilogue *then = &args->then;
+    const bool gelu = then->activation == TK_GELU_TANH && tki_type_size(args->a.type) == 2 && !then->residual.data;
+    const int64_t pass = then->dropout.threshold || (then->activation && !gelu) ? tki_touched_after(then) : 0;
+    return args->m * args->n *
+           ((pass || args->norm ? tki_touched(then->out) : 0) + pass + (args->norm ? tki_touched(args->norm->y) : 0));
+}
+
+int64_t tki_quantize_traffic(const tki_quantize_args *args) {
+    return args->rows * args->columns * (tki_touched(args->x) + !!args->plain + !!args->turned);
+}
+
+int64_t tki_norm_traffic(const tki_norm_args *args) {
+    return args->rows * args->columns * (tki_touched(args->x) + tki_touched(args->y));
+}
+
+int64_t tki_norm_backward_traffic(const tki_norm_args *args) {
+    return args->rows * args->columns * (tki_touched(args->x) + tki_touched(args->dy) + tki_touched(args->dx));
+}
+
+int64_t tki_embed_traffic(const tki_embed_args *args) {
+    const int64_t looked_up = tki_min(args->rows, args->lookup.count);
+    return args->columns * (looked_up * tki_touched(args->table) + args->rows * tki_touched_after(&args->then));
+}
+
+int64_t tki_embed_backward_traffic(const tki_embed_args *args) {
+    const int64_t looked_up = tki_min(args->rows, args->lookup.count);
+    return args->columns * (looked_up * 2 * tki_type_size(args->dtable.type) + args->rows * tki_touched(args->dy));
+}
+
+int64_t tki_attention_traffic(const tki_attention_args *args) { return (void)args, 0; }
+int64_t tki_attention_backward_traffic(const tki_attention_args *args) { return (void)args, 0; }
+int64_t tki_decode_traffic(const tki_decode_args *args) { return (void)args, 0; }
+
+int64_t tki_merge_traffic(const tki_merge_args *args) {
+    return args->length * args->heads * args->head_size * (tki_touched(args->part) + tki_touched(args->y));
+}
+
+int64_t tki_rope_traffic(const tki_rope_args *args) {
+    return args->rows * args->heads * args->head_size * (tki_touched(args->x) + tki_touched(args->y));
+}
+
+int64_t tki_gate_traffic(const tki_gate_args *args) {
+    const int64_t rest = args->dy.data ? tki_touched(args->dy) + tki_touched(args->dz) + tki_touched(args->dfactor)
+                                       : tki_touched(args->y);
+    return args->rows * args->columns * (tki_touched(args->z) + tki_touched(args->factor) + rest);
+}
+
+int64_t tki_route_traffic(const tki_route_args *args) { return 4 * args->tokens * args->experts; }
+int64_t tki_route_backward_traffic(const tki_route_args *args) { return 8 * args->tokens * args->experts; }
+
+int64_t tki_combine_traffic(const tki_combine_args *args) {
+    return args->tokens * args->columns * (args->active * tki_touched(args->x) + tki_touched_after(&args->then));
+}
+
+int64_t tki_combine_backward_traffic(const tki_combine_args *args) {
+    return args->tokens * args->columns *
+           (args->active * (tki_touched(args->x) + tki_touched(args->dx)) + tki_touched(args->dy));
+}
+
+int64_t tki_cross_entropy_traffic(const tki_cross_entropy_args *args) {
+    return args->rows * args->padded * tki_touched(args->logits) * (args->gradient && !args->survey ? 2 : 1);
+}
+
+int64_t tki_measure_traffic(const tki_measure_args *args) {
+    int64_t bytes = 0;
+    for (; args; args = args->next) bytes += args->count * tki_touched(args->x);
+    return bytes;
+}
+
+int64_t tki_init_traffic(const tki_init_args *args) {
+    return args->count * (tki_type_size(args->weights.type) + tki_master_size(args->weights.type));
+}
+
+int64_t tki_adam_traffic(const tki_adam_args *args) {
+    int64_t bytes = 0;
+    for (; args; args = args->next)
+        bytes += 2 * args->count * (12 + tki_type_size(args->weights.type) + tki_master_size(args->weights.type));
+    return bytes;
+}
+
 /* ======== device/shapes =========================================================================================== */
 
 /* The shape-only backend. */
 
 #include <stdio.h>
+
+static void tki_shapes_count(tki_device *device, int64_t bytes) { device->calls++, device->traffic += (double)bytes; }
 
 static void tki_shapes_open(tki_device *device, tki_device_options options) {
     (void)options;
@@ -4337,15 +4446,19 @@ static void *tki_shapes_allocate(tki_device *device, int64_t bytes, const char *
 
 static void tki_shapes_release(tki_device *device, void *memory) { (void)device, (void)memory; }
 static void tki_shapes_zero(tki_device *device, void *memory, int64_t bytes) {
-    (void)device, (void)memory, (void)bytes;
+    (void)memory, tki_shapes_count(device, bytes);
 }
 
 static void tki_shapes_upload(tki_device *device, void *to, const void *from, int64_t bytes) {
-    (void)device, (void)to, (void)from, (void)bytes;
+    (void)to, (void)from, tki_shapes_count(device, bytes);
+}
+
+static void tki_shapes_copy(tki_device *device, void *to, const void *from, int64_t bytes) {
+    tki_shapes_upload(device, to, from, 2 * bytes);
 }
 
 static void tki_shapes_download(tki_device *device, void *to, const void *from, int64_t bytes) {
-    (void)device, (void)from;
+    (void)from, tki_shapes_count(device, bytes);
     memset(to, 0, (size_t)bytes);
 }
 
@@ -4354,8 +4467,10 @@ static double tki_shapes_lap(tki_device *device) {
     return 0;
 }
 
-#define TKI_SHAPES_KERNEL(name, type) \
-    static void tki_shapes_##name(tki_device *device, const type *args) { (void)device, (void)args; }
+#define TKI_SHAPES_KERNEL(name, type)                                     \
+    static void tki_shapes_##name(tki_device *device, const type *args) { \
+        tki_shapes_count(device, tki_##name##_traffic(args));             \
+    }
 TKI_KERNELS(TKI_SHAPES_KERNEL)
 
 #define TKI_SHAPES_ENTRY(name, type) tki_shapes_##name,
@@ -4370,7 +4485,7 @@ const tk_backend *tk_shapes_only(void) {
                                      tki_shapes_zero,
                                      tki_shapes_upload,
                                      tki_shapes_download,
-                                     tki_shapes_upload,
+                                     tki_shapes_copy,
                                      tki_shapes_lap,
                                      NULL,
                                      NULL,
@@ -6258,7 +6373,7 @@ tk_memory tk_memory_of(const tk_context *tk, tk_memory_kind kind) {
 
 tk_work tk_work_of(const tk_context *tk) {
     tk_work work = TKI_ZERO;
-    if (tk) work.flops = tk->own_device.flops;
+    if (tk) work.flops = tk->own_device.flops, work.calls = tk->own_device.calls, work.traffic = tk->own_device.traffic;
     for (int group = 0; tk && group < TKI_GROUPS; group++)
         for (int kind = 0; kind <= TK_SEND; kind++) work.bytes[kind] += tk->mesh.own_comms[group].sent[kind];
     return work;

@@ -130,7 +130,7 @@ static void print_stage(const plan *p) {
     printf("{\"memory\": {");
     for (int kind = 0; kind <= TK_MEMORY_HOST; kind++)
         printf("%s\"%s\": %lld", kind ? ", " : "", memory_kinds[kind], (long long)p->peaks[kind]);
-    printf("}");
+    printf("}, \"calls\": %.0f, \"traffic\": %.0f", p->work.calls, p->work.traffic);
     print_work(stdout, p->work);
     printf("}");
 }

@@ -14,6 +14,7 @@ double seconds_now(void) {
 
 tk_work add_work(tk_work work, tk_work more, int64_t times) {
     work.flops += more.flops * (double)times;
+    work.calls += more.calls * (double)times, work.traffic += more.traffic * (double)times;
     for (int kind = 0; kind <= TK_SEND; kind++) {
         const double bytes = (double)work.bytes[kind] + (double)more.bytes[kind] * (double)times;
         work.bytes[kind] = bytes > 1e18 ? (int64_t)1e18 : work.bytes[kind] + more.bytes[kind] * times;

@@ -118,7 +118,7 @@ tk_memory tk_memory_of(const tk_context *tk, tk_memory_kind kind) {
 
 tk_work tk_work_of(const tk_context *tk) {
     tk_work work = TKI_ZERO;
-    if (tk) work.flops = tk->own_device.flops;
+    if (tk) work.flops = tk->own_device.flops, work.calls = tk->own_device.calls, work.traffic = tk->own_device.traffic;
     for (int group = 0; tk && group < TKI_GROUPS; group++)
         for (int kind = 0; kind <= TK_SEND; kind++) work.bytes[kind] += tk->mesh.own_comms[group].sent[kind];
     return work;

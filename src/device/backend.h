@@ -21,7 +21,8 @@ typedef struct tki_device {
     void *stream; /* on which its work is queued, if it has one */
     bool broken;  /* its error cannot be cleared */
     char description[96];
-    double flops; /* of the products and the attention that ops have run */
+    double flops;          /* of the products and the attention that ops have run */
+    double calls, traffic; /* counted by the shape-only backend: see tk_work */
     bool lacks_fp8;
 } tki_device;
 

@@ -1,6 +1,10 @@
 #include "device/shapes.h"
 
+#include "device/traffic.h"
+
 #include <stdio.h>
+
+static void tki_shapes_count(tki_device *device, int64_t bytes) { device->calls++, device->traffic += (double)bytes; }
 
 static void tki_shapes_open(tki_device *device, tki_device_options options) {
     (void)options;
@@ -21,15 +25,19 @@ static void *tki_shapes_allocate(tki_device *device, int64_t bytes, const char *
 
 static void tki_shapes_release(tki_device *device, void *memory) { (void)device, (void)memory; }
 static void tki_shapes_zero(tki_device *device, void *memory, int64_t bytes) {
-    (void)device, (void)memory, (void)bytes;
+    (void)memory, tki_shapes_count(device, bytes);
 }
 
 static void tki_shapes_upload(tki_device *device, void *to, const void *from, int64_t bytes) {
-    (void)device, (void)to, (void)from, (void)bytes;
+    (void)to, (void)from, tki_shapes_count(device, bytes);
+}
+
+static void tki_shapes_copy(tki_device *device, void *to, const void *from, int64_t bytes) {
+    tki_shapes_upload(device, to, from, 2 * bytes);
 }
 
 static void tki_shapes_download(tki_device *device, void *to, const void *from, int64_t bytes) {
-    (void)device, (void)from;
+    (void)from, tki_shapes_count(device, bytes);
     memset(to, 0, (size_t)bytes);
 }
 
@@ -38,8 +46,10 @@ static double tki_shapes_lap(tki_device *device) {
     return 0;
 }
 
-#define TKI_SHAPES_KERNEL(name, type) \
-    static void tki_shapes_##name(tki_device *device, const type *args) { (void)device, (void)args; }
+#define TKI_SHAPES_KERNEL(name, type)                                     \
+    static void tki_shapes_##name(tki_device *device, const type *args) { \
+        tki_shapes_count(device, tki_##name##_traffic(args));             \
+    }
 TKI_KERNELS(TKI_SHAPES_KERNEL)
 
 #define TKI_SHAPES_ENTRY(name, type) tki_shapes_##name,
@@ -54,7 +64,7 @@ const tk_backend *tk_shapes_only(void) {
                                      tki_shapes_zero,
                                      tki_shapes_upload,
                                      tki_shapes_download,
-                                     tki_shapes_upload,
+                                     tki_shapes_copy,
                                      tki_shapes_lap,
                                      NULL,
                                      NULL,

@@ -58,7 +58,7 @@ test_the_advice_for_a_pipeline_fits_every_stage() {
     run 1 "$build/train" --use_synthetic_data 1 "$@"
     has err "a rank of the fullest stage needs"
     # shellcheck disable=SC2046 # a list of flags
-    run 0 "$build/train" --use_synthetic_data 1 "$@" $(head -n 1 err | grep -o -e '--[a-z_]* [0-9bf]\+ ' | xargs)
+    run 0 "$build/train" --use_synthetic_data 1 "$@" $(tail -n 1 err | grep -o -e '--[a-z_]* [0-9bf]\+ ' | xargs)
 }
 
 test_the_layouts_that_fit_are_listed_by_their_bytes_and_do_fit() {
@@ -75,4 +75,14 @@ test_the_layouts_that_fit_are_listed_by_their_bytes_and_do_fit() {
     done <listed
     size_of "$@" --memory_limit_gib 0.001
     has out '"layouts_that_fit": 0, "layouts": []'
+}
+
+# A sample more adds this many passes over 64 x 32 floats: 5 for the embeddings, 5 for each of 5 norms and 1 for each of
+# the 4 that add to a gradient, 12 + 12 for the activation and 5 for the biases in each layer, and 16 over the logits.
+test_the_plan_counts_the_traffic_outside_products_and_attention() {
+    set -- --num_layers 2 --hidden_width 32 --max_context_width 64 --vocab_size 256
+    size_of "$@" --train_batch_size 8
+    calls=$(field calls out) traffic=$(field traffic out)
+    size_of "$@" --train_batch_size 9
+    same "$(field calls out) $((($(field traffic out) - traffic) / (64 * 32 * 4)))" "$calls 108"
 }
