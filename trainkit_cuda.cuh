@@ -1542,9 +1542,8 @@ void tki_cuda_matmul(tki_device *device, const tki_matmul_args *args) {
  *     scores   starts s[own, streamed] = own[:, head] streamed[:, head]^T
  *     gather   starts out[own, columns] += s[own, streamed] streamed[:, columns]
  *     finish   waits for a result, and for all that was started but the latest few
- *     turns    lets teams share the tensor cores: take before a gather, and give once the next scores have started
  * and a kernel, which fetches the tiles and calls a pass's begin, step, settle and end. A step leaves its gathers
- * running, and the next step or `settle` waits for them. */
+ * running, and `settle` waits for them. */
 
 #define TKI_MASKED_SCORE (-1e30F)
 #define TKI_METHOD __device__ __forceinline__
@@ -1730,14 +1729,11 @@ template <class Engine> struct tki_y_pass {
         }
     }
 
-    TKI_METHOD void step(const tki_attention_args &args, const tki_place &at, const tki_streamed<Engine> &keys,
-                         typename Engine::turns &turns) {
+    TKI_METHOD void step(const tki_attention_args &args, const tki_place &at, const tki_streamed<Engine> &keys) {
         const float scale = args.scale * TKI_LOG2_E;
         typename Engine::scores_type p;
         Engine::scores(p, q, keys.tiles[0]);
-        turns.give();
         Engine::template finish<0>(p);
-        Engine::template finish<0>(y);
         tki_mask<Engine, true>(args, p, at.first, keys.first, TKI_MASKED_SCORE);
         TKI_EACH (r, HELD_ROWS) {
             float largest = top[r];
@@ -1752,7 +1748,6 @@ template <class Engine> struct tki_y_pass {
             TKI_EACH (r, HELD_ROWS)
                 TKI_EACH (c, p.HELD_COLUMNS)
                     p.at(r, c) *= tki_dropout_factor(args.dropout, dropout_keys[r], keys.first + p.column(c));
-        turns.take();
         Engine::gather(y, p, keys.tiles[1], at.left);
     }
 
@@ -1775,11 +1770,9 @@ template <class Engine> struct tki_y_pass {
 template <class Engine, bool QUERIES, class Query>
 TKI_DEVICE void tki_softmax_backward(const tki_attention_args &args, const tki_place &at,
                                      const typename Engine::tile (&own)[2], const tki_streamed<Engine> &streamed,
-                                     typename Engine::scores_type &p, typename Engine::scores_type &ds,
-                                     typename Engine::turns &turns, Query query) {
+                                     typename Engine::scores_type &p, typename Engine::scores_type &ds, Query query) {
     Engine::scores(p, own[0], streamed.tiles[0]);
     Engine::scores(ds, own[1], streamed.tiles[1]);
-    turns.give();
     Engine::template finish<1>(p);
     TKI_EACH (c, p.HELD_COLUMNS)
         TKI_EACH (r, p.HELD_ROWS) p.at(r, c) = tki_exp2(fmaf(p.at(r, c), args.scale * TKI_LOG2_E, query(r, c).shift));
@@ -1825,12 +1818,10 @@ template <class Engine> struct tki_dq_pass {
         q_and_dy[0] = own[0], q_and_dy[1] = own[1], dq = {};
     }
 
-    TKI_METHOD void step(const tki_attention_args &args, const tki_place &at, const tki_streamed<Engine> &keys,
-                         typename Engine::turns &turns) {
+    TKI_METHOD void step(const tki_attention_args &args, const tki_place &at, const tki_streamed<Engine> &keys) {
         typename Engine::scores_type p, ds;
-        tki_softmax_backward<Engine, true>(args, at, q_and_dy, keys, p, ds, turns,
+        tki_softmax_backward<Engine, true>(args, at, q_and_dy, keys, p, ds,
                                            [&](int r, int) -> const tki_query & { return queries[r]; });
-        turns.take();
         Engine::gather(dq, ds, keys.tiles[0], at.left);
     }
 
@@ -1858,12 +1849,10 @@ template <class Engine> struct tki_dkv_pass {
         k_and_v[0] = own[0], k_and_v[1] = own[1], dk = dv = {};
     }
 
-    TKI_METHOD void step(const tki_attention_args &args, const tki_place &at, const tki_streamed<Engine> &rows,
-                         typename Engine::turns &turns) {
+    TKI_METHOD void step(const tki_attention_args &args, const tki_place &at, const tki_streamed<Engine> &rows) {
         typename Engine::scores_type p, ds;
-        tki_softmax_backward<Engine, false>(args, at, k_and_v, rows, p, ds, turns,
+        tki_softmax_backward<Engine, false>(args, at, k_and_v, rows, p, ds,
                                             [&](int, int c) -> const tki_query & { return rows.queries[p.column(c)]; });
-        turns.take();
         Engine::gather(dv, p, rows.tiles[1], at.left);
         Engine::gather(dk, ds, rows.tiles[0], at.left);
     }
@@ -1899,10 +1888,6 @@ template <int STRIPS, int STEP_, int COLUMNS_> struct tki_block_engine {
     typedef tki_fragment<STRIPS, COLUMNS> output_type;
 
     TKI_DEVICE bool drops(const tki_attention_args &args) { return args.dropout.threshold; }
-    struct turns {
-        TKI_DEVICE void take() {}
-        TKI_DEVICE void give() {}
-    };
     template <int PENDING, class Fragment> TKI_DEVICE void finish(Fragment &) {}
 
     template <class Pass> static void launch(tki_device *device, const tki_attention_args &args) {
@@ -2076,14 +2061,13 @@ template <class Pass> static __global__ void __launch_bounds__(TKI_TEAM, 2) tki_
     tki_copy_wait();
     __syncthreads();
     Pass pass;
-    typename Engine::turns turns;
     pass.begin(args, at, own);
     for (int stage = 1, head = at.first_head; head < at.end_head; stage ^= 1) {
         const tki_streamed<Engine> now = next;
         const bool last = now.first + Engine::STEP >= sweep.end;
         head += last;
         if (head < at.end_head) next = fetch(stage, head, last ? sweep.begin : now.first + Engine::STEP);
-        pass.step(args, at, now, turns);
+        pass.step(args, at, now);
         tki_copy_wait();
         __syncthreads();
     }
@@ -2093,7 +2077,7 @@ template <class Pass> static __global__ void __launch_bounds__(TKI_TEAM, 2) tki_
 /* ======== cuda/warpgroups ========================================================================================= */
 
 /* Hopper's engine of attention, and its kernel. A block stays on its multiprocessor and works through its share of the
- * rows. Its two teams are warpgroups that take turns, so that one has the tensor cores while the other is in its
+ * rows. Its two teams are warpgroups that run freely, so that one can have the tensor cores while the other is in its
  * softmax. A third warpgroup only starts the copies, as far ahead as there is room. */
 
 enum {
@@ -2140,15 +2124,6 @@ template <int SLOTS> struct tki_slots {
     }
 };
 
-/* Each team waits at its own barrier, at which the other's warps arrive. */
-struct tki_team_turns {
-    uint64_t *own, *other;
-    int parity;
-
-    TKI_METHOD void take() { tki_barrier_wait(own, parity), parity ^= 1; }
-    TKI_METHOD void give() { tki_arrive_as_warp(other); }
-};
-
 struct tki_warpgroups_job {
     CUtensorMap operands[5], queries; /* each by column, row, head and sample */
     tki_attention_args args;
@@ -2170,15 +2145,13 @@ static void tki_map_boxes(tki_device *device, CUtensorMap *map, void *data, cons
     tki_fail(device->env, "CUDA failed in cuTensorMapEncodeTiled: error %d", (int)status);
 }
 
-/* A head of fewer than HEAD columns is padded with zeros. If CHAINED, a step's gathers are still running when the next
- * scores start, which takes more registers. */
-template <tk_type TYPE, int HEAD, int STEP_, bool CHAINED_, bool DROPOUT> struct tki_warpgroups {
-    enum { ROWS = 64, STEP = STEP_, CHAINED = CHAINED_, PANELS = HEAD / TKI_PANEL };
+/* A head of fewer than HEAD columns is padded with zeros. */
+template <tk_type TYPE, int HEAD, int STEP_, bool DROPOUT> struct tki_warpgroups {
+    enum { ROWS = 64, STEP = STEP_, PANELS = HEAD / TKI_PANEL };
     typedef tki_fragment<1, STEP> scores_type;
     typedef tki_fragment<1, HEAD> output_type;
     typedef tki_whole_packs<TYPE> packs;
     typedef const char *tile; /* [PANELS] panels, as tki_wgmma takes them */
-    typedef tki_team_turns turns;
 
     TKI_DEVICE bool drops(const tki_attention_args &) { return DROPOUT; }
 
@@ -2246,7 +2219,6 @@ template <class Pass> struct tki_warpgroups_room {
     own_tiles own[TKI_TEAMS][OWN_SLOTS];
     step_tiles steps[SLOTS];
     tki_query queries[SLOTS][Pass::QUERIES ? 1 : Engine::STEP]; /* a box goes to a multiple of 128 bytes */
-    uint64_t turns[TKI_TEAMS];
     tki_slots<OWN_SLOTS> own_rings[TKI_TEAMS];
     tki_slots<SLOTS> ring;
 };
@@ -2304,42 +2276,27 @@ template <class Pass> TKI_DEVICE void tki_copy_steps(const tki_warpgroups_job &j
 template <class Pass> struct tki_team_worker {
     typedef typename Pass::engine Engine;
     tki_warpgroups_room<Pass> &room;
-    tki_team_turns turns;
-    tki_slot_turn next, oldest; /* the slot to wait for, and the one to release */
-
-    TKI_METHOD void skip(int first, int end) {
-#pragma unroll 1
-        for (; first < end; first += Engine::STEP) {
-            room.ring.await(next), room.ring.advance(next), room.ring.release(oldest);
-            turns.give(), turns.take();
-        }
-    }
+    tki_slot_turn next;
 
     TKI_METHOD void sweep_head(Pass &pass, const tki_attention_args &args, const tki_place &at, tki_sweep all,
                                tki_sweep own) {
-        int first = own.begin;
-        turns.take();
-        skip(all.begin, min(first, all.end));
 #pragma unroll 1
-        for (; first < own.end; first += Engine::STEP) {
+        for (int first = all.begin; first < all.end; first += Engine::STEP) {
             room.ring.await(next);
             const auto &tiles = room.steps[next.slot].tiles;
-            pass.step(args, at, {first, {tiles[0][0], tiles[1][0]}, room.queries[next.slot]}, turns);
-            room.ring.advance(next);
-            if (!Engine::CHAINED) pass.settle();
-            if (!Engine::CHAINED || first > own.begin) room.ring.release(oldest);
+            if (first >= own.begin && first < own.end) {
+                pass.step(args, at, {first, {tiles[0][0], tiles[1][0]}, room.queries[next.slot]});
+                pass.settle();
+            }
+            room.ring.release(next);
         }
-        if (Engine::CHAINED) pass.settle();
-        if (Engine::CHAINED && first > own.begin) room.ring.release(oldest);
-        skip(first, all.end);
-        turns.give();
     }
 };
 
 template <class Pass>
 TKI_DEVICE void tki_work_as_team(const tki_warpgroups_job &job, tki_warpgroups_room<Pass> &room, int team) {
     const tki_attention_args &args = job.args;
-    tki_team_worker<Pass> worker = {room, {&room.turns[team], &room.turns[1 - team], team == 0}, {}, {}};
+    tki_team_worker<Pass> worker = {room, {}};
     tki_slot_turn own_turn = {};
     tki_each_tile<Pass>(job, team, [&](const tki_place &tile, const tki_place &at) {
         const tki_sweep all = tki_sweep_of<Pass>(args, tile, TKI_TEAMS * Pass::engine::ROWS),
@@ -2365,7 +2322,7 @@ static __global__ void __launch_bounds__((TKI_TEAMS + 1) * TKI_TEAM, 1)
         __shfl_sync(TKI_ALL_LANES, (int)(threadIdx.x / TKI_WARP), 0); /* so the compiler knows it is uniform */
     if (threadIdx.x == 0) {
         room.ring.init(4 * TKI_TEAMS);
-        TKI_EACH (team, TKI_TEAMS) room.own_rings[team].init(4), tki_barrier_init(&room.turns[team], 4);
+        TKI_EACH (team, TKI_TEAMS) room.own_rings[team].init(4);
     }
     __syncthreads();
     if (warp < 4) {
@@ -2379,9 +2336,9 @@ static __global__ void __launch_bounds__((TKI_TEAMS + 1) * TKI_TEAM, 1)
 #endif
 }
 
-template <tk_type TYPE, int HEAD, int STEP, bool CHAINED, bool DROPOUT>
+template <tk_type TYPE, int HEAD, int STEP, bool DROPOUT>
 template <class Pass>
-void tki_warpgroups<TYPE, HEAD, STEP, CHAINED, DROPOUT>::launch(tki_device *device, const tki_attention_args &args) {
+void tki_warpgroups<TYPE, HEAD, STEP, DROPOUT>::launch(tki_device *device, const tki_attention_args &args) {
     const cuuint64_t length = args.length, samples = args.samples, size = args.head_size, query = sizeof(tki_query);
     const tki_operands operands = Pass::operands(args);
     tki_warpgroups_job job = {
@@ -2427,9 +2384,9 @@ static bool tki_try_head(tki_device *device, const tki_attention_args &args, boo
 
 template <tk_type TYPE, int HEAD, bool DROPOUT>
 static bool tki_try_warpgroups(tki_device *device, const tki_attention_args &args, bool backward) {
-    typedef tki_warpgroups<TYPE, HEAD, 128, true, DROPOUT> Y;
-    typedef tki_warpgroups<TYPE, HEAD, 64, true, DROPOUT> Dq;
-    typedef tki_warpgroups<TYPE, HEAD, 64, HEAD <= 64, DROPOUT> Dkv;
+    typedef tki_warpgroups<TYPE, HEAD, 128, DROPOUT> Y;
+    typedef tki_warpgroups<TYPE, HEAD, 64, DROPOUT> Dq;
+    typedef tki_warpgroups<TYPE, HEAD, 64, DROPOUT> Dkv;
     return tki_cuda_of(device)->encode_tensor_map && args.head_size <= HEAD &&
            DROPOUT == (args.dropout.threshold > 0) && tki_attend_by<Y, Dq, Dkv>(device, args, backward);
 }

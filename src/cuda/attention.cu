@@ -19,9 +19,9 @@ static bool tki_try_head(tki_device *device, const tki_attention_args &args, boo
 
 template <tk_type TYPE, int HEAD, bool DROPOUT>
 static bool tki_try_warpgroups(tki_device *device, const tki_attention_args &args, bool backward) {
-    typedef tki_warpgroups<TYPE, HEAD, 128, true, DROPOUT> Y;
-    typedef tki_warpgroups<TYPE, HEAD, 64, true, DROPOUT> Dq;
-    typedef tki_warpgroups<TYPE, HEAD, 64, HEAD <= 64, DROPOUT> Dkv;
+    typedef tki_warpgroups<TYPE, HEAD, 128, DROPOUT> Y;
+    typedef tki_warpgroups<TYPE, HEAD, 64, DROPOUT> Dq;
+    typedef tki_warpgroups<TYPE, HEAD, 64, DROPOUT> Dkv;
     return tki_cuda_of(device)->encode_tensor_map && args.head_size <= HEAD &&
            DROPOUT == (args.dropout.threshold > 0) && tki_attend_by<Y, Dq, Dkv>(device, args, backward);
 }

@@ -9,9 +9,8 @@
  *     scores   starts s[own, streamed] = own[:, head] streamed[:, head]^T
  *     gather   starts out[own, columns] += s[own, streamed] streamed[:, columns]
  *     finish   waits for a result, and for all that was started but the latest few
- *     turns    lets teams share the tensor cores: take before a gather, and give once the next scores have started
  * and a kernel, which fetches the tiles and calls a pass's begin, step, settle and end. A step leaves its gathers
- * running, and the next step or `settle` waits for them. */
+ * running, and `settle` waits for them. */
 #pragma once
 #include "cuda/epilogue.cuh"
 
@@ -199,14 +198,11 @@ template <class Engine> struct tki_y_pass {
         }
     }
 
-    TKI_METHOD void step(const tki_attention_args &args, const tki_place &at, const tki_streamed<Engine> &keys,
-                         typename Engine::turns &turns) {
+    TKI_METHOD void step(const tki_attention_args &args, const tki_place &at, const tki_streamed<Engine> &keys) {
         const float scale = args.scale * TKI_LOG2_E;
         typename Engine::scores_type p;
         Engine::scores(p, q, keys.tiles[0]);
-        turns.give();
         Engine::template finish<0>(p);
-        Engine::template finish<0>(y);
         tki_mask<Engine, true>(args, p, at.first, keys.first, TKI_MASKED_SCORE);
         TKI_EACH (r, HELD_ROWS) {
             float largest = top[r];
@@ -221,7 +217,6 @@ template <class Engine> struct tki_y_pass {
             TKI_EACH (r, HELD_ROWS)
                 TKI_EACH (c, p.HELD_COLUMNS)
                     p.at(r, c) *= tki_dropout_factor(args.dropout, dropout_keys[r], keys.first + p.column(c));
-        turns.take();
         Engine::gather(y, p, keys.tiles[1], at.left);
     }
 
@@ -244,11 +239,9 @@ template <class Engine> struct tki_y_pass {
 template <class Engine, bool QUERIES, class Query>
 TKI_DEVICE void tki_softmax_backward(const tki_attention_args &args, const tki_place &at,
                                      const typename Engine::tile (&own)[2], const tki_streamed<Engine> &streamed,
-                                     typename Engine::scores_type &p, typename Engine::scores_type &ds,
-                                     typename Engine::turns &turns, Query query) {
+                                     typename Engine::scores_type &p, typename Engine::scores_type &ds, Query query) {
     Engine::scores(p, own[0], streamed.tiles[0]);
     Engine::scores(ds, own[1], streamed.tiles[1]);
-    turns.give();
     Engine::template finish<1>(p);
     TKI_EACH (c, p.HELD_COLUMNS)
         TKI_EACH (r, p.HELD_ROWS) p.at(r, c) = tki_exp2(fmaf(p.at(r, c), args.scale * TKI_LOG2_E, query(r, c).shift));
@@ -294,12 +287,10 @@ template <class Engine> struct tki_dq_pass {
         q_and_dy[0] = own[0], q_and_dy[1] = own[1], dq = {};
     }
 
-    TKI_METHOD void step(const tki_attention_args &args, const tki_place &at, const tki_streamed<Engine> &keys,
-                         typename Engine::turns &turns) {
+    TKI_METHOD void step(const tki_attention_args &args, const tki_place &at, const tki_streamed<Engine> &keys) {
         typename Engine::scores_type p, ds;
-        tki_softmax_backward<Engine, true>(args, at, q_and_dy, keys, p, ds, turns,
+        tki_softmax_backward<Engine, true>(args, at, q_and_dy, keys, p, ds,
                                            [&](int r, int) -> const tki_query & { return queries[r]; });
-        turns.take();
         Engine::gather(dq, ds, keys.tiles[0], at.left);
     }
 
@@ -327,12 +318,10 @@ template <class Engine> struct tki_dkv_pass {
         k_and_v[0] = own[0], k_and_v[1] = own[1], dk = dv = {};
     }
 
-    TKI_METHOD void step(const tki_attention_args &args, const tki_place &at, const tki_streamed<Engine> &rows,
-                         typename Engine::turns &turns) {
+    TKI_METHOD void step(const tki_attention_args &args, const tki_place &at, const tki_streamed<Engine> &rows) {
         typename Engine::scores_type p, ds;
-        tki_softmax_backward<Engine, false>(args, at, k_and_v, rows, p, ds, turns,
+        tki_softmax_backward<Engine, false>(args, at, k_and_v, rows, p, ds,
                                             [&](int, int c) -> const tki_query & { return rows.queries[p.column(c)]; });
-        turns.take();
         Engine::gather(dv, p, rows.tiles[1], at.left);
         Engine::gather(dk, ds, rows.tiles[0], at.left);
     }

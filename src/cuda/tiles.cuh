@@ -18,10 +18,6 @@ template <int STRIPS, int STEP_, int COLUMNS_> struct tki_block_engine {
     typedef tki_fragment<STRIPS, COLUMNS> output_type;
 
     TKI_DEVICE bool drops(const tki_attention_args &args) { return args.dropout.threshold; }
-    struct turns {
-        TKI_DEVICE void take() {}
-        TKI_DEVICE void give() {}
-    };
     template <int PENDING, class Fragment> TKI_DEVICE void finish(Fragment &) {}
 
     template <class Pass> static void launch(tki_device *device, const tki_attention_args &args) {
@@ -195,14 +191,13 @@ template <class Pass> static __global__ void __launch_bounds__(TKI_TEAM, 2) tki_
     tki_copy_wait();
     __syncthreads();
     Pass pass;
-    typename Engine::turns turns;
     pass.begin(args, at, own);
     for (int stage = 1, head = at.first_head; head < at.end_head; stage ^= 1) {
         const tki_streamed<Engine> now = next;
         const bool last = now.first + Engine::STEP >= sweep.end;
         head += last;
         if (head < at.end_head) next = fetch(stage, head, last ? sweep.begin : now.first + Engine::STEP);
-        pass.step(args, at, now, turns);
+        pass.step(args, at, now);
         tki_copy_wait();
         __syncthreads();
     }

@@ -1,5 +1,5 @@
 /* Hopper's engine of attention, and its kernel. A block stays on its multiprocessor and works through its share of the
- * rows. Its two teams are warpgroups that take turns, so that one has the tensor cores while the other is in its
+ * rows. Its two teams are warpgroups that run freely, so that one can have the tensor cores while the other is in its
  * softmax. A third warpgroup only starts the copies, as far ahead as there is room. */
 #pragma once
 #include "cuda/hopper.cuh"
@@ -49,15 +49,6 @@ template <int SLOTS> struct tki_slots {
     }
 };
 
-/* Each team waits at its own barrier, at which the other's warps arrive. */
-struct tki_team_turns {
-    uint64_t *own, *other;
-    int parity;
-
-    TKI_METHOD void take() { tki_barrier_wait(own, parity), parity ^= 1; }
-    TKI_METHOD void give() { tki_arrive_as_warp(other); }
-};
-
 struct tki_warpgroups_job {
     CUtensorMap operands[5], queries; /* each by column, row, head and sample */
     tki_attention_args args;
@@ -79,15 +70,13 @@ static void tki_map_boxes(tki_device *device, CUtensorMap *map, void *data, cons
     tki_fail(device->env, "CUDA failed in cuTensorMapEncodeTiled: error %d", (int)status);
 }
 
-/* A head of fewer than HEAD columns is padded with zeros. If CHAINED, a step's gathers are still running when the next
- * scores start, which takes more registers. */
-template <tk_type TYPE, int HEAD, int STEP_, bool CHAINED_, bool DROPOUT> struct tki_warpgroups {
-    enum { ROWS = 64, STEP = STEP_, CHAINED = CHAINED_, PANELS = HEAD / TKI_PANEL };
+/* A head of fewer than HEAD columns is padded with zeros. */
+template <tk_type TYPE, int HEAD, int STEP_, bool DROPOUT> struct tki_warpgroups {
+    enum { ROWS = 64, STEP = STEP_, PANELS = HEAD / TKI_PANEL };
     typedef tki_fragment<1, STEP> scores_type;
     typedef tki_fragment<1, HEAD> output_type;
     typedef tki_whole_packs<TYPE> packs;
     typedef const char *tile; /* [PANELS] panels, as tki_wgmma takes them */
-    typedef tki_team_turns turns;
 
     TKI_DEVICE bool drops(const tki_attention_args &) { return DROPOUT; }
 
@@ -155,7 +144,6 @@ template <class Pass> struct tki_warpgroups_room {
     own_tiles own[TKI_TEAMS][OWN_SLOTS];
     step_tiles steps[SLOTS];
     tki_query queries[SLOTS][Pass::QUERIES ? 1 : Engine::STEP]; /* a box goes to a multiple of 128 bytes */
-    uint64_t turns[TKI_TEAMS];
     tki_slots<OWN_SLOTS> own_rings[TKI_TEAMS];
     tki_slots<SLOTS> ring;
 };
@@ -213,42 +201,27 @@ template <class Pass> TKI_DEVICE void tki_copy_steps(const tki_warpgroups_job &j
 template <class Pass> struct tki_team_worker {
     typedef typename Pass::engine Engine;
     tki_warpgroups_room<Pass> &room;
-    tki_team_turns turns;
-    tki_slot_turn next, oldest; /* the slot to wait for, and the one to release */
-
-    TKI_METHOD void skip(int first, int end) {
-#pragma unroll 1
-        for (; first < end; first += Engine::STEP) {
-            room.ring.await(next), room.ring.advance(next), room.ring.release(oldest);
-            turns.give(), turns.take();
-        }
-    }
+    tki_slot_turn next;
 
     TKI_METHOD void sweep_head(Pass &pass, const tki_attention_args &args, const tki_place &at, tki_sweep all,
                                tki_sweep own) {
-        int first = own.begin;
-        turns.take();
-        skip(all.begin, min(first, all.end));
 #pragma unroll 1
-        for (; first < own.end; first += Engine::STEP) {
+        for (int first = all.begin; first < all.end; first += Engine::STEP) {
             room.ring.await(next);
             const auto &tiles = room.steps[next.slot].tiles;
-            pass.step(args, at, {first, {tiles[0][0], tiles[1][0]}, room.queries[next.slot]}, turns);
-            room.ring.advance(next);
-            if (!Engine::CHAINED) pass.settle();
-            if (!Engine::CHAINED || first > own.begin) room.ring.release(oldest);
+            if (first >= own.begin && first < own.end) {
+                pass.step(args, at, {first, {tiles[0][0], tiles[1][0]}, room.queries[next.slot]});
+                pass.settle();
+            }
+            room.ring.release(next);
         }
-        if (Engine::CHAINED) pass.settle();
-        if (Engine::CHAINED && first > own.begin) room.ring.release(oldest);
-        skip(first, all.end);
-        turns.give();
     }
 };
 
 template <class Pass>
 TKI_DEVICE void tki_work_as_team(const tki_warpgroups_job &job, tki_warpgroups_room<Pass> &room, int team) {
     const tki_attention_args &args = job.args;
-    tki_team_worker<Pass> worker = {room, {&room.turns[team], &room.turns[1 - team], team == 0}, {}, {}};
+    tki_team_worker<Pass> worker = {room, {}};
     tki_slot_turn own_turn = {};
     tki_each_tile<Pass>(job, team, [&](const tki_place &tile, const tki_place &at) {
         const tki_sweep all = tki_sweep_of<Pass>(args, tile, TKI_TEAMS * Pass::engine::ROWS),
@@ -274,7 +247,7 @@ static __global__ void __launch_bounds__((TKI_TEAMS + 1) * TKI_TEAM, 1)
         __shfl_sync(TKI_ALL_LANES, (int)(threadIdx.x / TKI_WARP), 0); /* so the compiler knows it is uniform */
     if (threadIdx.x == 0) {
         room.ring.init(4 * TKI_TEAMS);
-        TKI_EACH (team, TKI_TEAMS) room.own_rings[team].init(4), tki_barrier_init(&room.turns[team], 4);
+        TKI_EACH (team, TKI_TEAMS) room.own_rings[team].init(4);
     }
     __syncthreads();
     if (warp < 4) {
@@ -288,9 +261,9 @@ static __global__ void __launch_bounds__((TKI_TEAMS + 1) * TKI_TEAM, 1)
 #endif
 }
 
-template <tk_type TYPE, int HEAD, int STEP, bool CHAINED, bool DROPOUT>
+template <tk_type TYPE, int HEAD, int STEP, bool DROPOUT>
 template <class Pass>
-void tki_warpgroups<TYPE, HEAD, STEP, CHAINED, DROPOUT>::launch(tki_device *device, const tki_attention_args &args) {
+void tki_warpgroups<TYPE, HEAD, STEP, DROPOUT>::launch(tki_device *device, const tki_attention_args &args) {
     const cuuint64_t length = args.length, samples = args.samples, size = args.head_size, query = sizeof(tki_query);
     const tki_operands operands = Pass::operands(args);
     tki_warpgroups_job job = {
