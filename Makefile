@@ -13,9 +13,11 @@ PYTHON ?= python3
 SHAPES ?=
 # For `make test-reference`, which needs transformers too: an optional folder of real files, as its scripts describe.
 REAL_DATA ?=
+# A BLAS for the CPU's fp32 products, such as -lopenblas.
+CBLAS ?=
 
-COMPILE = $(CC) -std=c11 $(WARNINGS) $(CPPFLAGS) $(CFLAGS) -pthread
-LIBRARIES = $(LDFLAGS) -lm -ldl -pthread
+COMPILE = $(CC) -std=c11 $(WARNINGS) $(CPPFLAGS) $(if $(CBLAS),-DTRAINKIT_CBLAS) $(CFLAGS) -pthread
+LIBRARIES = $(LDFLAGS) $(CBLAS) -lm -ldl -pthread
 
 SOURCES := $(wildcard src/*/*.c)
 TRAINER := $(patsubst %.c,$(BUILD)/objects/%.o,$(wildcard examples/train/*.c))
@@ -94,6 +96,8 @@ $(BUILD)/objects/%.o: %.c
 	$(COMPILE) -I. -Isrc -Itests -MMD -MP -c $< -o $@
 
 include tools/cuda.mk tools/bench.mk tools/zlib.mk tools/yaml.mk
+override CUDA_LIBRARIES += $(CBLAS)
+EMULATOR_LIBRARIES += $(CBLAS)
 all: $(if $(NVCC),cuda)
 test: $(CUDA_SUITE_PROGRAM)
 

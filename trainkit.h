@@ -15,6 +15,7 @@ BUILDING
     TRAINKIT_NO_IO    leaves out files: tokenizers, the loader, checkpoints, and Hugging Face folders.
     TRAINKIT_MPI      lets ranks meet over MPI. Build with mpicc.
     TRAINKIT_ZLIB     lets the loader read gzip. Link with -lz.
+    TRAINKIT_CBLAS    hands the CPU's fp32 products to the BLAS that you link, whose threads and bits are its own.
     TRAINKIT_FILE     this file's name, in quotes. The file includes itself once for each instruction set, so define
                       this if you rename it and your compiler lacks __FILE_NAME__ (gcc before 12).
 
@@ -1804,14 +1805,18 @@ int64_t tki_permute(uint64_t key, int64_t index, int64_t count) {
 /* The cores that this process may use, after its affinity mask and its cgroup's quota, if it is one of so many that
  * share the machine. */
 TKI_API int tki_usable_cores(int processes);
+/* The lowest quota, in cores, of the process's cgroup and those above it, in the file system under `root`. */
+TKI_API int64_t tki_cgroup_cores(const char *root);
 /* The bytes that this process could still get without swapping, after its cgroup's limit; 0 if unknown. */
 TKI_API int64_t tki_available_memory(void);
 /* The time of day, for measuring short spans. */
 TKI_API double tki_seconds(void);
 /* Asks for huge pages behind a large buffer. A hint only. */
 TKI_API void tki_prefer_huge_pages(void *memory, int64_t bytes);
+enum { TKI_HUGE_PAGE = 2 << 20 };
 
 #include <fcntl.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -1838,6 +1843,33 @@ static int64_t tki_system_number(const char *path, const char *label) {
     return strtoll(tki_system_field(&buffer, path, label), NULL, 10);
 }
 
+int64_t tki_cgroup_cores(const char *root) {
+    /* Version 2, and the two ways in which version 1 is mounted. */
+    static const struct {
+        const char *line, *mount, *quota, *period, *label;
+    } kinds[] = {{"0::", "", "cpu.max", "cpu.max", " "},
+                 {":cpu:", "/cpu", "cpu.cfs_quota_us", "cpu.cfs_period_us", ""},
+                 {":cpu,cpuacct:", "/cpu,cpuacct", "cpu.cfs_quota_us", "cpu.cfs_period_us", ""}};
+    int64_t cores = INT32_MAX;
+    tki_system_text buffer;
+    char path[1024];
+    for (int i = 0; i < TKI_COUNT(kinds); i++) {
+        snprintf(path, sizeof path, "%s/proc/self/cgroup", root);
+        const char *group = tki_system_field(&buffer, path, kinds[i].line);
+        for (int length = (int)strcspn(group, "\n"); length >= 0; length--) {
+            if (length && !strchr("/\n", group[length])) continue;
+            snprintf(path, sizeof path, "%s/sys/fs/cgroup%s%.*s/%s", root, kinds[i].mount, length, group,
+                     kinds[i].quota);
+            const int64_t quota = tki_system_number(path, "");
+            snprintf(path, sizeof path, "%s/sys/fs/cgroup%s%.*s/%s", root, kinds[i].mount, length, group,
+                     kinds[i].period);
+            const int64_t period = tki_system_number(path, kinds[i].label);
+            if (quota > 0 && period > 0) cores = tki_min(cores, tki_ceil_div(quota, period));
+        }
+    }
+    return cores;
+}
+
 int tki_usable_cores(int processes) {
     int64_t cores = sysconf(_SC_NPROCESSORS_ONLN) / processes, allowed = 0;
     tki_system_text buffer;
@@ -1846,10 +1878,7 @@ int tki_usable_cores(int processes) {
         allowed += __builtin_popcountl(strtoul(digit, NULL, 16));
     }
     if (allowed > 0) cores = tki_min(cores, allowed);
-    int64_t quota = tki_system_number("/sys/fs/cgroup/cpu.max", "");
-    int64_t period = tki_system_number("/sys/fs/cgroup/cpu.max", " ");
-    if (quota > 0 && period > 0) cores = tki_min(cores, tki_ceil_div(quota, period) / processes);
-    return (int)tki_max(cores, 1);
+    return (int)tki_max(tki_min(cores, tki_cgroup_cores("") / processes), 1);
 }
 
 int64_t tki_available_memory(void) {
@@ -1871,7 +1900,7 @@ extern int madvise(void *address, size_t length, int advice); /* -std=c11 hides 
 
 void tki_prefer_huge_pages(void *memory, int64_t bytes) {
 #ifdef __linux__
-    const int64_t huge = 2 << 20;
+    const int64_t huge = TKI_HUGE_PAGE;
     const int advise_huge_pages = 14;
     int64_t skipped = (int64_t)(-(uintptr_t)memory % huge), length = (bytes - skipped) / huge * huge;
     if (length > 0) madvise((char *)memory + skipped, (size_t)length, advise_huge_pages);
@@ -2792,7 +2821,7 @@ typedef void (*tki_task_fn)(const void *job, int64_t task, int thread);
 /* `count` includes the caller. */
 TKI_API tki_threads *tki_threads_open(tki_env *env, int count);
 TKI_API void tki_threads_close(tki_env *env, tki_threads *threads);
-/* Runs tasks 0 to tasks - 1, started in that order, and returns when all have finished. */
+/* Runs tasks 0 to tasks - 1, and returns when all have finished. Neighbours tend to run in order on one thread. */
 TKI_API void tki_threads_run(tki_threads *threads, tki_task_fn run, const void *job, int64_t tasks);
 
 #include <pthread.h>
@@ -2802,23 +2831,26 @@ TKI_API void tki_threads_run(tki_threads *threads, tki_task_fn run, const void *
 /* Kernels follow each other within microseconds, so an idle thread polls for a few milliseconds before it sleeps. */
 enum { TKI_POLLS_PER_YIELD = 64, TKI_POLLS_BEFORE_SLEEP = 1 << 16 };
 
+/* Each thread has a run of the tasks, which it takes from the front, and others from the back once they are idle. So
+ * one kernel after another gives a core the same rows, which it still has in its cache. */
 typedef struct tki_worker {
+    uint64_t run; /* atomic: the first task, and in the high half the end */
     tki_threads *pool;
     pthread_t thread;
     int number;
+    char apart[128]; /* from the next one's cache line */
 } tki_worker;
 
 struct tki_threads {
     /* A thread reads the job only while it holds one of its tasks, so the caller never waits for idle workers. */
     tki_task_fn run;
     const void *job;
-    int64_t tasks;
-    int64_t unclaimed, unfinished; /* atomic; unclaimed is -1 once the pool is closing */
-    int sleepers;                  /* atomic */
+    int64_t jobs, unfinished; /* atomic; jobs is -1 once the pool is closing */
+    int sleepers;             /* atomic */
     pthread_mutex_t lock;
     pthread_cond_t wake;
-    tki_worker *workers;
-    int worker_count;
+    tki_worker *workers; /* the first is the caller */
+    int count, started;
 };
 
 static void tki_poll_pause(int64_t polls) {
@@ -2830,36 +2862,42 @@ static void tki_poll_pause(int64_t polls) {
 #endif
 }
 
-static void tki_threads_work(tki_threads *pool, int thread) {
-    int64_t left = __atomic_load_n(&pool->unclaimed, __ATOMIC_RELAXED);
-    while (left > 0) {
-        if (!__atomic_compare_exchange_n(&pool->unclaimed, &left, left - 1, true, __ATOMIC_ACQUIRE, __ATOMIC_RELAXED))
-            continue;
-        pool->run(pool->job, pool->tasks - left, thread);
-        __atomic_fetch_sub(&pool->unfinished, 1, __ATOMIC_RELEASE);
-        left = __atomic_load_n(&pool->unclaimed, __ATOMIC_RELAXED);
+/* Returns -1 if the run is empty. */
+static int64_t tki_claim_task(tki_worker *owner, bool from_front) {
+    uint64_t run = __atomic_load_n(&owner->run, __ATOMIC_RELAXED);
+    while ((uint32_t)run < run >> 32) {
+        const uint64_t rest = from_front ? run + 1 : run - ((uint64_t)1 << 32);
+        if (__atomic_compare_exchange_n(&owner->run, &run, rest, true, __ATOMIC_ACQUIRE, __ATOMIC_RELAXED))
+            return (int64_t)(from_front ? (uint32_t)run : rest >> 32);
     }
+    return -1;
 }
 
-/* Returns false when the pool closes. */
-static bool tki_threads_wait(tki_threads *pool) {
-    int64_t left = 0;
+static void tki_threads_work(tki_threads *pool, int thread) {
+    int64_t done = 0;
+    for (int i = 0; i < pool->count; i++)
+        for (int64_t task; (task = tki_claim_task(&pool->workers[(thread + i) % pool->count], i == 0)) >= 0; done++)
+            pool->run(pool->job, task, thread);
+    if (done) __atomic_fetch_sub(&pool->unfinished, done, __ATOMIC_RELEASE);
+}
+
+/* Returns the new count of jobs. */
+static int64_t tki_threads_wait(tki_threads *pool, int64_t seen) {
+    int64_t jobs = seen;
     for (int64_t polls = 1; polls < TKI_POLLS_BEFORE_SLEEP; polls++) {
-        left = __atomic_load_n(&pool->unclaimed, __ATOMIC_RELAXED);
-        if (left) return left > 0;
+        if ((jobs = __atomic_load_n(&pool->jobs, __ATOMIC_ACQUIRE)) != seen) return jobs;
         tki_poll_pause(polls);
     }
     pthread_mutex_lock(&pool->lock);
     __atomic_fetch_add(&pool->sleepers, 1, __ATOMIC_SEQ_CST);
-    while ((left = __atomic_load_n(&pool->unclaimed, __ATOMIC_SEQ_CST)) == 0)
-        pthread_cond_wait(&pool->wake, &pool->lock);
+    while ((jobs = __atomic_load_n(&pool->jobs, __ATOMIC_SEQ_CST)) == seen) pthread_cond_wait(&pool->wake, &pool->lock);
     __atomic_fetch_sub(&pool->sleepers, 1, __ATOMIC_SEQ_CST);
     pthread_mutex_unlock(&pool->lock);
-    return left > 0;
+    return jobs;
 }
 
-static void tki_threads_announce(tki_threads *pool, int64_t unclaimed) {
-    __atomic_store_n(&pool->unclaimed, unclaimed, __ATOMIC_SEQ_CST);
+static void tki_threads_announce(tki_threads *pool, int64_t jobs) {
+    __atomic_store_n(&pool->jobs, jobs, __ATOMIC_SEQ_CST);
     if (__atomic_load_n(&pool->sleepers, __ATOMIC_SEQ_CST) == 0) return;
     pthread_mutex_lock(&pool->lock);
     pthread_cond_broadcast(&pool->wake);
@@ -2868,7 +2906,8 @@ static void tki_threads_announce(tki_threads *pool, int64_t unclaimed) {
 
 static void *tki_worker_main(void *argument) {
     const tki_worker *worker = (const tki_worker *)argument;
-    while (tki_threads_wait(worker->pool)) tki_threads_work(worker->pool, worker->number);
+    for (int64_t jobs = 0; (jobs = tki_threads_wait(worker->pool, jobs)) >= 0;)
+        tki_threads_work(worker->pool, worker->number);
     return NULL;
 }
 
@@ -2877,14 +2916,15 @@ tki_threads *tki_threads_open(tki_env *env, int count) {
     if (!pool) return NULL;
     pthread_mutex_init(&pool->lock, NULL);
     pthread_cond_init(&pool->wake, NULL);
-    pool->workers = (tki_worker *)tki_alloc(env, count - 1, sizeof(tki_worker), "the thread pool");
-    while (!env->failed && pool->worker_count < count - 1) {
-        tki_worker *worker = &pool->workers[pool->worker_count];
+    pool->workers = (tki_worker *)tki_alloc(env, count, sizeof(tki_worker), "the thread pool");
+    pool->count = count;
+    while (!env->failed && pool->started < count - 1) {
+        tki_worker *worker = &pool->workers[pool->started + 1];
         worker->pool = pool;
-        worker->number = pool->worker_count + 1;
+        worker->number = pool->started + 1;
         int status = pthread_create(&worker->thread, NULL, tki_worker_main, worker);
         if (status) tki_fail(env, "could not start thread %d of %d: %s", worker->number + 1, count, strerror(status));
-        pool->worker_count += status == 0;
+        pool->started += status == 0;
     }
     if (!env->failed) return pool;
     tki_threads_close(env, pool);
@@ -2894,7 +2934,7 @@ tki_threads *tki_threads_open(tki_env *env, int count) {
 void tki_threads_close(tki_env *env, tki_threads *threads) {
     if (!threads) return;
     tki_threads_announce(threads, -1);
-    for (int i = 0; i < threads->worker_count; i++) pthread_join(threads->workers[i].thread, NULL);
+    for (int i = 1; i <= threads->started; i++) pthread_join(threads->workers[i].thread, NULL);
     pthread_cond_destroy(&threads->wake);
     pthread_mutex_destroy(&threads->lock);
     tki_free(env, threads->workers);
@@ -2902,15 +2942,19 @@ void tki_threads_close(tki_env *env, tki_threads *threads) {
 }
 
 void tki_threads_run(tki_threads *threads, tki_task_fn run, const void *job, int64_t tasks) {
-    if (tasks <= 1 || threads->worker_count == 0) {
+    if (tasks <= 1 || tasks > INT32_MAX || threads->count == 1) {
         for (int64_t task = 0; task < tasks; task++) run(job, task, 0);
         return;
     }
     threads->run = run;
     threads->job = job;
-    threads->tasks = tasks;
     __atomic_store_n(&threads->unfinished, tasks, __ATOMIC_RELAXED);
-    tki_threads_announce(threads, tasks);
+    for (int64_t i = 0, count = threads->count; i < count; i++) {
+        const uint64_t first = (uint64_t)tki_ceil_div(tasks * i, count),
+                       end = (uint64_t)tki_ceil_div(tasks * (i + 1), count);
+        __atomic_store_n(&threads->workers[i].run, end << 32 | first, __ATOMIC_RELEASE);
+    }
+    tki_threads_announce(threads, __atomic_load_n(&threads->jobs, __ATOMIC_RELAXED) + 1);
     tki_threads_work(threads, 0);
     for (int64_t polls = 1; __atomic_load_n(&threads->unfinished, __ATOMIC_ACQUIRE) > 0; polls++) tki_poll_pause(polls);
 }
@@ -4527,7 +4571,7 @@ TKI_API void tki_pool_close(tki_pool *pool);
  * when nothing fits, so a repeated step makes the same choices as the first one and needs no new region.
  * Every other kind lives long, and gets a region of its own that goes back to the device with it. */
 
-enum { TKI_SMALLEST_REGION = 1 << 20, TKI_LARGEST_SHARED_REGION = 64 << 20 };
+enum { TKI_SMALLEST_REGION = 2 << 20 /* a huge page */, TKI_LARGEST_SHARED_REGION = 64 << 20 };
 
 static void tki_pool_account(tki_pool *pool, tk_memory_kind kind, int64_t change) {
     tk_memory *account = &pool->accounts[kind];
@@ -4639,7 +4683,7 @@ enum { TKI_GEMM_ROWS = 1056, TKI_GEMM_COLUMNS = 384, TKI_GEMM_DEPTH = 384, TKI_G
 /* Attention works on this many queries and keys at a time. */
 enum { TKI_QUERY_BLOCK = 256, TKI_KEY_BLOCK = 128 };
 /* Floats of scratch memory for each thread: enough for either of the two. */
-enum { TKI_SCRATCH = 7 << 17 };
+enum { TKI_SCRATCH = 15 << 16 };
 
 /* A kernel's arguments, and the cut of its rows x columns into tasks. */
 typedef struct tki_job {
@@ -4656,8 +4700,8 @@ typedef struct tki_share {
 
 static inline tki_share tki_job_share(const void *job_pointer, int64_t task) {
     const tki_job *job = (const tki_job *)job_pointer;
-    int64_t down = tki_ceil_div(job->rows, job->task_rows);
-    int64_t row = task % down * job->task_rows, column = task / down * job->task_columns;
+    int64_t across = tki_ceil_div(job->columns, job->task_columns);
+    int64_t row = task / across * job->task_rows, column = task % across * job->task_columns;
     tki_share part = {row, tki_min(job->task_rows, job->rows - row), column,
                       tki_min(job->task_columns, job->columns - column)};
     return part;
@@ -4681,6 +4725,7 @@ typedef struct tki_isa {
     tki_task_fn map, sum_pieces, matmul, norm, norm_backward, embed, embed_backward;
     tki_task_fn attention, attention_backward, cross_entropy, measure, adam;
     tki_task_fn decode, rope, gate, combine, combine_backward, merge;
+    tki_task_fn row_product, attention_dq, attention_dkv;
 } tki_isa;
 
 enum { TKI_MOST_ISAS = 3 };
@@ -4794,6 +4839,35 @@ void tki_cpu_route_backward(tki_device *device, const tki_route_args *args) {
     for (int64_t t = 0; t < args->tokens; t++) tki_route_token_backward(args, t);
 }
 
+/* ======== cpu/blas ================================================================================================ */
+
+/* Products through a BLAS, with TRAINKIT_CBLAS. */
+
+/* Writes the product to its output, or adds it, with no other epilogue. Returns false if no BLAS takes it. */
+TKI_API bool tki_blas_multiply(const tki_matmul_args *args);
+
+#if defined(TRAINKIT_CBLAS) && defined(__APPLE__)
+#include <Accelerate/Accelerate.h>
+#elif defined(TRAINKIT_CBLAS)
+#include <cblas.h>
+#endif
+
+bool tki_blas_multiply(const tki_matmul_args *args) {
+#ifdef TRAINKIT_CBLAS
+    const tki_view a = args->a, b = args->b, out = args->then.out;
+    const int64_t sizes[] = {args->m, args->n, args->k, a.stride, b.stride, out.stride};
+    for (int i = 0; i < TKI_COUNT(sizes); i++)
+        if (sizes[i] > INT32_MAX || a.type != TK_F32) return false;
+    cblas_sgemm(CblasRowMajor, args->a_transposed ? CblasTrans : CblasNoTrans,
+                args->b_transposed ? CblasTrans : CblasNoTrans, (int)args->m, (int)args->n, (int)args->k, 1,
+                (const float *)a.data, (int)a.stride, (const float *)b.data, (int)b.stride, out.accumulate ? 1 : 0,
+                (float *)out.data, (int)out.stride);
+    return true;
+#else
+    return (void)args, false;
+#endif
+}
+
 /* ======== cpu/cpu ================================================================================================= */
 
 /* The CPU backend. */
@@ -4816,11 +4890,12 @@ typedef struct tki_cpu {
 
 static tki_cpu *tki_cpu_of(const tki_device *device) { return (tki_cpu *)device->state; }
 
-/* The allocator's own pointer is kept in front of the aligned one. */
+/* The allocator's own pointer is kept in front of the aligned one. What is skipped is never touched. */
 static void *tki_cpu_allocate(tki_device *device, int64_t bytes, const char *what) {
-    char *raw = (char *)tki_alloc_raw(device->env, bytes + TKI_ALIGNMENT, what);
+    const int64_t alignment = bytes < TKI_HUGE_PAGE ? (int64_t)TKI_ALIGNMENT : (int64_t)TKI_HUGE_PAGE;
+    char *raw = (char *)tki_alloc_raw(device->env, bytes + alignment, what);
     if (!raw) return NULL;
-    char *aligned = raw + (TKI_ALIGNMENT - (uintptr_t)raw % TKI_ALIGNMENT);
+    char *aligned = raw + (alignment - (int64_t)((uintptr_t)raw % (uintptr_t)alignment));
     memcpy(aligned - sizeof raw, &raw, sizeof raw);
     tki_prefer_huge_pages(aligned, bytes);
     return aligned;
@@ -4887,11 +4962,17 @@ static int64_t tki_cpu_run(tki_device *device, tki_task_fn task, tki_job job) {
     return tasks;
 }
 
-/* At most TKI_CPU_PIECES pieces of the rows, each of them worth a task. */
+/* Runs of rows, each of them worth a task. */
 static tki_job tki_cut_rows(const void *args, int64_t rows, int64_t columns) {
-    int64_t task_rows = tki_max(tki_ceil_div(rows, tki_min(tki_most_pieces(rows), TKI_CPU_PIECES)),
-                                tki_ceil_div(TKI_TASK_ELEMENTS, columns));
-    tki_job job = {args, rows, columns, task_rows, tki_min(columns, TKI_MAX_NORM_WIDTH), NULL, NULL};
+    tki_job job = {args, rows, columns, tki_ceil_div(TKI_TASK_ELEMENTS, columns), tki_min(columns, TKI_MAX_NORM_WIDTH),
+                   NULL, NULL};
+    return job;
+}
+
+/* The same, but at most TKI_CPU_PIECES of them, for a sum over the rows. */
+static tki_job tki_cut_pieces(const void *args, int64_t rows, int64_t columns) {
+    tki_job job = tki_cut_rows(args, rows, columns);
+    job.task_rows = tki_max(job.task_rows, tki_ceil_div(rows, tki_min(tki_most_pieces(rows), TKI_CPU_PIECES)));
     return job;
 }
 
@@ -4931,7 +5012,8 @@ static void tki_cpu_sum_pieces(tki_device *device, const tki_job *cut, const flo
 }
 
 static void tki_cpu_map(tki_device *device, const tki_map_args *args) {
-    const tki_job job = tki_cut_rows(args, args->rows, args->columns);
+    tki_job job = (args->column_sums.data ? tki_cut_pieces : tki_cut_rows)(args, args->rows, args->columns);
+    if (args->column_sums.data) job.task_columns = tki_min(job.task_columns, 1024);
     tki_cpu_run(device, tki_cpu_of(device)->isa->map, job);
     tki_cpu_sum_pieces(device, &job, args->workspace, args->columns, args->column_sums);
 }
@@ -4940,9 +5022,9 @@ static void tki_cpu_norm(tki_device *device, const tki_norm_args *args) {
     tki_cpu_run(device, tki_cpu_of(device)->isa->norm, tki_cut_rows(args, args->rows, args->columns));
 }
 
-/* Picks the blocks that keep the busiest thread least busy. Packing an element costs about as much as 16 products. */
-static void tki_cpu_matmul(tki_device *device, const tki_matmul_args *args) {
-    const tki_cpu *cpu = tki_cpu_of(device);
+/* Picks the blocks that keep the busiest thread least busy. Packing an element costs about as much as 16 products, or
+ * twice that in a transposed a, and taking rows that another core has written a few percent. */
+static tki_job tki_cut_product(const tki_cpu *cpu, const tki_matmul_args *args) {
     const int64_t threads = (double)args->m * (double)args->n * (double)args->k < 1e5 ? 1 : cpu->thread_count;
     const int64_t least_down = tki_ceil_div(args->m, TKI_GEMM_ROWS);
     const int64_t least_across = tki_ceil_div(args->n, TKI_GEMM_COLUMNS);
@@ -4953,11 +5035,29 @@ static void tki_cpu_matmul(tki_device *device, const tki_matmul_args *args) {
             int64_t rows = tki_round_up(tki_ceil_div(args->m, down), cpu->isa->tile_rows);
             int64_t columns = tki_round_up(tki_ceil_div(args->n, across), cpu->isa->tile_columns);
             int64_t rounds = tki_ceil_div(tki_ceil_div(args->m, rows) * tki_ceil_div(args->n, columns), threads);
-            int64_t cost = rounds * (rows * columns + 16 * (rows + columns));
+            int64_t cost = rounds * (rows * columns + (args->a_transposed ? 32 : 16) * rows + 16 * columns);
+            if (!args->a_transposed && down % threads) cost += cost / 25;
             if (cost < best) best = cost, job.task_rows = rows, job.task_columns = columns;
         }
     }
-    tki_cpu_run(device, cpu->isa->matmul, job);
+    return job;
+}
+
+static void tki_cpu_matmul(tki_device *device, const tki_matmul_args *args) {
+    const tki_cpu *cpu = tki_cpu_of(device);
+    if (args->m == 1 && args->b_transposed && !tki_is_fp8(args->a.type)) {
+        const int64_t share =
+            tki_max(tki_ceil_div(TKI_TASK_ELEMENTS, args->k), tki_ceil_div(args->n / 4, cpu->thread_count));
+        const tki_job job = {args, 1, args->n, 1, tki_min(tki_round_up(share, 16), 2048), NULL, NULL};
+        tki_cpu_run(device, cpu->isa->row_product, job);
+    } else if (tki_blas_multiply(args)) {
+        const tki_epilogue *then = &args->then;
+        const tki_map_args rest = {args->m, args->n, then->out, 1, *then, {NULL, 0, TK_F32, false}, NULL};
+        if (then->bias.data || then->residual.data || then->keep_z.data || then->activation || then->dropout.threshold)
+            tki_cpu_map(device, &rest);
+    } else {
+        tki_cpu_run(device, cpu->isa->matmul, tki_cut_product(cpu, args));
+    }
     if (args->norm) tki_cpu_norm(device, args->norm);
 }
 
@@ -4989,7 +5089,7 @@ static void tki_cpu_quantize(tki_device *device, const tki_quantize_args *args) 
 }
 
 static void tki_cpu_norm_backward(tki_device *device, const tki_norm_args *args) {
-    const tki_job job = tki_cut_rows(args, args->rows, args->columns);
+    const tki_job job = tki_cut_pieces(args, args->rows, args->columns);
     tki_cpu_run(device, tki_cpu_of(device)->isa->norm_backward, job);
     tki_cpu_sum_pieces(device, &job, args->workspace, 2 * args->columns, args->dgain);
     tki_cpu_sum_pieces(device, &job, args->workspace + args->columns, 2 * args->columns, args->dbias);
@@ -5010,9 +5110,19 @@ static void tki_cpu_attention(tki_device *device, const tki_attention_args *args
     tki_cpu_run(device, tki_cpu_of(device)->isa->attention, job);
 }
 
+/* Where whole heads would leave a third of the threads idle, two passes form the scores twice, to the same bits. */
 static void tki_cpu_attention_backward(tki_device *device, const tki_attention_args *args) {
-    const tki_job job = {args, args->samples * args->kv_heads, 1, 1, 1, NULL, NULL};
-    tki_cpu_run(device, tki_cpu_of(device)->isa->attention_backward, job);
+    const tki_cpu *cpu = tki_cpu_of(device);
+    const int64_t heads = args->samples * args->kv_heads;
+    const tki_job whole = {args, heads, args->length, 1, args->length, NULL, NULL};
+    const tki_job queries = {args, args->samples * args->heads, args->length, 1, TKI_QUERY_BLOCK, NULL, NULL};
+    const tki_job keys = {args, heads, args->length, 1, TKI_KEY_BLOCK, NULL, NULL};
+    if (args->length <= TKI_KEY_BLOCK || 3 * heads > 2 * tki_round_up(heads, cpu->thread_count)) {
+        tki_cpu_run(device, cpu->isa->attention_backward, whole);
+    } else {
+        if (args->dq.data) tki_cpu_run(device, cpu->isa->attention_dq, queries);
+        tki_cpu_run(device, cpu->isa->attention_dkv, keys);
+    }
 }
 
 static void tki_cpu_merge(tki_device *device, const tki_merge_args *args) {
@@ -18256,7 +18366,7 @@ void tk_saver_free(tk_saver *saver) { tki_object_free((tki_object *)saver); }
 #ifdef TKI_SIMULATED_AVX512
 #define TKV_TARGET
 #else
-#define TKV_TARGET __attribute__((target("avx512f,fma")))
+#define TKV_TARGET __attribute__((target("avx512f,fma,prfchw")))
 #endif
 #define TKV_LANES 16
 #define TKV_TILE_ROWS 8
@@ -18264,7 +18374,7 @@ void tk_saver_free(tk_saver *saver) { tki_object_free((tki_object *)saver); }
 #elif defined(TKV_AVX2)
 #define TKV_ISA avx2
 #define TKV_NAME "avx2"
-#define TKV_TARGET __attribute__((target("avx2,fma,f16c")))
+#define TKV_TARGET __attribute__((target("avx2,fma,f16c,prfchw")))
 #define TKV_LANES 8
 #define TKV_TILE_ROWS 6
 #define TKV_TILE_VECTORS 2
@@ -18499,35 +18609,65 @@ TKV_INLINE void tkv_put(tki_view row, int64_t i, int64_t count, tkv_float x) {
     }
 }
 
+/* A whole vector of a type that the caller knows. */
+#define tkv_widen TKV(widen)
+TKV_INLINE tkv_float tkv_widen(tk_type type, const void *row, int64_t i) {
+    return tkv_get(tki_view_of((void *)row, type, 0), i, i + TKV_LANES);
+}
+
+/* The rest of a row from element i on, in any type. */
+TKV_FUNCTION void TKV(unpack_rest)(float *to, const void *row, tk_type type, int64_t i, int64_t count, int64_t padded) {
+    for (int64_t at = i; at < tki_max(count, padded); at += TKV_LANES)
+        tkv_store(to + at,
+                  at < count && !tki_is_fp8(type) ? tkv_get(tki_view_of((void *)row, type, 0), at, count) : tkv_all(0));
+    if (tki_is_fp8(type)) tki_widen(to, row, type, count);
+}
+
+TKV_INLINE void TKV(unpack_as)(tk_type type, float *to, int64_t to_stride, const tki_view *from, int64_t rows,
+                               int64_t columns, int64_t padded) {
+    const int64_t whole = from->type == type ? columns - columns % ((int64_t)2 * TKV_LANES) : 0;
+    const int64_t stride = from->stride * tki_type_size(from->type);
+    const char *row = (const char *)from->data;
+    for (; rows > 0; rows--, to += to_stride, row += rows ? stride : 0) {
+        for (int64_t i = 0; i < whole; i += (int64_t)2 * TKV_LANES) {
+            const tkv_float low = tkv_widen(type, row, i), high = tkv_widen(type, row, i + TKV_LANES);
+            tkv_store(to + i, low), tkv_store(to + i + TKV_LANES, high);
+        }
+        if (whole < tki_max(columns, padded)) TKV(unpack_rest)(to, row, from->type, whole, columns, padded);
+    }
+}
+
+TKV_FUNCTION void TKV(unpack_view)(float *to, int64_t to_stride, const tki_view *from, int64_t rows, int64_t columns,
+                                   int64_t padded) {
+    if (from->type == TK_BF16) TKV(unpack_as)(TK_BF16, to, to_stride, from, rows, columns, padded);
+    if (from->type != TK_BF16) TKV(unpack_as)(TK_F32, to, to_stride, from, rows, columns, padded);
+}
+
 /* to[rows, columns] = from[rows, columns], with zeros after each row up to `padded`, a multiple of the lanes. */
 #define tkv_unpack TKV(unpack)
-TKV_FUNCTION void tkv_unpack(float *to, int64_t to_stride, tki_view from, int64_t rows, int64_t columns,
-                             int64_t padded) {
-    for (int64_t r = 0; r < rows; r++, to += to_stride) {
-        tki_view row = tki_view_at(from, r, 0);
-        int64_t i = 0;
-        if (row.type == TK_F32)
-            for (; i + TKV_LANES <= columns; i += TKV_LANES) tkv_store(to + i, tkv_load((float *)row.data + i));
-        if (tki_is_fp8(row.type)) {
-            for (; i < columns; i += TKV_LANES) tkv_store(to + i, tkv_all(0));
-            tki_widen(to, row.data, row.type, columns);
-        }
-        for (; i < columns; i += TKV_LANES) tkv_store(to + i, tkv_get(row, i, columns));
-        for (; i < padded; i += TKV_LANES) tkv_store(to + i, tkv_all(0));
-    }
+TKV_INLINE void tkv_unpack(float *to, int64_t to_stride, tki_view from, int64_t rows, int64_t columns, int64_t padded) {
+    TKV(unpack_view)(to, to_stride, &from, rows, columns, padded);
+}
+
+TKV_FUNCTION void TKV(emit_row)(void *data, tk_type type, bool accumulate, const float *from, int64_t count) {
+    const tki_view row = tki_view_of(data, type, 0);
+    int64_t i = 0;
+    float *to = (float *)data;
+    if (type == TK_F32 && accumulate)
+        for (; i + TKV_LANES <= count; i += TKV_LANES) tkv_store(to + i, tkv_load(to + i) + tkv_load(from + i));
+    if (type == TK_F32 && !accumulate)
+        for (; i + TKV_LANES <= count; i += TKV_LANES) tkv_store(to + i, tkv_load(from + i));
+    if (type == TK_BF16 && !accumulate)
+        for (; i + TKV_LANES <= count; i += TKV_LANES)
+            tkv_put(tki_view_of(data, TK_BF16, 0), i, i + TKV_LANES, tkv_load(from + i));
+    for (; i < count; i += TKV_LANES)
+        tkv_put(row, i, count, accumulate ? tkv_get(row, i, count) + tkv_load(from + i) : tkv_load(from + i));
 }
 
 /* Writes `count` floats, which are readable up to a whole vector, to an output row, or adds them to it. */
 #define tkv_emit TKV(emit)
-TKV_FUNCTION void tkv_emit(tki_view row, const float *from, int64_t count) {
-    int64_t i = 0;
-    float *to = (float *)row.data;
-    if (row.type == TK_F32 && row.accumulate)
-        for (; i + TKV_LANES <= count; i += TKV_LANES) tkv_store(to + i, tkv_load(to + i) + tkv_load(from + i));
-    if (row.type == TK_F32 && !row.accumulate)
-        for (; i + TKV_LANES <= count; i += TKV_LANES) tkv_store(to + i, tkv_load(from + i));
-    for (; i < count; i += TKV_LANES)
-        tkv_put(row, i, count, row.accumulate ? tkv_get(row, i, count) + tkv_load(from + i) : tkv_load(from + i));
+TKV_INLINE void tkv_emit(tki_view row, const float *from, int64_t count) {
+    TKV(emit_row)(row.data, row.type, row.accumulate, from, count);
 }
 
 /* to[columns, rows] = from[rows, columns] transposed, with zeros up to whole vectors in both directions. */
@@ -18537,14 +18677,16 @@ TKV_FUNCTION void tkv_transpose(float *to, int64_t to_stride, tki_view from, int
     for (int64_t r = 0; r < rows; r += TKV_LANES) {
         for (int64_t c = 0; c < columns; c += TKV_LANES) {
             tki_view square = tki_view_at(from, r, c);
-            if (square.type != TK_F32 || r + TKV_LANES > rows || c + TKV_LANES > columns) {
+            if (square.type > TK_BF16 || r + TKV_LANES > rows || c + TKV_LANES > columns) {
                 if (r + TKV_LANES > rows) memset(edge, 0, sizeof edge);
                 tkv_unpack(edge, TKV_LANES, square, tki_min(TKV_LANES, rows - r), tki_min(TKV_LANES, columns - c), 0);
                 square = tki_view_of(edge, TK_F32, TKV_LANES);
             }
             tkv_float x[TKV_LANES], zipped[TKV_LANES];
             TKV_UNROLL
-            for (int i = 0; i < TKV_LANES; i++) x[i] = tkv_load((const float *)square.data + i * square.stride);
+            for (int i = 0; i < TKV_LANES; i++)
+                x[i] = square.type == TK_F32 ? tkv_widen(TK_F32, square.data, i * square.stride)
+                                             : tkv_widen(TK_BF16, square.data, i * square.stride);
             TKV_UNROLL
             for (int span = 1; span < TKV_LANES; span *= 2) { /* log2(lanes) perfect shuffles transpose a square */
                 TKV_UNROLL
@@ -18558,6 +18700,46 @@ TKV_FUNCTION void tkv_transpose(float *to, int64_t to_stride, tki_view from, int
             TKV_UNROLL
             for (int i = 0; i < TKV_LANES; i++) tkv_store(to + (c + i) * to_stride + r, x[i]);
         }
+    }
+}
+
+/* ======== cpu/vector/prefetch.inc ================================================================================= */
+
+/* Rows that are wanted soon. A few of their lines are prefetched beside each piece of the arithmetic before, so that no
+ * copy waits for memory, and no burst of prefetches holds up the arithmetic's own loads. */
+#define tkv_ahead TKV(ahead)
+typedef struct tkv_ahead {
+    uintptr_t at, row_end;
+    int64_t stride, bytes, rows, lines_each;
+} tkv_ahead;
+
+#define tkv_look_ahead TKV(look_ahead)
+TKV_INLINE tkv_ahead tkv_look_ahead(tki_view view, int64_t row, int64_t column, int64_t rows, int64_t columns,
+                                    int64_t pieces) {
+    const int64_t size = tki_type_size(view.type);
+    const uintptr_t first = (uintptr_t)view.data + (uintptr_t)((row * view.stride + column) * size);
+    const int64_t bytes = columns * size + (int64_t)(first % 64);
+    const tkv_ahead ahead = {first - first % 64,
+                             first + (uintptr_t)(columns * size),
+                             view.stride * size,
+                             bytes,
+                             rows,
+                             tki_ceil_div(rows * tki_ceil_div(bytes, 64), pieces)};
+    return ahead;
+}
+
+#define tkv_prefetch_line TKV(prefetch_line)
+TKV_INLINE void tkv_prefetch_line(uintptr_t address, bool to_write) {
+    const void *line = (const void *)address; /* NOLINT(performance-no-int-to-ptr): it may lie outside any array */
+    to_write ? __builtin_prefetch(line, 1, 3) : __builtin_prefetch(line, 0, 2);
+}
+
+#define tkv_prefetch TKV(prefetch)
+TKV_INLINE void tkv_prefetch(tkv_ahead *ahead, bool to_write) {
+    for (int64_t i = 0; i < ahead->lines_each && ahead->rows > 0; i++) {
+        tkv_prefetch_line(ahead->at, to_write);
+        if ((ahead->at += 64) < ahead->row_end) continue;
+        ahead->row_end += (uintptr_t)ahead->stride, ahead->at = ahead->row_end - (uintptr_t)ahead->bytes, ahead->rows--;
     }
 }
 
@@ -18610,11 +18792,17 @@ TKV_FUNCTION void TKV(activate_backward)(float *v, int64_t count, tk_activation 
     }
 }
 
+TKV_FUNCTION void TKV(add_elements)(float *v, int64_t count, const void *row, tk_type type) {
+    int64_t i = 0;
+    for (; type == TK_F32 && i + TKV_LANES <= count; i += TKV_LANES)
+        tkv_store(v + i, tkv_load(v + i) + tkv_widen(TK_F32, row, i));
+    for (; i < count; i += TKV_LANES)
+        tkv_store(v + i, tkv_load(v + i) + tkv_get(tki_view_of((void *)row, type, 0), i, count));
+}
+
 /* v += row */
 #define tkv_add_row TKV(add_row)
-TKV_FUNCTION void tkv_add_row(float *v, int64_t count, tki_view row) {
-    for (int64_t i = 0; i < count; i += TKV_LANES) tkv_store(v + i, tkv_load(v + i) + tkv_get(row, i, count));
-}
+TKV_INLINE void tkv_add_row(float *v, int64_t count, tki_view row) { TKV(add_elements)(v, count, row.data, row.type); }
 
 /* Takes v, the `count` results from [row, column] on, through the epilogue in place, and writes them out. */
 #define tkv_finish TKV(finish)
@@ -18649,8 +18837,9 @@ TKV_FUNCTION void TKV(map)(const void *job, int64_t task, int thread) {
     if (args->column_sums.data) memset(sums, 0, (size_t)padded * sizeof *sums);
     for (int64_t r = part.row; r < part.row + part.rows; r++) {
         tki_view x = tki_view_at(args->x, r, part.column);
-        for (int64_t i = 0; i < padded; i += TKV_LANES)
-            tkv_store(v + i, x.data ? scale * tkv_get(x, i, part.columns) : tkv_all(0));
+        tkv_unpack(v, 0, x, 1, x.data ? part.columns : 0, padded);
+        for (int64_t i = 0; x.data && scale != 1 && i < padded; i += TKV_LANES)
+            tkv_store(v + i, scale * tkv_load(v + i));
         tkv_finish(&args->then, v, r, part.column, part.columns);
         if (args->column_sums.data) tkv_add_row(sums, padded, tki_view_of(v, TK_F32, 0));
     }
@@ -18719,7 +18908,7 @@ TKV_FUNCTION void tkv_tile(const tkv_operands *shape, const float *a, const floa
         TKV_UNROLL
         for (int64_t j = 0; j < TKV_TILE_VECTORS; j++) sums[i][j] = tkv_all(0);
     }
-    for (int64_t k = shape->depth; k > 0; k--, a += a_step, b += b_step) {
+    _Pragma("GCC unroll 4") for (int64_t k = shape->depth; k > 0; k--, a += a_step, b += b_step) {
         TKV_UNROLL
         for (int64_t j = 0; j < TKV_TILE_VECTORS; j++) b_row[j] = tkv_load(b + j * TKV_LANES);
         TKV_UNROLL
@@ -18760,46 +18949,148 @@ TKV_FUNCTION void TKV(pack_b)(float *panels, const tki_matmul_args *args, tki_sh
     }
 }
 
+#define TKV_BAND_ROW ((int64_t)TKI_GEMM_DEPTH + 16)
+
+/* Copies a[depth, rows] to band[rows / tile, depth, tile]. */
+TKV_FUNCTION void TKV(pack_turned_a)(float *band, tki_view a, int64_t depth, int64_t rows) {
+    const int64_t whole = rows - rows % TKV_TILE_ROWS;
+    float line[TKI_GEMM_BAND];
+    for (int64_t k = 0; k < depth; k++, band += TKV_TILE_ROWS) {
+        const float *from = a.type == TK_F32 ? (const float *)a.data + k * a.stride : line;
+        if (a.type != TK_F32) tkv_unpack(line, 0, tki_view_at(a, k, 0), 1, rows, 0);
+        TKV_UNROLL
+        for (int64_t i = 0; i < TKI_GEMM_BAND; i += TKV_TILE_ROWS)
+            if (i < whole) memcpy(band + i * TKV_BAND_ROW, from + i, TKV_TILE_ROWS * sizeof *band);
+        TKV_UNROLL
+        for (int64_t i = 0; i < TKV_TILE_ROWS; i++)
+            if (whole + i < rows) band[whole * TKV_BAND_ROW + i] = from[whole + i];
+    }
+}
+
+/* Of an operand that is stored as [count, depth] or, if `across`, as [depth, count]. */
+TKV_INLINE tkv_ahead TKV(operand_ahead)(tki_view view, bool across, int64_t first, int64_t count, int64_t k,
+                                        int64_t depth, int64_t tiles) {
+    return tkv_look_ahead(view, across ? k : first, across ? first : k, across ? depth : count, across ? count : depth,
+                          tiles);
+}
+
+/* One slice of k of one block, on its way down the rows. */
+#define tkv_sweep TKV(sweep)
+typedef struct tkv_sweep {
+    const tki_matmul_args *args;
+    tki_share part;
+    tkv_operands tile;
+    const float *panels;
+    int64_t tiles; /* across the block */
+    bool last;
+    tkv_ahead next_a, next_b;
+} tkv_sweep;
+
+/* One strip of tiles, from `row` on. */
+TKV_INLINE void TKV(multiply_strip)(tkv_sweep *s, const float *a, float *sums, int64_t row, int64_t rows) {
+    const tki_epilogue *then = &s->args->then;
+    const int64_t column = s->part.column, columns = s->part.columns;
+    const tki_view *const ends[] = {&then->out, &then->keep_z, &then->residual, &then->slope_at};
+    tkv_ahead ahead[TKI_COUNT(ends)];
+    int count = 0;
+    const int written = then->keep_z.data ? 2 : 1;
+    for (int i = 0; s->last && i < TKI_COUNT(ends); i++)
+        if (ends[i]->data) ahead[count++] = tkv_look_ahead(*ends[i], row, column, rows, columns, s->tiles);
+    const tkv_operands tile = s->tile;
+    const float *panel = s->panels;
+    for (int64_t j = 0; j < columns; j += TKV_TILE_COLUMNS, panel += TKV_PANEL(tile.depth)) {
+        tkv_prefetch(&s->next_a, false), tkv_prefetch(&s->next_b, false);
+        for (int i = 0; i < count; i++) tkv_prefetch(&ahead[i], i < written);
+        tkv_tile(&tile, a, panel, sums + j);
+    }
+    if (!s->last) return;
+    for (int64_t j = 0; tki_is_fp8(s->args->a.type) && j < TKV_TILE_ROWS * tile.c_row; j += TKV_LANES)
+        tkv_store(sums + j, tkv_load(sums + j) * s->args->unscale);
+    for (int64_t r = 0; r < rows; r++) tkv_finish(then, sums + r * tile.c_row, row + r, column, columns);
+}
+
 /* One block of the result. For each slice of k, b is packed and stays in the second-level cache while bands of a
  * pass over it. Sums gather in fp32 scratch memory, and leave through the epilogue while they are hot. Tiles are
  * always whole: what they compute beyond an edge is never read. */
 TKV_FUNCTION void TKV(matmul)(const void *job, int64_t task, int thread) {
     const tki_matmul_args *args = (const tki_matmul_args *)tki_job_args(job);
     const tki_share part = tki_job_share(job, task);
+    const bool turned = args->a_transposed;
     const int64_t slice = tki_ceil_div(args->k, tki_ceil_div(args->k, TKI_GEMM_DEPTH));
-    const int64_t band_rows = args->a_transposed ? TKI_GEMM_BAND : TKV_TILE_ROWS;
-    float *band = tki_job_scratch(job, thread), *panels = band + (int64_t)TKI_GEMM_BAND * TKI_GEMM_DEPTH;
+    const int64_t band_rows = turned ? TKI_GEMM_BAND : TKV_TILE_ROWS;
+    float *band = tki_job_scratch(job, thread), *panels = band + (int64_t)TKI_GEMM_BAND * TKV_BAND_ROW;
     float *sums = panels + TKI_GEMM_COLUMNS / TKV_TILE_COLUMNS * TKV_PANEL(TKI_GEMM_DEPTH);
-    tkv_operands tile = TKI_ZERO;
-    tile.a_row = args->a_transposed ? 1 : TKI_GEMM_DEPTH + 16;
-    tile.a_step = args->a_transposed ? TKI_GEMM_BAND : 1;
-    tile.b_step = TKV_TILE_COLUMNS;
-    tile.c_row = tki_round_up(part.columns, TKV_TILE_COLUMNS);
-
+    tkv_sweep s = TKI_ZERO;
+    s.args = args, s.part = part, s.panels = panels, s.tiles = tki_ceil_div(part.columns, TKV_TILE_COLUMNS);
+    s.tile.a_step = turned ? TKV_TILE_ROWS : 1, s.tile.b_step = TKV_TILE_COLUMNS,
+    s.tile.c_row = s.tiles * TKV_TILE_COLUMNS;
     for (int64_t k = 0; k < args->k; k += slice) {
-        tile.depth = tki_min(slice, args->k - k);
-        tile.accumulate = k > 0;
-        TKV(pack_b)(panels, args, part, k, tile.depth);
+        const int64_t depth = tki_min(slice, args->k - k), next_depth = tki_min(slice, args->k - k - depth);
+        s.tile.depth = depth, s.tile.accumulate = k > 0, s.last = !next_depth;
+        TKV(pack_b)(panels, args, part, k, depth);
+        s.next_b = TKV(operand_ahead)(args->b, !args->b_transposed, part.column, s.last ? 0 : part.columns, k + depth,
+                                      next_depth, s.tiles * tki_ceil_div(part.rows, TKV_TILE_ROWS));
         for (int64_t top = 0; top < part.rows; top += band_rows) {
-            const int64_t rows = tki_min(band_rows, part.rows - top), row = part.row + top;
-            if (args->a_transposed) {
-                tkv_unpack(band, tile.a_step, tki_view_at(args->a, k, row), tile.depth, rows, 0);
-            } else {
-                tkv_unpack(band, tile.a_row, tki_view_at(args->a, row, k), rows, tile.depth, 0);
-            }
-            for (int64_t i = 0; i < rows; i += TKV_TILE_ROWS) {
-                float *strip = slice < args->k ? sums + (top + i) * tile.c_row : sums;
-                const float *panel = panels;
-                for (int64_t j = 0; j < part.columns; j += TKV_TILE_COLUMNS, panel += TKV_PANEL(tile.depth))
-                    tkv_tile(&tile, band + i * tile.a_row, panel, strip + j);
-                if (k + slice < args->k) continue;
-                for (int64_t j = 0; tki_is_fp8(args->a.type) && j < TKV_TILE_ROWS * tile.c_row; j += TKV_LANES)
-                    tkv_store(strip + j, tkv_load(strip + j) * args->unscale);
-                for (int64_t r = 0; r < tki_min(TKV_TILE_ROWS, rows - i); r++)
-                    tkv_finish(&args->then, strip + r * tile.c_row, row + i + r, part.column, part.columns);
-            }
+            const int64_t rows = tki_min(band_rows, part.rows - top), row = part.row + top,
+                          below = part.rows - top - rows;
+            if (turned) TKV(pack_turned_a)(band, tki_view_at(args->a, k, row), depth, rows);
+            if (!turned) tkv_unpack(band, TKV_BAND_ROW, tki_view_at(args->a, row, k), rows, depth, 0);
+            s.tile.a_row = turned ? 1 : TKV_BAND_ROW;
+            s.next_a = TKV(operand_ahead)(args->a, turned, below ? row + rows : part.row,
+                                          tki_min(band_rows, below    ? below
+                                                             : s.last ? 0
+                                                                      : part.rows),
+                                          below ? k : k + depth, below ? depth : next_depth,
+                                          s.tiles * tki_ceil_div(rows, TKV_TILE_ROWS));
+            for (int64_t i = 0; i < rows; i += TKV_TILE_ROWS) TKV(multiply_strip)
+            (&s, band + i * TKV_BAND_ROW, slice < args->k ? sums + (top + i) * s.tile.c_row : sums, row + i,
+             tki_min(TKV_TILE_ROWS, rows - i));
         }
     }
+}
+
+#define TKV_DOTS 4
+#define TKV_DOT_LEAD 512 /* bytes */
+
+/* sums[j] = b[j, :] . a for TKV_DOTS of the part's columns j, which lie far apart, so that several streams come from
+ * memory at once. Whole cache lines of b are read as `type`, if they have it. */
+TKV_INLINE void TKV(dots)(tk_type type, const tki_matmul_args *args, tki_share part, int64_t j, float *sums) {
+    const int64_t apart = tki_ceil_div(part.columns, TKV_DOTS), depth = args->k, size = tki_type_size(type),
+                  whole = args->b.type == type ? depth - depth % (64 / size) : 0;
+    const void *a = args->a.data;
+    tki_view b[TKV_DOTS];
+    tkv_float dots[TKV_DOTS];
+    TKV_UNROLL
+    for (int r = 0; r < TKV_DOTS; r++)
+        b[r] = tki_view_at(args->b, part.column + tki_min(j + r * apart, part.columns - 1), 0), dots[r] = tkv_all(0);
+    for (int64_t line = 0; line < whole; line += 64 / size) {
+        TKV_UNROLL
+        for (int r = 0; r < TKV_DOTS; r++) {
+            tkv_prefetch_line((uintptr_t)b[r].data + (uintptr_t)(line * size) + TKV_DOT_LEAD, false);
+            TKV_UNROLL
+            for (int64_t i = 0; i < 64 / size; i += TKV_LANES)
+                dots[r] = tkv_fma(tkv_widen(type, a, line + i), tkv_widen(type, b[r].data, line + i), dots[r]);
+        }
+    }
+    TKV_UNROLL
+    for (int r = 0; r < TKV_DOTS; r++) {
+        for (int64_t i = whole; i < depth; i += TKV_LANES)
+            dots[r] = tkv_fma(tkv_get(args->a, i, depth), tkv_get(b[r], i, depth), dots[r]);
+        sums[j + r * apart] = tkv_total(dots[r]);
+    }
+}
+
+/* Some columns of a product whose a is one row and whose b is transposed, as in generation. Nothing is worth packing.
+ */
+TKV_FUNCTION void TKV(row_product)(const void *job, int64_t task, int thread) {
+    const tki_matmul_args *args = (const tki_matmul_args *)tki_job_args(job);
+    const tki_share part = tki_job_share(job, task);
+    float *sums = tki_job_scratch(job, thread);
+    for (int64_t j = 0; j < tki_ceil_div(part.columns, TKV_DOTS); j++) {
+        if (args->b.type == TK_F32) TKV(dots)(TK_F32, args, part, j, sums);
+        if (args->b.type != TK_F32) TKV(dots)(TK_BF16, args, part, j, sums);
+    }
+    tkv_finish(&args->then, sums, 0, part.column, part.columns);
 }
 
 /* ======== cpu/vector/attention.inc ================================================================================ */
@@ -18815,8 +19106,10 @@ TKV_FUNCTION void TKV(matmul)(const void *job, int64_t task, int thread) {
 typedef struct tkv_head {
     const tki_attention_args *args;
     int64_t sample, head, first_query, queries;
-    int64_t size;              /* the head size, rounded up to whole tiles */
-    int64_t first_key, keys;   /* the block of keys in k and v */
+    int64_t size;             /* the head size, rounded up to whole tiles */
+    int64_t first_key, keys;  /* the block of keys in k and v */
+    int64_t key_from, key_to; /* the keys that concern this task */
+    tkv_ahead next_k, next_v;
     float *k, *v;              /* [keys, size] */
     float *q_t, *dy_t, *out_t; /* [strips, size + tile rows, strip]; out_t gathers y forward and dq backward */
     float *q, *dy;             /* [queries, size] */
@@ -18856,7 +19149,7 @@ TKV_FUNCTION tkv_head TKV(open_queries)(const tki_attention_args *args, float *s
     h.args = args;
     h.sample = sample_head / args->heads;
     h.head = sample_head % args->heads;
-    h.first_query = first_query;
+    h.first_query = first_query, h.key_to = args->length;
     h.queries = tki_min(TKI_QUERY_BLOCK, args->length - first_query);
     h.size = tki_round_up(args->head_size, TKV_TILE_COLUMNS);
     const int64_t keys = TKI_KEY_BLOCK + TKV_TILE_ROWS, lanes = tki_round_up(h.queries, TKV_STRIP);
@@ -18880,13 +19173,17 @@ TKV_FUNCTION tkv_head TKV(open_queries)(const tki_attention_args *args, float *s
 /* Moves on to the next block of keys that these queries see. Returns false after the last. */
 TKV_FUNCTION bool TKV(next_keys)(tkv_head *h) {
     const tki_attention_args *args = h->args;
-    h->first_key = h->keys ? h->first_key + h->keys : TKV(keys_begin)(h, h->first_query);
-    h->keys = tki_min(TKI_KEY_BLOCK, TKV(keys_end)(h, h->first_query + h->queries) - h->first_key);
+    h->first_key = h->keys ? h->first_key + h->keys : tki_max(h->key_from, TKV(keys_begin)(h, h->first_query));
+    const int64_t left = tki_min(h->key_to, TKV(keys_end)(h, h->first_query + h->queries)) - h->first_key;
+    h->keys = tki_min(TKI_KEY_BLOCK, left);
     if (h->keys <= 0) return false;
     int64_t row = h->sample * args->length + h->first_key;
     int64_t column = h->head / (args->heads / args->kv_heads) * args->head_size;
     tkv_unpack(h->k, h->size, tki_view_at(args->k, row, column), h->keys, args->head_size, 0);
     tkv_unpack(h->v, h->size, tki_view_at(args->v, row, column), h->keys, args->head_size, 0);
+    const int64_t more = tki_min(TKI_KEY_BLOCK, left - h->keys), turns = tki_ceil_div(h->queries, TKV_STRIP);
+    h->next_k = tkv_look_ahead(args->k, row + h->keys, column, more, args->head_size, turns);
+    h->next_v = tkv_look_ahead(args->v, row + h->keys, column, more, args->head_size, turns);
     return true;
 }
 
@@ -18937,7 +19234,7 @@ TKV_FUNCTION void TKV(gather_by_key)(const tkv_head *h, tkv_meeting m, float *sh
     for (int64_t j = 0; j < m.keys; j += TKV_TILE_ROWS)
         for (int64_t c = 0; c < h->size; c += TKV_TILE_COLUMNS)
             tkv_tile(&tile, weights + j * TKV_STRIP, by_query + m.lane * h->size + c,
-                     sheet + (m.key + j) * h->size + c);
+                     sheet + (m.key - h->key_from + j) * h->size + c);
 }
 
 TKV_INLINE tkv_float TKV(score_dropout)(const tkv_head *h, int64_t lane, int64_t key) {
@@ -18992,7 +19289,9 @@ TKV_FUNCTION void TKV(attention)(const void *job, int64_t task, int thread) {
         for (int64_t lane = 0; lane < h.queries; lane += TKV_STRIP) {
             tkv_meeting m = TKV(meet)(&h, lane);
             if (m.keys <= 0) continue;
+            tkv_prefetch(&h.next_k, false);
             TKV(masked_scores)(&h, m);
+            tkv_prefetch(&h.next_v, false);
             TKV(softmax_step)(&h, m);
             TKV(gather_by_query)(&h, m, h.v, h.p);
         }
@@ -19020,8 +19319,8 @@ TKV_FUNCTION void TKV(softmax_backward)(const tkv_head *h, tkv_meeting m) {
     }
 }
 
-/* Writes dq for one block of queries, and adds their share to dk[length, size] and dv[length, size]. */
-TKV_FUNCTION void TKV(queries_backward)(tkv_head *h, float *dk, float *dv) {
+/* Writes dq for one block of queries if it is present. Adds their share to the sheets dk and dv, if there are any. */
+TKV_FUNCTION void TKV(queries_backward)(tkv_head *h, tki_view dq, float *dk, float *dv) {
     const tki_attention_args *args = h->args;
     TKV(transpose_strips)(h, h->dy_t, args->dy);
     tkv_unpack(h->q, h->size, TKV(query_rows)(h, args->q, 0), h->queries, args->head_size, h->size);
@@ -19038,34 +19337,65 @@ TKV_FUNCTION void TKV(queries_backward)(tkv_head *h, float *dk, float *dv) {
         for (int64_t lane = 0; lane < h->queries; lane += TKV_STRIP) {
             tkv_meeting m = TKV(meet)(h, lane);
             if (m.keys <= 0) continue;
+            tkv_prefetch(&h->next_k, false);
             TKV(masked_scores)(h, m);
+            tkv_prefetch(&h->next_v, false);
             TKV(scores)(h, m, h->ds, h->v, h->dy_t);
             TKV(softmax_backward)(h, m);
-            TKV(gather_by_key)(h, m, dv, h->p, h->dy);
-            TKV(gather_by_key)(h, m, dk, h->ds, h->q);
-            TKV(gather_by_query)(h, m, h->k, h->ds);
+            if (dv) TKV(gather_by_key)(h, m, dv, h->p, h->dy);
+            if (dk) TKV(gather_by_key)(h, m, dk, h->ds, h->q);
+            if (dq.data) TKV(gather_by_query)(h, m, h->k, h->ds);
         }
     }
-    if (args->dq.data) TKV(emit_queries)(h, args->dq);
+    if (dq.data) TKV(emit_queries)(h, dq);
 }
 
-/* A task is one head of keys and values, with all the queries that use it. */
-TKV_FUNCTION void TKV(attention_backward)(const void *job, int64_t task, int thread) {
-    const tki_attention_args *args = (const tki_attention_args *)tki_job_args(job);
+/* Some keys of one head of keys and values, with all the queries that see them. `dk` has room for two sheets. */
+TKV_FUNCTION void TKV(keys_backward)(const tki_attention_args *args, float *scratch, tki_share keys, tki_view dq,
+                                     float *dk, int64_t sheet) {
     const int64_t group = args->heads / args->kv_heads, size = tki_round_up(args->head_size, TKV_TILE_COLUMNS);
-    float *dk = args->workspace + 2 * task * tki_attention_sheet(args), *dv = dk + tki_attention_sheet(args);
-    memset(dk, 0, (size_t)(2 * tki_attention_sheet(args)) * sizeof *dk);
-    for (int64_t sample_head = task * group; sample_head < (task + 1) * group; sample_head++) {
-        for (int64_t query = 0; query < args->length; query += TKI_QUERY_BLOCK) {
-            tkv_head h = TKV(open_queries)(args, tki_job_scratch(job, thread), sample_head, query);
-            TKV(queries_backward)(&h, dk, dv);
+    const int64_t end = keys.column + keys.columns,
+                  first = args->causal ? keys.column - keys.column % TKI_QUERY_BLOCK : 0;
+    float *dv = dk + sheet;
+    memset(dk, 0, (size_t)(2 * sheet) * sizeof *dk);
+    for (int64_t sample_head = keys.row * group; sample_head < (keys.row + 1) * group; sample_head++) {
+        for (int64_t query = first; query < tki_min(args->length, end + args->window); query += TKI_QUERY_BLOCK) {
+            tkv_head h = TKV(open_queries)(args, scratch, sample_head, query);
+            h.key_from = keys.column, h.key_to = end;
+            TKV(queries_backward)(&h, dq, dk, dv);
         }
     }
-    const int64_t row = task / args->kv_heads * args->length, column = task % args->kv_heads * args->head_size;
-    for (int64_t j = 0; j < args->length; j++) {
+    const int64_t row = keys.row / args->kv_heads * args->length + keys.column,
+                  column = keys.row % args->kv_heads * args->head_size;
+    for (int64_t j = 0; j < keys.columns; j++) {
         if (args->dk.data) tkv_emit(tki_view_at(args->dk, row + j, column), dk + j * size, args->head_size);
         if (args->dv.data) tkv_emit(tki_view_at(args->dv, row + j, column), dv + j * size, args->head_size);
     }
+}
+
+/* A task is one whole head of keys and values. */
+TKV_FUNCTION void TKV(attention_backward)(const void *job, int64_t task, int thread) {
+    const tki_attention_args *args = (const tki_attention_args *)tki_job_args(job);
+    const int64_t sheet = tki_attention_sheet(args);
+    TKV(keys_backward)
+    (args, tki_job_scratch(job, thread), tki_job_share(job, task), args->dq, args->workspace + 2 * task * sheet, sheet);
+}
+
+/* Or one block of queries, for dq alone, */
+TKV_FUNCTION void TKV(attention_dq)(const void *job, int64_t task, int thread) {
+    const tki_attention_args *args = (const tki_attention_args *)tki_job_args(job);
+    const tki_share part = tki_job_share(job, task);
+    tkv_head h = TKV(open_queries)(args, tki_job_scratch(job, thread), part.row, part.column);
+    TKV(queries_backward)(&h, args->dq, NULL, NULL);
+}
+
+/* and then one block of keys, whose sheets lie at the end of the scratch memory. */
+TKV_FUNCTION void TKV(attention_dkv)(const void *job, int64_t task, int thread) {
+    const tki_attention_args *args = (const tki_attention_args *)tki_job_args(job);
+    const int64_t sheet = (TKI_KEY_BLOCK + TKV_TILE_ROWS) * tki_round_up(args->head_size, TKV_TILE_COLUMNS);
+    float *scratch = tki_job_scratch(job, thread);
+    TKV(keys_backward)
+    (args, scratch, tki_job_share(job, task), tki_view_of(NULL, TK_F32, 0), scratch + TKI_SCRATCH - 2 * sheet, sheet);
 }
 
 /* ======== cpu/vector/position.inc ================================================================================= */
@@ -19422,12 +19752,12 @@ TKV_FUNCTION void TKV(adam)(const void *job, int64_t task, int thread) {
     }
 }
 
-static const tki_isa TKV(table) = {TKV_NAME,           TKV_TILE_ROWS,       TKV_TILE_COLUMNS, TKV(map),
-                                   TKV(sum_pieces),    TKV(matmul),         TKV(norm),        TKV(norm_backward),
-                                   TKV(embed),         TKV(embed_backward), TKV(attention),   TKV(attention_backward),
-                                   TKV(cross_entropy), TKV(measure),        TKV(adam),        TKV(decode),
-                                   TKV(rope),          TKV(gate),           TKV(combine),     TKV(combine_backward),
-                                   TKV(merge)};
+static const tki_isa TKV(table) = {TKV_NAME,           TKV_TILE_ROWS,       TKV_TILE_COLUMNS,  TKV(map),
+                                   TKV(sum_pieces),    TKV(matmul),         TKV(norm),         TKV(norm_backward),
+                                   TKV(embed),         TKV(embed_backward), TKV(attention),    TKV(attention_backward),
+                                   TKV(cross_entropy), TKV(measure),        TKV(adam),         TKV(decode),
+                                   TKV(rope),          TKV(gate),           TKV(combine),      TKV(combine_backward),
+                                   TKV(merge),         TKV(row_product),    TKV(attention_dq), TKV(attention_dkv)};
 
 #undef TKV_ISA
 #undef TKV_NAME

@@ -17,8 +17,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 DEFAULT_SHAPES = ("4,128,4,256,64,12", "6,384,6,256,256,8", "12,768,12,50257,64,4", "12,768,12,50257,1024,1")
+# SmolLM2-135M, a small Mixtral, and a Llama on one long sample.
+FAMILY_SHAPES = ("30,576,9,49152,256,2,3,1536", "4,512,8,8192,256,4,8,1024,8", "4,256,4,8192,4096,1,4,688")
 UNTIMED_STEPS = 2
-SHAPE_HELP = "layers,width,heads,vocab,context,batch for GPT-2, and then kv_heads,hidden for Llama"
+SHAPE_HELP = "layers,width,heads,vocab,context,batch for GPT-2, then kv_heads,hidden for Llama, experts for Mixtral"
 
 Flags = dict[str, int | str]
 
@@ -34,19 +36,22 @@ class Shape(NamedTuple):
     train_batch_size: int
     num_key_value_heads: int = 0  # these two make it a Llama with a tied head, and not GPT-2
     intermediate_size: int = 0
+    num_local_experts: int = 0  # and this a Mixtral, of which a token takes two
 
     def __str__(self) -> str:
         return ", ".join(str(size) for size in self if size)
 
     def flags(self) -> Flags:
-        family: Flags = {"model_type": "llama_v3", "tie_word_embeddings": 1} if self.intermediate_size else {}
+        name = "mixtral" if self.num_local_experts else "llama_v3"
+        family: Flags = {"model_type": name, "tie_word_embeddings": 1} if self.intermediate_size else {}
         return {name: size for name, size in self._asdict().items() if size} | family
 
     def flops(self) -> int:
         """Of the matrix products, forward and backward, with only the causal half of attention."""
         width, context = self.hidden_width, self.max_context_width
         kv_width = width // self.num_heads * self.num_key_value_heads or width
-        per_layer = width * (2 * width + 2 * kv_width + (3 * self.intermediate_size or 8 * width) + context)
+        hidden = (6 if self.num_local_experts else 3) * self.intermediate_size or 8 * width
+        per_layer = width * (2 * width + 2 * kv_width + hidden + self.num_local_experts + context)
         multiply_adds_per_token = self.num_layers * per_layer + width * self.vocab_size
         return 3 * 2 * multiply_adds_per_token * context * self.train_batch_size
 
@@ -58,7 +63,7 @@ class Result(NamedTuple):
 
 def parse_shape(text: str) -> Shape:
     sizes = text.split(",")
-    if len(sizes) not in (6, 8) or not all(size.isdecimal() and int(size) > 0 for size in sizes):
+    if len(sizes) not in (6, 8, 9) or not all(size.isdecimal() and int(size) > 0 for size in sizes):
         raise argparse.ArgumentTypeError(f"{text} is not {SHAPE_HELP}")
     return Shape(*map(int, sizes))
 
@@ -98,6 +103,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shapes", nargs="*", type=parse_shape, help=SHAPE_HELP)
     parser.add_argument("--build", type=Path, default=Path("build"), help="the folder that holds train and peak")
+    parser.add_argument("--transformers", action="store_true", help="its models are the peer, on other default shapes")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=3, help="of timed steps in a round, at half of the peak")
@@ -115,13 +121,13 @@ def main() -> None:
     peak = float(subprocess.check_output([args.build.resolve() / "peak", str(args.threads)]))
     programs = [
         [str(args.build / "train"), "--use_synthetic_data=1", "--device=cpu", "--precision=fp32"],
-        [sys.executable, str(Path(__file__).with_name("step_torch.py"))],
+        [sys.executable, str(Path(__file__).with_name("step_torch.py")), *["--transformers"] * args.transformers],
     ]
     print(f"Threads: {args.threads}. Measured FMA peak: {peak:.0f} GFLOP/s. PyTorch {torch_version}.\n")
     columns = [f"{side} {unit}" for side in ("trainkit", "PyTorch") for unit in ("ms", "GFLOP/s (of peak)", "MiB")]
     print_row(["layers, width, heads, vocab, context, batch", *columns, "speed-up"])
     print_row(["---", *["---:"] * (len(columns) + 1)])
-    for shape in args.shapes or map(parse_shape, DEFAULT_SHAPES):
+    for shape in args.shapes or map(parse_shape, FAMILY_SHAPES if args.transformers else DEFAULT_SHAPES):
         timed_steps = min(200, max(3, round(args.seconds * peak / 2 * 1e9 / shape.flops())))
         flags = {**shape.flags(), "threads": args.threads, "max_steps": UNTIMED_STEPS + timed_steps}
         ours, theirs = compare(programs, flags, args.rounds)

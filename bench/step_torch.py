@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 SIZES = "num_layers hidden_width num_heads vocab_size max_context_width train_batch_size max_steps"
+SHARED_NAMES = ("vocab_size", "num_key_value_heads", "intermediate_size", "num_local_experts")
 
 
 class Layer(nn.Module):
@@ -93,7 +94,29 @@ class Llama(nn.Module):
         return tied_loss(self.norm(stream), self.tokens, window)
 
 
-MODELS = {"gpt2": Gpt, "llama_v3": Llama}
+class FromTransformers(nn.Module):
+    """Its Llama or Mixtral. The loss is ours, since theirs would leave out a sample's last position."""
+
+    def __init__(self, sizes: argparse.Namespace) -> None:
+        import transformers
+
+        super().__init__()
+        config = transformers.AutoConfig.for_model(
+            "mixtral" if sizes.num_local_experts else "llama",
+            num_hidden_layers=sizes.num_layers,
+            hidden_size=sizes.hidden_width,
+            num_attention_heads=sizes.num_heads,
+            max_position_embeddings=sizes.max_context_width,
+            use_cache=False,
+            **{name: size for name in SHARED_NAMES if (size := getattr(sizes, name))},
+        )
+        self.body = transformers.AutoModel.from_config(config, attn_implementation="sdpa")
+
+    def forward(self, window: Tensor) -> Tensor:
+        return tied_loss(self.body(window[:, :-1]).last_hidden_state, self.body.embed_tokens.weight, window)
+
+
+MODELS = {"gpt2": Gpt, "llama_v3": Llama, "mixtral": FromTransformers}
 
 
 def main() -> None:
@@ -103,6 +126,8 @@ def main() -> None:
     parser.add_argument("--model_type", choices=MODELS, default="gpt2")
     parser.add_argument("--num_key_value_heads", type=int, help="of a Llama")
     parser.add_argument("--intermediate_size", type=int, help="of a Llama")
+    parser.add_argument("--num_local_experts", type=int, help="of a Mixtral")
+    parser.add_argument("--transformers", action="store_true", help="its Llama, rather than the one here")
     parser.add_argument("--tie_word_embeddings", choices=["1"])
     parser.add_argument("--metrics_file", required=True)
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
@@ -110,12 +135,14 @@ def main() -> None:
     parser.add_argument("--precision", choices=("fp32", "bf16"), default="fp32", help="bf16 is by autocast")
     parser.add_argument("--compile", action="store_true", help="the model and its loss, with torch.compile")
     args = parser.parse_args()
+    if args.transformers and args.model_type == "gpt2":
+        parser.error("--transformers is for Llama and Mixtral")
 
     torch.set_num_threads(args.threads)
     torch.manual_seed(0)
     with torch.device(args.device):
-        model: nn.Module = MODELS[args.model_type](args)
-    matrices = [parameter for parameter in model.parameters() if parameter.ndim == 2]
+        model: nn.Module = (FromTransformers if args.transformers else MODELS[args.model_type])(args)
+    matrices = [parameter for parameter in model.parameters() if parameter.ndim > 1]
     vectors = [parameter for parameter in model.parameters() if parameter.ndim == 1]
     for matrix in matrices:
         nn.init.normal_(matrix, std=0.02)

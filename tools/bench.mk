@@ -2,6 +2,7 @@
 BENCH_OWN := $(patsubst %.c,$(BUILD)/objects/%.o,$(filter-out bench/peak.c,$(wildcard bench/*.c)))
 BENCH := $(BENCH_OWN) $(patsubst %.c,$(BUILD)/objects/%.o,$(SOURCES) tests/ops/table.c examples/train/flags.c \
 	examples/train/gpu.c)
+CPU_BENCH := $(patsubst bench/cpu/%.c,$(BUILD)/bench_%,$(wildcard bench/cpu/*.c))
 CUDA_EXAMPLES := $(patsubst examples/%.cu,$(BUILD)/%,$(wildcard examples/cuda/*.cu))
 LIBRARY_OBJECT := $(BUILD)/objects/examples/train/trainkit.o
 EMULATED_EXAMPLES := $(CUDA_EXAMPLES:=_emulated)
@@ -11,6 +12,7 @@ GPU_CHECK = $(TOOLKIT) PYTHON="$(PYTHON)" bash tools/gpu-check.sh
 .PHONY: cuda-examples emulated-examples test-cuda-programs check-sass gpu-check gpu-rehearsal
 
 all test test-programs: $(BUILD)/bench
+all: $(CPU_BENCH)
 emulated: $(BUILD)/bench_emulated
 
 cuda-examples: $(CUDA_EXAMPLES)
@@ -33,6 +35,9 @@ $(BUILD)/objects/bench/device.o: trainkit.h
 $(BUILD)/bench: $(BENCH)
 	$(COMPILE) $^ -o $@ $(LIBRARIES)
 
+$(CPU_BENCH): $(BUILD)/bench_%: $(patsubst %.c,$(BUILD)/objects/%.o,bench/cpu/%.c $(SOURCES) tests/ops/table.c)
+	$(COMPILE) $^ -o $@ $(LIBRARIES)
+
 $(BUILD)/bench_emulated: $(BENCH) $(EMULATED_BACKEND)
 	$(EMULATOR_CXX) -rdynamic $^ -o $@ $(EMULATOR_LIBRARIES) -ldl
 
@@ -45,4 +50,4 @@ $(EMULATED_EXAMPLES): $(BUILD)/%_emulated: examples/%.cu $(LIBRARY_OBJECT) $(EMU
 	$(EMULATOR_COMPILE) -I. -c $< -o $@.o
 	$(EMULATOR_CXX) $@.o $(LIBRARY_OBJECT) $(EMULATED_BACKEND) -o $@ $(EMULATOR_LIBRARIES)
 
--include $(BENCH_OWN:.o=.d)
+-include $(BENCH_OWN:.o=.d) $(wildcard $(BUILD)/objects/bench/cpu/*.d)

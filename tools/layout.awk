@@ -1,7 +1,8 @@
 # Checks the layout of src/ against src/modules.txt:  awk -f tools/layout.awk src/modules.txt FILE...
 #
 # Every file is joined into the header, a folder includes only itself and lower floors, only base/ includes
-# headers of the operating system, only cuda/ those of CUDA, only comm/ that of MPI, and only format/ that of zlib.
+# headers of the operating system, only cuda/ those of CUDA, only comm/ that of MPI, only cpu/ that of a BLAS, and only
+# format/ that of zlib.
 
 function complain(place, text) {
     print place ": " text
@@ -33,6 +34,7 @@ sub(/^[ \t]*#[ \t]*include[ \t]*/, "") {
     if ($1 ~ /^</) {
         if (folder == "cuda" && $1 ~ /^<(cuda[_.]|cublasLt|nvtx3|nccl|initializer_list)/) next
         if (folder == "comm" && $1 == "<mpi.h>") next
+        if (folder == "cpu" && $1 ~ /^<(cblas|Accelerate\/Accelerate)\.h>/) next
         if (folder == "format" && $1 == "<zlib.h>") next
         if (folder != "base" && !($1 in portable)) complain(place, "only base/ may include " $1)
     } else if (!(other in floor)) {

@@ -79,6 +79,7 @@ static void compare_flags(const options *o, tk_checkpoint_info saved, tk_run run
         if (!f->value || f->value == &o->print_config || place_of_word(free_to_change, f->name) >= 0) continue;
         const char *before = setting_named(saved.settings, f->name), *now = setting_named(run.settings, f->name);
         const size_t used = strlen(changes);
+        if (!before && now && is_default(o->table, f->name, now)) continue; /* the flag is newer than the checkpoint */
         if (strcmp(before ? before : "", now ? now : "") != 0)
             snprintf(changes + used, sizeof changes - used, "%s--%s %s (was %s)", used ? ", " : "", f->name,
                      now ? now : "unset", before ? before : "unset");

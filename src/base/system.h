@@ -5,9 +5,12 @@
 /* The cores that this process may use, after its affinity mask and its cgroup's quota, if it is one of so many that
  * share the machine. */
 TKI_API int tki_usable_cores(int processes);
+/* The lowest quota, in cores, of the process's cgroup and those above it, in the file system under `root`. */
+TKI_API int64_t tki_cgroup_cores(const char *root);
 /* The bytes that this process could still get without swapping, after its cgroup's limit; 0 if unknown. */
 TKI_API int64_t tki_available_memory(void);
 /* The time of day, for measuring short spans. */
 TKI_API double tki_seconds(void);
 /* Asks for huge pages behind a large buffer. A hint only. */
 TKI_API void tki_prefer_huge_pages(void *memory, int64_t bytes);
+enum { TKI_HUGE_PAGE = 2 << 20 };

@@ -10,5 +10,5 @@ typedef void (*tki_task_fn)(const void *job, int64_t task, int thread);
 /* `count` includes the caller. */
 TKI_API tki_threads *tki_threads_open(tki_env *env, int count);
 TKI_API void tki_threads_close(tki_env *env, tki_threads *threads);
-/* Runs tasks 0 to tasks - 1, started in that order, and returns when all have finished. */
+/* Runs tasks 0 to tasks - 1, and returns when all have finished. Neighbours tend to run in order on one thread. */
 TKI_API void tki_threads_run(tki_threads *threads, tki_task_fn run, const void *job, int64_t tasks);

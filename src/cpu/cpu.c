@@ -1,6 +1,7 @@
 #include "cpu/cpu.h"
 
 #include "base/system.h"
+#include "cpu/blas.h"
 #include "cpu/isa.h"
 #include "cpu/route.h"
 
@@ -20,11 +21,12 @@ typedef struct tki_cpu {
 
 static tki_cpu *tki_cpu_of(const tki_device *device) { return (tki_cpu *)device->state; }
 
-/* The allocator's own pointer is kept in front of the aligned one. */
+/* The allocator's own pointer is kept in front of the aligned one. What is skipped is never touched. */
 static void *tki_cpu_allocate(tki_device *device, int64_t bytes, const char *what) {
-    char *raw = (char *)tki_alloc_raw(device->env, bytes + TKI_ALIGNMENT, what);
+    const int64_t alignment = bytes < TKI_HUGE_PAGE ? (int64_t)TKI_ALIGNMENT : (int64_t)TKI_HUGE_PAGE;
+    char *raw = (char *)tki_alloc_raw(device->env, bytes + alignment, what);
     if (!raw) return NULL;
-    char *aligned = raw + (TKI_ALIGNMENT - (uintptr_t)raw % TKI_ALIGNMENT);
+    char *aligned = raw + (alignment - (int64_t)((uintptr_t)raw % (uintptr_t)alignment));
     memcpy(aligned - sizeof raw, &raw, sizeof raw);
     tki_prefer_huge_pages(aligned, bytes);
     return aligned;
@@ -91,11 +93,17 @@ static int64_t tki_cpu_run(tki_device *device, tki_task_fn task, tki_job job) {
     return tasks;
 }
 
-/* At most TKI_CPU_PIECES pieces of the rows, each of them worth a task. */
+/* Runs of rows, each of them worth a task. */
 static tki_job tki_cut_rows(const void *args, int64_t rows, int64_t columns) {
-    int64_t task_rows = tki_max(tki_ceil_div(rows, tki_min(tki_most_pieces(rows), TKI_CPU_PIECES)),
-                                tki_ceil_div(TKI_TASK_ELEMENTS, columns));
-    tki_job job = {args, rows, columns, task_rows, tki_min(columns, TKI_MAX_NORM_WIDTH), NULL, NULL};
+    tki_job job = {args, rows, columns, tki_ceil_div(TKI_TASK_ELEMENTS, columns), tki_min(columns, TKI_MAX_NORM_WIDTH),
+                   NULL, NULL};
+    return job;
+}
+
+/* The same, but at most TKI_CPU_PIECES of them, for a sum over the rows. */
+static tki_job tki_cut_pieces(const void *args, int64_t rows, int64_t columns) {
+    tki_job job = tki_cut_rows(args, rows, columns);
+    job.task_rows = tki_max(job.task_rows, tki_ceil_div(rows, tki_min(tki_most_pieces(rows), TKI_CPU_PIECES)));
     return job;
 }
 
@@ -135,7 +143,8 @@ static void tki_cpu_sum_pieces(tki_device *device, const tki_job *cut, const flo
 }
 
 static void tki_cpu_map(tki_device *device, const tki_map_args *args) {
-    const tki_job job = tki_cut_rows(args, args->rows, args->columns);
+    tki_job job = (args->column_sums.data ? tki_cut_pieces : tki_cut_rows)(args, args->rows, args->columns);
+    if (args->column_sums.data) job.task_columns = tki_min(job.task_columns, 1024);
     tki_cpu_run(device, tki_cpu_of(device)->isa->map, job);
     tki_cpu_sum_pieces(device, &job, args->workspace, args->columns, args->column_sums);
 }
@@ -144,9 +153,9 @@ static void tki_cpu_norm(tki_device *device, const tki_norm_args *args) {
     tki_cpu_run(device, tki_cpu_of(device)->isa->norm, tki_cut_rows(args, args->rows, args->columns));
 }
 
-/* Picks the blocks that keep the busiest thread least busy. Packing an element costs about as much as 16 products. */
-static void tki_cpu_matmul(tki_device *device, const tki_matmul_args *args) {
-    const tki_cpu *cpu = tki_cpu_of(device);
+/* Picks the blocks that keep the busiest thread least busy. Packing an element costs about as much as 16 products, or
+ * twice that in a transposed a, and taking rows that another core has written a few percent. */
+static tki_job tki_cut_product(const tki_cpu *cpu, const tki_matmul_args *args) {
     const int64_t threads = (double)args->m * (double)args->n * (double)args->k < 1e5 ? 1 : cpu->thread_count;
     const int64_t least_down = tki_ceil_div(args->m, TKI_GEMM_ROWS);
     const int64_t least_across = tki_ceil_div(args->n, TKI_GEMM_COLUMNS);
@@ -157,11 +166,29 @@ static void tki_cpu_matmul(tki_device *device, const tki_matmul_args *args) {
             int64_t rows = tki_round_up(tki_ceil_div(args->m, down), cpu->isa->tile_rows);
             int64_t columns = tki_round_up(tki_ceil_div(args->n, across), cpu->isa->tile_columns);
             int64_t rounds = tki_ceil_div(tki_ceil_div(args->m, rows) * tki_ceil_div(args->n, columns), threads);
-            int64_t cost = rounds * (rows * columns + 16 * (rows + columns));
+            int64_t cost = rounds * (rows * columns + (args->a_transposed ? 32 : 16) * rows + 16 * columns);
+            if (!args->a_transposed && down % threads) cost += cost / 25;
             if (cost < best) best = cost, job.task_rows = rows, job.task_columns = columns;
         }
     }
-    tki_cpu_run(device, cpu->isa->matmul, job);
+    return job;
+}
+
+static void tki_cpu_matmul(tki_device *device, const tki_matmul_args *args) {
+    const tki_cpu *cpu = tki_cpu_of(device);
+    if (args->m == 1 && args->b_transposed && !tki_is_fp8(args->a.type)) {
+        const int64_t share =
+            tki_max(tki_ceil_div(TKI_TASK_ELEMENTS, args->k), tki_ceil_div(args->n / 4, cpu->thread_count));
+        const tki_job job = {args, 1, args->n, 1, tki_min(tki_round_up(share, 16), 2048), NULL, NULL};
+        tki_cpu_run(device, cpu->isa->row_product, job);
+    } else if (tki_blas_multiply(args)) {
+        const tki_epilogue *then = &args->then;
+        const tki_map_args rest = {args->m, args->n, then->out, 1, *then, {NULL, 0, TK_F32, false}, NULL};
+        if (then->bias.data || then->residual.data || then->keep_z.data || then->activation || then->dropout.threshold)
+            tki_cpu_map(device, &rest);
+    } else {
+        tki_cpu_run(device, cpu->isa->matmul, tki_cut_product(cpu, args));
+    }
     if (args->norm) tki_cpu_norm(device, args->norm);
 }
 
@@ -193,7 +220,7 @@ static void tki_cpu_quantize(tki_device *device, const tki_quantize_args *args) 
 }
 
 static void tki_cpu_norm_backward(tki_device *device, const tki_norm_args *args) {
-    const tki_job job = tki_cut_rows(args, args->rows, args->columns);
+    const tki_job job = tki_cut_pieces(args, args->rows, args->columns);
     tki_cpu_run(device, tki_cpu_of(device)->isa->norm_backward, job);
     tki_cpu_sum_pieces(device, &job, args->workspace, 2 * args->columns, args->dgain);
     tki_cpu_sum_pieces(device, &job, args->workspace + args->columns, 2 * args->columns, args->dbias);
@@ -214,9 +241,19 @@ static void tki_cpu_attention(tki_device *device, const tki_attention_args *args
     tki_cpu_run(device, tki_cpu_of(device)->isa->attention, job);
 }
 
+/* Where whole heads would leave a third of the threads idle, two passes form the scores twice, to the same bits. */
 static void tki_cpu_attention_backward(tki_device *device, const tki_attention_args *args) {
-    const tki_job job = {args, args->samples * args->kv_heads, 1, 1, 1, NULL, NULL};
-    tki_cpu_run(device, tki_cpu_of(device)->isa->attention_backward, job);
+    const tki_cpu *cpu = tki_cpu_of(device);
+    const int64_t heads = args->samples * args->kv_heads;
+    const tki_job whole = {args, heads, args->length, 1, args->length, NULL, NULL};
+    const tki_job queries = {args, args->samples * args->heads, args->length, 1, TKI_QUERY_BLOCK, NULL, NULL};
+    const tki_job keys = {args, heads, args->length, 1, TKI_KEY_BLOCK, NULL, NULL};
+    if (args->length <= TKI_KEY_BLOCK || 3 * heads > 2 * tki_round_up(heads, cpu->thread_count)) {
+        tki_cpu_run(device, cpu->isa->attention_backward, whole);
+    } else {
+        if (args->dq.data) tki_cpu_run(device, cpu->isa->attention_dq, queries);
+        tki_cpu_run(device, cpu->isa->attention_dkv, keys);
+    }
 }
 
 static void tki_cpu_merge(tki_device *device, const tki_merge_args *args) {

@@ -9,7 +9,7 @@ enum { TKI_GEMM_ROWS = 1056, TKI_GEMM_COLUMNS = 384, TKI_GEMM_DEPTH = 384, TKI_G
 /* Attention works on this many queries and keys at a time. */
 enum { TKI_QUERY_BLOCK = 256, TKI_KEY_BLOCK = 128 };
 /* Floats of scratch memory for each thread: enough for either of the two. */
-enum { TKI_SCRATCH = 7 << 17 };
+enum { TKI_SCRATCH = 15 << 16 };
 
 /* A kernel's arguments, and the cut of its rows x columns into tasks. */
 typedef struct tki_job {
@@ -26,8 +26,8 @@ typedef struct tki_share {
 
 static inline tki_share tki_job_share(const void *job_pointer, int64_t task) {
     const tki_job *job = (const tki_job *)job_pointer;
-    int64_t down = tki_ceil_div(job->rows, job->task_rows);
-    int64_t row = task % down * job->task_rows, column = task / down * job->task_columns;
+    int64_t across = tki_ceil_div(job->columns, job->task_columns);
+    int64_t row = task / across * job->task_rows, column = task % across * job->task_columns;
     tki_share part = {row, tki_min(job->task_rows, job->rows - row), column,
                       tki_min(job->task_columns, job->columns - column)};
     return part;
@@ -51,6 +51,7 @@ typedef struct tki_isa {
     tki_task_fn map, sum_pieces, matmul, norm, norm_backward, embed, embed_backward;
     tki_task_fn attention, attention_backward, cross_entropy, measure, adam;
     tki_task_fn decode, rope, gate, combine, combine_backward, merge;
+    tki_task_fn row_product, attention_dq, attention_dkv;
 } tki_isa;
 
 enum { TKI_MOST_ISAS = 3 };

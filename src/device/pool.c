@@ -4,7 +4,7 @@
  * when nothing fits, so a repeated step makes the same choices as the first one and needs no new region.
  * Every other kind lives long, and gets a region of its own that goes back to the device with it. */
 
-enum { TKI_SMALLEST_REGION = 1 << 20, TKI_LARGEST_SHARED_REGION = 64 << 20 };
+enum { TKI_SMALLEST_REGION = 2 << 20 /* a huge page */, TKI_LARGEST_SHARED_REGION = 64 << 20 };
 
 static void tki_pool_account(tki_pool *pool, tk_memory_kind kind, int64_t change) {
     tk_memory *account = &pool->accounts[kind];

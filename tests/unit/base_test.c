@@ -1,5 +1,6 @@
 /* Floats, random numbers, names, threads and the pool. */
 #include "base/names.h"
+#include "base/system.h"
 #include "base/threads.h"
 #include "check.h"
 #include "device/shapes.h"
@@ -68,6 +69,20 @@ TEST(names_keep_their_numbers_as_the_set_grows) {
     }
     CHECK(tki_names_find(&names, "n1000") == -1 && names.count == 1000);
     tki_names_close(&env, &names);
+}
+
+TEST(the_lowest_quota_of_a_cgroup_and_its_parents_counts) {
+    test_text("two/proc/self/cgroup", "0::/jobs/mine\n");
+    test_text("two/sys/fs/cgroup/jobs/mine/cpu.max", "max 100000\n");
+    CHECK(tki_cgroup_cores(test_path("two")) == INT32_MAX);
+    test_text("two/sys/fs/cgroup/cpu.max", "800000 100000\n");
+    CHECK(tki_cgroup_cores(test_path("two")) == 8);
+    test_text("two/sys/fs/cgroup/jobs/cpu.max", "250000 100000\n");
+    CHECK(tki_cgroup_cores(test_path("two")) == 3);
+    test_text("one/proc/self/cgroup", "4:memory:/other\n3:cpu,cpuacct:/job\n0::/\n");
+    test_text("one/sys/fs/cgroup/cpu,cpuacct/job/cpu.cfs_quota_us", "200000\n");
+    test_text("one/sys/fs/cgroup/cpu,cpuacct/job/cpu.cfs_period_us", "50000\n");
+    CHECK(tki_cgroup_cores(test_path("one")) == 4);
 }
 
 static void count_task(const void *job, int64_t task, int thread) { ((int *)job)[task] += thread >= 0 && thread < 4; }

@@ -61,6 +61,9 @@ static uint64_t compare_large_cases(tk_context *tk) {
         {"cross_entropy", {.m = 5, .n = 50257}},
         {"measure", {.m = 1, .n = 70001}},
         {"adam", {.m = 1, .n = 70001}},
+        {"matmul", {.m = 1, .n = 1001, .k = 85}},
+        {"attention_backward",
+         {.samples = 1, .length = 2 * TKI_QUERY_BLOCK + 9, .heads = 2, .kv_heads = 1, .head_size = 8, .window = 150}},
     };
     uint64_t hash = 0;
     for (int i = 0; i < TKI_COUNT(cases); i++) {
@@ -83,6 +86,10 @@ TEST(a_vocabulary_may_be_larger_than_the_scratch_memory) { for_each_isa(check_hu
 TEST(kernels_give_the_same_bits_on_any_number_of_threads) {
     tk_context *one = tk_open((tk_context_desc){.threads = 1}), *five = tk_open((tk_context_desc){.threads = 5});
     CHECK(compare_large_cases(one) == compare_large_cases(five));
+    const op_shape both_ways = {.samples = 1, .length = TKI_QUERY_BLOCK + 9, .heads = 1, .kv_heads = 1, .head_size = 8};
+    const op_options options = {.type = TK_BF16, .accumulate = true, .variant = true};
+    CHECK(compare_case(one, op_named("attention_backward"), both_ways, options) ==
+          compare_case(five, op_named("attention_backward"), both_ways, options));
     for (int i = 0; i < op_table_size; i++)
         CHECKF(compare_row(one, &op_table[i], 10) == compare_row(five, &op_table[i], 10), "%s", op_table[i].name);
     tk_close(one);

@@ -3,6 +3,8 @@
 
 #include "cpu/vector/rows.inc"
 
+#include "cpu/vector/prefetch.inc"
+
 #include "cpu/vector/elementwise.inc"
 
 #include "cpu/vector/matmul.inc"
@@ -19,12 +21,12 @@
 
 #include "cpu/vector/update.inc"
 
-static const tki_isa TKV(table) = {TKV_NAME,           TKV_TILE_ROWS,       TKV_TILE_COLUMNS, TKV(map),
-                                   TKV(sum_pieces),    TKV(matmul),         TKV(norm),        TKV(norm_backward),
-                                   TKV(embed),         TKV(embed_backward), TKV(attention),   TKV(attention_backward),
-                                   TKV(cross_entropy), TKV(measure),        TKV(adam),        TKV(decode),
-                                   TKV(rope),          TKV(gate),           TKV(combine),     TKV(combine_backward),
-                                   TKV(merge)};
+static const tki_isa TKV(table) = {TKV_NAME,           TKV_TILE_ROWS,       TKV_TILE_COLUMNS,  TKV(map),
+                                   TKV(sum_pieces),    TKV(matmul),         TKV(norm),         TKV(norm_backward),
+                                   TKV(embed),         TKV(embed_backward), TKV(attention),    TKV(attention_backward),
+                                   TKV(cross_entropy), TKV(measure),        TKV(adam),         TKV(decode),
+                                   TKV(rope),          TKV(gate),           TKV(combine),      TKV(combine_backward),
+                                   TKV(merge),         TKV(row_product),    TKV(attention_dq), TKV(attention_dkv)};
 
 #undef TKV_ISA
 #undef TKV_NAME

@@ -9,8 +9,10 @@
 typedef struct tkv_head {
     const tki_attention_args *args;
     int64_t sample, head, first_query, queries;
-    int64_t size;              /* the head size, rounded up to whole tiles */
-    int64_t first_key, keys;   /* the block of keys in k and v */
+    int64_t size;             /* the head size, rounded up to whole tiles */
+    int64_t first_key, keys;  /* the block of keys in k and v */
+    int64_t key_from, key_to; /* the keys that concern this task */
+    tkv_ahead next_k, next_v;
     float *k, *v;              /* [keys, size] */
     float *q_t, *dy_t, *out_t; /* [strips, size + tile rows, strip]; out_t gathers y forward and dq backward */
     float *q, *dy;             /* [queries, size] */
@@ -50,7 +52,7 @@ TKV_FUNCTION tkv_head TKV(open_queries)(const tki_attention_args *args, float *s
     h.args = args;
     h.sample = sample_head / args->heads;
     h.head = sample_head % args->heads;
-    h.first_query = first_query;
+    h.first_query = first_query, h.key_to = args->length;
     h.queries = tki_min(TKI_QUERY_BLOCK, args->length - first_query);
     h.size = tki_round_up(args->head_size, TKV_TILE_COLUMNS);
     const int64_t keys = TKI_KEY_BLOCK + TKV_TILE_ROWS, lanes = tki_round_up(h.queries, TKV_STRIP);
@@ -74,13 +76,17 @@ TKV_FUNCTION tkv_head TKV(open_queries)(const tki_attention_args *args, float *s
 /* Moves on to the next block of keys that these queries see. Returns false after the last. */
 TKV_FUNCTION bool TKV(next_keys)(tkv_head *h) {
     const tki_attention_args *args = h->args;
-    h->first_key = h->keys ? h->first_key + h->keys : TKV(keys_begin)(h, h->first_query);
-    h->keys = tki_min(TKI_KEY_BLOCK, TKV(keys_end)(h, h->first_query + h->queries) - h->first_key);
+    h->first_key = h->keys ? h->first_key + h->keys : tki_max(h->key_from, TKV(keys_begin)(h, h->first_query));
+    const int64_t left = tki_min(h->key_to, TKV(keys_end)(h, h->first_query + h->queries)) - h->first_key;
+    h->keys = tki_min(TKI_KEY_BLOCK, left);
     if (h->keys <= 0) return false;
     int64_t row = h->sample * args->length + h->first_key;
     int64_t column = h->head / (args->heads / args->kv_heads) * args->head_size;
     tkv_unpack(h->k, h->size, tki_view_at(args->k, row, column), h->keys, args->head_size, 0);
     tkv_unpack(h->v, h->size, tki_view_at(args->v, row, column), h->keys, args->head_size, 0);
+    const int64_t more = tki_min(TKI_KEY_BLOCK, left - h->keys), turns = tki_ceil_div(h->queries, TKV_STRIP);
+    h->next_k = tkv_look_ahead(args->k, row + h->keys, column, more, args->head_size, turns);
+    h->next_v = tkv_look_ahead(args->v, row + h->keys, column, more, args->head_size, turns);
     return true;
 }
 
@@ -131,7 +137,7 @@ TKV_FUNCTION void TKV(gather_by_key)(const tkv_head *h, tkv_meeting m, float *sh
     for (int64_t j = 0; j < m.keys; j += TKV_TILE_ROWS)
         for (int64_t c = 0; c < h->size; c += TKV_TILE_COLUMNS)
             tkv_tile(&tile, weights + j * TKV_STRIP, by_query + m.lane * h->size + c,
-                     sheet + (m.key + j) * h->size + c);
+                     sheet + (m.key - h->key_from + j) * h->size + c);
 }
 
 TKV_INLINE tkv_float TKV(score_dropout)(const tkv_head *h, int64_t lane, int64_t key) {
@@ -186,7 +192,9 @@ TKV_FUNCTION void TKV(attention)(const void *job, int64_t task, int thread) {
         for (int64_t lane = 0; lane < h.queries; lane += TKV_STRIP) {
             tkv_meeting m = TKV(meet)(&h, lane);
             if (m.keys <= 0) continue;
+            tkv_prefetch(&h.next_k, false);
             TKV(masked_scores)(&h, m);
+            tkv_prefetch(&h.next_v, false);
             TKV(softmax_step)(&h, m);
             TKV(gather_by_query)(&h, m, h.v, h.p);
         }
@@ -214,8 +222,8 @@ TKV_FUNCTION void TKV(softmax_backward)(const tkv_head *h, tkv_meeting m) {
     }
 }
 
-/* Writes dq for one block of queries, and adds their share to dk[length, size] and dv[length, size]. */
-TKV_FUNCTION void TKV(queries_backward)(tkv_head *h, float *dk, float *dv) {
+/* Writes dq for one block of queries if it is present. Adds their share to the sheets dk and dv, if there are any. */
+TKV_FUNCTION void TKV(queries_backward)(tkv_head *h, tki_view dq, float *dk, float *dv) {
     const tki_attention_args *args = h->args;
     TKV(transpose_strips)(h, h->dy_t, args->dy);
     tkv_unpack(h->q, h->size, TKV(query_rows)(h, args->q, 0), h->queries, args->head_size, h->size);
@@ -232,32 +240,63 @@ TKV_FUNCTION void TKV(queries_backward)(tkv_head *h, float *dk, float *dv) {
         for (int64_t lane = 0; lane < h->queries; lane += TKV_STRIP) {
             tkv_meeting m = TKV(meet)(h, lane);
             if (m.keys <= 0) continue;
+            tkv_prefetch(&h->next_k, false);
             TKV(masked_scores)(h, m);
+            tkv_prefetch(&h->next_v, false);
             TKV(scores)(h, m, h->ds, h->v, h->dy_t);
             TKV(softmax_backward)(h, m);
-            TKV(gather_by_key)(h, m, dv, h->p, h->dy);
-            TKV(gather_by_key)(h, m, dk, h->ds, h->q);
-            TKV(gather_by_query)(h, m, h->k, h->ds);
+            if (dv) TKV(gather_by_key)(h, m, dv, h->p, h->dy);
+            if (dk) TKV(gather_by_key)(h, m, dk, h->ds, h->q);
+            if (dq.data) TKV(gather_by_query)(h, m, h->k, h->ds);
         }
     }
-    if (args->dq.data) TKV(emit_queries)(h, args->dq);
+    if (dq.data) TKV(emit_queries)(h, dq);
 }
 
-/* A task is one head of keys and values, with all the queries that use it. */
-TKV_FUNCTION void TKV(attention_backward)(const void *job, int64_t task, int thread) {
-    const tki_attention_args *args = (const tki_attention_args *)tki_job_args(job);
+/* Some keys of one head of keys and values, with all the queries that see them. `dk` has room for two sheets. */
+TKV_FUNCTION void TKV(keys_backward)(const tki_attention_args *args, float *scratch, tki_share keys, tki_view dq,
+                                     float *dk, int64_t sheet) {
     const int64_t group = args->heads / args->kv_heads, size = tki_round_up(args->head_size, TKV_TILE_COLUMNS);
-    float *dk = args->workspace + 2 * task * tki_attention_sheet(args), *dv = dk + tki_attention_sheet(args);
-    memset(dk, 0, (size_t)(2 * tki_attention_sheet(args)) * sizeof *dk);
-    for (int64_t sample_head = task * group; sample_head < (task + 1) * group; sample_head++) {
-        for (int64_t query = 0; query < args->length; query += TKI_QUERY_BLOCK) {
-            tkv_head h = TKV(open_queries)(args, tki_job_scratch(job, thread), sample_head, query);
-            TKV(queries_backward)(&h, dk, dv);
+    const int64_t end = keys.column + keys.columns,
+                  first = args->causal ? keys.column - keys.column % TKI_QUERY_BLOCK : 0;
+    float *dv = dk + sheet;
+    memset(dk, 0, (size_t)(2 * sheet) * sizeof *dk);
+    for (int64_t sample_head = keys.row * group; sample_head < (keys.row + 1) * group; sample_head++) {
+        for (int64_t query = first; query < tki_min(args->length, end + args->window); query += TKI_QUERY_BLOCK) {
+            tkv_head h = TKV(open_queries)(args, scratch, sample_head, query);
+            h.key_from = keys.column, h.key_to = end;
+            TKV(queries_backward)(&h, dq, dk, dv);
         }
     }
-    const int64_t row = task / args->kv_heads * args->length, column = task % args->kv_heads * args->head_size;
-    for (int64_t j = 0; j < args->length; j++) {
+    const int64_t row = keys.row / args->kv_heads * args->length + keys.column,
+                  column = keys.row % args->kv_heads * args->head_size;
+    for (int64_t j = 0; j < keys.columns; j++) {
         if (args->dk.data) tkv_emit(tki_view_at(args->dk, row + j, column), dk + j * size, args->head_size);
         if (args->dv.data) tkv_emit(tki_view_at(args->dv, row + j, column), dv + j * size, args->head_size);
     }
+}
+
+/* A task is one whole head of keys and values. */
+TKV_FUNCTION void TKV(attention_backward)(const void *job, int64_t task, int thread) {
+    const tki_attention_args *args = (const tki_attention_args *)tki_job_args(job);
+    const int64_t sheet = tki_attention_sheet(args);
+    TKV(keys_backward)
+    (args, tki_job_scratch(job, thread), tki_job_share(job, task), args->dq, args->workspace + 2 * task * sheet, sheet);
+}
+
+/* Or one block of queries, for dq alone, */
+TKV_FUNCTION void TKV(attention_dq)(const void *job, int64_t task, int thread) {
+    const tki_attention_args *args = (const tki_attention_args *)tki_job_args(job);
+    const tki_share part = tki_job_share(job, task);
+    tkv_head h = TKV(open_queries)(args, tki_job_scratch(job, thread), part.row, part.column);
+    TKV(queries_backward)(&h, args->dq, NULL, NULL);
+}
+
+/* and then one block of keys, whose sheets lie at the end of the scratch memory. */
+TKV_FUNCTION void TKV(attention_dkv)(const void *job, int64_t task, int thread) {
+    const tki_attention_args *args = (const tki_attention_args *)tki_job_args(job);
+    const int64_t sheet = (TKI_KEY_BLOCK + TKV_TILE_ROWS) * tki_round_up(args->head_size, TKV_TILE_COLUMNS);
+    float *scratch = tki_job_scratch(job, thread);
+    TKV(keys_backward)
+    (args, scratch, tki_job_share(job, task), tki_view_of(NULL, TK_F32, 0), scratch + TKI_SCRATCH - 2 * sheet, sheet);
 }

@@ -45,11 +45,17 @@ TKV_FUNCTION void TKV(activate_backward)(float *v, int64_t count, tk_activation 
     }
 }
 
+TKV_FUNCTION void TKV(add_elements)(float *v, int64_t count, const void *row, tk_type type) {
+    int64_t i = 0;
+    for (; type == TK_F32 && i + TKV_LANES <= count; i += TKV_LANES)
+        tkv_store(v + i, tkv_load(v + i) + tkv_widen(TK_F32, row, i));
+    for (; i < count; i += TKV_LANES)
+        tkv_store(v + i, tkv_load(v + i) + tkv_get(tki_view_of((void *)row, type, 0), i, count));
+}
+
 /* v += row */
 #define tkv_add_row TKV(add_row)
-TKV_FUNCTION void tkv_add_row(float *v, int64_t count, tki_view row) {
-    for (int64_t i = 0; i < count; i += TKV_LANES) tkv_store(v + i, tkv_load(v + i) + tkv_get(row, i, count));
-}
+TKV_INLINE void tkv_add_row(float *v, int64_t count, tki_view row) { TKV(add_elements)(v, count, row.data, row.type); }
 
 /* Takes v, the `count` results from [row, column] on, through the epilogue in place, and writes them out. */
 #define tkv_finish TKV(finish)
@@ -84,8 +90,9 @@ TKV_FUNCTION void TKV(map)(const void *job, int64_t task, int thread) {
     if (args->column_sums.data) memset(sums, 0, (size_t)padded * sizeof *sums);
     for (int64_t r = part.row; r < part.row + part.rows; r++) {
         tki_view x = tki_view_at(args->x, r, part.column);
-        for (int64_t i = 0; i < padded; i += TKV_LANES)
-            tkv_store(v + i, x.data ? scale * tkv_get(x, i, part.columns) : tkv_all(0));
+        tkv_unpack(v, 0, x, 1, x.data ? part.columns : 0, padded);
+        for (int64_t i = 0; x.data && scale != 1 && i < padded; i += TKV_LANES)
+            tkv_store(v + i, scale * tkv_load(v + i));
         tkv_finish(&args->then, v, r, part.column, part.columns);
         if (args->column_sums.data) tkv_add_row(sums, padded, tki_view_of(v, TK_F32, 0));
     }

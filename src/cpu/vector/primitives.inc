@@ -7,7 +7,7 @@
 #ifdef TKI_SIMULATED_AVX512
 #define TKV_TARGET
 #else
-#define TKV_TARGET __attribute__((target("avx512f,fma")))
+#define TKV_TARGET __attribute__((target("avx512f,fma,prfchw")))
 #endif
 #define TKV_LANES 16
 #define TKV_TILE_ROWS 8
@@ -15,7 +15,7 @@
 #elif defined(TKV_AVX2)
 #define TKV_ISA avx2
 #define TKV_NAME "avx2"
-#define TKV_TARGET __attribute__((target("avx2,fma,f16c")))
+#define TKV_TARGET __attribute__((target("avx2,fma,f16c,prfchw")))
 #define TKV_LANES 8
 #define TKV_TILE_ROWS 6
 #define TKV_TILE_VECTORS 2

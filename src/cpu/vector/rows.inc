@@ -118,35 +118,65 @@ TKV_INLINE void tkv_put(tki_view row, int64_t i, int64_t count, tkv_float x) {
     }
 }
 
+/* A whole vector of a type that the caller knows. */
+#define tkv_widen TKV(widen)
+TKV_INLINE tkv_float tkv_widen(tk_type type, const void *row, int64_t i) {
+    return tkv_get(tki_view_of((void *)row, type, 0), i, i + TKV_LANES);
+}
+
+/* The rest of a row from element i on, in any type. */
+TKV_FUNCTION void TKV(unpack_rest)(float *to, const void *row, tk_type type, int64_t i, int64_t count, int64_t padded) {
+    for (int64_t at = i; at < tki_max(count, padded); at += TKV_LANES)
+        tkv_store(to + at,
+                  at < count && !tki_is_fp8(type) ? tkv_get(tki_view_of((void *)row, type, 0), at, count) : tkv_all(0));
+    if (tki_is_fp8(type)) tki_widen(to, row, type, count);
+}
+
+TKV_INLINE void TKV(unpack_as)(tk_type type, float *to, int64_t to_stride, const tki_view *from, int64_t rows,
+                               int64_t columns, int64_t padded) {
+    const int64_t whole = from->type == type ? columns - columns % ((int64_t)2 * TKV_LANES) : 0;
+    const int64_t stride = from->stride * tki_type_size(from->type);
+    const char *row = (const char *)from->data;
+    for (; rows > 0; rows--, to += to_stride, row += rows ? stride : 0) {
+        for (int64_t i = 0; i < whole; i += (int64_t)2 * TKV_LANES) {
+            const tkv_float low = tkv_widen(type, row, i), high = tkv_widen(type, row, i + TKV_LANES);
+            tkv_store(to + i, low), tkv_store(to + i + TKV_LANES, high);
+        }
+        if (whole < tki_max(columns, padded)) TKV(unpack_rest)(to, row, from->type, whole, columns, padded);
+    }
+}
+
+TKV_FUNCTION void TKV(unpack_view)(float *to, int64_t to_stride, const tki_view *from, int64_t rows, int64_t columns,
+                                   int64_t padded) {
+    if (from->type == TK_BF16) TKV(unpack_as)(TK_BF16, to, to_stride, from, rows, columns, padded);
+    if (from->type != TK_BF16) TKV(unpack_as)(TK_F32, to, to_stride, from, rows, columns, padded);
+}
+
 /* to[rows, columns] = from[rows, columns], with zeros after each row up to `padded`, a multiple of the lanes. */
 #define tkv_unpack TKV(unpack)
-TKV_FUNCTION void tkv_unpack(float *to, int64_t to_stride, tki_view from, int64_t rows, int64_t columns,
-                             int64_t padded) {
-    for (int64_t r = 0; r < rows; r++, to += to_stride) {
-        tki_view row = tki_view_at(from, r, 0);
-        int64_t i = 0;
-        if (row.type == TK_F32)
-            for (; i + TKV_LANES <= columns; i += TKV_LANES) tkv_store(to + i, tkv_load((float *)row.data + i));
-        if (tki_is_fp8(row.type)) {
-            for (; i < columns; i += TKV_LANES) tkv_store(to + i, tkv_all(0));
-            tki_widen(to, row.data, row.type, columns);
-        }
-        for (; i < columns; i += TKV_LANES) tkv_store(to + i, tkv_get(row, i, columns));
-        for (; i < padded; i += TKV_LANES) tkv_store(to + i, tkv_all(0));
-    }
+TKV_INLINE void tkv_unpack(float *to, int64_t to_stride, tki_view from, int64_t rows, int64_t columns, int64_t padded) {
+    TKV(unpack_view)(to, to_stride, &from, rows, columns, padded);
+}
+
+TKV_FUNCTION void TKV(emit_row)(void *data, tk_type type, bool accumulate, const float *from, int64_t count) {
+    const tki_view row = tki_view_of(data, type, 0);
+    int64_t i = 0;
+    float *to = (float *)data;
+    if (type == TK_F32 && accumulate)
+        for (; i + TKV_LANES <= count; i += TKV_LANES) tkv_store(to + i, tkv_load(to + i) + tkv_load(from + i));
+    if (type == TK_F32 && !accumulate)
+        for (; i + TKV_LANES <= count; i += TKV_LANES) tkv_store(to + i, tkv_load(from + i));
+    if (type == TK_BF16 && !accumulate)
+        for (; i + TKV_LANES <= count; i += TKV_LANES)
+            tkv_put(tki_view_of(data, TK_BF16, 0), i, i + TKV_LANES, tkv_load(from + i));
+    for (; i < count; i += TKV_LANES)
+        tkv_put(row, i, count, accumulate ? tkv_get(row, i, count) + tkv_load(from + i) : tkv_load(from + i));
 }
 
 /* Writes `count` floats, which are readable up to a whole vector, to an output row, or adds them to it. */
 #define tkv_emit TKV(emit)
-TKV_FUNCTION void tkv_emit(tki_view row, const float *from, int64_t count) {
-    int64_t i = 0;
-    float *to = (float *)row.data;
-    if (row.type == TK_F32 && row.accumulate)
-        for (; i + TKV_LANES <= count; i += TKV_LANES) tkv_store(to + i, tkv_load(to + i) + tkv_load(from + i));
-    if (row.type == TK_F32 && !row.accumulate)
-        for (; i + TKV_LANES <= count; i += TKV_LANES) tkv_store(to + i, tkv_load(from + i));
-    for (; i < count; i += TKV_LANES)
-        tkv_put(row, i, count, row.accumulate ? tkv_get(row, i, count) + tkv_load(from + i) : tkv_load(from + i));
+TKV_INLINE void tkv_emit(tki_view row, const float *from, int64_t count) {
+    TKV(emit_row)(row.data, row.type, row.accumulate, from, count);
 }
 
 /* to[columns, rows] = from[rows, columns] transposed, with zeros up to whole vectors in both directions. */
@@ -156,14 +186,16 @@ TKV_FUNCTION void tkv_transpose(float *to, int64_t to_stride, tki_view from, int
     for (int64_t r = 0; r < rows; r += TKV_LANES) {
         for (int64_t c = 0; c < columns; c += TKV_LANES) {
             tki_view square = tki_view_at(from, r, c);
-            if (square.type != TK_F32 || r + TKV_LANES > rows || c + TKV_LANES > columns) {
+            if (square.type > TK_BF16 || r + TKV_LANES > rows || c + TKV_LANES > columns) {
                 if (r + TKV_LANES > rows) memset(edge, 0, sizeof edge);
                 tkv_unpack(edge, TKV_LANES, square, tki_min(TKV_LANES, rows - r), tki_min(TKV_LANES, columns - c), 0);
                 square = tki_view_of(edge, TK_F32, TKV_LANES);
             }
             tkv_float x[TKV_LANES], zipped[TKV_LANES];
             TKV_UNROLL
-            for (int i = 0; i < TKV_LANES; i++) x[i] = tkv_load((const float *)square.data + i * square.stride);
+            for (int i = 0; i < TKV_LANES; i++)
+                x[i] = square.type == TK_F32 ? tkv_widen(TK_F32, square.data, i * square.stride)
+                                             : tkv_widen(TK_BF16, square.data, i * square.stride);
             TKV_UNROLL
             for (int span = 1; span < TKV_LANES; span *= 2) { /* log2(lanes) perfect shuffles transpose a square */
                 TKV_UNROLL
