@@ -720,8 +720,8 @@ typedef struct tk_fp8 {
 
 /* Trains the linear layers and experts within a model's blocks in FP8: their inputs and weights as E4M3, and their
  * outputs' gradients as E5M2. A layer whose widths are not multiples of 16 stays in the context's precision, as does
- * everything with no tape. Scales start at 1, each tk_step sets them from the tensors that all ranks have seen, and
- * checkpoints keep them. A GPU has to be sm_89 or later. */
+ * everything with no tape. Scales start at 1, each tk_step or tk_unscale sets them from the tensors that all ranks have
+ * seen, and checkpoints keep them. No tape may be waiting when they change. A GPU has to be sm_89 or later. */
 TK_API void tk_set_fp8(tk_params *params, tk_fp8 fp8);
 
 typedef struct tk_fp8_scales {
@@ -13671,6 +13671,8 @@ typedef struct tki_fp8 {
 /* A weight's TKI_SCALINGS rows of the records, or NULL. After changing them, call tki_fp8_adopt. */
 TKI_API float *tki_fp8_records(const tki_param *param);
 TKI_API void tki_fp8_adopt(tk_params *params);
+/* Forgets the passes since the scales were set. */
+TKI_API void tki_fp8_forget(tk_params *params);
 /* Sets the scales from the passes since the last call. Returns false if a tensor of those was not finite, which
  * saturation would hide. */
 TKI_API bool tki_fp8_update(tk_params *params);
@@ -13725,10 +13727,14 @@ static tki_fp8 *tki_fp8_new(tk_context *tk, tk_fp8 desc, int64_t count) {
     return fp8;
 }
 
+static bool tki_may_rescale(tk_context *tk) {
+    if (tk->graph->live_tapes) tki_fail(&tk->env, "FP8's scales cannot change while a tape may still use them");
+    return tk_ok(tk);
+}
+
 void tk_set_fp8(tk_params *params, tk_fp8 desc) {
     tk_context *tk = tki_params_context(params);
-    if (!tki_outside_blocks(tk, "tk_set_fp8")) return;
-    if (tk->graph->live_tapes) tki_fail(&tk->env, "tk_set_fp8: a tape may still use the scales");
+    if (!tki_outside_blocks(tk, "tk_set_fp8") || !tki_may_rescale(tk)) return;
     if (desc.history < 0 || desc.history > TKI_MOST_FP8_HISTORY)
         tki_fail(&tk->env, "FP8's history is 0 to %d steps, not %d", TKI_MOST_FP8_HISTORY, desc.history);
     if (desc.history && tk->device->lacks_fp8)
@@ -13760,11 +13766,15 @@ float *tki_fp8_records(const tki_param *param) {
                                 : NULL;
 }
 
+void tki_fp8_forget(tk_params *params) {
+    if (params->fp8) tki_zero(params->object.tk->device, params->fp8->largest->data, params->fp8->largest->bytes);
+}
+
 void tki_fp8_adopt(tk_params *params) {
     tki_fp8 *fp8 = params->fp8;
-    if (!fp8) return;
+    if (!fp8 || !tki_may_rescale(params->object.tk)) return;
     for (int64_t i = 0; i < fp8->count; i++) fp8->scalings[i].scale = fp8->records[i * (1 + fp8->desc.history)];
-    tki_zero(params->object.tk->device, fp8->largest->data, fp8->largest->bytes);
+    tki_fp8_forget(params);
 }
 
 static void tki_push_largest(tk_fp8 desc, tk_type type, float *record, float largest) {
@@ -13778,7 +13788,7 @@ static void tki_push_largest(tk_fp8 desc, tk_type type, float *record, float lar
 bool tki_fp8_update(tk_params *params) {
     tk_context *tk = params->object.tk;
     tki_fp8 *fp8 = params->fp8;
-    if (!fp8 || !params->reached) return true;
+    if (!fp8 || !params->reached || !tki_may_rescale(tk)) return true;
     tki_download(tk->device, fp8->gathered, fp8->largest->data, fp8->count * (int64_t)sizeof(uint32_t));
     for (int64_t i = fp8->count - 1; i >= 0; i--) { /* the bits, widened in place, order as the magnitudes do */
         uint32_t bits;
@@ -14418,6 +14428,7 @@ void tk_zero_gradients(tk_params *params) {
     for (const tki_param *p = params->list; !params->gradients && p < params->list + params->count; p++)
         if (tki_is_trained(p)) tki_zero(params->object.tk->device, p->gradients, p->count * (int64_t)sizeof(float));
     tki_forget_gradients(params);
+    tki_fp8_forget(params);
 }
 
 /* ======== optim/clip ============================================================================================== */
@@ -14552,6 +14563,7 @@ tk_gradient_stats tk_unscale(tk_params *params, tk_scaler *scaler) {
         tki_fail(&tk->env, "tk_unscale: the set has a scaler of its own, which tk_step applies");
     tk_gradient_stats stats = tk_measure_gradients(params, 2);
     if (!tk_ok(tk) || !scaler || !tki_check_scaler(tk, *scaler)) return stats;
+    if (!tki_fp8_update(params)) stats.overflow = true, stats.norm = tki_nan();
     if (!stats.overflow) tki_scale_gradients(params, 1 / scaler->scale);
     stats.norm /= scaler->scale;
     tki_update_scaler(tk, scaler, stats.overflow);
@@ -17652,9 +17664,11 @@ TKI_API void tki_slices_copy(tk_context *tk, tki_slices *slices);
 /* Writes and syncs the file. After a copy, any thread may. */
 TKI_API bool tki_slices_write(tki_env *env, tki_slices *slices);
 
-/* Adds the elements that a file has of this rank's slices to found[parameter][kind], and loads them if asked. */
-TKI_API void tki_slices_read(const char *path, tk_run run, bool load, int64_t *found);
+/* Adds the elements that a file has of this rank's slices to found[parameter][kind], and loads them if asked.
+ * `growth` is the loss scale that the run will have over the one that it was saved with. */
+TKI_API void tki_slices_read(const char *path, tk_run run, bool load, double growth, int64_t *found);
 
+#include <float.h>
 #include <stdio.h>
 
 enum { TKI_SLICE_CHUNK = 1 << 18 /* elements that move at a time */ };
@@ -17854,7 +17868,7 @@ static int64_t tki_load_slice(const tki_safetensors *file, const tki_stored *ten
 }
 
 /* A longer history is cut short, and a shorter one goes on with zeros. */
-static void tki_load_records(const tki_safetensors *file, const tki_param *param) {
+static void tki_load_records(const tki_safetensors *file, const tki_param *param, double growth) {
     tki_env *env = &param->owner->object.tk->env;
     float *record = tki_fp8_records(param);
     const tki_stored *tensor = record ? tki_safetensors_find(file, tki_slice_name(TKI_FP8_RECORDS, param).text) : NULL;
@@ -17865,10 +17879,12 @@ static void tki_load_records(const tki_safetensors *file, const tki_param *param
         if (tki_safetensors_read(env, file, tensor, i * saved, tki_min(saved, room), record) &&
             !tki_is_positive(record[0]))
             tki_fail(env, "%s: %s has a scale of %g", file->file.path, tensor->name, (double)record[0]);
+        for (int64_t at = 0; i == TKI_OF_GRADIENT && at < room; at++)
+            record[at] = (float)fmin(at ? record[at] * growth : record[at] / growth, FLT_MAX);
     }
 }
 
-void tki_slices_read(const char *path, tk_run run, bool load, int64_t *found) {
+void tki_slices_read(const char *path, tk_run run, bool load, double growth, int64_t *found) {
     tk_params *params = run.model->params;
     tki_env *env = &params->object.tk->env;
     tki_safetensors file;
@@ -17889,8 +17905,8 @@ void tki_slices_read(const char *path, tk_run run, bool load, int64_t *found) {
                 tki_load_slice(&file, tensor, &placing, param, to, room);
         }
     }
-    for (int64_t i = 0; load && i < params->count; i++) tki_load_records(&file, &params->list[i]);
-    if (load) tki_fp8_adopt(params);
+    for (int64_t i = 0; load && run.optimizer && i < params->count; i++)
+        tki_load_records(&file, &params->list[i], growth);
     tki_free(env, room);
     tki_safetensors_close(env, &file);
 }
@@ -18063,14 +18079,25 @@ bool tki_check_run(tk_context *tk, const char *call, tk_run run) {
     return tki_outside_blocks(tk, call);
 }
 
+static tk_scaler tki_resumed_scaler(const tk_params *params, const tk_checkpoint_info *info) {
+    tk_scaler scaler = params->scaler;
+    if (scaler.window && info->scaler.window) {
+        scaler.scale = fmax(info->scaler.scale, scaler.min_scale);
+        scaler.clean = tki_min(info->scaler.clean, scaler.window - 1), scaler.forgiven = info->scaler.forgiven;
+    }
+    if (scaler.scale == info->scaler.scale) scaler.stuck = info->scaler.stuck;
+    return scaler;
+}
+
 /* Goes through the files, to load this rank's slices or only to see that they are all there. */
 static void tki_visit_files(const tk_checkpoint *checkpoint, tk_run run, bool load) {
     tki_env *env = &checkpoint->object.tk->env;
     tk_params *params = run.model->params;
+    const tk_checkpoint_info *info = &checkpoint->manifest.info;
     int64_t *found = (int64_t *)tki_alloc(env, TKI_SLICE_KINDS * params->count, sizeof *found, "reading a checkpoint");
-    for (int64_t rank = 0; rank < checkpoint->manifest.info.ranks && !env->failed; rank++) {
+    for (int64_t rank = 0; rank < info->ranks && !env->failed; rank++) {
         char *path = tki_join_path(env, checkpoint->folder, tki_rank_file(rank, ".safetensors").text);
-        if (path) tki_slices_read(path, run, load, found);
+        if (path) tki_slices_read(path, run, load, tki_resumed_scaler(params, info).scale / info->scaler.scale, found);
         tki_free(env, path);
     }
     for (int64_t i = 0; found && i < TKI_SLICE_KINDS * params->count; i++) {
@@ -18100,13 +18127,8 @@ int64_t tk_resume(const tk_checkpoint *checkpoint, tk_run run) {
     tki_visit_files(checkpoint, run, true);
     tk_seek(run.loader, info->consumed);
     if (run.optimizer && tk_ok(tk)) {
-        tk_scaler scaler = params->scaler;
-        if (scaler.window && info->scaler.window) {
-            scaler.scale = fmax(info->scaler.scale, scaler.min_scale);
-            scaler.clean = tki_min(info->scaler.clean, scaler.window - 1), scaler.forgiven = info->scaler.forgiven;
-        }
-        if (scaler.scale == info->scaler.scale) scaler.stuck = info->scaler.stuck;
-        tk_set_scaler(params, scaler);
+        tk_set_scaler(params, tki_resumed_scaler(params, info));
+        tki_fp8_adopt(params);
         run.optimizer->updates = info->updates, run.model->iteration = info->iteration;
     }
     run.model->checkpointed = info->step;
@@ -19055,20 +19077,20 @@ TKV_FUNCTION void TKV(matmul)(const void *job, int64_t task, int thread) {
 /* sums[j] = b[j, :] . a for TKV_DOTS of the part's columns j, which lie far apart, so that several streams come from
  * memory at once. Whole cache lines of b are read as `type`, if they have it. */
 TKV_INLINE void TKV(dots)(tk_type type, const tki_matmul_args *args, tki_share part, int64_t j, float *sums) {
-    const int64_t apart = tki_ceil_div(part.columns, TKV_DOTS), depth = args->k, size = tki_type_size(type),
-                  whole = args->b.type == type ? depth - depth % (64 / size) : 0;
+    const int64_t apart = tki_ceil_div(part.columns, TKV_DOTS), depth = args->k, size = tki_type_size(type);
+    const int64_t per_line = 64 / size, whole = args->b.type == type ? depth - depth % per_line : 0;
     const void *a = args->a.data;
     tki_view b[TKV_DOTS];
     tkv_float dots[TKV_DOTS];
     TKV_UNROLL
     for (int r = 0; r < TKV_DOTS; r++)
         b[r] = tki_view_at(args->b, part.column + tki_min(j + r * apart, part.columns - 1), 0), dots[r] = tkv_all(0);
-    for (int64_t line = 0; line < whole; line += 64 / size) {
+    for (int64_t line = 0; line < whole; line += per_line) {
         TKV_UNROLL
         for (int r = 0; r < TKV_DOTS; r++) {
             tkv_prefetch_line((uintptr_t)b[r].data + (uintptr_t)(line * size) + TKV_DOT_LEAD, false);
             TKV_UNROLL
-            for (int64_t i = 0; i < 64 / size; i += TKV_LANES)
+            for (int64_t i = 0; i < per_line; i += TKV_LANES)
                 dots[r] = tkv_fma(tkv_widen(type, a, line + i), tkv_widen(type, b[r].data, line + i), dots[r]);
         }
     }

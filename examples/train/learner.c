@@ -50,6 +50,14 @@ static void check_matched(learner l, const char *flag_name, const char *pattern)
                 flag_name, pattern, names, watching ? ". Activations have names such as block.0 and block.0.attn" : "");
 }
 
+void note_layers_without_fp8(const options *o, learner l) {
+    tk_param_info param;
+    for (int64_t i = 0; o->fp8 && (param = tk_param_at(tk_params_of(l.model), i)).name; i++)
+        if (param.shape.rank > 1 && strncmp(param.name, "block.0.", 8) == 0 && !strstr(param.name, "router") &&
+            tk_fp8_scales_of(tk_params_of(l.model), param.name).weight == 0)
+            notice("each layer's %s is not in FP8, as its widths are not multiples of 16", param.name + 8);
+}
+
 learner make_learner(const options *o, tk_context *tk, tk_gpt_desc gpt) {
     learner l = {.tk = tk, .model = tk_gpt(tk, gpt)};
     tk_params *params = tk_params_of(l.model);

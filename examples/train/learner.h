@@ -9,6 +9,7 @@ typedef struct learner {
 } learner;
 
 learner make_learner(const options *o, tk_context *tk, tk_gpt_desc gpt);
+void note_layers_without_fp8(const options *o, learner l);
 tk_step_result update(const options *o, learner l, double lr);
 /* The prompt and its continuation, for the caller to free; NULL on failure. */
 int32_t *generate_sample(const options *o, learner l, int64_t *count);

@@ -329,7 +329,9 @@ static void derive_device(options *o) {
 static void derive_precision(options *o) {
     const int switched = o->bf16 ? PRECISION_BF16 : o->fp16 ? PRECISION_FP16 : PRECISION_AUTO;
     if (o->precision == PRECISION_FP8 && GIVEN(fp8) && !o->fp8) usage_error("--precision fp8 contradicts --fp8 0");
-    if (o->precision == PRECISION_FP8) o->fp8 = true, o->precision = PRECISION_AUTO;
+    if (o->precision == PRECISION_FP8) o->fp8 = true, o->precision = PRECISION_BF16;
+    if (!o->fp8 && (GIVEN(fp8_amax_history_len) || GIVEN(fp8_amax_compute_algo)))
+        notice("--fp8_amax_history_len and --fp8_amax_compute_algo have no effect without --fp8 1");
     if ((o->bf16 && o->fp16) || (switched && o->precision && switched != o->precision))
         usage_error("--precision, --bf16 and --fp16 contradict each other");
     if (!o->precision)

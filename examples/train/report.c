@@ -20,7 +20,8 @@ short_text size_text(int64_t bytes) {
 }
 
 const char *precision_name(const options *o) {
-    if (o->fp8) return "fp8";
+    if (o->fp8)
+        return o->precision == PRECISION_BF16 ? "fp8" : o->precision == PRECISION_FP16 ? "fp16+fp8" : "fp32+fp8";
     return o->precision == PRECISION_BF16 ? "bf16" : o->precision == PRECISION_FP16 ? "fp16" : "fp32";
 }
 

@@ -168,6 +168,7 @@ static void begin(trainer *t, tk_gpt_desc gpt) {
     if (!tk_ok(tk) || t->r.silent) return;
     if (o->print_config) printf("the configuration, beside the defaults of --help, is\n"), print_flags(stdout, o);
     print_layout(o, tk);
+    note_layers_without_fp8(o, t->l);
     report_line(&t->r, "%lld parameters in %s on %s\nsteps: %lld, samples in a step: %lld, in an epoch: %lld",
                 (long long)tk_params_count(tk_params_of(t->l.model)), precision_name(o), tk_device_name(tk),
                 (long long)t->steps, (long long)o->global_batch_size, (long long)data.samples);

@@ -1,5 +1,7 @@
 #include "optim/clip.h"
 
+#include "params/fp8.h"
+
 #include <float.h>
 #include <math.h>
 
@@ -121,6 +123,7 @@ tk_gradient_stats tk_unscale(tk_params *params, tk_scaler *scaler) {
         tki_fail(&tk->env, "tk_unscale: the set has a scaler of its own, which tk_step applies");
     tk_gradient_stats stats = tk_measure_gradients(params, 2);
     if (!tk_ok(tk) || !scaler || !tki_check_scaler(tk, *scaler)) return stats;
+    if (!tki_fp8_update(params)) stats.overflow = true, stats.norm = tki_nan();
     if (!stats.overflow) tki_scale_gradients(params, 1 / scaler->scale);
     stats.norm /= scaler->scale;
     tki_update_scaler(tk, scaler, stats.overflow);

@@ -1,5 +1,7 @@
 #include "params/access.h"
 
+#include "params/fp8.h"
+
 static tki_param *tki_params_range(tk_params *params, const char *name, int64_t first, int64_t count,
                                    const float *host) {
     if (!tk_ok(tki_params_context(params))) return NULL;
@@ -98,4 +100,5 @@ void tk_zero_gradients(tk_params *params) {
     for (const tki_param *p = params->list; !params->gradients && p < params->list + params->count; p++)
         if (tki_is_trained(p)) tki_zero(params->object.tk->device, p->gradients, p->count * (int64_t)sizeof(float));
     tki_forget_gradients(params);
+    tki_fp8_forget(params);
 }

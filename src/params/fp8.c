@@ -50,10 +50,14 @@ static tki_fp8 *tki_fp8_new(tk_context *tk, tk_fp8 desc, int64_t count) {
     return fp8;
 }
 
+static bool tki_may_rescale(tk_context *tk) {
+    if (tk->graph->live_tapes) tki_fail(&tk->env, "FP8's scales cannot change while a tape may still use them");
+    return tk_ok(tk);
+}
+
 void tk_set_fp8(tk_params *params, tk_fp8 desc) {
     tk_context *tk = tki_params_context(params);
-    if (!tki_outside_blocks(tk, "tk_set_fp8")) return;
-    if (tk->graph->live_tapes) tki_fail(&tk->env, "tk_set_fp8: a tape may still use the scales");
+    if (!tki_outside_blocks(tk, "tk_set_fp8") || !tki_may_rescale(tk)) return;
     if (desc.history < 0 || desc.history > TKI_MOST_FP8_HISTORY)
         tki_fail(&tk->env, "FP8's history is 0 to %d steps, not %d", TKI_MOST_FP8_HISTORY, desc.history);
     if (desc.history && tk->device->lacks_fp8)
@@ -85,11 +89,15 @@ float *tki_fp8_records(const tki_param *param) {
                                 : NULL;
 }
 
+void tki_fp8_forget(tk_params *params) {
+    if (params->fp8) tki_zero(params->object.tk->device, params->fp8->largest->data, params->fp8->largest->bytes);
+}
+
 void tki_fp8_adopt(tk_params *params) {
     tki_fp8 *fp8 = params->fp8;
-    if (!fp8) return;
+    if (!fp8 || !tki_may_rescale(params->object.tk)) return;
     for (int64_t i = 0; i < fp8->count; i++) fp8->scalings[i].scale = fp8->records[i * (1 + fp8->desc.history)];
-    tki_zero(params->object.tk->device, fp8->largest->data, fp8->largest->bytes);
+    tki_fp8_forget(params);
 }
 
 static void tki_push_largest(tk_fp8 desc, tk_type type, float *record, float largest) {
@@ -103,7 +111,7 @@ static void tki_push_largest(tk_fp8 desc, tk_type type, float *record, float lar
 bool tki_fp8_update(tk_params *params) {
     tk_context *tk = params->object.tk;
     tki_fp8 *fp8 = params->fp8;
-    if (!fp8 || !params->reached) return true;
+    if (!fp8 || !params->reached || !tki_may_rescale(tk)) return true;
     tki_download(tk->device, fp8->gathered, fp8->largest->data, fp8->count * (int64_t)sizeof(uint32_t));
     for (int64_t i = fp8->count - 1; i >= 0; i--) { /* the bits, widened in place, order as the magnitudes do */
         uint32_t bits;

@@ -1,6 +1,7 @@
 #include "store/resume.h"
 
 #include "device/shapes.h"
+#include "params/fp8.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -159,14 +160,25 @@ bool tki_check_run(tk_context *tk, const char *call, tk_run run) {
     return tki_outside_blocks(tk, call);
 }
 
+static tk_scaler tki_resumed_scaler(const tk_params *params, const tk_checkpoint_info *info) {
+    tk_scaler scaler = params->scaler;
+    if (scaler.window && info->scaler.window) {
+        scaler.scale = fmax(info->scaler.scale, scaler.min_scale);
+        scaler.clean = tki_min(info->scaler.clean, scaler.window - 1), scaler.forgiven = info->scaler.forgiven;
+    }
+    if (scaler.scale == info->scaler.scale) scaler.stuck = info->scaler.stuck;
+    return scaler;
+}
+
 /* Goes through the files, to load this rank's slices or only to see that they are all there. */
 static void tki_visit_files(const tk_checkpoint *checkpoint, tk_run run, bool load) {
     tki_env *env = &checkpoint->object.tk->env;
     tk_params *params = run.model->params;
+    const tk_checkpoint_info *info = &checkpoint->manifest.info;
     int64_t *found = (int64_t *)tki_alloc(env, TKI_SLICE_KINDS * params->count, sizeof *found, "reading a checkpoint");
-    for (int64_t rank = 0; rank < checkpoint->manifest.info.ranks && !env->failed; rank++) {
+    for (int64_t rank = 0; rank < info->ranks && !env->failed; rank++) {
         char *path = tki_join_path(env, checkpoint->folder, tki_rank_file(rank, ".safetensors").text);
-        if (path) tki_slices_read(path, run, load, found);
+        if (path) tki_slices_read(path, run, load, tki_resumed_scaler(params, info).scale / info->scaler.scale, found);
         tki_free(env, path);
     }
     for (int64_t i = 0; found && i < TKI_SLICE_KINDS * params->count; i++) {
@@ -196,13 +208,8 @@ int64_t tk_resume(const tk_checkpoint *checkpoint, tk_run run) {
     tki_visit_files(checkpoint, run, true);
     tk_seek(run.loader, info->consumed);
     if (run.optimizer && tk_ok(tk)) {
-        tk_scaler scaler = params->scaler;
-        if (scaler.window && info->scaler.window) {
-            scaler.scale = fmax(info->scaler.scale, scaler.min_scale);
-            scaler.clean = tki_min(info->scaler.clean, scaler.window - 1), scaler.forgiven = info->scaler.forgiven;
-        }
-        if (scaler.scale == info->scaler.scale) scaler.stuck = info->scaler.stuck;
-        tk_set_scaler(params, scaler);
+        tk_set_scaler(params, tki_resumed_scaler(params, info));
+        tki_fp8_adopt(params);
         run.optimizer->updates = info->updates, run.model->iteration = info->iteration;
     }
     run.model->checkpointed = info->step;

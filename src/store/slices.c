@@ -3,6 +3,7 @@
 #include "base/system.h"
 #include "params/fp8.h"
 
+#include <float.h>
 #include <stdio.h>
 
 enum { TKI_SLICE_CHUNK = 1 << 18 /* elements that move at a time */ };
@@ -202,7 +203,7 @@ static int64_t tki_load_slice(const tki_safetensors *file, const tki_stored *ten
 }
 
 /* A longer history is cut short, and a shorter one goes on with zeros. */
-static void tki_load_records(const tki_safetensors *file, const tki_param *param) {
+static void tki_load_records(const tki_safetensors *file, const tki_param *param, double growth) {
     tki_env *env = &param->owner->object.tk->env;
     float *record = tki_fp8_records(param);
     const tki_stored *tensor = record ? tki_safetensors_find(file, tki_slice_name(TKI_FP8_RECORDS, param).text) : NULL;
@@ -213,10 +214,12 @@ static void tki_load_records(const tki_safetensors *file, const tki_param *param
         if (tki_safetensors_read(env, file, tensor, i * saved, tki_min(saved, room), record) &&
             !tki_is_positive(record[0]))
             tki_fail(env, "%s: %s has a scale of %g", file->file.path, tensor->name, (double)record[0]);
+        for (int64_t at = 0; i == TKI_OF_GRADIENT && at < room; at++)
+            record[at] = (float)fmin(at ? record[at] * growth : record[at] / growth, FLT_MAX);
     }
 }
 
-void tki_slices_read(const char *path, tk_run run, bool load, int64_t *found) {
+void tki_slices_read(const char *path, tk_run run, bool load, double growth, int64_t *found) {
     tk_params *params = run.model->params;
     tki_env *env = &params->object.tk->env;
     tki_safetensors file;
@@ -237,8 +240,8 @@ void tki_slices_read(const char *path, tk_run run, bool load, int64_t *found) {
                 tki_load_slice(&file, tensor, &placing, param, to, room);
         }
     }
-    for (int64_t i = 0; load && i < params->count; i++) tki_load_records(&file, &params->list[i]);
-    if (load) tki_fp8_adopt(params);
+    for (int64_t i = 0; load && run.optimizer && i < params->count; i++)
+        tki_load_records(&file, &params->list[i], growth);
     tki_free(env, room);
     tki_safetensors_close(env, &file);
 }

@@ -33,5 +33,6 @@ TKI_API void tki_slices_copy(tk_context *tk, tki_slices *slices);
 /* Writes and syncs the file. After a copy, any thread may. */
 TKI_API bool tki_slices_write(tki_env *env, tki_slices *slices);
 
-/* Adds the elements that a file has of this rank's slices to found[parameter][kind], and loads them if asked. */
-TKI_API void tki_slices_read(const char *path, tk_run run, bool load, int64_t *found);
+/* Adds the elements that a file has of this rank's slices to found[parameter][kind], and loads them if asked.
+ * `growth` is the loss scale that the run will have over the one that it was saved with. */
+TKI_API void tki_slices_read(const char *path, tk_run run, bool load, double growth, int64_t *found);

@@ -217,3 +217,17 @@ test_watch_prints_values_and_gradients() {
     has out "mean  1.000e+00  rms 1.000e+00  max 1.000e+00  non-finite 0"
     same "$(field loss)" "$losses"
 }
+
+test_fp8_says_where_it_does_not_apply() {
+    train --precision fp8 --intermediate_size 100
+    has out "parameters in fp8"
+    has err "up.weight is not in FP8" "down.weight is not in FP8"
+    train --fp8 1 --fp16 1
+    has out "parameters in fp16+fp8"
+    same "$(cat err)" ""
+    train --fp8_amax_history_len 4
+    has err "no effect without --fp8 1"
+    refused 2 "contradict" --precision fp8 --fp16 1
+    run 1 tiny --precision fp8 --hidden_width 48 --nproc 2 --tensor_parallel_degree 2
+    has err "FP8 needs multiples of 16, and the tensor degree leaves a rank"
+}

@@ -144,6 +144,36 @@ TEST(a_checkpoint_keeps_the_scales_and_their_history) {
     }
 }
 
+TEST(resumed_scales_follow_the_loss_scale_and_weights_alone_have_none) {
+    tk_context *tk = tiny_open(TK_F32);
+    tk_run saved = start(tk, 3), scaled = start(tk, 3);
+    const tk_run alone = {.model = start(tk, 3).model};
+    advance(&saved, 3);
+    tk_save(tk_saver_open(tk, (tk_saver_desc){.folder = test_path("saves")}), saved);
+    tk_set_scaler(tk_params_of(scaled.model), tk_static_scaler(1024));
+    scaled.step = tk_resume(tk_checkpoint_open(tk, test_path("saves")), scaled);
+    tk_resume(tk_checkpoint_open(tk, test_path("saves")), alone);
+    advance(&saved, 5), advance(&scaled, 5);
+    const tiny_values weights = tiny_weights(tk_params_of(saved.model));
+    CHECK(tiny_weights_are(tk_params_of(scaled.model), &weights));
+    CHECK(tk_fp8_scales_of(tk_params_of(alone.model), "block.1.up.weight").input == 1 && tk_close(tk) == 0);
+}
+
+TEST(a_discarded_pass_sets_no_scale_and_tk_unscale_sets_them) {
+    tk_context *tk = tiny_open(TK_F32);
+    tk_model *model = tiny_model(tk, one_block, NULL);
+    tk_scaler scaler = tk_static_scaler(1);
+    tiny_rows rows;
+    tk_set_fp8(tk_params_of(model), (tk_fp8){.history = 4});
+    for (int input = 8; input >= 2; input -= 6) {
+        tk_zero_gradients(tk_params_of(model));
+        tiny_fill(model, "tokens.weight", (float)input);
+        tk_forward_backward(model, tiny_batch(&rows, 0, 2, 5));
+    }
+    CHECK(!tk_unscale(tk_params_of(model), &scaler).overflow);
+    CHECK(tk_fp8_scales_of(tk_params_of(model), "block.wide.weight").input == 224 && tk_close(tk) == 0);
+}
+
 TEST(evaluation_leaves_fp8_out) {
     tk_context *tk = tiny_open(TK_F32);
     tiny_rows rows;
@@ -162,6 +192,13 @@ TEST(what_fp8_cannot_do_is_refused) {
     tk_tape *tape = tk_record(tk, (tk_tape_desc){0});
     tk_set_fp8(params, (tk_fp8){.history = 1});
     CHECK_ERROR(tk, "a tape may still use");
+    tk_tape_free(tape);
+    const tk_run run = start(tk, 2);
+    tiny_rows rows;
+    tk_forward_backward(run.model, tiny_batch(&rows, 0, 1, 4));
+    tape = tk_record(tk, (tk_tape_desc){0});
+    tk_step(run.optimizer, (tk_step_desc){0});
+    CHECK_ERROR(tk, "scales cannot change while a tape");
     tk_tape_free(tape);
     tk_set_fp8(tk_params_of(tk_gpt(tk, tk_gpt_preset(TK_GPT2, 1, 24, 2, 16))), (tk_fp8){.history = 1});
     CHECK_ERROR(tk, "multiples of 16");

@@ -166,20 +166,20 @@ TKV_FUNCTION void TKV(matmul)(const void *job, int64_t task, int thread) {
 /* sums[j] = b[j, :] . a for TKV_DOTS of the part's columns j, which lie far apart, so that several streams come from
  * memory at once. Whole cache lines of b are read as `type`, if they have it. */
 TKV_INLINE void TKV(dots)(tk_type type, const tki_matmul_args *args, tki_share part, int64_t j, float *sums) {
-    const int64_t apart = tki_ceil_div(part.columns, TKV_DOTS), depth = args->k, size = tki_type_size(type),
-                  whole = args->b.type == type ? depth - depth % (64 / size) : 0;
+    const int64_t apart = tki_ceil_div(part.columns, TKV_DOTS), depth = args->k, size = tki_type_size(type);
+    const int64_t per_line = 64 / size, whole = args->b.type == type ? depth - depth % per_line : 0;
     const void *a = args->a.data;
     tki_view b[TKV_DOTS];
     tkv_float dots[TKV_DOTS];
     TKV_UNROLL
     for (int r = 0; r < TKV_DOTS; r++)
         b[r] = tki_view_at(args->b, part.column + tki_min(j + r * apart, part.columns - 1), 0), dots[r] = tkv_all(0);
-    for (int64_t line = 0; line < whole; line += 64 / size) {
+    for (int64_t line = 0; line < whole; line += per_line) {
         TKV_UNROLL
         for (int r = 0; r < TKV_DOTS; r++) {
             tkv_prefetch_line((uintptr_t)b[r].data + (uintptr_t)(line * size) + TKV_DOT_LEAD, false);
             TKV_UNROLL
-            for (int64_t i = 0; i < 64 / size; i += TKV_LANES)
+            for (int64_t i = 0; i < per_line; i += TKV_LANES)
                 dots[r] = tkv_fma(tkv_widen(type, a, line + i), tkv_widen(type, b[r].data, line + i), dots[r]);
         }
     }
