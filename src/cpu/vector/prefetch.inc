@@ -24,7 +24,8 @@ TKV_INLINE tkv_ahead tkv_look_ahead(tki_view view, int64_t row, int64_t column, 
 #define tkv_prefetch_line TKV(prefetch_line)
 TKV_INLINE void tkv_prefetch_line(uintptr_t address, bool to_write) {
     const void *line = (const void *)address; /* NOLINT(performance-no-int-to-ptr): it may lie outside any array */
-    to_write ? __builtin_prefetch(line, 1, 3) : __builtin_prefetch(line, 0, 2);
+    if (to_write) __builtin_prefetch(line, 1, 3);
+    if (!to_write) __builtin_prefetch(line, 0, 2);
 }
 
 #define tkv_prefetch TKV(prefetch)
