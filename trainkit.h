@@ -124,6 +124,24 @@ typedef struct tk_world {
 /* What the environment says of this process; rank 0 of 1 if no launcher started it. It has no transport yet. */
 TK_API tk_world tk_launched(void);
 
+/* ======== The one kernel behind the general ops =================================================================== */
+
+#define TK_MAX_RANK 4
+
+/* For tk_apply. TK_SIGN and TK_FLOOR have a gradient of 0. */
+typedef enum tk_function {
+    TK_EXP,
+    TK_LOG,
+    TK_SQRT,
+    TK_TANH,
+    TK_SIGMOID,
+    TK_SIN,
+    TK_COS,
+    TK_ABS,
+    TK_SIGN,
+    TK_FLOOR
+} tk_function;
+
 /* ======== What each kernel of a backend computes. Pointers are device addresses. Whatever the types of its operands */
 
 typedef enum tk_activation {
@@ -355,8 +373,6 @@ TK_API void tk_largest(tk_context *tk, tk_group group, double *values, int64_t c
 typedef struct tk_tensor {
     uint64_t id;
 } tk_tensor;
-
-#define TK_MAX_RANK 4
 
 /* Activations are [sample, position, channel...]. */
 typedef struct tk_shape {
@@ -995,7 +1011,10 @@ typedef struct tk_layer {
     bool no_mlp_bias, gated, rms, parallel_residual; /* as in tk_gpt_desc */
     bool rotary;
     tk_rope_desc rope;
-    tk_mixture mixture; /* with no experts, the MLP is dense */
+    tk_mixture mixture;         /* with no experts, the MLP is dense */
+    const struct tk_mask *mask; /* optional: attention sees only these blocks of keys */
+    double attention_scale;     /* of the scores; default 1 / sqrt(head_size) */
+    const void *user;           /* as in tk_gpt_desc */
 } tk_layer;
 
 /* Each is [sample, position, heads, head_size], or has those two as one axis. */
@@ -1008,7 +1027,7 @@ typedef struct tk_qkv {
 TK_API tk_qkv tk_qkv_project(tk_context *tk, const char *name, tk_tensor x, const tk_layer *layer);
 /* Turns each head of q or k by its position, as layer->rope says. */
 TK_API tk_tensor tk_rope(tk_context *tk, tk_tensor x, const tk_layer *layer);
-/* dropout(softmax(q k^T / sqrt(head_size))) v, as [sample, position, heads x head_size]. Scores are never stored. */
+/* dropout(softmax(attention_scale q k^T)) v, as [sample, position, heads x head_size]. Scores are never stored. */
 TK_API tk_tensor tk_attention(tk_context *tk, const char *name, tk_qkv qkv, const tk_layer *layer);
 
 typedef struct tk_head_desc {
@@ -1074,6 +1093,7 @@ typedef struct tk_gpt_desc {
     bool gated;                /* as in tk_linear_desc: SwiGLU is this with TK_SILU */
     bool no_bias, no_mlp_bias; /* on the linears of attention, and of the MLP */
     tk_mixture mixture;        /* with no experts, the MLP is dense */
+    const void *user;          /* for a block of yours, as layer->user; it has to outlive the model */
 } tk_gpt_desc;
 
 /* A family's published choices, its context among them, at the given size. Only GPT-2 has dropout, of 0.1. */
@@ -1981,6 +2001,129 @@ void tki_pause(int milliseconds) {
     if (!milliseconds) sched_yield();
 }
 
+/* ======== device/formulas ========================================================================================= */
+
+/* The one kernel behind the general ops: a formula of up to three operands of any strides, with an optional fold. */
+
+#include <math.h>
+
+/* Formulas of a, b and c. Those below the first of these are the tk_functions of a. */
+enum {
+    TKI_COPY = TK_FLOOR + 1, /* a */
+    TKI_ADD,                 /* a + b, and so on */
+    TKI_SUBTRACT,
+    TKI_MULTIPLY,
+    TKI_DIVIDE,
+    TKI_POWER,
+    TKI_MAXIMUM,
+    TKI_AT_LEAST,      /* 1 if a >= b, else 0 */
+    TKI_SELECT,        /* a if b >= 0, else c */
+    TKI_SOFTMAX,       /* exp(a - b) / c */
+    TKI_SOFTMAX_SLOPE, /* a (b - c) */
+    TKI_SHARE,         /* c if a = b, else 0 */
+    TKI_FORMULAS
+};
+
+/* A formula itself or, up to TKI_AT_LEAST, c times its derivative by a or by b. */
+typedef enum tki_derivative { TKI_VALUE, TKI_BY_A, TKI_BY_B } tki_derivative;
+
+/* An element lies at the sum of its coordinates times `step`. With no data it is that sum plus `constant`. Ids are
+ * read and written as floats, which holds them up to 2^24. */
+typedef struct tki_strided {
+    void *data;
+    tk_type type;
+    int64_t step[TK_MAX_RANK];
+    float constant;
+    int16_t *remainders; /* optional, for bf16: they make it the fp32 master, as in tki_weights */
+} tki_strided;
+
+/* out = formula(in[0], in[1], in[2]) at each point of `size`. Along the axes where out's step is 0, the results are
+ * folded into their sum or their largest. An input overlaps `out` only if it is the same elements. */
+typedef struct tki_each_args {
+    int64_t size[TK_MAX_RANK];
+    int formula;
+    tki_derivative derivative;
+    bool largest, accumulate;
+    tki_strided out, in[3];
+} tki_each_args;
+
+/* The points along the axes that are folded, or along the others. */
+TKI_INLINE int64_t tki_each_count(const tki_each_args *args, bool folded) {
+    int64_t count = 1;
+    for (int i = 0; i < TK_MAX_RANK; i++) count *= !args->out.step[i] == folded ? args->size[i] : 1;
+    return count;
+}
+
+/* Where the inputs, and then `out`, have term number `term` of result number `result`. */
+TKI_INLINE void tki_each_offsets(const tki_each_args *args, int64_t result, int64_t term, int64_t at[4]) {
+    at[0] = at[1] = at[2] = at[3] = 0;
+    for (int i = TK_MAX_RANK - 1; i >= 0; i--) {
+        if (args->size[i] == 1) continue;
+        const bool kept = args->out.step[i];
+        const int64_t rest = (kept ? result : term) / args->size[i], x = (kept ? result : term) - rest * args->size[i];
+        result = kept ? rest : result, term = kept ? term : rest;
+        for (int j = 0; j < 3; j++) at[j] += x * args->in[j].step[i];
+        at[3] += x * args->out.step[i];
+    }
+}
+
+/* Unlike fmaxf, it keeps a NaN. */
+TKI_INLINE float tki_larger_of(float a, float b) { return a > b ? a : a <= b ? b : a + b; }
+
+TKI_INLINE float tki_formula_value(int formula, float a, float b, float c) {
+    switch (formula) {
+    case TK_EXP: return expf(a);
+    case TK_LOG: return logf(a);
+    case TK_SQRT: return sqrtf(a);
+    case TK_TANH: return tanhf(a);
+    case TK_SIGMOID: return 1 / (1 + expf(-a));
+    case TK_SIN: return sinf(a);
+    case TK_COS: return cosf(a);
+    case TK_ABS: return fabsf(a);
+    case TK_SIGN: return (float)((a > 0) - (a < 0));
+    case TK_FLOOR: return floorf(a);
+    case TKI_ADD: return a + b;
+    case TKI_SUBTRACT: return a - b;
+    case TKI_MULTIPLY: return a * b;
+    case TKI_DIVIDE: return a / b;
+    case TKI_POWER: return powf(a, b);
+    case TKI_MAXIMUM: return tki_larger_of(a, b);
+    case TKI_AT_LEAST: return (float)(a >= b);
+    case TKI_SELECT: return b >= 0 ? a : c;
+    case TKI_SOFTMAX: return expf(a - b) / c;
+    case TKI_SOFTMAX_SLOPE: return a * (b - c);
+    case TKI_SHARE: return a == b ? c : 0;
+    default: return a;
+    }
+}
+
+/* Ties and the edges of a power follow PyTorch. */
+TKI_INLINE float tki_formula_slope(int formula, bool by_b, float a, float b) {
+    switch (formula) {
+    case TK_EXP: return expf(a);
+    case TK_LOG: return 1 / a;
+    case TK_SQRT: return 0.5F / sqrtf(a);
+    case TK_TANH: return a = tanhf(a), 1 - a * a;
+    case TK_SIGMOID: return a = 1 / (1 + expf(-a)), a * (1 - a);
+    case TK_SIN: return cosf(a);
+    case TK_COS: return -sinf(a);
+    case TK_ABS: return (float)((a > 0) - (a < 0));
+    case TKI_COPY:
+    case TKI_ADD: return 1;
+    case TKI_SUBTRACT: return by_b ? -1.0F : 1.0F;
+    case TKI_MULTIPLY: return by_b ? a : b;
+    case TKI_DIVIDE: return by_b ? -a / b / b : 1 / b;
+    case TKI_POWER: return by_b ? (a == 0 && b >= 0 ? 0 : powf(a, b) * logf(a)) : b == 0 ? 0 : b * powf(a, b - 1);
+    case TKI_MAXIMUM: return a == b ? 0.5F : (float)((a < b) == by_b);
+    default: return 0;
+    }
+}
+
+TKI_INLINE float tki_formula_at(int formula, tki_derivative derivative, float a, float b, float c) {
+    return derivative ? c * tki_formula_slope(formula, derivative == TKI_BY_B, a, b)
+                      : tki_formula_value(formula, a, b, c);
+}
+
 /* ======== device/kernels ========================================================================================== */
 
 /* What each kernel of a backend computes. Pointers are device addresses. Whatever the types of its operands, a kernel
@@ -2353,7 +2496,8 @@ typedef struct tki_adam_args {
     X(cross_entropy, tki_cross_entropy_args)  \
     X(measure, tki_measure_args)              \
     X(init, tki_init_args)                    \
-    X(adam, tki_adam_args)
+    X(adam, tki_adam_args)                    \
+    X(each, tki_each_args)
 
 /* ======== device/routing ========================================================================================== */
 
@@ -2472,7 +2616,7 @@ TKI_INLINE void tki_route_token_backward(const tki_route_args *args, int64_t t) 
 /* The backend table: all that the rest of the kit knows of a device. */
 
 /* Raised with any change to the section that trainkit_cuda.cuh shares: this module and all that it includes. */
-#define TKI_BACKEND_VERSION 3
+#define TKI_BACKEND_VERSION 4
 
 enum { TKI_ALIGNMENT = 256 };
 
@@ -4463,6 +4607,17 @@ int64_t tki_adam_traffic(const tki_adam_args *args) {
     return bytes;
 }
 
+int64_t tki_each_traffic(const tki_each_args *args) {
+    int64_t bytes = 0;
+    for (int i = 0; i < 4; i++) {
+        const tki_strided *x = i < 3 ? &args->in[i] : &args->out;
+        int64_t count = x->data ? 1 + (i == 3 && args->accumulate) : 0;
+        for (int axis = 0; axis < TK_MAX_RANK; axis++) count *= x->step[axis] ? args->size[axis] : 1;
+        bytes += count * (x->remainders ? 4 : tki_type_size(x->type));
+    }
+    return bytes;
+}
+
 /* ======== device/shapes =========================================================================================== */
 
 /* The shape-only backend. */
@@ -4839,6 +4994,90 @@ void tki_cpu_route_backward(tki_device *device, const tki_route_args *args) {
     for (int64_t t = 0; t < args->tokens; t++) tki_route_token_backward(args, t);
 }
 
+/* ======== cpu/each ================================================================================================ */
+
+/* Formulas on the CPU. */
+
+/* A task is a run of the results, which are the job's columns. */
+TKI_API void tki_cpu_each_task(const void *job, int64_t task, int thread);
+
+enum { TKI_EACH_RUN = 256 };
+
+/* `count` elements along the last axis, from offset `at` on. */
+static void tki_each_load(float *to, const tki_strided *x, int64_t at, int64_t count) {
+    const int64_t step = x->step[TK_MAX_RANK - 1];
+    if (!x->data || x->type == TK_I32) {
+        for (int64_t i = 0; i < count; i++, at += step)
+            to[i] = x->data ? (float)((const int32_t *)x->data)[at] : x->constant + (float)at;
+    } else if (x->type == TK_F32 && step != 1) {
+        for (int64_t i = 0; i < count; i++) to[i] = ((const float *)x->data)[at + i * step];
+    } else {
+        const tki_weights all = {x->data, x->remainders, x->type};
+        for (int64_t i = 0, run = step == 1 ? count : 1; i < count; i += run) {
+            const tki_weights from = tki_weights_at(all, at + i * step);
+            if (from.master) tki_weights_join(to + i, from, run);
+            if (!from.master) tki_widen(to + i, from.data, from.type, run);
+        }
+    }
+}
+
+static void tki_each_store(const tki_each_args *args, int64_t at, float *values, int64_t count) {
+    const tki_strided *out = &args->out;
+    const int64_t step = out->step[TK_MAX_RANK - 1];
+    const tki_weights all = {out->data, out->remainders, out->type};
+    float before[TKI_EACH_RUN];
+    if (args->accumulate) tki_each_load(before, out, at, count);
+    for (int64_t i = 0; args->accumulate && i < count; i++) values[i] += before[i];
+    for (int64_t i = 0, run = step == 1 && out->type != TK_I32 ? count : 1; i < count; i += run) {
+        const tki_weights to = tki_weights_at(all, at + i * step);
+        if (to.type == TK_I32) *(int32_t *)to.data = (int32_t)values[i];
+        if (to.master) tki_weights_split(to, values + i, run);
+        if (!to.master && to.type != TK_I32) tki_narrow(to.data, to.type, values + i, run);
+    }
+}
+
+/* The commonest formulas get whole runs with no branch, which a compiler turns into vectors. */
+static void tki_each_run(const tki_each_args *args, const int64_t at[4], int64_t count, float in[3][TKI_EACH_RUN]) {
+    const int formula = args->derivative ? (int)TKI_FORMULAS : args->formula;
+    const int operands = formula <= TKI_COPY ? 1 : formula <= TKI_AT_LEAST ? 2 : 3;
+    for (int i = 0; i < operands; i++) tki_each_load(in[i], &args->in[i], at[i], count);
+    if (formula == TKI_ADD && count == TKI_EACH_RUN) {
+        for (int i = 0; i < TKI_EACH_RUN; i++) in[0][i] += in[1][i];
+    } else if (formula == TKI_MULTIPLY && count == TKI_EACH_RUN) {
+        for (int i = 0; i < TKI_EACH_RUN; i++) in[0][i] *= in[1][i];
+    } else if (formula != TKI_COPY) {
+        for (int64_t i = 0; i < count; i++)
+            in[0][i] = tki_formula_at(args->formula, args->derivative, in[0][i], in[1][i], in[2][i]);
+    }
+}
+
+/* A run lies along the last axis, so it is several results or several terms of one. Terms are folded in order. */
+void tki_cpu_each_task(const void *job, int64_t task, int thread) {
+    const tki_each_args *args = (const tki_each_args *)tki_job_args(job);
+    const tki_share part = tki_job_share(job, task);
+    const int64_t terms = tki_each_count(args, true), last = args->size[TK_MAX_RANK - 1];
+    const bool along_terms = !args->out.step[TK_MAX_RANK - 1];
+    float in[3][TKI_EACH_RUN] = {{0}};
+    double folds[TKI_EACH_RUN];
+    (void)thread;
+    for (int64_t result = part.column, end = result + part.columns, results, at[4]; result < end; result += results) {
+        results = along_terms ? 1 : tki_min(tki_min(TKI_EACH_RUN, last - result % last), end - result);
+        for (int64_t term = 0, run; term < terms; term += along_terms ? run : 1) {
+            run = along_terms ? tki_min(TKI_EACH_RUN, last - term % last) : results;
+            tki_each_offsets(args, result, term, at);
+            tki_each_run(args, at, run, in);
+            for (int64_t i = 0; terms > 1 && i < run; i++) {
+                double *fold = &folds[along_terms ? 0 : i];
+                const bool first = !term && !(along_terms && i);
+                *fold = first ? in[0][i] : args->largest ? tki_larger_of((float)*fold, in[0][i]) : *fold + in[0][i];
+            }
+        }
+        for (int64_t i = 0; terms > 1 && i < results; i++) in[0][i] = (float)folds[i];
+        tki_each_offsets(args, result, 0, at);
+        tki_each_store(args, at[3], in[0], results);
+    }
+}
+
 /* ======== cpu/blas ================================================================================================ */
 
 /* Products through a BLAS, with TRAINKIT_CBLAS. */
@@ -5191,6 +5430,13 @@ static void tki_cpu_init(tki_device *device, const tki_init_args *args) {
 
 static void tki_cpu_adam(tki_device *device, const tki_adam_args *args) {
     for (; args; args = args->next) tki_cpu_run(device, tki_cpu_of(device)->isa->adam, tki_cut_flat(args, args->count));
+}
+
+static void tki_cpu_each(tki_device *device, const tki_each_args *args) {
+    const int64_t share = tki_ceil_div(TKI_TASK_ELEMENTS, tki_each_count(args, true));
+    const int64_t least = args->out.step[TK_MAX_RANK - 1] ? 64 : 1;
+    const tki_job job = {args, 1, tki_each_count(args, false), 1, tki_max(share, least), NULL, NULL};
+    tki_cpu_run(device, tki_cpu_each_task, job);
 }
 
 #define TKI_CPU_ENTRY(name, type) tki_cpu_##name,
@@ -9589,6 +9835,8 @@ typedef struct tki_attention_desc {
     bool causal;
     int64_t window; /* 0 for none */
     double dropout;
+    double scale; /* 0 for the usual one */
+    const struct tk_mask *mask;
 } tki_attention_desc;
 
 /* q, k and v are [sample, position, heads x head_size], or have heads as an axis. The result is the former. */
@@ -9598,6 +9846,7 @@ TKI_API tk_tensor tki_attention(tk_context *tk, const char *name, const tk_tenso
 TKI_API void tki_split_heads(tk_context *tk, const char *name, tk_tensor x, const int64_t heads[3], int64_t head_size,
                              tk_tensor parts[3]);
 
+#include <float.h>
 #include <math.h>
 
 enum { TKI_MAX_LENGTH = 1 << 30 };
@@ -9653,7 +9902,9 @@ static bool tki_attention_shape(tk_context *tk, const char *name, const tk_shape
             2 * tk->mesh.layout.context);
     args->window = desc.window ? tki_min(desc.window, whole) : whole;
     args->causal = desc.causal;
-    args->scale = (float)(1 / sqrt((double)desc.head_size));
+    if (!tki_is_within(desc.scale, 0, FLT_MAX))
+        return tki_fail(&tk->env, "%s: the scale of the scores is positive, not %g", name, desc.scale);
+    args->scale = (float)(desc.scale > 0 ? desc.scale : 1 / sqrt((double)desc.head_size));
     args->dropout = tki_dropout_for(tk, name, desc.dropout, args->length);
     return tk_ok(tk);
 }
@@ -15246,7 +15497,8 @@ tk_tensor tk_attention(tk_context *tk, const char *name, tk_qkv qkv, const tk_la
     const tk_layer missing = TKI_ZERO;
     if (!layer) layer = &missing;
     const tk_tensor operands[3] = {qkv.q, qkv.k, qkv.v};
-    const tki_attention_desc desc = {layer->head_size, !layer->bidirectional, layer->window, layer->attention_dropout};
+    const tki_attention_desc desc = {layer->head_size,         !layer->bidirectional,  layer->window,
+                                     layer->attention_dropout, layer->attention_scale, layer->mask};
     return tki_attention(tk, tki_full_name(tk, name), operands, desc);
 }
 
@@ -15379,6 +15631,7 @@ static tk_layer tki_gpt_layer_of(const tk_gpt_desc *gpt, int64_t index) {
     layer.no_bias = gpt->no_bias, layer.no_mlp_bias = gpt->no_mlp_bias, layer.gated = gpt->gated, layer.rms = gpt->rms;
     layer.parallel_residual = gpt->parallel_residual, layer.mixture = gpt->mixture;
     layer.rotary = gpt->positions == TK_POSITIONS_ROTARY, layer.rope = gpt->rope;
+    layer.user = gpt->user;
     return layer;
 }
 

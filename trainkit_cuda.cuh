@@ -280,7 +280,7 @@ template <bool BF16> static __device__ __forceinline__ void tki_wgmma(float (*d)
 
 #include <cuda_runtime.h>
 
-#if !defined(TKI_BACKEND_VERSION) || TKI_BACKEND_VERSION != 3
+#if !defined(TKI_BACKEND_VERSION) || TKI_BACKEND_VERSION != 4
 #error "trainkit_cuda.cuh needs the trainkit.h that it came with"
 #endif
 
@@ -1091,6 +1091,69 @@ void tki_cuda_embed_backward(tki_device *device, const tki_embed_args *args) {
     tki_with_packs(args->columns, {args->dy}, [&](auto packs) {
         tki_launch(device, tki_embed_backward_kernel<decltype(packs)>, grid, tki_scatter_job{*args, buckets});
     });
+}
+
+/* ======== cuda/each =============================================================================================== */
+
+/* Formulas on a GPU. */
+
+TKI_API void tki_cuda_each(tki_device *device, const tki_each_args *args);
+
+TKI_DEVICE float tki_get_one(const tki_strided &x, int64_t at) {
+    if (!x.data) return x.constant + (float)at;
+    if (x.type == TK_F32) return ((const float *)x.data)[at];
+    if (x.type == TK_I32) return (float)((const int32_t *)x.data)[at];
+    const uint32_t bits = ((const uint16_t *)x.data)[at];
+    return x.remainders ? __uint_as_float((bits << 16) + x.remainders[at]) : tki_widen_half(x.type, bits);
+}
+
+TKI_DEVICE void tki_put_one(const tki_strided &x, int64_t at, float value) {
+    const uint32_t bits = __float_as_uint(value);
+    if (x.type == TK_F32) ((float *)x.data)[at] = value;
+    if (x.type == TK_I32) ((int32_t *)x.data)[at] = (int32_t)value;
+    if (x.remainders) x.remainders[at] = (int16_t)bits;
+    if (tki_type_size(x.type) == 2)
+        ((uint16_t *)x.data)[at] = (uint16_t)(x.remainders ? (bits + 0x8000) >> 16 : tki_narrow_pair(x.type, value, 0));
+}
+
+/* `team` threads share a result's terms. Neighbouring threads are neighbours along the last axis. */
+struct tki_each_job {
+    tki_each_args args;
+    int64_t results, terms;
+    int team;
+};
+
+static __global__ void __launch_bounds__(TKI_BLOCK) tki_each_kernel(const tki_each_job job) {
+    __shared__ float folds[TKI_BLOCK];
+    const tki_each_args &args = job.args;
+    const int teams = TKI_BLOCK / job.team, apart = args.out.step[TK_MAX_RANK - 1] ? teams : 1;
+    const int member = (int)threadIdx.x / apart % job.team;
+    const int64_t result = (int64_t)blockIdx.x * teams + (apart > 1 ? threadIdx.x % teams : threadIdx.x / job.team);
+    int64_t at[4] = {};
+    float fold = 0;
+    for (int64_t term = member; result < job.results && term < job.terms; term += job.team) {
+        tki_each_offsets(&args, result, term, at);
+        const float x = tki_formula_at(args.formula, args.derivative, tki_get_one(args.in[0], at[0]),
+                                       tki_get_one(args.in[1], at[1]), tki_get_one(args.in[2], at[2]));
+        fold = term == member ? x : args.largest ? tki_larger_of(fold, x) : fold + x;
+    }
+    for (int half = job.team / 2; half; half /= 2) {
+        folds[threadIdx.x] = fold;
+        __syncthreads();
+        const float other = member < half ? folds[threadIdx.x + half * apart] : 0;
+        fold = args.largest ? tki_larger_of(fold, other) : fold + other;
+        __syncthreads();
+    }
+    if (member || result >= job.results) return;
+    tki_put_one(args.out, at[3], args.accumulate ? fold + tki_get_one(args.out, at[3]) : fold);
+}
+
+void tki_cuda_each(tki_device *device, const tki_each_args *args) {
+    tki_each_job job = {*args, tki_each_count(args, false), tki_each_count(args, true), 1};
+    const int most = args->out.step[TK_MAX_RANK - 1] ? TKI_BLOCK / 8 : TKI_BLOCK;
+    while (job.team < most && 8 * job.team <= job.terms) job.team *= 2;
+    const tki_grid grid = {"each", tki_ceil_div(job.results, TKI_BLOCK / job.team), dim3(TKI_BLOCK), 0};
+    tki_launch(device, tki_each_kernel, grid, job);
 }
 
 /* ======== cuda/norm =============================================================================================== */

@@ -2,6 +2,7 @@
 
 #include "base/system.h"
 #include "cpu/blas.h"
+#include "cpu/each.h"
 #include "cpu/isa.h"
 #include "cpu/route.h"
 
@@ -322,6 +323,13 @@ static void tki_cpu_init(tki_device *device, const tki_init_args *args) {
 
 static void tki_cpu_adam(tki_device *device, const tki_adam_args *args) {
     for (; args; args = args->next) tki_cpu_run(device, tki_cpu_of(device)->isa->adam, tki_cut_flat(args, args->count));
+}
+
+static void tki_cpu_each(tki_device *device, const tki_each_args *args) {
+    const int64_t share = tki_ceil_div(TKI_TASK_ELEMENTS, tki_each_count(args, true));
+    const int64_t least = args->out.step[TK_MAX_RANK - 1] ? 64 : 1;
+    const tki_job job = {args, 1, tki_each_count(args, false), 1, tki_max(share, least), NULL, NULL};
+    tki_cpu_run(device, tki_cpu_each_task, job);
 }
 
 #define TKI_CPU_ENTRY(name, type) tki_cpu_##name,

@@ -1,6 +1,7 @@
 #include "cuda/cuda.cuh"
 
 #include "cuda/attention.cuh"
+#include "cuda/each.cuh"
 #include "cuda/loss.cuh"
 #include "cuda/matmul.cuh"
 #include "cuda/mixing.cuh"

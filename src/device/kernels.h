@@ -1,8 +1,8 @@
 /* What each kernel of a backend computes. Pointers are device addresses. Whatever the types of its operands, a kernel
  * computes in fp32, and it gives the same bits on every run. Sizes are at least 1. */
 #pragma once
-#include "base/floats.h"
 #include "base/random.h"
+#include "device/formulas.h"
 
 /* BEGIN PUBLIC */
 typedef enum tk_activation {
@@ -391,4 +391,5 @@ typedef struct tki_adam_args {
     X(cross_entropy, tki_cross_entropy_args)  \
     X(measure, tki_measure_args)              \
     X(init, tki_init_args)                    \
-    X(adam, tki_adam_args)
+    X(adam, tki_adam_args)                    \
+    X(each, tki_each_args)

@@ -93,3 +93,14 @@ int64_t tki_adam_traffic(const tki_adam_args *args) {
         bytes += 2 * args->count * (12 + tki_type_size(args->weights.type) + tki_master_size(args->weights.type));
     return bytes;
 }
+
+int64_t tki_each_traffic(const tki_each_args *args) {
+    int64_t bytes = 0;
+    for (int i = 0; i < 4; i++) {
+        const tki_strided *x = i < 3 ? &args->in[i] : &args->out;
+        int64_t count = x->data ? 1 + (i == 3 && args->accumulate) : 0;
+        for (int axis = 0; axis < TK_MAX_RANK; axis++) count *= x->step[axis] ? args->size[axis] : 1;
+        bytes += count * (x->remainders ? 4 : tki_type_size(x->type));
+    }
+    return bytes;
+}

@@ -97,6 +97,7 @@ static tk_layer tki_gpt_layer_of(const tk_gpt_desc *gpt, int64_t index) {
     layer.no_bias = gpt->no_bias, layer.no_mlp_bias = gpt->no_mlp_bias, layer.gated = gpt->gated, layer.rms = gpt->rms;
     layer.parallel_residual = gpt->parallel_residual, layer.mixture = gpt->mixture;
     layer.rotary = gpt->positions == TK_POSITIONS_ROTARY, layer.rope = gpt->rope;
+    layer.user = gpt->user;
     return layer;
 }
 

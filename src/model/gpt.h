@@ -53,6 +53,7 @@ typedef struct tk_gpt_desc {
     bool gated;                /* as in tk_linear_desc: SwiGLU is this with TK_SILU */
     bool no_bias, no_mlp_bias; /* on the linears of attention, and of the MLP */
     tk_mixture mixture;        /* with no experts, the MLP is dense */
+    const void *user;          /* for a block of yours, as layer->user; it has to outlive the model */
 } tk_gpt_desc;
 
 /* A family's published choices, its context among them, at the given size. Only GPT-2 has dropout, of 0.1. */

@@ -138,7 +138,8 @@ tk_tensor tk_attention(tk_context *tk, const char *name, tk_qkv qkv, const tk_la
     const tk_layer missing = TKI_ZERO;
     if (!layer) layer = &missing;
     const tk_tensor operands[3] = {qkv.q, qkv.k, qkv.v};
-    const tki_attention_desc desc = {layer->head_size, !layer->bidirectional, layer->window, layer->attention_dropout};
+    const tki_attention_desc desc = {layer->head_size,         !layer->bidirectional,  layer->window,
+                                     layer->attention_dropout, layer->attention_scale, layer->mask};
     return tki_attention(tk, tki_full_name(tk, name), operands, desc);
 }
 

@@ -78,7 +78,10 @@ typedef struct tk_layer {
     bool no_mlp_bias, gated, rms, parallel_residual; /* as in tk_gpt_desc */
     bool rotary;
     tk_rope_desc rope;
-    tk_mixture mixture; /* with no experts, the MLP is dense */
+    tk_mixture mixture;         /* with no experts, the MLP is dense */
+    const struct tk_mask *mask; /* optional: attention sees only these blocks of keys */
+    double attention_scale;     /* of the scores; default 1 / sqrt(head_size) */
+    const void *user;           /* as in tk_gpt_desc */
 } tk_layer;
 
 /* Each is [sample, position, heads, head_size], or has those two as one axis. */
@@ -91,7 +94,7 @@ typedef struct tk_qkv {
 TK_API tk_qkv tk_qkv_project(tk_context *tk, const char *name, tk_tensor x, const tk_layer *layer);
 /* Turns each head of q or k by its position, as layer->rope says. */
 TK_API tk_tensor tk_rope(tk_context *tk, tk_tensor x, const tk_layer *layer);
-/* dropout(softmax(q k^T / sqrt(head_size))) v, as [sample, position, heads x head_size]. Scores are never stored. */
+/* dropout(softmax(attention_scale q k^T)) v, as [sample, position, heads x head_size]. Scores are never stored. */
 TK_API tk_tensor tk_attention(tk_context *tk, const char *name, tk_qkv qkv, const tk_layer *layer);
 
 typedef struct tk_head_desc {

@@ -2,6 +2,7 @@
 
 #include "tensor/ring.h"
 
+#include <float.h>
 #include <math.h>
 
 enum { TKI_MAX_LENGTH = 1 << 30 };
@@ -57,7 +58,9 @@ static bool tki_attention_shape(tk_context *tk, const char *name, const tk_shape
             2 * tk->mesh.layout.context);
     args->window = desc.window ? tki_min(desc.window, whole) : whole;
     args->causal = desc.causal;
-    args->scale = (float)(1 / sqrt((double)desc.head_size));
+    if (!tki_is_within(desc.scale, 0, FLT_MAX))
+        return tki_fail(&tk->env, "%s: the scale of the scores is positive, not %g", name, desc.scale);
+    args->scale = (float)(desc.scale > 0 ? desc.scale : 1 / sqrt((double)desc.head_size));
     args->dropout = tki_dropout_for(tk, name, desc.dropout, args->length);
     return tk_ok(tk);
 }

@@ -7,6 +7,8 @@ typedef struct tki_attention_desc {
     bool causal;
     int64_t window; /* 0 for none */
     double dropout;
+    double scale; /* 0 for the usual one */
+    const struct tk_mask *mask;
 } tki_attention_desc;
 
 /* q, k and v are [sample, position, heads x head_size], or have heads as an axis. The result is the former. */

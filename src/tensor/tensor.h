@@ -10,8 +10,6 @@ typedef struct tk_tensor {
     uint64_t id;
 } tk_tensor;
 
-#define TK_MAX_RANK 4
-
 /* Activations are [sample, position, channel...]. */
 typedef struct tk_shape {
     int rank;

@@ -1,4 +1,5 @@
 /* A backend of plain loops in double precision, written from the formulas in device/kernels.h. */
+#include "ops/reference_each.h"
 #include "ops/reference_route.h"
 #include "ops/table.h"
 

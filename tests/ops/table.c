@@ -510,6 +510,38 @@ static void prepare_adam(op_case *c) {
     c->run = run_adam;
 }
 
+static double near_one(const op_case *c, uint64_t bits) { return (void)c, 0.5 + unit(bits); }
+
+static tki_strided strided(tki_view view, bool transposed) {
+    return (tki_strided){
+        view.data, view.type, {0, 0, transposed ? 1 : view.stride, transposed ? view.stride : 1}, 0, NULL};
+}
+
+/* The seed picks the formula. Bias folds the rows and residual the columns, into their largest with dropout. An
+ * activation transposes a, and makes c one row. */
+static void prepare_each(op_case *c) {
+    const int64_t m = c->shape.m, n = c->shape.n;
+    const op_options o = c->options;
+    tki_each_args *args = &c->args.each;
+    *args = (tki_each_args){.size = {1, 1, m, n}, .largest = o.dropout, .accumulate = o.accumulate};
+    args->formula = (int)((o.seed + TKI_ADD) % (o.variant ? TKI_AT_LEAST + 1 : TKI_FORMULAS));
+    if (o.variant) args->derivative = args->formula > TKI_COPY && o.seed >> 40 & 1 ? TKI_BY_B : TKI_BY_A;
+    const bool turned = o.activation;
+    const maker make =
+        o.bias || o.residual || args->formula == TK_LOG || args->formula == TK_SQRT || args->formula == TKI_POWER
+            ? near_one
+            : real;
+    args->in[0] =
+        strided(add(c, (operand){"a", OP_INPUT, o.type, turned ? n : m, turned ? m : n, make, false}), turned);
+    args->in[1] = strided(add(c, (operand){"b", OP_INPUT, o.type, m, n, near_one, false}), false);
+    if (args->formula == TKI_SELECT) args->in[1] = (tki_strided){.step = {0, 0, 1, -1}, .constant = 2};
+    if (o.variant || args->formula > TKI_AT_LEAST)
+        args->in[2] = strided(add(c, (operand){"c", OP_INPUT, TK_F32, turned ? 1 : m, n, near_one, false}), false);
+    args->out = strided(sum(c, "out", o.type, o.bias ? 1 : m, o.residual ? 1 : n), false);
+    args->in[2].step[2] *= !turned, args->out.step[2] *= !o.bias, args->out.step[3] *= !o.residual;
+    c->run = run_each;
+}
+
 const op_row op_table[] = {
     {"map", "mn", "the way back through an epilogue", prepare_map},
     {"matmul", "mnk", NULL, prepare_matmul},
@@ -537,6 +569,7 @@ const op_row op_table[] = {
     {"measure", "mn", "a power of 3.5 or, with bias, the plain sum", prepare_measure},
     {"init", "mn", "a constant", prepare_init},
     {"adam", "mn", "L2 decay", prepare_adam},
+    {"each", "mn", "a derivative", prepare_each},
 };
 const int op_table_size = TKI_COUNT(op_table);
 
