@@ -97,6 +97,15 @@ SOFTWARE.
 /* A target that the loss leaves out. */
 #define TK_IGNORE (-100)
 
+/* Initialises a struct to all zero with no warning, in C and in C++. */
+/* clang-format off */
+#ifdef __cplusplus
+#define TK_ZERO {}
+#else
+#define TK_ZERO {0}
+#endif
+/* clang-format on */
+
 /* ======== The sticky error and the host allocator ================================================================= */
 
 /* Where host memory comes from. `allocate` returns memory aligned as malloc's is, or NULL. Both functions are called
@@ -313,6 +322,10 @@ TK_API void tk_wait(tk_context *tk);
 /* The device memory that this context holds. */
 TK_API tk_memory tk_memory_of(const tk_context *tk, tk_memory_kind kind);
 
+/* Draw number `index` of a named sequence, uniform on [0, 1). It depends on the seed, the name and the two numbers alone,
+ * so every rank draws the same. */
+TK_API double tk_uniform(const tk_context *tk, const char *name, uint64_t sequence, uint64_t index);
+
 /* What this rank has done since the context was opened. */
 typedef struct tk_work {
     double flops; /* of the model's products and attention, with recomputation */
@@ -373,6 +386,9 @@ TK_API void tk_largest(tk_context *tk, tk_group group, double *values, int64_t c
 typedef struct tk_tensor {
     uint64_t id;
 } tk_tensor;
+
+/* Of inputs, and of outputs, for tk_op and tk_check_gradients. */
+#define TK_MAX_OPERANDS 8
 
 /* Activations are [sample, position, channel...]. */
 typedef struct tk_shape {
@@ -456,13 +472,145 @@ TK_API const void *tk_data_of(tk_context *tk, tk_tensor x);
 
 /* ======== Ops with an epilogue ==================================================================================== */
 
-/* a + b, of one shape. */
-TK_API tk_tensor tk_add(tk_context *tk, tk_tensor a, tk_tensor b);
 TK_API tk_tensor tk_scale(tk_context *tk, tk_tensor x, double factor);
 TK_API tk_tensor tk_activate(tk_context *tk, tk_tensor x, tk_activation activation);
 /* In training, zeroes each element with this probability and scales the rest up. The mask depends only on the seed,
  * the iteration, the full name and the element's coordinates, so give each dropout a name of its own. */
 TK_API tk_tensor tk_dropout(tk_context *tk, const char *name, tk_tensor x, double probability);
+
+/* ======== General ops that compute ================================================================================ */
+
+/* The general ops. Each is one pass in fp32, with its result rounded to the context's precision. A negative axis counts
+ * from the end. In a model, one that works along an activation's first two axes, or spreads a parameter over them, turns
+ * generation's cache off and is refused under context parallelism. */
+
+/* A tensor whose elements are all that value. */
+TK_API tk_tensor tk_filled(tk_context *tk, tk_shape shape, double value);
+/* One of the shape [1], which the ops of two operands below read in fp32 whatever the precision. */
+TK_API tk_tensor tk_constant(tk_context *tk, double value);
+TK_API tk_tensor tk_apply(tk_context *tk, tk_tensor x, tk_function function);
+
+/* These broadcast as NumPy does: shapes are aligned at their ends, and an axis of size 1 stretches. */
+TK_API tk_tensor tk_add(tk_context *tk, tk_tensor a, tk_tensor b);
+TK_API tk_tensor tk_subtract(tk_context *tk, tk_tensor a, tk_tensor b);
+TK_API tk_tensor tk_multiply(tk_context *tk, tk_tensor a, tk_tensor b);
+TK_API tk_tensor tk_divide(tk_context *tk, tk_tensor a, tk_tensor b);
+TK_API tk_tensor tk_power(tk_context *tk, tk_tensor a, tk_tensor b);
+TK_API tk_tensor tk_maximum(tk_context *tk, tk_tensor a, tk_tensor b);
+/* 1 where a >= b, and 0 elsewhere. */
+TK_API tk_tensor tk_at_least(tk_context *tk, tk_tensor a, tk_tensor b);
+/* x with no way back for a gradient. */
+TK_API tk_tensor tk_detach(tk_context *tk, tk_tensor x);
+
+typedef enum tk_reduction { TK_SUM, TK_MEAN, TK_MAX } tk_reduction;
+
+/* The axis stays, with a size of 1. Equal maxima share the gradient. */
+TK_API tk_tensor tk_reduce(tk_context *tk, tk_tensor x, int axis, tk_reduction reduction);
+TK_API tk_tensor tk_softmax(tk_context *tk, tk_tensor x, int axis);
+/* x[..., i, j] where j <= i, and `fill` elsewhere: -INFINITY makes scores causal. */
+TK_API tk_tensor tk_lower_triangle(tk_context *tk, tk_tensor x, double fill);
+
+/* ======== General ops that move elements ========================================================================== */
+
+/* These copy. The first three take ids too, up to 2^24. */
+
+/* `count` indices of an axis, from `first` on. */
+TK_API tk_tensor tk_slice(tk_context *tk, tk_tensor x, int axis, int64_t first, int64_t count);
+/* Swaps two axes. */
+TK_API tk_tensor tk_transpose(tk_context *tk, tk_tensor x, int axis, int other);
+/* The same elements in row-major order. One size may be -1, for whatever is left. */
+TK_API tk_tensor tk_reshape(tk_context *tk, tk_tensor x, tk_shape shape);
+/* a and then b along an axis. Their other axes broadcast. */
+TK_API tk_tensor tk_concat(tk_context *tk, tk_tensor a, tk_tensor b, int axis);
+
+/* x's first axis has an index for each rank of the group. Index i of the result is what rank i has at this rank's
+ * index, bit for bit. It is for optimizers' rules: it has no gradient, and a model cannot call it. */
+TK_API tk_tensor tk_all_to_all(tk_context *tk, tk_tensor x, tk_group group);
+
+/* ======== Batched products of any two tensors ===================================================================== */
+
+/* a[..., m, k] b[..., k, n], where the leading axes broadcast. Each pair of matrices is a product of its own, unless b
+ * has only those two axes. */
+TK_API tk_tensor tk_matmul(tk_context *tk, tk_tensor a, tk_tensor b);
+
+/* ======== Ops with kernels of the caller's ======================================================================== */
+
+/* An operand in the device's memory: dense, row-major, and valid during the call. */
+typedef struct tk_buffer {
+    void *data;
+    tk_type type;
+    tk_shape shape;
+    int64_t count;
+} tk_buffer;
+
+/* A forward kernel reads `inputs` and writes `outputs`. A backward kernel reads both and `output_gradients`, and writes
+ * those `input_gradients` that have data. All that is to be written starts as zeros. */
+typedef struct tk_op_call {
+    tk_buffer inputs[TK_MAX_OPERANDS], outputs[TK_MAX_OPERANDS];
+    tk_buffer input_gradients[TK_MAX_OPERANDS], output_gradients[TK_MAX_OPERANDS];
+    const void *args;
+    void *stream; /* the cudaStream_t to launch on */
+} tk_op_call;
+
+/* Of the context, they may call only tk_fail. */
+typedef struct tk_kernels {
+    void (*forward)(tk_context *tk, const tk_op_call *call);
+    void (*backward)(tk_context *tk, const tk_op_call *call); /* needed only if a gradient reaches the op */
+} tk_kernels;
+
+/* How much of its inputs an element of a result depends on. Saying so lets more of the work be divided. */
+typedef enum tk_reach {
+    TK_REACH_ALL,
+    TK_REACH_TOKEN,  /* its own sample and position, and parameters: generation's cache and context parallelism work */
+    TK_REACH_ELEMENT /* its own place, in inputs of one shape: and a kernel may get just a tensor rank's part */
+} tk_reach;
+
+typedef struct tk_op_desc {
+    tk_kernels cpu, cuda;              /* a device that has none is an error */
+    tk_tensor inputs[TK_MAX_OPERANDS]; /* up to the first that is no tensor; they may be ids or parameters */
+    tk_shape shapes[TK_MAX_OPERANDS];  /* of the outputs, up to the first with no axes; default: one like inputs[0] */
+    tk_tensor *more_outputs;           /* optional: gets those after the first */
+    const void *args;                  /* passed on; the backward kernel gets a copy of its first args_size bytes, */
+    size_t args_size;                  /* or, if this is 0, the pointer itself */
+    tk_reach reach;
+    bool native; /* buffers are in the context's precision, and parameters' gradients in fp32; otherwise all are fp32 */
+} tk_op_desc;
+
+/* Runs an op of yours, and returns its first output. It may be run again in the backward pass, as a block may. Its
+ * inputs and outputs are kept until then. */
+TK_API tk_tensor tk_op(tk_context *tk, const char *name, tk_op_desc desc);
+
+/* ======== Checking gradients against finite differences =========================================================== */
+
+typedef struct tk_check_desc {
+    tk_block_desc block; /* of at most TK_MAX_OPERANDS inputs and outputs; its `outputs` array is not used */
+    double step;         /* of the central differences, times an element's size if that is above 1; default 0.004 */
+    int64_t probes;      /* the elements of each input to try, drawn at random; default 64 */
+} tk_check_desc;
+
+/* The element whose two gradients differ the most. */
+typedef struct tk_check_result {
+    double error; /* their difference over the input's largest gradient; NaN after an error, or if one is not finite */
+    int input;
+    int64_t element;
+    double analytic, numeric;
+} tk_check_result;
+
+/* Compares the backward pass of a block with differences of its forward pass, for a random weighted sum of its outputs,
+ * in each input that was made with needs_gradient. It needs an fp32 context, and leaves the inputs as they are. A right
+ * gradient of a smooth function gives an error below about 0.001. */
+TK_API tk_check_result tk_check_gradients(tk_context *tk, tk_check_desc desc);
+
+/* ======== Losses of the caller's own ============================================================================== */
+
+/* Both take one number for each sample and position of a model's pass. Those whose target is TK_IGNORE count as 0, and
+ * the others are averaged over the global batch, as tk_head's are. */
+
+/* Ends a model with a loss of yours: return this in the place of tk_head's losses. */
+TK_API tk_tensor tk_loss(tk_context *tk, tk_tensor x);
+/* Trains on an auxiliary loss too, from any block. It does nothing in a pass with no targets. Calls with one name add
+ * up in tk_loss_term_at; a model has at most 8 names. */
+TK_API void tk_add_loss(tk_context *tk, const char *name, tk_tensor x);
 
 /* ======== Mixtures of experts ===================================================================================== */
 
@@ -694,8 +842,8 @@ TK_API bool tk_scaler_update(tk_scaler *scaler, bool overflow);
 /* ======== Sets of named parameters ================================================================================ */
 
 /* A set of named parameters with their gradients: a model's (tk_params_of), or buffers of your own.
- * Calls that take a pattern match it against whole names: * is any run of characters, dots too, and ? is any one.
- * A pattern that matches nothing is an error. */
+ * Calls that take a pattern match it against whole names: * is any run of characters, dots too, ? is any one, and |
+ * separates choices, as in "*.up.*|*.down.*". A choice that matches nothing is an error. */
 typedef struct tk_params tk_params;
 
 /* Only TK_ROLE_WEIGHT is decayed by default. */
@@ -798,7 +946,41 @@ TK_API tk_gradient_stats tk_clip(tk_params *params, double limit, double p);
  * by its scale unless they overflowed, in which case you should skip the update. Then updates the scaler. */
 TK_API tk_gradient_stats tk_unscale(tk_params *params, tk_scaler *scaler);
 
-/* ======== Adam and AdamW ========================================================================================== */
+/* ======== Update rules of the caller's own ======================================================================== */
+
+#define TK_MAX_STATES 4
+
+/* One parameter's update. While a rule runs, every tensor and op is fp32. */
+typedef struct tk_update {
+    tk_param_info param;
+    int64_t number;          /* of this update, from 1 */
+    double lr, weight_decay; /* with the parameter's groups applied; the decay is the rule's to do */
+    tk_tensor gradient;      /* unscaled and clipped */
+    bool local;              /* it is this replica's own: see local_after */
+    /* Set these to their new values, of the same shapes. States start as zeros. */
+    tk_tensor weights, states[TK_MAX_STATES], own_state;
+} tk_update;
+
+typedef struct tk_rule {
+    const char *name; /* of its states in checkpoints: 1 to 31 letters, digits and underscores */
+    void (*update)(tk_context *tk, tk_update *update, const void *args);
+    const void *args; /* passed on; the optimizer keeps a copy of its first args_size bytes, */
+    size_t args_size; /* or, if this is 0, the pointer itself */
+    int states;       /* that it uses, each like the parameter */
+    /* By default the tensors have the parameter's shape: ranks gather it, and each keeps its slice of the result. Of a
+     * mixture's experts they have this rank's. With this, they are just this rank's slice, with one axis. */
+    bool sliced;
+
+    /* The rest is for a sliced rule that does the replicas' exchange itself. It needs ZeRO stage 0 and no expert group,
+     * and has to cover every parameter. After this many updates, gradients are no longer summed over TK_GROUP_REPLICA:
+     * the batch's is the mean of the replicas', and the norm for clipping is the power mean of their norms. */
+    int64_t local_after;
+    /* Optional: the elements of own_state for a slice of `count`. It may differ among replicas, so it starts again from
+     * zeros if a run is resumed on another layout. */
+    int64_t (*own_count)(const tk_context *tk, int64_t count);
+} tk_rule;
+
+/* ======== The optimizer =========================================================================================== */
 
 typedef struct tk_optimizer tk_optimizer;
 
@@ -817,6 +999,10 @@ TK_API void tk_optimizer_free(tk_optimizer *optimizer);
 /* Parameter groups: a factor on the learning rate, or a decay whatever the role. The latest call that matches wins. */
 TK_API void tk_set_lr_scale(tk_optimizer *optimizer, const char *pattern, double scale);
 TK_API void tk_set_weight_decay(tk_optimizer *optimizer, const char *pattern, double decay);
+
+/* Updates the matching parameters by a rule of yours in Adam's place, with the same clipping, loss scaling, groups and
+ * checkpoints. Call it before the first tk_step and before tk_resume. The latest call that matches wins. */
+TK_API void tk_set_rule(tk_optimizer *optimizer, const char *pattern, tk_rule rule);
 
 typedef struct tk_step_desc {
     double lr;
@@ -894,6 +1080,16 @@ typedef struct tk_inputs {
  * It has to take any length from 1 to the context. */
 typedef tk_tensor (*tk_model_fn)(tk_context *tk, tk_inputs inputs, const void *args);
 
+/* Low-rank adapters. A chosen linear adds alpha / rank x dropout(x) a^T b^T to its product, with the parameters
+ * "name.lora_a" [rank, in] and "name.lora_b" [out, rank], which starts as 0. All others are frozen. */
+typedef struct tk_lora {
+    int64_t rank;       /* 0 for none */
+    double alpha;       /* default: the rank */
+    double dropout;
+    const char *layers;  /* a pattern of the names of tk_linear and tk_qkv_project, such as "*.qkv|*.out"; default: all */
+    const char *trained; /* optional: a pattern of parameters that are not to be frozen */
+} tk_lora;
+
 typedef struct tk_model_desc {
     tk_model_fn forward;
     const void *args; /* passed on to `forward`; the model keeps a copy of its first args_size bytes, */
@@ -903,6 +1099,7 @@ typedef struct tk_model_desc {
     double init_deviation;  /* of weights that give no tk_init; default 0.02 */
     double norm_epsilon;    /* default 1e-5 */
     int64_t vocab_multiple; /* tables are padded to it in memory, which no result shows; default 128 */
+    tk_lora lora;
 } tk_model_desc;
 
 /* Runs `forward` once on shapes alone to find its parameters, then allocates and initialises them. An initial value
@@ -1014,6 +1211,7 @@ typedef struct tk_layer {
     tk_mixture mixture;         /* with no experts, the MLP is dense */
     const struct tk_mask *mask; /* optional: attention sees only these blocks of keys */
     double attention_scale;     /* of the scores; default 1 / sqrt(head_size) */
+    int64_t context; /* the most positions in a sample */
     const void *user;           /* as in tk_gpt_desc */
 } tk_layer;
 
@@ -1027,7 +1225,8 @@ typedef struct tk_qkv {
 TK_API tk_qkv tk_qkv_project(tk_context *tk, const char *name, tk_tensor x, const tk_layer *layer);
 /* Turns each head of q or k by its position, as layer->rope says. */
 TK_API tk_tensor tk_rope(tk_context *tk, tk_tensor x, const tk_layer *layer);
-/* dropout(softmax(attention_scale q k^T)) v, as [sample, position, heads x head_size]. Scores are never stored. */
+/* dropout(softmax(attention_scale q k^T)) v, as [sample, position, heads x head_size]. Scores are never stored.
+ * If v has heads as an axis, they may be narrower than head_size, and then so are the result's. */
 TK_API tk_tensor tk_attention(tk_context *tk, const char *name, tk_qkv qkv, const tk_layer *layer);
 
 typedef struct tk_head_desc {
@@ -1094,6 +1293,7 @@ typedef struct tk_gpt_desc {
     bool no_bias, no_mlp_bias; /* on the linears of attention, and of the MLP */
     tk_mixture mixture;        /* with no experts, the MLP is dense */
     const void *user;          /* for a block of yours, as layer->user; it has to outlive the model */
+    tk_lora lora;
 } tk_gpt_desc;
 
 /* A family's published choices, its context among them, at the given size. Only GPT-2 has dropout, of 0.1. */
@@ -1103,6 +1303,8 @@ TK_API tk_gpt_desc tk_gpt_preset(tk_family family, int64_t layers, int64_t width
 TK_API tk_model *tk_gpt(tk_context *tk, tk_gpt_desc desc);
 /* The standard layer, which a block of yours may call. */
 TK_API tk_tensor tk_gpt_block(tk_context *tk, tk_tensor x, const tk_layer *layer);
+/* Its second half, after the norm: up and down, or experts, plus the residual. */
+TK_API tk_tensor tk_gpt_mlp(tk_context *tk, tk_tensor x, tk_tensor residual, const tk_layer *layer);
 
 /* ======== Sampling from a model =================================================================================== */
 
@@ -1262,7 +1464,8 @@ TK_API bool tk_hf_check(tk_context *tk, tk_gpt_desc gpt);
 /* ======== Reading Hugging Face folders ============================================================================ */
 
 /* Reads the folder's safetensors (fp32, fp16 or bf16; one file or shards) into a model from tk_gpt. They have to hold
- * exactly the model's parameters; that is checked before any weight changes. Each rank keeps its slices as it reads. */
+ * exactly the model's parameters, apart from LoRA's, which stay as they are; that is checked before any weight changes.
+ * Each rank keeps its slices as it reads. */
 TK_API void tk_hf_load(tk_model *model, const char *folder);
 #endif /* TRAINKIT_NO_IO */
 
@@ -1280,7 +1483,7 @@ typedef struct tk_hf_desc {
 /* Writes a folder that transformers loads, making it if need be. A model that it holds is replaced only once all of the
  * new one is on the disk. Files of that model's tokenizer and settings get ".old" after their names, unless they are
  * replaced; with no `tokenizer` and more than 256 tokens, the folder keeps its tokenizer.
- * The ranks join one tensor at a time, and rank 0 writes. */
+ * LoRA's adapters are merged into what is written. The ranks join one tensor at a time, and rank 0 writes. */
 TK_API void tk_hf_save(tk_model *model, const char *folder, tk_hf_desc desc);
 #endif /* TRAINKIT_NO_IO */
 
@@ -1403,13 +1606,7 @@ TK_API void tk_saver_free(tk_saver *saver);
 #define TKI_INLINE static inline
 #endif
 
-/* clang-format off */
-#ifdef __cplusplus
-#define TKI_ZERO {}
-#else
-#define TKI_ZERO {0}
-#endif
-/* clang-format on */
+#define TKI_ZERO TK_ZERO
 
 #define TKI_COUNT(array) ((int)(sizeof(array) / sizeof((array)[0])))
 #define TKI_PRINTF(string, first) __attribute__((format(printf, string, first)))
@@ -2792,9 +2989,9 @@ TKI_API int64_t tki_names_find(const tki_names *names, const char *name);
 TKI_API int64_t tki_names_add(tki_env *env, tki_names *names, const char *name);
 TKI_API void tki_names_close(tki_env *env, tki_names *names);
 
-/* Whether the whole name fits the pattern, where * is any run of characters, dots too, and ? is any one. */
+/* Whether the whole name fits the pattern: * is any run of characters, dots too, ? is any one, and | parts choices. */
 TKI_API bool tki_matches(const char *pattern, const char *name);
-/* Whether any name of the set does. */
+/* Whether each of the pattern's choices fits some name of the set. */
 TKI_API bool tki_names_match(const tki_names *names, const char *pattern);
 
 static inline bool tki_starts_with(const char *text, const char *start) {
@@ -2844,13 +3041,13 @@ void tki_names_close(tki_env *env, tki_names *names) {
     memset(names, 0, sizeof *names);
 }
 
-bool tki_matches(const char *pattern, const char *name) {
+static bool tki_matches_one(const char *pattern, const char *end, const char *name) {
     const char *after_star = NULL, *star_end = NULL; /* a mismatch lets the latest star take one more character */
     while (*name) {
         if (*pattern == '*') {
             after_star = ++pattern;
             star_end = name;
-        } else if (*pattern == '?' || *pattern == *name) {
+        } else if (pattern < end && (*pattern == '?' || *pattern == *name)) {
             pattern++;
             name++;
         } else if (after_star) {
@@ -2860,13 +3057,22 @@ bool tki_matches(const char *pattern, const char *name) {
             return false;
         }
     }
-    return pattern[strspn(pattern, "*")] == '\0';
+    return pattern + strspn(pattern, "*") == end;
+}
+
+bool tki_matches(const char *pattern, const char *name) {
+    for (const char *end;; pattern = end + 1) {
+        if (tki_matches_one(pattern, end = pattern + strcspn(pattern, "|"), name)) return true;
+        if (!*end) return false;
+    }
 }
 
 bool tki_names_match(const tki_names *names, const char *pattern) {
-    for (int64_t i = 0; i < names->count; i++)
-        if (tki_matches(pattern, names->text[i])) return true;
-    return false;
+    for (const char *end;; pattern = end + 1) {
+        int64_t i = 0;
+        for (end = pattern + strcspn(pattern, "|"); i < names->count && !tki_matches_one(pattern, end, names->text[i]);) i++;
+        if (i == names->count || !*end) return i < names->count;
+    }
 }
 
 /* ======== base/launcher =========================================================================================== */
@@ -6756,6 +6962,10 @@ void tki_object_free(tki_object *object) {
     tki_free(&object->tk->env, object);
 }
 
+double tk_uniform(const tk_context *tk, const char *name, uint64_t sequence, uint64_t index) {
+    return tki_uniform(tki_key_at(tki_key_named(tki_key_named(tk ? tk->seed : 0, "uniform"), name ? name : ""), sequence), index);
+}
+
 /* ======== context/ranks =========================================================================================== */
 
 /* Working with several ranks. */
@@ -6949,6 +7159,9 @@ typedef struct tki_value {
     bool leaf;                     /* its gradient outlives the backward pass */
     bool muted;                    /* another rank adds the same gradient to this parameter, so this one adds none */
     bool terminal;                 /* a loss: its gradient has been formed already */
+    bool tokenless;                /* it was made of parameters and constants alone */
+    bool constant;                 /* tk_constant made it, */
+    float number;                  /* of this */
     struct tki_value *gradient;    /* NULL until something flows back */
     struct tki_value *whole;       /* for a part of a split: the record in whose data its gradient is to lie, */
     int64_t offset;                /* from this column on */
@@ -7061,6 +7274,8 @@ typedef struct tki_shape_text {
 TKI_API tki_shape_text tki_describe(tk_shape shape); /* "[2, 64, 128]" */
 
 static inline tk_shape tki_whole_shape(const tki_value *x) { return x->cut.ranks ? x->cut.whole : x->shape; }
+/* Whether it is known to have no axis of positions. */
+static inline bool tki_is_tokenless(const tki_value *x) { return x->tokenless || (x->leaf && x->type != TK_I32); }
 static inline int64_t tki_columns(const tki_value *x) { return x->shape.size[x->shape.rank - 1]; }
 static inline int64_t tki_rows(const tki_value *x) { return tki_elements(x->shape) / tki_columns(x); }
 
@@ -7878,6 +8093,7 @@ static void tki_recut_backward(tk_context *tk, tki_node *node) {
 static tki_value *tki_record_recut(tk_context *tk, const char *name, tki_value *x, tki_value *y) {
     static const tki_op op = {tki_recut_backward, NULL, false};
     const tki_node_desc node = {&op, name, &x, &y, 1, 1, 0, 0};
+    if (x && y) y->tokenless = tki_is_tokenless(x);
     if (x != y) tki_record(tk, node);
     return tk_ok(tk) ? y : NULL;
 }
@@ -8910,6 +9126,7 @@ static tki_value *tki_mapped(tk_context *tk, const char *name, tki_value *x, dou
     tki_value *operands[TKI_OPERANDS] = {x = tki_as_rows(tk, name, tki_recut(tk, name, x, cut))};
     const tki_begun begun = tki_begin(tk, &op, name, operands, shape, cut, ending);
     if (!x || !begun.y) return NULL;
+    begun.y->tokenless = tki_is_tokenless(x) && !ending.residual.id;
     if (begun.node) ((tki_ending_state *)begun.node->state)->scale = (float)scale;
     tki_map_args map = TKI_ZERO;
     map.rows = tki_rows(x), map.columns = tki_columns(x);
@@ -8932,13 +9149,6 @@ static tk_tensor tki_map(tk_context *tk, const char *name, tk_tensor x, double s
     return tki_conclude(tk, mark, name, tki_mapped(tk, name, tki_use_real(tk, name, x), scale, ending));
 }
 
-tk_tensor tk_add(tk_context *tk, tk_tensor a, tk_tensor b) {
-    tki_ending ending = TKI_ZERO;
-    ending.residual = b;
-    tki_use(tk, "add", b);
-    return tki_map(tk, "add", a, 1, ending);
-}
-
 tk_tensor tk_scale(tk_context *tk, tk_tensor x, double factor) {
     const tki_ending ending = TKI_ZERO;
     return tki_map(tk, "scale", x, factor, ending);
@@ -8954,6 +9164,843 @@ tk_tensor tk_dropout(tk_context *tk, const char *name, tk_tensor x, double proba
     tki_ending ending = TKI_ZERO;
     ending.dropout = probability;
     return tki_map(tk, name, x, 1, ending);
+}
+
+/* ======== tensor/strided ========================================================================================== */
+
+/* What the general ops share: values as operands of a formula, and the rules for cuts and positions. */
+
+/* Its axes are the last ones of TK_MAX_RANK. Those of size 1 have a step of 0, so they broadcast or fold. */
+TKI_API tki_strided tki_strided_of(const tki_value *x);
+TKI_API tki_strided tki_strided_constant(double constant);
+/* The same operand from index `first` on, along an axis of a tensor of that rank. */
+TKI_API tki_strided tki_strided_from(tki_strided x, int rank, int axis, int64_t first);
+
+/* Arguments for out = formula(a, b) over `shape`, with a c of 1. */
+TKI_API tki_each_args tki_formula_of(int formula, tk_shape shape, tki_strided a, tki_strided b);
+/* Nothing runs if `out` has no data. */
+TKI_API void tki_compute(tk_context *tk, tki_strided out, tki_each_args args);
+/* Adds the result to x's gradient, if it needs one. */
+TKI_API void tki_compute_gradient(tk_context *tk, tki_value *x, tki_each_args args);
+/* x's gradient, zeroed if it is the first, for an op that adds to parts of it. It has no data if x needs none. */
+TKI_API tki_strided tki_gradient_so_far(tk_context *tk, tki_value *x);
+
+/* For an op after which a token's result depends on other tokens or on its position. */
+TKI_API void tki_mix_tokens(tk_context *tk, const char *name);
+/* That, if x is spread over the samples or positions of a result of that rank, or has its own moved. */
+TKI_API void tki_note_broadcast(tk_context *tk, const char *name, const tki_value *x, int rank);
+/* Gathers x for an op along `axis`, which counts from the end if it is negative. Returns it from the start, or -1. */
+TKI_API int tki_use_axis(tk_context *tk, const char *name, tki_value **x, int axis);
+/* Gathers the operands of an elementwise op, unless they can all have one cut with no padding. Returns their cut. */
+TKI_API tki_cut tki_share_elements(tk_context *tk, const char *name, tki_value **operands, int count);
+/* The shape to which both stretch in their axes up to the last `kept`, which are left as a's; no axes if they do not. */
+TKI_API tk_shape tki_broadcast(tk_shape a, tk_shape b, int kept);
+
+#include <stdio.h>
+
+tki_strided tki_strided_constant(double constant) {
+    tki_strided x = TKI_ZERO;
+    x.constant = (float)constant;
+    return x;
+}
+
+tki_strided tki_strided_of(const tki_value *x) {
+    tki_strided strided = TKI_ZERO;
+    if (!x) return strided;
+    strided.data = x->data, strided.type = x->type;
+    for (int64_t i = x->shape.rank - 1, inner = 1; i >= 0; inner *= x->shape.size[i--])
+        if (x->shape.size[i] > 1)
+            strided.step[TK_MAX_RANK - x->shape.rank + i] = x->run && inner >= x->run ? inner / x->run * x->stride : inner;
+    return strided;
+}
+
+tki_strided tki_strided_from(tki_strided x, int rank, int axis, int64_t first) {
+    if (x.data) x.data = (char *)x.data + first * x.step[TK_MAX_RANK - rank + axis] * tki_type_size(x.type);
+    return x;
+}
+
+tki_each_args tki_formula_of(int formula, tk_shape shape, tki_strided a, tki_strided b) {
+    tki_each_args args = TKI_ZERO;
+    for (int i = 0; i < TK_MAX_RANK; i++) args.size[TK_MAX_RANK - 1 - i] = i < shape.rank ? shape.size[shape.rank - 1 - i] : 1;
+    args.formula = formula, args.in[0] = a, args.in[1] = b, args.in[2] = tki_strided_constant(1);
+    return args;
+}
+
+/* Joins the axes that lie end to end in every operand, so that the last is as long as it can be. */
+void tki_compute(tk_context *tk, tki_strided out, tki_each_args args) {
+    args.out = out;
+    tki_strided *const all[4] = {&args.in[0], &args.in[1], &args.in[2], &args.out};
+    for (int from = TK_MAX_RANK - 2, to = TK_MAX_RANK - 1; from >= 0; from--) {
+        const int64_t size = args.size[from];
+        bool joins = args.size[to] > 1;
+        if (size == 1) continue;
+        for (int i = 0; i < 4; i++) joins &= all[i]->step[from] == all[i]->step[to] * args.size[to];
+        to -= !joins && args.size[to] > 1;
+        for (int i = 0; i < 4 && !joins; i++) all[i]->step[to] = all[i]->step[from];
+        args.size[from] = 1, args.size[to] *= size;
+    }
+    if (out.data) tki_run_each(tk->device, &args);
+}
+
+void tki_compute_gradient(tk_context *tk, tki_value *x, tki_each_args args) {
+    const tki_view view = tki_gradient_view(tk, x, 1);
+    args.accumulate = view.accumulate;
+    if (view.data) tki_compute(tk, tki_strided_of(x->gradient), args);
+}
+
+tki_strided tki_gradient_so_far(tk_context *tk, tki_value *x) {
+    const tki_view view = tki_gradient_view(tk, x, 1);
+    if (view.data && !view.accumulate) tki_copy(tk, x->gradient, NULL, false);
+    return tki_strided_of(view.data ? x->gradient : NULL);
+}
+
+void tki_mix_tokens(tk_context *tk, const char *name) {
+    char call[TKI_MAX_NAME + 64];
+    snprintf(call, sizeof call, "%s, which mixes positions or tells them apart,", name);
+    tki_expose_positions(tk, call);
+}
+
+void tki_note_broadcast(tk_context *tk, const char *name, const tki_value *x, int rank) {
+    const tk_shape shape = tki_whole_shape(x);
+    bool mixes = !tki_is_tokenless(x) && shape.rank != rank;
+    for (int i = 0; tki_is_tokenless(x) && i < shape.rank && rank - shape.rank + i < 2; i++) mixes |= shape.size[i] > 1;
+    if (mixes) tki_mix_tokens(tk, name);
+}
+
+int tki_use_axis(tk_context *tk, const char *name, tki_value **x, int axis) {
+    if (!*x) return -1;
+    const tk_shape shape = tki_whole_shape(*x);
+    if (axis < -shape.rank || axis >= shape.rank)
+        tki_fail(&tk->env, "%s: %s has no axis %d", name, tki_describe(shape).text, axis);
+    if (axis < 0) axis += shape.rank;
+    if (axis < 2 && !tki_is_tokenless(*x)) tki_mix_tokens(tk, name);
+    return (*x = tki_whole(tk, name, *x)) ? axis : -1;
+}
+
+/* Padding is left out because a formula could make it infinite, which a later product would spread. */
+tki_cut tki_share_elements(tk_context *tk, const char *name, tki_value **operands, int count) {
+    const tki_cut none = TKI_ZERO;
+    tki_cut cut = none;
+    for (int i = 0; i < count; i++) cut = cut.ranks ? cut : operands[i]->cut;
+    bool shared = cut.shares[0] * cut.ranks == cut.pieces[0];
+    for (int i = 0; i < count; i++) {
+        const tki_value *x = operands[i];
+        shared &= x->constant || (x->type != TK_I32 && tki_same_shape(tki_whole_shape(x), cut.whole));
+    }
+    for (int i = 0; i < count; i++)
+        if (!operands[i]->constant) operands[i] = tki_recut(tk, name, operands[i], shared ? cut : none);
+    return shared ? cut : none;
+}
+
+tk_shape tki_broadcast(tk_shape a, tk_shape b, int kept) {
+    tk_shape both = {(int)tki_max(a.rank, b.rank), {0}};
+    const tk_shape none = TKI_ZERO;
+    for (int i = 1; i <= both.rank; i++) {
+        const int64_t x = i <= a.rank ? a.size[a.rank - i] : 1, y = i <= b.rank && i > kept ? b.size[b.rank - i] : 1;
+        if (x != y && x != 1 && y != 1) return none;
+        both.size[both.rank - i] = tki_max(x, y);
+    }
+    return both;
+}
+
+/* ======== tensor/arithmetic ======================================================================================= */
+
+/* General ops that compute: elementwise ones, reductions and softmax. */
+
+typedef struct tki_arithmetic {
+    int kind; /* a formula or a reduction */
+    int axis;
+} tki_arithmetic;
+
+/* Records an op of one or two operands, and ends it. Its backward pass gets the data that is asked for. */
+enum { TKI_SAVES_INPUTS = 1, TKI_SAVES_OUTPUT = 2 };
+static tk_tensor tki_end_arithmetic(tk_context *tk, int64_t mark, tki_node_desc desc, tki_arithmetic state, int saves) {
+    if (!tk_ok(tk)) return tki_conclude(tk, mark, NULL, NULL);
+    desc.outputs[0]->tokenless = tki_is_tokenless(desc.inputs[0]) && tki_is_tokenless(desc.inputs[desc.input_count - 1]);
+    desc.state_bytes = sizeof state;
+    tki_node *node = desc.op ? tki_record(tk, desc) : NULL;
+    if (node) *(tki_arithmetic *)node->state = state;
+    for (int i = 0; node && saves & TKI_SAVES_INPUTS && i < desc.input_count; i++) tki_save(&node->inputs[i]);
+    if (node && saves & TKI_SAVES_OUTPUT) tki_save(&node->outputs[0]);
+    return tki_conclude(tk, mark, desc.name, desc.outputs[0]);
+}
+
+/* A constant stays in fp32, so that it is not rounded before it is used. */
+static tki_strided tki_term_of(const tki_value *x) {
+    return x && x->constant ? tki_strided_constant(x->number) : tki_strided_of(x);
+}
+
+static tki_strided tki_saved(tki_edge edge) { return tki_term_of(edge.saved || edge.borrowed ? edge.value : NULL); }
+static tki_strided tki_incoming(const tki_node *node) { return tki_strided_of(node->outputs[0].value->gradient); }
+
+/* ---- Elementwise ---- */
+
+static void tki_elementwise_backward(tk_context *tk, tki_node *node) {
+    tki_each_args args = tki_formula_of(((const tki_arithmetic *)node->state)->kind, node->outputs[0].value->shape,
+                                        tki_saved(node->inputs[0]), tki_saved(node->inputs[node->input_count - 1]));
+    args.in[2] = tki_incoming(node);
+    for (int i = 0; i < node->input_count; i++) {
+        args.derivative = i ? TKI_BY_B : TKI_BY_A;
+        tki_compute_gradient(tk, node->inputs[i].value, args);
+    }
+}
+
+static tk_tensor tki_elementwise(tk_context *tk, const char *name, int formula, tk_tensor a, tk_tensor b) {
+    static const tki_op op = {tki_elementwise_backward, NULL, false};
+    const int64_t mark = tki_mark(tk);
+    const int count = formula > TKI_COPY ? 2 : 1;
+    name = tki_full_name(tk, name);
+    tki_value *x[2] = {tki_use_real(tk, name, a), NULL};
+    x[1] = count == 2 ? tki_use_real(tk, name, b) : x[0];
+    if (!x[0] || !x[1]) return tki_conclude(tk, mark, name, NULL);
+    const tk_shape shape = tki_broadcast(tki_whole_shape(x[0]), tki_whole_shape(x[1]), 0);
+    if (!shape.rank)
+        tki_fail(&tk->env, "%s: the shapes %s and %s do not broadcast", name, tki_describe(tki_whole_shape(x[0])).text,
+                 tki_describe(tki_whole_shape(x[1])).text);
+    for (int i = 0; i < 2 && !(tki_is_tokenless(x[0]) && tki_is_tokenless(x[1])); i++)
+        tki_note_broadcast(tk, name, x[i], shape.rank);
+    const tki_cut cut = tki_share_elements(tk, name, x, count);
+    tki_value *y = tki_check_shape(tk, name, shape) ? tki_part_new(tk, tk->precision, shape, cut) : NULL;
+    if (y) tki_compute(tk, tki_strided_of(y), tki_formula_of(formula, y->shape, tki_term_of(x[0]), tki_term_of(count == 2 ? x[1] : NULL)));
+    const tki_node_desc node = {formula == TKI_COPY ? NULL : &op, name, x, &y, count, 1, 0, 0};
+    const tki_arithmetic state = {formula, 0};
+    return tki_end_arithmetic(tk, mark, node, state, formula == TKI_ADD || formula == TKI_SUBTRACT ? 0 : TKI_SAVES_INPUTS);
+}
+
+tk_tensor tk_filled(tk_context *tk, tk_shape shape, double value) {
+    const int64_t mark = tki_mark(tk);
+    tki_value *y = tki_check_shape(tk, "tk_filled", shape) ? tki_value_new(tk, tk->precision, shape) : NULL;
+    if (!y) return tki_conclude(tk, mark, NULL, NULL);
+    y->tokenless = true, y->constant = shape.rank == 1 && shape.size[0] == 1, y->number = (float)value;
+    tki_compute(tk, tki_strided_of(y), tki_formula_of(TKI_COPY, shape, tki_strided_constant(value), tki_strided_of(NULL)));
+    return tki_conclude(tk, mark, NULL, y);
+}
+
+tk_tensor tk_constant(tk_context *tk, double value) {
+    const tk_shape one = {1, {1}};
+    return tk_filled(tk, one, value);
+}
+
+tk_tensor tk_apply(tk_context *tk, tk_tensor x, tk_function function) {
+    if (tk && (unsigned)function >= TKI_COPY) tki_fail(&tk->env, "tk_apply: no function is numbered %d", function);
+    return tki_elementwise(tk, "apply", (int)function, x, x);
+}
+
+/* With one shape it is an epilogue, which has faster kernels and passes its gradient on with no copy. */
+tk_tensor tk_add(tk_context *tk, tk_tensor a, tk_tensor b) {
+    const int64_t mark = tki_mark(tk);
+    const char *name = tki_full_name(tk, "add");
+    tki_value *x = tki_use_real(tk, name, a), *other = tki_use_real(tk, name, b);
+    if (!x || !other || !tki_same_shape(tki_whole_shape(x), tki_whole_shape(other)) || x->constant || other->constant ||
+        (tk->graph->scope.frame && (tki_is_tokenless(x) || tki_is_tokenless(other))))
+        return tki_elementwise(tk, "add", TKI_ADD, a, b);
+    const tki_ending ending = {{0}, b, TK_IDENTITY, 0};
+    return tki_conclude(tk, mark, name, tki_ended(tk, name, x, ending));
+}
+
+tk_tensor tk_subtract(tk_context *tk, tk_tensor a, tk_tensor b) { return tki_elementwise(tk, "subtract", TKI_SUBTRACT, a, b); }
+tk_tensor tk_multiply(tk_context *tk, tk_tensor a, tk_tensor b) { return tki_elementwise(tk, "multiply", TKI_MULTIPLY, a, b); }
+tk_tensor tk_divide(tk_context *tk, tk_tensor a, tk_tensor b) { return tki_elementwise(tk, "divide", TKI_DIVIDE, a, b); }
+tk_tensor tk_power(tk_context *tk, tk_tensor a, tk_tensor b) { return tki_elementwise(tk, "power", TKI_POWER, a, b); }
+tk_tensor tk_maximum(tk_context *tk, tk_tensor a, tk_tensor b) { return tki_elementwise(tk, "maximum", TKI_MAXIMUM, a, b); }
+tk_tensor tk_at_least(tk_context *tk, tk_tensor a, tk_tensor b) { return tki_elementwise(tk, "at_least", TKI_AT_LEAST, a, b); }
+tk_tensor tk_detach(tk_context *tk, tk_tensor x) { return tki_elementwise(tk, "detach", TKI_COPY, x, x); }
+
+/* ---- Along an axis ---- */
+
+/* Folds a formula along an axis of x, into a new value. */
+static tki_value *tki_folded(tk_context *tk, const tki_value *x, int axis, tk_type type, tki_each_args args) {
+    tk_shape shape = x->shape;
+    shape.size[axis] = 1;
+    tki_value *y = tki_value_new(tk, type, shape);
+    tki_compute(tk, tki_strided_of(y), args);
+    return y;
+}
+
+static tki_strided tki_share_of_term(const tki_value *x, tki_arithmetic state) {
+    return tki_strided_constant(state.kind == TK_MEAN ? 1 / (double)x->shape.size[state.axis] : 1);
+}
+
+static void tki_reduce_backward(tk_context *tk, tki_node *node) {
+    const tki_arithmetic state = *(const tki_arithmetic *)node->state;
+    tki_value *x = node->inputs[0].value;
+    tki_each_args args = tki_formula_of(TKI_MULTIPLY, x->shape, tki_incoming(node), tki_share_of_term(x, state));
+    if (state.kind == TK_MAX) {
+        args = tki_formula_of(TKI_SHARE, x->shape, tki_strided_of(x), tki_saved(node->outputs[0]));
+        args.in[2] = tki_strided_of(tki_folded(tk, x, state.axis, TK_F32, args));
+        tki_compute(tk, args.in[2], tki_formula_of(TKI_DIVIDE, node->outputs[0].value->shape, tki_incoming(node), args.in[2]));
+    }
+    tki_compute_gradient(tk, x, args);
+}
+
+tk_tensor tk_reduce(tk_context *tk, tk_tensor input, int axis, tk_reduction reduction) {
+    static const tki_op op = {tki_reduce_backward, NULL, false};
+    const int64_t mark = tki_mark(tk);
+    const char *name = tki_full_name(tk, "reduce");
+    if (tk && (unsigned)reduction > TK_MAX) tki_fail(&tk->env, "%s: no reduction is numbered %d", name, reduction);
+    tki_value *x = tki_use_real(tk, name, input);
+    const tki_arithmetic state = {(int)reduction, tki_use_axis(tk, name, &x, axis)};
+    if (!x) return tki_conclude(tk, mark, name, NULL);
+    tki_each_args args = tki_formula_of(TKI_MULTIPLY, x->shape, tki_strided_of(x), tki_share_of_term(x, state));
+    args.largest = reduction == TK_MAX;
+    tki_value *y = tki_folded(tk, x, state.axis, tk->precision, args);
+    const tki_node_desc node = {&op, name, &x, &y, 1, 1, 0, 0};
+    return tki_end_arithmetic(tk, mark, node, state, args.largest ? TKI_SAVES_INPUTS | TKI_SAVES_OUTPUT : 0);
+}
+
+/* dx = y (dy - the sum of y dy) */
+static void tki_softmax_backward(tk_context *tk, tki_node *node) {
+    const tki_value *y = node->outputs[0].value;
+    tki_each_args args = tki_formula_of(TKI_MULTIPLY, y->shape, tki_strided_of(y), tki_incoming(node));
+    args.in[2] = tki_strided_of(tki_folded(tk, y, ((const tki_arithmetic *)node->state)->axis, TK_F32, args));
+    args.formula = TKI_SOFTMAX_SLOPE;
+    tki_compute_gradient(tk, node->inputs[0].value, args);
+}
+
+tk_tensor tk_softmax(tk_context *tk, tk_tensor input, int axis) {
+    static const tki_op op = {tki_softmax_backward, NULL, false};
+    const int64_t mark = tki_mark(tk);
+    const char *name = tki_full_name(tk, "softmax");
+    tki_value *x = tki_use_real(tk, name, input);
+    const tki_arithmetic state = {0, tki_use_axis(tk, name, &x, axis)};
+    if (!x) return tki_conclude(tk, mark, name, NULL);
+    tki_each_args args = tki_formula_of(TKI_COPY, x->shape, tki_strided_of(x), tki_strided_of(NULL));
+    args.largest = true;
+    args.in[1] = tki_strided_of(tki_folded(tk, x, state.axis, TK_F32, args));
+    args.formula = TKI_SOFTMAX, args.largest = false;
+    args.in[2] = tki_strided_of(tki_folded(tk, x, state.axis, TK_F32, args));
+    tki_value *y = tki_value_new(tk, tk->precision, x->shape);
+    tki_compute(tk, tki_strided_of(y), args);
+    const tki_node_desc node = {&op, name, &x, &y, 1, 1, 0, 0};
+    return tki_end_arithmetic(tk, mark, node, state, TKI_SAVES_OUTPUT);
+}
+
+static tki_each_args tki_triangle_of(const tki_value *x, double fill) {
+    tki_each_args args = tki_formula_of(TKI_SELECT, x->shape, tki_strided_of(x), tki_strided_of(NULL));
+    args.in[1].step[TK_MAX_RANK - 2] = 1, args.in[1].step[TK_MAX_RANK - 1] = -1;
+    args.in[2] = tki_strided_constant(fill);
+    return args;
+}
+
+static void tki_triangle_backward(tk_context *tk, tki_node *node) {
+    tki_compute_gradient(tk, node->inputs[0].value, tki_triangle_of(node->outputs[0].value->gradient, 0));
+}
+
+tk_tensor tk_lower_triangle(tk_context *tk, tk_tensor input, double fill) {
+    static const tki_op op = {tki_triangle_backward, NULL, false};
+    const int64_t mark = tki_mark(tk);
+    const char *name = tki_full_name(tk, "lower_triangle");
+    tki_value *x = tki_use_real(tk, name, input);
+    const tki_arithmetic state = {0, tki_use_axis(tk, name, &x, -2)};
+    if (!x) return tki_conclude(tk, mark, name, NULL);
+    tki_value *y = tki_value_new(tk, tk->precision, x->shape);
+    tki_compute(tk, tki_strided_of(y), tki_triangle_of(x, fill));
+    const tki_node_desc node = {&op, name, &x, &y, 1, 1, 0, 0};
+    return tki_end_arithmetic(tk, mark, node, state, 0);
+}
+
+/* ======== tensor/arrange ========================================================================================== */
+
+/* General ops that move elements. */
+
+typedef enum tki_way { TKI_SLICED, TKI_SWAPPED, TKI_RESHAPED } tki_way;
+
+typedef struct tki_arrangement {
+    tki_way way;
+    int axis, other;
+    int64_t first;
+} tki_arrangement;
+
+static tki_each_args tki_copy_of(tk_shape shape, tki_strided from) {
+    return tki_formula_of(TKI_COPY, shape, from, tki_strided_of(NULL));
+}
+
+/* Copies from x's side to y's, which is dense, or adds on the way back. Each side is the value or its gradient. */
+static void tki_rearrange(tk_context *tk, tki_arrangement how, const tki_value *x, tki_strided at_x, const tki_value *y,
+                          bool back) {
+    tki_value seen = *y;
+    if (how.way == TKI_RESHAPED) seen.shape = x->shape;
+    if (how.way == TKI_SLICED) at_x = tki_strided_from(at_x, x->shape.rank, how.axis, how.first);
+    if (how.way == TKI_SWAPPED) {
+        int64_t *const steps = at_x.step + TK_MAX_RANK - x->shape.rank, step = steps[how.axis];
+        steps[how.axis] = steps[how.other], steps[how.other] = step;
+    }
+    tki_each_args args = tki_copy_of(seen.shape, back ? tki_strided_of(&seen) : at_x);
+    args.accumulate = back;
+    tki_compute(tk, back ? at_x : tki_strided_of(&seen), args);
+}
+
+static void tki_arranged_backward(tk_context *tk, tki_node *node) {
+    tki_value *x = node->inputs[0].value;
+    tki_rearrange(tk, *(const tki_arrangement *)node->state, x, tki_gradient_so_far(tk, x),
+                  node->outputs[0].value->gradient, true);
+}
+
+static tk_tensor tki_arranged(tk_context *tk, int64_t mark, const char *name, tki_value *x, tk_shape shape,
+                              tki_arrangement how) {
+    static const tki_op op = {tki_arranged_backward, NULL, false};
+    if (x && tki_max(x->highest_id, -(int64_t)x->lowest_id) > 1 << 24) tki_fail(&tk->env, "%s: an id is past 2^24", name);
+    tki_value *y = x ? tki_value_new(tk, x->type, shape) : NULL;
+    if (!y) return tki_conclude(tk, mark, name, NULL);
+    y->tokenless = tki_is_tokenless(x);
+    y->lowest_id = x->lowest_id, y->highest_id = x->highest_id, y->has_ignored = x->has_ignored;
+    tki_rearrange(tk, how, x, tki_strided_of(x), y, false);
+    const tki_node_desc desc = {&op, name, &x, &y, 1, 1, 0, sizeof how};
+    tki_node *node = tki_record(tk, desc);
+    if (node) *(tki_arrangement *)node->state = how;
+    return tki_conclude(tk, mark, y->type == TK_I32 ? NULL : name, y);
+}
+
+static tki_value *tki_use_either(tk_context *tk, const char *name, tk_tensor x) {
+    tki_value *value = tki_use(tk, name, x);
+    return value && value->type == TK_I32 ? value : tki_use_real(tk, name, x);
+}
+
+tk_tensor tk_slice(tk_context *tk, tk_tensor input, int axis, int64_t first, int64_t count) {
+    const int64_t mark = tki_mark(tk);
+    const char *name = tki_full_name(tk, "slice");
+    tki_value *x = tki_use_either(tk, name, input);
+    const tki_arrangement how = {TKI_SLICED, tki_use_axis(tk, name, &x, axis), 0, first};
+    if (!x) return tki_conclude(tk, mark, name, NULL);
+    tk_shape shape = x->shape;
+    if (first < 0 || count < 1 || count > shape.size[how.axis] - first)
+        tki_fail(&tk->env, "%s: %lld indices from %lld on do not lie in axis %d of %s", name, (long long)count,
+                 (long long)first, axis, tki_describe(shape).text);
+    shape.size[how.axis] = count;
+    return tki_arranged(tk, mark, name, x, shape, how);
+}
+
+tk_tensor tk_transpose(tk_context *tk, tk_tensor input, int axis, int other) {
+    const int64_t mark = tki_mark(tk);
+    const char *name = tki_full_name(tk, "transpose");
+    tki_value *x = tki_use_either(tk, name, input);
+    tki_arrangement how = {TKI_SWAPPED, tki_use_axis(tk, name, &x, axis), 0, 0};
+    how.other = tki_use_axis(tk, name, &x, other);
+    if (!x) return tki_conclude(tk, mark, name, NULL);
+    tk_shape shape = x->shape;
+    shape.size[how.axis] = x->shape.size[how.other], shape.size[how.other] = x->shape.size[how.axis];
+    return tki_arranged(tk, mark, name, x, shape, how);
+}
+
+tk_tensor tk_reshape(tk_context *tk, tk_tensor input, tk_shape shape) {
+    const int64_t mark = tki_mark(tk);
+    const char *name = tki_full_name(tk, "reshape");
+    tki_value *x = tki_whole(tk, name, tki_use_either(tk, name, input));
+    int64_t *open = NULL;
+    for (int i = 0; i < tki_min(shape.rank, TK_MAX_RANK) && !open; i++)
+        if (shape.size[i] == -1) *(open = &shape.size[i]) = 1;
+    if (!x || !tki_check_shape(tk, name, shape)) return tki_conclude(tk, mark, name, NULL);
+    const int64_t given = tki_elements(shape), count = tki_elements(x->shape);
+    if (open) *open = count % given ? -1 : count / given;
+    if (open ? count % given : count != given)
+        tki_fail(&tk->env, "%s: %s cannot become %s", name, tki_describe(x->shape).text, tki_describe(shape).text);
+    if (!tki_is_tokenless(x) && (shape.rank < 2 || shape.size[0] != x->shape.size[0] || shape.size[1] != x->shape.size[1]))
+        tki_mix_tokens(tk, name);
+    const tki_arrangement how = {TKI_RESHAPED, 0, 0, 0};
+    return tki_arranged(tk, mark, name, x, shape, how);
+}
+
+/* Copies the operands to their parts of y, or takes their gradients from those parts. */
+static void tki_concat_parts(tk_context *tk, tki_value *const x[2], const tki_value *y, int axis, bool back) {
+    tk_shape shape = y->shape;
+    for (int64_t i = 0, first = 0; i < 2; first += shape.size[axis], i++) {
+        const tki_strided part = tki_strided_from(tki_strided_of(y), shape.rank, axis, first);
+        shape.size[axis] = x[i]->shape.size[axis - (shape.rank - x[i]->shape.rank)];
+        if (back) tki_compute_gradient(tk, x[i], tki_copy_of(shape, part));
+        if (!back) tki_compute(tk, part, tki_copy_of(shape, tki_strided_of(x[i])));
+    }
+}
+
+static void tki_concat_backward(tk_context *tk, tki_node *node) {
+    tki_value *const x[2] = {node->inputs[0].value, node->inputs[1].value};
+    tki_concat_parts(tk, x, node->outputs[0].value->gradient, *(const int *)node->state, true);
+}
+
+tk_tensor tk_concat(tk_context *tk, tk_tensor a, tk_tensor b, int axis) {
+    static const tki_op op = {tki_concat_backward, NULL, false};
+    const int64_t mark = tki_mark(tk);
+    const char *name = tki_full_name(tk, "concat");
+    tki_value *x[2] = {tki_use_real(tk, name, a), tki_use_real(tk, name, b)};
+    const int rank = x[0] && x[1] ? (int)tki_max(tki_whole_shape(x[0]).rank, tki_whole_shape(x[1]).rank) : 0;
+    const int from_end = axis >= 0 && axis < rank ? axis - rank : axis;
+    tk_shape others[2];
+    int64_t length = 0;
+    for (int i = 0; i < 2; i++) {
+        const int own = tki_use_axis(tk, name, &x[i], from_end);
+        if (!x[i]) return tki_conclude(tk, mark, name, NULL);
+        others[i] = x[i]->shape, length += others[i].size[own], others[i].size[own] = 1;
+    }
+    const bool tokenless = tki_is_tokenless(x[0]) && tki_is_tokenless(x[1]);
+    for (int i = 0; i < 2 && !tokenless; i++) tki_note_broadcast(tk, name, x[i], rank);
+    tk_shape shape = tki_broadcast(others[0], others[1], 0);
+    if (!shape.rank)
+        tki_fail(&tk->env, "%s: %s and %s do not fit along axis %d", name, tki_describe(x[0]->shape).text,
+                 tki_describe(x[1]->shape).text, axis);
+    shape.size[axis = rank + from_end] = length;
+    tki_value *y = tki_check_shape(tk, name, shape) ? tki_value_new(tk, tk->precision, shape) : NULL;
+    if (!y) return tki_conclude(tk, mark, name, NULL);
+    y->tokenless = tokenless;
+    tki_concat_parts(tk, x, y, axis, false);
+    const tki_node_desc desc = {&op, name, x, &y, 2, 1, 0, sizeof axis};
+    tki_node *node = tki_record(tk, desc);
+    if (node) *(int *)node->state = axis;
+    return tki_conclude(tk, mark, name, y);
+}
+
+tk_tensor tk_all_to_all(tk_context *tk, tk_tensor input, tk_group group) {
+    const int64_t mark = tki_mark(tk), ranks = tk_place_in(tk, group).size;
+    const char *name = tki_full_name(tk, "all_to_all");
+    tki_value *x = tki_use_real(tk, name, input);
+    if (x && (tk->graph->scope.frame || (x->needs_gradient && tk->graph->scope.tape)))
+        tki_fail(&tk->env, "%s: it has no gradient, and cannot be called in a model", name);
+    if (x && x->shape.size[0] != ranks)
+        tki_fail(&tk->env, "%s: %s does not start with the group's size, %d", name, tki_describe(x->shape).text, (int)ranks);
+    tki_value *y = (x = tki_dense(tk, x)) ? tki_value_new(tk, x->type, x->shape) : NULL;
+    if (!y) return tki_conclude(tk, mark, NULL, NULL);
+    const tk_exchange exchange = tki_exchange_of(TK_ALL_TO_ALL, x->data, y->data, tki_elements(x->shape) / ranks, x->type);
+    tk_exchange_wait(tk, tk_exchange_start(tk, group, &exchange, tk->device->backend != tk_shapes_only()));
+    return tki_conclude(tk, mark, NULL, y);
+}
+
+/* ======== tensor/matmul =========================================================================================== */
+
+/* Batched products of any two tensors. */
+
+/* The products are numbered along y's two leading axes. */
+typedef struct tki_batched {
+    int64_t outer, inner, m, n, k;
+} tki_batched;
+
+static tki_batched tki_batched_of(const tki_value *a, const tki_value *b, const tki_value *y) {
+    const int64_t *size = y->shape.size, rank = y->shape.rank;
+    const tki_batched one = {1, 1, tki_rows(a), tki_columns(b), tki_columns(a)};
+    const tki_batched many = {rank > 3 ? size[0] : 1, rank > 2 ? size[rank - 3] : 1, size[rank - 2], one.n, one.k};
+    return b->shape.rank == 2 ? one : many;
+}
+
+/* Matrix number `index` of x or of its gradient, whose rows are evenly spaced. */
+static tki_view tki_matrix_at(const tki_value *x, tki_strided at, tki_batched batched, int64_t index) {
+    const int64_t offset = index / batched.inner * at.step[0] + index % batched.inner * at.step[1];
+    return tki_view_at(tki_view_of(at.data, at.type, tki_matrix(x).stride), 0, offset);
+}
+
+/* da = dy b^T and db = a^T dy, summed over the products that share a matrix. */
+static void tki_matmul_backward(tk_context *tk, tki_node *node) {
+    tki_value *const x[2] = {node->inputs[0].value, node->inputs[1].value};
+    const tki_value *dy = node->outputs[0].value->gradient;
+    const tki_batched s = tki_batched_of(x[0], x[1], dy);
+    for (int side = 0; side < 2; side++) {
+        const tki_strided gradient = tki_gradient_so_far(tk, x[side]);
+        for (int64_t i = 0; gradient.data && i < s.outer * s.inner; i++) {
+            const tki_view back = tki_matrix_at(dy, tki_strided_of(dy), s, i);
+            const tki_view other = tki_matrix_at(x[!side], tki_strided_of(x[!side]), s, i);
+            tki_view out = tki_matrix_at(x[side]->gradient, gradient, s, i);
+            out.accumulate = true;
+            if (side == 0) tki_multiply(tk, out, back, other, TKI_B_TRANSPOSED, s.m, s.k, s.n);
+            if (side == 1) tki_multiply(tk, out, other, back, TKI_A_TRANSPOSED, s.k, s.n, s.m);
+        }
+    }
+}
+
+tk_tensor tk_matmul(tk_context *tk, tk_tensor first, tk_tensor second) {
+    static const tki_op op = {tki_matmul_backward, NULL, false};
+    const int64_t mark = tki_mark(tk);
+    const char *name = tki_full_name(tk, "matmul");
+    tki_value *x[2] = {tki_use_real(tk, name, first), tki_use_real(tk, name, second)};
+    tki_use_axis(tk, name, &x[0], -1), tki_use_axis(tk, name, &x[1], -2);
+    if (!x[0] || !x[1]) return tki_conclude(tk, mark, name, NULL);
+    const tk_shape a = x[0]->shape, b = x[1]->shape;
+    tk_shape shape = tki_broadcast(a, b, 2);
+    if (!shape.rank || a.rank < 2 || a.size[a.rank - 1] != b.size[b.rank - 2]) {
+        tki_fail(&tk->env, "%s: cannot multiply %s by %s", name, tki_describe(a).text, tki_describe(b).text);
+        return tki_conclude(tk, mark, name, NULL);
+    }
+    shape.size[shape.rank - 1] = b.size[b.rank - 1];
+    const bool tokenless = tki_is_tokenless(x[0]) && tki_is_tokenless(x[1]);
+    for (int i = 0; i < 2 && !tokenless && (b.rank > 2 || !i); i++) tki_note_broadcast(tk, name, x[i], shape.rank);
+    for (int i = 0; i < 2; i++) x[i] = tki_as_rows(tk, name, x[i]);
+    tki_value *y = tki_check_shape(tk, name, shape) ? tki_value_new(tk, tk->precision, shape) : NULL;
+    if (!y || !x[0] || !x[1]) return tki_conclude(tk, mark, name, NULL);
+    y->tokenless = tokenless;
+    const tki_batched s = tki_batched_of(x[0], x[1], y);
+    for (int64_t i = 0; i < s.outer * s.inner; i++)
+        tki_multiply(tk, tki_matrix_at(y, tki_strided_of(y), s, i), tki_matrix_at(x[0], tki_strided_of(x[0]), s, i),
+                     tki_matrix_at(x[1], tki_strided_of(x[1]), s, i), TKI_NEITHER, s.m, s.n, s.k);
+    const tki_node_desc desc = {&op, name, x, &y, 2, 1, 0, 0};
+    tki_node *node = tki_record(tk, desc);
+    for (int i = 0; node && i < 2; i++)
+        if (x[!i]->needs_gradient) tki_save(&node->inputs[i]);
+    return tki_conclude(tk, mark, name, y);
+}
+
+/* ======== tensor/custom =========================================================================================== */
+
+/* Ops with kernels of the caller's. */
+
+/* A copy of the op's arguments follows it. */
+typedef struct __attribute__((aligned(16))) tki_custom {
+    tk_kernels kernels;
+    const void *args;
+    bool native;
+} tki_custom;
+
+static tk_buffer tki_buffer_of(const tki_value *x) {
+    tk_buffer buffer = TKI_ZERO;
+    if (x) buffer.data = x->data, buffer.type = x->type, buffer.shape = x->shape, buffer.count = tki_elements(x->shape);
+    return buffer;
+}
+
+/* x, or a copy that is dense and of that type. With no x, zeros of that shape. */
+static tki_value *tki_converted(tk_context *tk, tki_value *x, tk_type type, tk_shape shape) {
+    if (x && (x->type == TK_I32 || (x->type == type && !x->run))) return x;
+    tki_value *copy = tki_value_new(tk, type, shape);
+    tki_copy(tk, copy, x, false);
+    return copy;
+}
+
+static tk_type tki_kernels_type(const tk_context *tk, const tki_custom *custom) {
+    return custom->native ? tk->precision : TK_F32;
+}
+
+static void tki_call_kernel(tk_context *tk, const char *name, const tki_custom *custom, tk_op_call *call, bool back) {
+    void (*kernel)(tk_context *, const tk_op_call *) = back ? custom->kernels.backward : custom->kernels.forward;
+    if (!tk_ok(tk) || tk->device->backend == tk_shapes_only()) return;
+    call->args = custom->args, call->stream = tk->device->stream;
+    if (kernel) kernel(tk, call);
+    if (!kernel)
+        tki_fail(&tk->env, "%s: the op has no %s kernel for %s", name, back ? "backward" : "forward",
+                 tk->device->backend->devices ? "CUDA" : "the CPU");
+}
+
+static void tki_custom_backward(tk_context *tk, tki_node *node) {
+    const tki_custom *custom = (const tki_custom *)node->state;
+    const tk_type type = tki_kernels_type(tk, custom);
+    tki_value *gradients[TK_MAX_OPERANDS] = {NULL};
+    tk_op_call call = TKI_ZERO;
+    for (int i = 0; i < node->input_count; i++) {
+        tki_value *x = node->inputs[i].value;
+        if (x->needs_gradient) gradients[i] = tki_converted(tk, NULL, x->loan ? TK_F32 : type, x->shape);
+        call.inputs[i] = tki_buffer_of(tki_converted(tk, x, type, x->shape));
+        call.input_gradients[i] = tki_buffer_of(gradients[i]);
+    }
+    for (int i = 0; i < node->output_count; i++) {
+        tki_value *y = node->outputs[i].value;
+        call.outputs[i] = tki_buffer_of(tki_converted(tk, y, type, y->shape));
+        call.output_gradients[i] = tki_buffer_of(tki_converted(tk, y->gradient, type, y->shape));
+    }
+    tki_call_kernel(tk, node->name, custom, &call, true);
+    for (int i = 0; i < node->input_count && tk_ok(tk); i++) {
+        tki_value *x = node->inputs[i].value;
+        if (gradients[i]) tki_add_gradient(tk, x, x->loan ? gradients[i] : tki_converted(tk, gradients[i], x->type, x->shape));
+    }
+}
+
+/* Looks up the inputs and gathers them as far as the reach needs. Returns their number, and the outputs' cut. */
+static int tki_custom_inputs(tk_context *tk, const char *name, const tk_op_desc *desc, tki_value **x, tki_cut *cut) {
+    int count = 0;
+    for (; tk_ok(tk) && count < TK_MAX_OPERANDS && (!count || desc->inputs[count].id); count++) {
+        x[count] = tki_use(tk, name, desc->inputs[count]);
+        if (x[count] && x[count]->type != TK_I32) tki_use_real(tk, name, desc->inputs[count]);
+    }
+    if (!tk_ok(tk)) return 0;
+    const bool elementwise = desc->reach == TK_REACH_ELEMENT;
+    for (int i = 0; elementwise && i < count + TK_MAX_OPERANDS; i++) {
+        const tk_shape shape = i < count ? tki_whole_shape(x[i]) : desc->shapes[i - count];
+        if (shape.rank && !tki_same_shape(shape, tki_whole_shape(x[0])))
+            tki_fail(&tk->env, "%s: with TK_REACH_ELEMENT, every input and output has one shape", name);
+    }
+    if (elementwise) *cut = tki_share_elements(tk, name, x, count);
+    for (int i = 0; !elementwise && i < count; i++) x[i] = tki_whole(tk, name, x[i]);
+    return tk_ok(tk) ? count : 0;
+}
+
+tk_tensor tk_op(tk_context *tk, const char *name, tk_op_desc desc) {
+    static const tki_op op = {tki_custom_backward, NULL, false};
+    const int64_t mark = tki_mark(tk);
+    name = tki_full_name(tk, name);
+    if (tk && ((unsigned)desc.reach > TK_REACH_ELEMENT || (desc.args_size && !desc.args)))
+        tki_fail(&tk->env, "%s: no reach is numbered %d, or the args are missing", name, desc.reach);
+    tki_value *x[TK_MAX_OPERANDS] = {NULL}, *y[TK_MAX_OPERANDS] = {NULL}, *results[TK_MAX_OPERANDS] = {NULL};
+    tki_cut cut = TKI_ZERO;
+    const int inputs = tki_custom_inputs(tk, name, &desc, x, &cut);
+    int outputs = 1;
+    while (outputs < TK_MAX_OPERANDS && desc.shapes[outputs].rank) outputs++;
+    if (desc.more_outputs) memset(desc.more_outputs, 0, (size_t)(outputs - 1) * sizeof(tk_tensor));
+    if (!inputs) return tki_conclude(tk, mark, name, NULL);
+    if (!desc.shapes[0].rank) desc.shapes[0] = tki_whole_shape(x[0]);
+    tki_custom custom = {tk->own_device.backend->devices ? desc.cuda : desc.cpu, desc.args, desc.native};
+    tk_op_call call = TKI_ZERO;
+    bool tokenless = true;
+    for (int i = 0; i < inputs; i++) {
+        tokenless &= tki_is_tokenless(x[i]);
+        call.inputs[i] = tki_buffer_of(tki_converted(tk, x[i], tki_kernels_type(tk, &custom), x[i]->shape));
+    }
+    if (!tokenless && desc.reach == TK_REACH_ALL) tki_mix_tokens(tk, name);
+    for (int i = 0; i < outputs && tki_check_shape(tk, name, desc.shapes[i]); i++) {
+        results[i] = tki_converted(tk, NULL, tki_kernels_type(tk, &custom), tki_part_shape(&cut, desc.shapes[i]));
+        call.outputs[i] = tki_buffer_of(results[i]);
+    }
+    tki_call_kernel(tk, name, &custom, &call, false);
+    for (int i = 0; i < outputs && tk_ok(tk); i++)
+        if ((y[i] = tki_hold(tki_converted(tk, results[i], tk->precision, results[i]->shape))))
+            y[i]->cut = cut, y[i]->tokenless = tokenless;
+    const tki_node_desc shape = {&op, name, x, y, inputs, outputs, 0, sizeof custom + desc.args_size};
+    tki_node *node = tki_record(tk, shape);
+    if (node && desc.args_size) custom.args = memcpy((tki_custom *)node->state + 1, desc.args, desc.args_size);
+    if (node) *(tki_custom *)node->state = custom;
+    for (int i = 0; node && i < inputs + outputs; i++) tki_save(&node->inputs[i]);
+    const tk_tensor first = tki_conclude(tk, mark, name, y[0]);
+    for (int i = 1; desc.more_outputs && i < outputs; i++) desc.more_outputs[i - 1] = tki_handle(tk, y[i]);
+    for (int i = 0; i < outputs; i++) tki_release(tk, y[i]);
+    return first;
+}
+
+/* ======== tensor/checker ========================================================================================== */
+
+/* Checking gradients against finite differences. */
+
+/* Runs the block and returns the weighted sum of its outputs. With `back`, those weights go back along the tape. */
+static double tki_weighted_sum(tk_context *tk, tk_block_desc block, bool back) {
+    const int64_t mark = tki_mark(tk);
+    const tk_tape_desc plain = TKI_ZERO;
+    const tk_tensor none = TKI_ZERO;
+    tk_tape *tape = tk_record(tk, plain);
+    tk_block(tk, "check", block);
+    double sum = 0;
+    for (int i = 0; i < block.output_count; i++) {
+        tki_value *y = tki_use_real(tk, "tk_check_gradients", block.outputs[i]);
+        tki_value *dy = y ? tki_value_new(tk, TK_F32, y->shape) : NULL;
+        float staged[TKI_STAGING];
+        for (int64_t done = 0, count; dy && tk_ok(tk) && done < tki_elements(y->shape); done += count) {
+            tki_read(tk, y, done, count = tki_min(TKI_STAGING, tki_elements(y->shape) - done), staged);
+            for (int64_t j = 0; j < count && tk_ok(tk); j++) {
+                const float weight = tki_flat_draw(tki_key_at(tk->seed, (uint64_t)i), done + j);
+                sum += (double)weight * staged[j], staged[j] = weight;
+            }
+            tki_upload(tk->device, (float *)dy->data + done, staged, count * (int64_t)sizeof(float));
+        }
+        if (back && dy) tki_add_gradient(tk, y, dy);
+    }
+    if (back) tk_backward(tape, none, none);
+    if (!back) tk_tape_free(tape);
+    tki_unwind(tk, mark);
+    return sum;
+}
+
+static double tki_difference_at(tk_context *tk, const tk_check_desc *desc, tki_value *x, int64_t element) {
+    float at[3] = {0, 0, 0}; /* above, below, and where it was */
+    double sums[2] = {0, 0};
+    tki_read(tk, x, element, 1, &at[2]);
+    const double step = desc->step * fmax(1, fabsf(at[2]));
+    at[0] = (float)(at[2] + step), at[1] = (float)(at[2] - step);
+    for (int i = 0; i < 3; i++) {
+        tki_upload(tk->device, (float *)x->data + element, &at[i], sizeof(float));
+        if (i < 2) sums[i] = tki_weighted_sum(tk, desc->block, false);
+    }
+    return (sums[0] - sums[1]) / ((double)at[0] - at[1]);
+}
+
+static tk_check_result tki_check_input(tk_context *tk, const tk_check_desc *desc, int input, tki_value *x) {
+    tk_check_result worst = {0, input, 0, 0, 0};
+    double largest = 0;
+    const int64_t count = tki_elements(x->shape);
+    for (int64_t i = 0; i < tki_min(count, desc->probes) && tk_ok(tk) && tki_is_finite(worst.error); i++) {
+        const int64_t element = tki_permute(tki_key_at(tk->seed, (uint64_t)input), i, count);
+        float analytic = 0;
+        if (x->gradient) tki_read(tk, x->gradient, element, 1, &analytic);
+        const double numeric = tki_difference_at(tk, desc, x, element);
+        const tk_check_result probe = {fabs(analytic - numeric), input, element, analytic, numeric};
+        if (!i || !tki_is_within(probe.error, 0, worst.error)) worst = probe;
+        largest = fmax(largest, fmax(fabsf(analytic), fabs(numeric)));
+    }
+    worst.error = !tki_is_finite(worst.error) ? tki_nan() : largest > 0 ? worst.error / largest : 0;
+    return worst;
+}
+
+/* The block runs on copies of the inputs, whose elements can be changed in place. */
+tk_check_result tk_check_gradients(tk_context *tk, tk_check_desc desc) {
+    tk_check_result worst = {tki_nan(), -1, 0, 0, 0};
+    if (!tki_outside_blocks(tk, "tk_check_gradients")) return worst;
+    if (tki_is_within(desc.step, 0, 0)) desc.step = 0.004;
+    if (!desc.probes) desc.probes = 64;
+    if (tk->precision != TK_F32) tki_fail(&tk->env, "tk_check_gradients: differences need a context in fp32");
+    if (!tki_is_positive(desc.step) || desc.probes < 0 || !desc.block.inputs || desc.block.output_count < 1 ||
+        tki_max(desc.block.input_count, desc.block.output_count) > TK_MAX_OPERANDS)
+        tki_fail(&tk->env, "tk_check_gradients: needs a positive step and probes, and 1 to %d inputs and outputs", TK_MAX_OPERANDS);
+    const int64_t mark = tki_mark(tk);
+    tk_tape *const callers = tk->graph->scope.tape;
+    tk_tensor inputs[TK_MAX_OPERANDS], outputs[TK_MAX_OPERANDS];
+    tki_value *copies[TK_MAX_OPERANDS] = {NULL};
+    for (int i = 0; tk_ok(tk) && i < desc.block.input_count; i++) {
+        const tki_value *x = (inputs[i] = desc.block.inputs[i]).id ? tki_use(tk, "tk_check_gradients", inputs[i]) : NULL;
+        if (!tki_wants_gradient(x) || !(copies[i] = tki_value_new(tk, x->type, x->shape))) continue;
+        tki_copy(tk, copies[i], x, false);
+        copies[i]->needs_gradient = copies[i]->leaf = true, inputs[i] = tki_handle(tk, copies[i]);
+    }
+    desc.block.inputs = inputs, desc.block.outputs = outputs;
+    if (tk_ok(tk)) tki_weighted_sum(tk, desc.block, true);
+    for (int i = 0; tk_ok(tk) && i < desc.block.input_count; i++) {
+        if (!copies[i] || (worst.input >= 0 && !tki_is_finite(worst.error))) continue;
+        const tk_check_result result = tki_check_input(tk, &desc, i, copies[i]);
+        if (worst.input < 0 || !tki_is_within(result.error, 0, worst.error)) worst = result;
+    }
+    if (worst.input < 0) tki_fail(&tk->env, "tk_check_gradients: no input was made with needs_gradient");
+    tk->graph->scope.tape = callers;
+    tki_unwind(tk, mark);
+    if (!tk_ok(tk)) worst.error = tki_nan();
+    return worst;
+}
+
+/* ======== tensor/objective ======================================================================================== */
+
+/* Losses of the caller's own. */
+
+/* `x` where there is a target, and 0 elsewhere. */
+static tki_each_args tki_where_counted(tk_shape shape, tki_strided x, const tki_value *targets) {
+    tki_value alike = *targets;
+    alike.shape = shape;
+    tki_each_args args = tki_formula_of(TKI_SELECT, shape, x, tki_strided_of(&alike));
+    args.in[2] = tki_strided_constant(0);
+    return args;
+}
+
+static void tki_objective_backward(tk_context *tk, tki_node *node) {
+    tki_value *x = node->inputs[0].value;
+    tki_compute_gradient(tk, x, tki_where_counted(x->shape, tki_strided_constant(*(const double *)node->state), node->extras[0].value));
+}
+
+/* The fp32 losses. Their gradient is the tape's weight, whatever becomes of them. */
+static tki_value *tki_objective(tk_context *tk, const char *name, tk_tensor input) {
+    static const tki_op op = {tki_objective_backward, NULL, true};
+    tki_value *x = tki_whole(tk, name, tki_use_real(tk, name, input)), *targets = x ? tk->graph->scope.targets : NULL;
+    if (x && !targets) tki_fail(&tk->env, "%s: a loss needs a model's pass with targets", name);
+    if (!targets) return NULL;
+    if (tki_elements(x->shape) != tki_elements(targets->shape) || x->shape.size[0] != targets->shape.size[0])
+        tki_fail(&tk->env, "%s: %s is not one number for each of the targets %s", name, tki_describe(x->shape).text,
+                 tki_describe(targets->shape).text);
+    tki_value *losses = tki_value_new(tk, TK_F32, x->shape);
+    if (!losses) return NULL;
+    tki_compute(tk, tki_strided_of(losses), tki_where_counted(x->shape, tki_strided_of(x), targets));
+    losses->terminal = true, losses->shape = targets->shape;
+    const tki_node_desc desc = {&op, name, &x, &losses, 1, 1, 1, sizeof(double)};
+    tki_node *node = tki_record(tk, desc);
+    if (node) *(double *)node->state = tk->graph->scope.tape->desc.loss_weight, tki_save_extra(node, 0, targets);
+    return losses;
+}
+
+tk_tensor tk_loss(tk_context *tk, tk_tensor x) {
+    const int64_t mark = tki_mark(tk);
+    const char *name = tki_full_name(tk, "loss");
+    return tki_conclude(tk, mark, name, tki_objective(tk, name, x));
+}
+
+void tk_add_loss(tk_context *tk, const char *name, tk_tensor x) {
+    const int64_t mark = tki_mark(tk);
+    const char *full = tki_full_name(tk, name);
+    if (!tki_use_real(tk, full, x) || (tk->graph->scope.frame && !tk->graph->scope.targets)) return;
+    const tki_value *losses = tki_objective(tk, full, x);
+    if (losses) tki_report_loss(tk, name, (const float *)losses->data, tki_elements(losses->shape));
+    tki_unwind(tk, mark);
 }
 
 /* ======== tensor/gate ============================================================================================= */
@@ -9019,6 +10066,8 @@ tki_value *tki_gated(tk_context *tk, const char *name, tki_value *z, tk_activati
  * is the result; if along `in`, the ranks sum their terms. If `gated`, the activation is tki_gated's. */
 TKI_API tk_tensor tki_linear(tk_context *tk, const char *name, tk_tensor x, tk_tensor weight, tki_ending ending,
                              bool gated, const tki_norm_desc *norm, tk_tensor *normed);
+/* What follows a linear's product and bias, as ops of their own. */
+TKI_API tki_value *tki_activated(tk_context *tk, const char *name, tki_value *z, tki_ending ending, bool gated);
 /* table[ids[...], :]. With no ids: table[position, :], in the residual's shape. */
 TKI_API tk_tensor tki_embed(tk_context *tk, const char *name, tk_tensor ids, tk_tensor table, tki_ending ending);
 
@@ -9080,6 +10129,11 @@ static tki_factor tki_save_factors(tk_context *tk, tki_node *node, const tki_val
     return input;
 }
 
+tki_value *tki_activated(tk_context *tk, const char *name, tki_value *z, tki_ending ending, bool gated) {
+    if (gated) z = tki_gated(tk, name, z, ending.activation), ending.activation = TK_IDENTITY;
+    return tki_ended(tk, name, z, ending);
+}
+
 tk_tensor tki_linear(tk_context *tk, const char *name, tk_tensor input, tk_tensor weights, tki_ending ending,
                      bool gated, const tki_norm_desc *norm, tk_tensor *normed) {
     static const tki_op op = {tki_linear_backward, NULL, false};
@@ -9092,9 +10146,8 @@ tk_tensor tki_linear(tk_context *tk, const char *name, tk_tensor input, tk_tenso
         tki_fail(&tk->env, "%s: the weight %s does not fit the input %s", name, tki_describe(matrix).text,
                  tki_describe(shape).text);
     shape.size[shape.rank - 1] = matrix.size[0];
-    const tki_ending after_gate = {{0}, ending.residual, TK_IDENTITY, ending.dropout},
+    const tki_ending after_gate = {{0}, ending.residual, ending.activation, ending.dropout},
                      before_gate = {ending.bias, {0}, TK_IDENTITY, 0};
-    const tk_activation activation = ending.activation;
     if (gated) ending = before_gate;
     const tki_scaling *scalings = tki_scalings_of(tk, weight);
     const tki_cut cut = tki_fit_product(tk, name, &x, &weight, shape, ending);
@@ -9111,7 +10164,7 @@ tk_tensor tki_linear(tk_context *tk, const char *name, tk_tensor input, tk_tenso
     tki_run_product(tk, product, tki_save_factors(tk, begun.node, rows, scalings),
                     tki_factor_of(tki_matrix(weight), scalings, TKI_OF_WEIGHT));
     tki_value *result = in_terms ? tki_ended(tk, name, tki_summed(tk, name, begun.y), ending) : begun.y;
-    if (gated) result = tki_ended(tk, name, tki_gated(tk, name, result, activation), after_gate);
+    if (gated) result = tki_activated(tk, name, result, after_gate, true);
     tki_publish(tk, name, result);
     tki_record_norm(tk, &plan);
     tki_hold(plan.y);
@@ -13689,6 +14742,7 @@ typedef struct tki_param {
     uint64_t stages;       /* in a pipeline, a bit for each that uses it */
     bool expert;           /* the expert group divides it */
     bool in_product;       /* within a block, so FP8 may apply */
+    bool adapter;          /* it is one of LoRA's */
     tk_range held;         /* elements of the whole, before the cut */
     tki_cut cut;
     int shards;
@@ -13753,6 +14807,7 @@ struct tk_params {
     /* The rest is a model's only. */
     struct tki_fp8 *fp8; /* optional; an object of its own */
     int stage;
+    bool local; /* gradients are not summed over the replicas, as the optimizer's rule does that */
     bool lent; /* weights are kept as slices, and are whole only while their unit is in use */
     tki_unit *units;
     int64_t unit_count;
@@ -13772,6 +14827,10 @@ static inline int tki_group_of_copies(int kind) {
 }
 
 static inline tk_context *tki_params_context(const tk_params *params) { return params ? params->object.tk : NULL; }
+/* The replicas whose gradients are kept apart; 1 if they are summed. */
+static inline int tki_apart(const tk_params *params) {
+    return params->local ? params->object.tk->mesh.places[TK_GROUP_REPLICA].size : 1;
+}
 static inline bool tki_is_trained(const tki_param *param) { return param->gradients && !param->info.frozen; }
 static inline int tki_first_stage(const tki_param *param) { return param->stages ? __builtin_ctzll(param->stages) : 0; }
 /* Elements from the start of one tensor of a flat buffer to the next, which keeps any type at TKI_ALIGNMENT. */
@@ -13788,6 +14847,8 @@ static inline void *tki_resident_weights(const tki_param *param) {
 TKI_API tk_params *tki_params_new(tk_context *tk);
 /* A new entry with no memory yet, or NULL. It stays valid until the next one is added. */
 TKI_API tki_param *tki_params_add(tk_params *params, const char *name, tk_shape shape, tk_role role);
+/* This rank's part of a parameter, before it is sliced. */
+TKI_API tk_shape tki_held_shape(const tki_param *param);
 /* NULL, and no error, if there is none. */
 TKI_API tki_param *tki_params_find(const tk_params *params, const char *name);
 /* Whether some parameter matches; if none does, it sets an error that names `call`. */
@@ -13838,6 +14899,12 @@ tk_params *tki_params_new(tk_context *tk) {
 tki_param *tki_params_find(const tk_params *params, const char *name) {
     const int64_t index = name ? tki_names_find(&params->names, name) : -1;
     return index < 0 ? NULL : &params->list[index];
+}
+
+tk_shape tki_held_shape(const tki_param *param) {
+    tk_shape shape = param->info.shape;
+    if (param->expert) shape.size[0] /= param->owner->object.tk->mesh.layout.expert;
+    return tki_part_shape(&param->cut, shape);
 }
 
 tki_param *tki_params_add(tk_params *params, const char *name, tk_shape shape, tk_role role) {
@@ -14080,20 +15147,27 @@ TKI_API void tki_forget_gradients(tk_params *params);
 /* A unit's gradients take two steps: a reduce-scatter over the shard group, and then an all-reduce of each slice over
  * the ranks that hold a copy of it. One unit is in the first step while the backward pass works on the next. */
 
+/* The copies among which gradients are summed. Local ones are summed only over the tensor group, if it has copies. */
+static int tki_summing_group(const tk_params *params, int kind) {
+    return params->local ? (int)TK_GROUP_TENSOR : tki_group_of_copies(kind);
+}
+
 static tk_place tki_copies_of(const tki_param *param) {
-    return param->owner->object.tk->mesh.places[tki_group_of_copies(tki_kind_of_copies(param))];
+    const tk_place alone = {0, 1};
+    const tk_place *places = param->owner->object.tk->mesh.places;
+    return param->owner->local && param->cut.ranks ? alone : places[tki_summing_group(param->owner, tki_kind_of_copies(param))];
 }
 
 static void tki_post_bucket(tk_params *params, int kind) {
     tki_bucket *bucket = &params->buckets[kind];
-    tki_post(tki_comm_of(params->object.tk, tki_group_of_copies(kind)),
+    tki_post(tki_comm_of(params->object.tk, tki_summing_group(params, kind)),
              tki_exchange_of(TK_ALL_REDUCE, bucket->start, bucket->start, bucket->count, TK_F32));
     bucket->count = 0;
 }
 
 static void tki_start_bucket(tk_params *params, int kind) {
     tki_post_bucket(params, kind);
-    tki_flush(tki_comm_of(params->object.tk, tki_group_of_copies(kind)));
+    tki_flush(tki_comm_of(params->object.tk, tki_summing_group(params, kind)));
     params->buckets[kind].bytes = 0;
 }
 
@@ -14114,7 +15188,7 @@ static void tki_add_to_bucket(tk_params *params, const tki_param *param) {
 static void tki_finish_buckets(tk_params *params) {
     for (int kind = 0; kind < TKI_KINDS_OF_COPIES; kind++) tki_start_bucket(params, kind);
     for (int kind = 0; kind < TKI_KINDS_OF_COPIES; kind++)
-        tki_drain(tki_comm_of(params->object.tk, tki_group_of_copies(kind)));
+        tki_drain(tki_comm_of(params->object.tk, tki_summing_group(params, kind)));
 }
 
 static void tki_sum_if_due(tk_params *params, tki_unit *unit) {
@@ -14377,9 +15451,7 @@ static void tki_mark_unit(tk_context *tk, tki_unit *unit) {
 
 tki_value *tki_lend(tki_param *param) {
     tk_context *tk = param->owner->object.tk;
-    tk_shape shape = param->info.shape;
-    if (param->expert) shape.size[0] /= tk->mesh.layout.expert;
-    shape = tki_part_shape(&param->cut, shape);
+    const tk_shape shape = tki_held_shape(param);
     tki_value *x = tki_value_over(tk, tk->precision, shape, NULL);
     if (!x) return NULL;
     x->cut = param->cut, x->leaf = true;
@@ -14698,13 +15770,20 @@ TKI_API void tki_update_scaler(tk_context *tk, tk_scaler *scaler, bool overflow)
 
 enum { TKI_INFINITY_BITS = 0x7F800000 };
 
+/* Each replica counts its local gradients. */
+static bool tki_counts(const tki_param *p, bool weights) {
+    const tk_place *places = p->owner->object.tk->mesh.places;
+    if (weights || !p->owner->local) return p->counted;
+    return (p->cut.ranks || !places[TK_GROUP_TENSOR].rank) && tki_first_stage(p) == places[TK_GROUP_PIPELINE].rank;
+}
+
 /* Measures the gradients or the weights that this rank counts, or else those of which it has copies. */
 static void tki_measure_params(const tk_params *params, bool weights, bool counted, tki_measure_args args) {
     tki_measure_args list[TKI_MOST_LISTED];
     for (const tki_param *p = params->list, *end = p + params->count; p < end;) {
         int listed = 0;
         for (; p < end && listed < TKI_MOST_LISTED; p++) {
-            if (!(weights || tki_is_trained(p)) || !p->count || p->counted != counted) continue;
+            if (!(weights || tki_is_trained(p)) || !p->count || tki_counts(p, weights) != counted) continue;
             args.count = p->count,
             args.x = weights ? tki_view_of(p->weights.data, p->weights.type, 0) : tki_view_of(p->gradients, TK_F32, 0);
             if (listed) list[listed - 1].next = &list[listed];
@@ -14742,7 +15821,8 @@ tk_gradient_stats tki_measure_gradients(tk_params *params, double p, double *lar
     if (!infinite && !tki_is_at_least(p, 0)) tki_fail(&tk->env, "a norm's order is positive or infinite, not %g", p);
     if (!tk_ok(tk)) return stats;
     const tki_totals totals = tki_totals_of(params, false, 2, 1);
-    stats.zeros = totals.zeros;
+    const int apart = tki_apart(params);
+    stats.zeros = totals.zeros / apart;
     stats.overflow = totals.largest >= TKI_INFINITY_BITS;
     if (stats.overflow) {
         stats.norm = tki_nan();
@@ -14756,7 +15836,9 @@ tk_gradient_stats tki_measure_gradients(tk_params *params, double p, double *lar
     } else { /* in units of the largest element, no power overflows */
         stats.norm = *largest * pow(tki_totals_of(params, false, p, *largest).sum, 1 / p);
     }
-    stats.norm /= params->scaler.scale;
+    /* A replica's own gradient is `apart` times its term. */
+    stats.norm *= pow(apart, infinite ? 1 : 1 - 1 / (p == 0 ? 2 : p)) / params->scaler.scale;
+    *largest *= apart;
     return stats;
 }
 
@@ -14821,23 +15903,175 @@ tk_gradient_stats tk_unscale(tk_params *params, tk_scaler *scaler) {
     return stats;
 }
 
+/* ======== optim/rule ============================================================================================== */
+
+/* Update rules of the caller's own. */
+
+/* What an optimizer has for one parameter. Adam's states are its two moments. */
+typedef struct tki_entry {
+    double lr_scale, weight_decay;
+    const tk_rule *rule; /* NULL for Adam */
+    float *states[TK_MAX_STATES], *own;
+    int64_t own_count;
+} tki_entry;
+
+static inline int tki_state_count(const tki_entry *entry) { return entry->rule ? entry->rule->states : 2; }
+
+TKI_API bool tki_check_rule(const tk_params *params, const char *pattern, const tk_rule *rule);
+/* Updates a parameter and zeroes its gradient. Every rank that has a slice of it has to call this. */
+TKI_API void tki_apply_rule(const tki_param *param, const tki_entry *entry, int64_t number, double lr, double gradient_scale);
+
+bool tki_check_rule(const tk_params *params, const char *pattern, const tk_rule *rule) {
+    tk_context *tk = params->object.tk;
+    const char *name = rule->name ? rule->name : "";
+    const size_t length = strspn(name, "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_");
+    if (!length || length > 31 || name[length])
+        tki_fail(&tk->env, "tk_set_rule: a rule's name is 1 to 31 letters, digits and underscores, not \"%s\"", name);
+    if (!rule->update || (rule->args_size && !rule->args) || rule->states < 0 || rule->states > TK_MAX_STATES)
+        tki_fail(&tk->env, "%s: a rule needs its function and its args, and has 0 to %d states", name, TK_MAX_STATES);
+    if (rule->local_after < 0 || ((rule->local_after || rule->own_count) && !rule->sliced))
+        tki_fail(&tk->env, "%s: local_after, which is not negative, and own_count are for a sliced rule", name);
+    if (!rule->local_after) return tk_ok(tk);
+    if (!params->units || params->stage || tk->mesh.layout.expert > 1)
+        tki_fail(&tk->env, "%s exchanges gradients itself, so it needs a model at ZeRO stage 0 with no expert group", name);
+    for (const tki_param *p = params->list; p < params->list + params->count; p++)
+        if (tki_is_trained(p) && !tki_matches(pattern, p->info.name))
+            tki_fail(&tk->env, "%s exchanges gradients itself, so it has to cover %s too", name, p->info.name);
+    return tk_ok(tk);
+}
+
+/* Memory that a rule reads and writes. */
+typedef struct tki_store {
+    tki_weights at;
+    int64_t count;
+} tki_store;
+
+static tki_store tki_store_of(float *data, int64_t count) {
+    const tki_store store = {{data, NULL, TK_F32}, count};
+    return store;
+}
+
+static tki_strided tki_flat(void *data, tk_type type) {
+    const tki_strided flat = {data, type, {0, 0, 0, 1}, 0, NULL};
+    return flat;
+}
+
+static tki_strided tki_masters_of(tki_weights at) {
+    tki_strided masters = at.type == TK_F16 ? tki_flat(at.master, TK_F32) : tki_flat(at.data, at.type);
+    if (at.type == TK_BF16) masters.remainders = (int16_t *)at.master;
+    return masters;
+}
+
+static void tki_copy_flat(tk_context *tk, tki_strided to, tki_strided from, int64_t count, double scale) {
+    const tk_shape shape = {1, {count}};
+    if (count) tki_compute(tk, to, tki_formula_of(scale == 1 ? TKI_COPY : TKI_MULTIPLY, shape, from, tki_strided_constant(scale)));
+}
+
+/* The store as a tensor: its slice, or with those of the other ranks. */
+static tk_tensor tki_fetch_store(const tki_param *param, bool sliced, tki_store store, double scale) {
+    tk_context *tk = param->owner->object.tk;
+    const int64_t mark = tki_mark(tk);
+    const tk_shape flat = {1, {sliced ? store.count : param->piece * param->shards}};
+    tki_value *x = tki_value_new(tk, TK_F32, flat);
+    if (!x) return tki_conclude(tk, mark, NULL, NULL);
+    float *own = (float *)x->data + (sliced ? 0 : param->first);
+    tki_copy_flat(tk, tki_flat(own, TK_F32), tki_masters_of(store.at), store.count, scale);
+    if (sliced) return tki_conclude(tk, mark, NULL, x);
+    tki_zero(tk->device, own + store.count, (param->piece - store.count) * (int64_t)sizeof *own);
+    if (param->shards > 1)
+        tki_exchange_now(tki_comm_of(tk, tki_shard_group(param->expert)),
+                         tki_exchange_of(TK_ALL_GATHER, own, x->data, param->piece, TK_F32));
+    x->shape = tki_held_shape(param), x->cut = param->cut;
+    return tki_conclude(tk, mark, NULL, tki_gathered(tk, x));
+}
+
+static void tki_write_store(const tki_param *param, bool sliced, tki_store store, tk_tensor result) {
+    tk_context *tk = param->owner->object.tk;
+    const int64_t mark = tki_mark(tk);
+    const tki_value *x = tki_dense(tk, tki_use(tk, param->info.name, result));
+    if (!sliced) x = tki_recut(tk, param->info.name, (tki_value *)x, param->cut);
+    const tki_strided from = tki_flat(tki_view_at(tki_matrix(x), 0, sliced || !store.count ? 0 : param->first).data, TK_F32);
+    tki_copy_flat(tk, tki_masters_of(store.at), from, store.count, 1);
+    if (store.at.type == TK_F16) tki_copy_flat(tk, tki_flat(store.at.data, TK_F16), from, store.count, 1);
+    tki_unwind(tk, mark);
+}
+
+typedef struct tki_ruling {
+    const tk_rule *rule;
+    tk_update update;
+    int count; /* of the block's outputs: the weights, the states and any own state. The gradient is one more input. */
+} tki_ruling;
+
+static void tki_run_rule(tk_context *tk, const tk_tensor *in, tk_tensor *out, const void *args) {
+    const tki_ruling *ruling = (const tki_ruling *)args;
+    tk_update update = ruling->update;
+    tk_tensor *fields[TK_MAX_STATES + 2] = {&update.weights};
+    for (int i = 1; i < ruling->count; i++) fields[i] = i <= ruling->rule->states ? &update.states[i - 1] : &update.own_state;
+    for (int i = 0; i < ruling->count; i++) *fields[i] = in[i];
+    update.gradient = in[ruling->count];
+    tk_shape shapes[TK_MAX_STATES + 2];
+    for (int i = 0; i < ruling->count; i++) shapes[i] = tk_shape_of(tk, in[i]);
+    ruling->rule->update(tk, &update, ruling->rule->args);
+    for (int i = 0; i < ruling->count; i++) {
+        const tki_value *x = tki_use_real(tk, ruling->rule->name, out[i] = *fields[i]);
+        if (x && (!tki_same_shape(x->shape, shapes[i]) || x->type != TK_F32))
+            tki_fail(&tk->env, "%s turned %s %s from %s into %s", ruling->rule->name, i ? "a state of" : "the weights of",
+                     update.param.name, tki_describe(shapes[i]).text, tki_describe(x->shape).text);
+    }
+}
+
+void tki_apply_rule(const tki_param *param, const tki_entry *entry, int64_t number, double lr, double gradient_scale) {
+    tk_context *tk = param->owner->object.tk;
+    tki_graph *graph = tki_graph_of(tk);
+    const tk_rule *rule = entry->rule;
+    if (!graph || !(rule->sliced ? param->count : param->stored)) return;
+    tki_ruling ruling = TKI_ZERO;
+    ruling.rule = rule, ruling.count = 1;
+    ruling.update.param = param->info, ruling.update.number = number, ruling.update.local = param->owner->local;
+    ruling.update.lr = lr * entry->lr_scale, ruling.update.weight_decay = entry->weight_decay;
+    tki_store stores[TK_MAX_STATES + 2] = {{param->weights, param->count}};
+    for (int i = 0; i < rule->states; i++) stores[ruling.count++] = tki_store_of(entry->states[i], param->count);
+    if (entry->own_count) stores[ruling.count++] = tki_store_of(entry->own, entry->own_count);
+
+    const int64_t mark = tki_mark(tk);
+    const tk_type precision = tk->precision;
+    tk_tape *const tape = graph->scope.tape;
+    tk->precision = TK_F32, graph->scope.tape = NULL;
+    tk_tensor tensors[TK_MAX_STATES + 3];
+    for (int i = 0; i < ruling.count; i++) tensors[i] = tki_fetch_store(param, rule->sliced, stores[i], 1);
+    tensors[ruling.count] = tki_fetch_store(param, rule->sliced, tki_store_of(param->gradients, param->count),
+                                            gradient_scale * (double)tki_apart(param->owner));
+    const tk_block_desc block = {tki_run_rule, tensors, ruling.count + 1, tensors, ruling.count, &ruling, 0};
+    tk_block(tk, rule->name, block);
+    for (int i = 0; i < ruling.count; i++) tki_write_store(param, rule->sliced, stores[i], tensors[i]);
+    tki_zero(tk->device, param->gradients, param->count * (int64_t)sizeof(float));
+    tk->precision = precision, graph->scope.tape = tape;
+    tki_unwind(tk, mark);
+}
+
 /* ======== optim/adam ============================================================================================== */
 
-/* Adam and AdamW. */
+/* The optimizer: Adam or AdamW, and rules in its place. */
 
-typedef struct tki_adam_entry {
-    double lr_scale, weight_decay;
-    float *m, *v;
-} tki_adam_entry;
+/* A rule with its name. A copy of its arguments follows it. */
+typedef struct __attribute__((aligned(16))) tki_kept_rule {
+    tk_rule rule;
+    char name[32];
+    struct tki_kept_rule *older;
+} tki_kept_rule;
 
 struct tk_optimizer {
     tki_object object;
     tk_params *params;
     tk_adam_desc desc;
-    tki_adam_entry *entries; /* one for each parameter */
-    tki_span *moments;
+    tki_entry *entries; /* one for each parameter */
+    tki_kept_rule *rules;
+    tki_span *moments; /* and the rules' states */
     int64_t updates;
 };
+
+/* Sets the count of updates, on which it depends whether the next gradients are local. */
+TKI_API void tki_set_updates(tk_optimizer *optimizer, int64_t updates);
 
 #include <float.h>
 #include <math.h>
@@ -14850,8 +16084,40 @@ tk_adam_desc tk_adamw_defaults(void) {
 static void tki_adam_destroy(tki_object *object) {
     tk_optimizer *optimizer = (tk_optimizer *)object;
     optimizer->params->users--;
+    if (optimizer->rules) tki_set_updates(optimizer, 0);
     tki_pool_give(optimizer->params->master_pool, optimizer->moments);
     tki_free(&object->tk->env, optimizer->entries);
+    for (tki_kept_rule *rule; (rule = optimizer->rules); tki_free(&object->tk->env, rule)) optimizer->rules = rule->older;
+}
+
+void tki_set_updates(tk_optimizer *optimizer, int64_t updates) {
+    const int64_t local_after = optimizer->rules ? optimizer->rules->rule.local_after : 0;
+    optimizer->updates = updates;
+    if (local_after) optimizer->params->local = updates >= local_after;
+}
+
+/* Gives every entry its states, as zeros in one flat buffer. */
+static void tki_allocate_states(tk_optimizer *optimizer) {
+    const tk_params *params = optimizer->params;
+    int64_t total = 0;
+    for (int64_t i = 0; i < params->count; i++) {
+        const tki_param *p = &params->list[i];
+        tki_entry *entry = &optimizer->entries[i];
+        const bool owns = tki_is_trained(p) && p->count && entry->rule && entry->rule->own_count;
+        entry->own_count = owns ? tki_max(0, tki_min(entry->rule->own_count(optimizer->object.tk, p->count), TKI_TOO_LARGE)) : 0;
+        if (tki_is_trained(p))
+            total = tki_size_add(total, tki_state_count(entry) * tki_flat_size(p->count) + tki_flat_size(entry->own_count));
+    }
+    tki_pool_give(params->master_pool, optimizer->moments);
+    optimizer->moments = tki_take_zeros(params->master_pool, total, sizeof(float), TK_MEMORY_OPTIMIZER);
+    float *next = optimizer->moments ? (float *)optimizer->moments->data : NULL;
+    for (int64_t i = 0; i < params->count; i++) {
+        tki_entry *entry = &optimizer->entries[i];
+        memset(entry->states, 0, sizeof entry->states);
+        if (!next || !tki_is_trained(&params->list[i])) continue;
+        for (int s = 0; s < tki_state_count(entry); s++) entry->states[s] = next, next += tki_flat_size(params->list[i].count);
+        entry->own = next, next += tki_flat_size(entry->own_count);
+    }
 }
 
 static bool tki_check_rate(tk_context *tk, const char *what, double value) {
@@ -14876,25 +16142,35 @@ tk_optimizer *tk_adam(tk_params *params, tk_adam_desc desc) {
     optimizer->desc = desc;
     params->users++;
     tki_params_need_gradients(params);
-    int64_t total = 0, trained = 0;
-    for (const tki_param *p = params->list; p < params->list + params->count; p++)
-        if (tki_is_trained(p)) total += tki_flat_size(p->count), trained++;
-    if (!trained && params->count) tki_fail(&tk->env, "tk_adam: every parameter is frozen");
-    optimizer->moments = tki_take_zeros(params->master_pool, total, 2 * sizeof(float), TK_MEMORY_OPTIMIZER);
-    optimizer->entries = (tki_adam_entry *)tki_alloc(&tk->env, params->count, sizeof(tki_adam_entry), "the optimizer");
-    if (!tk_ok(tk)) {
-        tk_optimizer_free(optimizer);
-        return NULL;
+    optimizer->entries = (tki_entry *)tki_alloc(&tk->env, params->count, sizeof(tki_entry), "the optimizer");
+    bool trains = !params->count;
+    for (int64_t i = 0; optimizer->entries && i < params->count; i++) {
+        trains |= tki_is_trained(&params->list[i]);
+        optimizer->entries[i].lr_scale = 1;
+        optimizer->entries[i].weight_decay = params->list[i].info.role == TK_ROLE_WEIGHT ? desc.weight_decay : 0;
     }
-    float *next = (float *)optimizer->moments->data;
-    for (int64_t i = 0; i < params->count; i++) {
-        const tki_param *p = &params->list[i];
-        if (!tki_is_trained(p)) continue;
-        const tki_adam_entry entry = {1, p->info.role == TK_ROLE_WEIGHT ? desc.weight_decay : 0, next, next + total};
-        optimizer->entries[i] = entry;
-        next += tki_flat_size(p->count);
-    }
-    return optimizer;
+    if (!trains) tki_fail(&tk->env, "tk_adam: every parameter is frozen");
+    if (tk_ok(tk)) tki_allocate_states(optimizer);
+    if (tk_ok(tk)) return optimizer;
+    tk_optimizer_free(optimizer);
+    return NULL;
+}
+
+void tk_set_rule(tk_optimizer *optimizer, const char *pattern, tk_rule rule) {
+    if (!optimizer || !tki_params_match(optimizer->params, "tk_set_rule", pattern)) return;
+    tki_env *env = &optimizer->object.tk->env;
+    if (optimizer->updates) tki_fail(env, "tk_set_rule: the optimizer has made updates or been resumed, and would lose its state");
+    if (optimizer->rules && optimizer->rules->rule.local_after)
+        tki_fail(env, "tk_set_rule: %s has to cover every parameter", optimizer->rules->name);
+    if (!tki_check_rule(optimizer->params, pattern, &rule)) return;
+    tki_kept_rule *kept = (tki_kept_rule *)tki_alloc(env, 1, tki_size_add(sizeof *kept, (int64_t)rule.args_size), "a rule");
+    if (!kept) return;
+    rule.name = (const char *)memcpy(kept->name, rule.name, strlen(rule.name) + 1);
+    if (rule.args_size) rule.args = memcpy(kept + 1, rule.args, rule.args_size);
+    kept->rule = rule, kept->older = optimizer->rules, optimizer->rules = kept;
+    for (int64_t i = 0; i < optimizer->params->count; i++)
+        if (tki_matches(pattern, optimizer->params->list[i].info.name)) optimizer->entries[i].rule = &kept->rule;
+    tki_allocate_states(optimizer);
 }
 
 void tk_optimizer_free(tk_optimizer *optimizer) { tki_object_free((tki_object *)optimizer); }
@@ -14915,7 +16191,7 @@ void tk_set_weight_decay(tk_optimizer *optimizer, const char *pattern, double de
 
 static void tki_adam_update(tk_optimizer *optimizer, double lr, double gradient_scale) {
     const tk_adam_desc desc = optimizer->desc;
-    const double count = (double)++optimizer->updates, m_correction = 1 / (1 - pow(desc.beta1, count));
+    const double count = (double)optimizer->updates + 1, m_correction = 1 / (1 - pow(desc.beta1, count));
     tki_adam_args args = TKI_ZERO;
     if (gradient_scale < FLT_MIN) tki_scale_gradients(optimizer->params, gradient_scale);
     args.gradient_scale = gradient_scale < FLT_MIN ? 1 : (float)gradient_scale;
@@ -14930,10 +16206,11 @@ static void tki_adam_update(tk_optimizer *optimizer, double lr, double gradient_
         int listed = 0;
         for (; i < optimizer->params->count && listed < TKI_MOST_LISTED; i++) {
             const tki_param *p = &optimizer->params->list[i];
-            const tki_adam_entry *entry = &optimizer->entries[i];
-            if (!tki_is_trained(p) || !p->count) continue;
+            const tki_entry *entry = &optimizer->entries[i];
+            if (tki_is_trained(p) && entry->rule) tki_apply_rule(p, entry, optimizer->updates + 1, lr, args.gradient_scale);
+            if (!tki_is_trained(p) || entry->rule || !p->count) continue;
             args.count = p->count;
-            args.weights = p->weights, args.gradients = p->gradients, args.m = entry->m, args.v = entry->v;
+            args.weights = p->weights, args.gradients = p->gradients, args.m = entry->states[0], args.v = entry->states[1];
             args.l2 = (float)(desc.l2 ? entry->weight_decay : 0);
             args.shrink = (float)(desc.l2 ? 1 : 1 - lr * entry->lr_scale * entry->weight_decay);
             args.rate = (float)(lr * entry->lr_scale * m_correction);
@@ -14943,6 +16220,7 @@ static void tki_adam_update(tk_optimizer *optimizer, double lr, double gradient_
         if (listed) tki_run_adam(optimizer->object.tk->device, list);
     }
     tki_annotate(optimizer->object.tk->device, NULL);
+    tki_set_updates(optimizer, optimizer->updates + 1);
 }
 
 tk_step_result tk_step(tk_optimizer *optimizer, tk_step_desc desc) {
@@ -14950,6 +16228,8 @@ tk_step_result tk_step(tk_optimizer *optimizer, tk_step_desc desc) {
     if (!optimizer || !tki_check_rate(optimizer->object.tk, "the learning rate", desc.lr)) return result;
     tk_context *tk = optimizer->object.tk;
     tk_params *params = optimizer->params;
+    if (tk->graph && !tki_outside_blocks(tk, "tk_step")) return result;
+    if (!optimizer->moments) tki_fail(&tk->env, "tk_step: the optimizer lost its state in a tk_set_rule that failed");
     double largest = 0;
     result.gradients = tki_measure_gradients(params, desc.norm_p, &largest);
     result.loss_scale = params->scaler.scale;
@@ -15064,6 +16344,7 @@ struct tk_model {
     tk_params *params;
     tki_frame frame;
     bool discovering;
+    tki_names adapted;                 /* the names of its linears that have adapters */
     tki_names activations;             /* the names of its ops and blocks */
     struct tki_watcher *watcher;       /* an object of its own, made by the first watch */
     int64_t iteration;                 /* batches trained on */
@@ -15101,6 +16382,7 @@ typedef struct tki_keeping {
     const int64_t *pieces; /* or each of these three pieces of it */
     bool experts;          /* the expert group divides the first axis */
     bool in_product;       /* it is the weight of a linear layer or of experts */
+    bool adapter;          /* it is one of LoRA's */
 } tki_keeping;
 
 /* The parameter "owner.leaf", where `owner` is a full name. */
@@ -15113,6 +16395,7 @@ TKI_API tk_tensor tki_param_of(tk_context *tk, const char *owner, const char *le
 static void tki_model_destroy(tki_object *object) {
     tk_model *model = (tk_model *)object;
     tki_pool_give(object->tk->pool, model->totals);
+    tki_names_close(&object->tk->env, &model->adapted);
     tki_names_close(&object->tk->env, &model->activations);
     tki_names_close(&object->tk->env, &model->frame.terms);
     tki_free(&object->tk->env, model->staging);
@@ -15218,6 +16501,8 @@ void tki_model_defaults(tk_model_desc *desc) {
     if (tki_is_within(desc->init_deviation, 0, 0)) desc->init_deviation = 0.02;
     if (tki_is_within(desc->norm_epsilon, 0, 0)) desc->norm_epsilon = 1e-5;
     if (desc->vocab_multiple == 0) desc->vocab_multiple = 128;
+    if (tki_is_within(desc->lora.alpha, 0, 0)) desc->lora.alpha = (double)desc->lora.rank;
+    if (desc->lora.rank && !desc->lora.layers) desc->lora.layers = "*";
 }
 
 static bool tki_check_model(tk_context *tk, const tk_model_desc *desc) {
@@ -15231,7 +16516,26 @@ static bool tki_check_model(tk_context *tk, const tk_model_desc *desc) {
     if (!tki_is_positive(desc->init_deviation) || !tki_is_positive(desc->norm_epsilon))
         tki_fail(&tk->env, "a model's initial deviation and norm epsilon must be positive, not %g and %g",
                  desc->init_deviation, desc->norm_epsilon);
+    const tk_lora *lora = &desc->lora;
+    if (lora->rank < 0 || (lora->rank && !(tki_is_positive(lora->alpha) && tki_is_within(lora->dropout, 0, 1))))
+        tki_fail(&tk->env, "LoRA needs a positive rank and alpha and a dropout of 0 to 1, not %lld, %g and %g",
+                 (long long)lora->rank, lora->alpha, lora->dropout);
     return tk_ok(tk);
+}
+
+/* A copy that lives as long as the context. */
+static const char *tki_kept_text(tk_context *tk, const char *text) {
+    const int64_t number = text ? tki_names_add(&tk->env, &tk->graph->names, text) : -1;
+    return number < 0 ? NULL : tk->graph->names.text[number];
+}
+
+static void tki_freeze_all_but_adapters(tk_model *model) {
+    const tk_lora *lora = &model->desc.lora;
+    if (!tki_names_match(&model->adapted, lora->layers))
+        tki_fail(&model->object.tk->env, "LoRA: a choice of the pattern \"%s\" matches no linear; names look like block.0.qkv", lora->layers);
+    if (lora->trained) tki_params_match(model->params, "LoRA", lora->trained);
+    for (tki_param *p = model->params->list; p < model->params->list + model->params->count; p++)
+        p->info.frozen = !p->adapter && !(lora->trained && tki_matches(lora->trained, p->info.name));
 }
 
 static void tki_model_discard(tk_model *model, tk_params *params) {
@@ -15248,6 +16552,8 @@ tk_model *tk_model_new(tk_context *tk, tk_model_desc desc) {
     tk_model *model = (tk_model *)tki_object_new(tk, sizeof *model, tki_model_destroy, "the model");
     if (model) {
         model->desc = desc;
+        model->desc.lora.layers = tki_kept_text(tk, desc.lora.layers);
+        model->desc.lora.trained = tki_kept_text(tk, desc.lora.trained);
         model->params = params, model->checkpointed = INT64_MAX;
         model->frame.model = model;
         params->users++;
@@ -15258,6 +16564,7 @@ tk_model *tk_model_new(tk_context *tk, tk_model_desc desc) {
         if (model->totals) model->frame.term_totals = (tki_totals *)model->totals->data + 1;
         tki_discover(tk, model);
         if (!params->count) tki_fail(&tk->env, "the model has no parameters");
+        if (desc.lora.rank && tk_ok(tk)) tki_freeze_all_but_adapters(model);
         if (tk_ok(tk)) tki_params_initialize(params);
     }
     if (tk_ok(tk)) return model;
@@ -15311,7 +16618,7 @@ static tki_param *tki_declare(tk_model *model, const char *name, tk_param_desc d
     const int64_t fans =
         desc.shape.size[desc.shape.rank - 1] + (desc.shape.rank > 1 ? desc.shape.size[desc.shape.rank - 2] : 0);
     param->deviation = (float)(desc.init.deviation * (desc.init.xavier ? sqrt(2 / (double)fans) : 1));
-    param->uniform = desc.init.uniform;
+    param->uniform = desc.init.uniform, param->adapter = keeping.adapter;
     param->scene = model->frame.scene;
     const tk_place experts = tk_place_in(tk, TK_GROUP_EXPERT);
     if (keeping.experts && desc.shape.size[0] % experts.size)
@@ -15358,6 +16665,86 @@ tk_tensor tki_param_of(tk_context *tk, const char *owner, const char *leaf, tk_p
     return tki_param_named(tk, name, desc, keeping);
 }
 
+/* ======== model/lora ============================================================================================== */
+
+/* Low-rank adapters on linear layers. */
+
+/* Whether the linear of that full name has an adapter. */
+TKI_API bool tki_is_adapted(const tk_context *tk, const char *name);
+/* The linear's product and bias, plus its adapter's. `keeping` is that of the weight. */
+TKI_API tk_tensor tki_adapted(tk_context *tk, const char *name, tk_tensor x, tk_tensor weight, tk_tensor bias,
+                              tki_keeping keeping);
+/* tk_read_weights, with the parameter's adapter added in if it has one. */
+TKI_API void tki_read_merged(tk_model *model, const char *name, int64_t first, int64_t count, float *out);
+
+#include <stdio.h>
+
+typedef struct tki_lora_name {
+    char text[TKI_MAX_NAME + 16];
+} tki_lora_name;
+
+/* An absolute name, for a part of the linear whose name is the first `length` bytes. */
+static tki_lora_name tki_part_of_linear(const char *name, size_t length, const char *part) {
+    tki_lora_name full;
+    snprintf(full.text, sizeof full.text, "/%.*s.%s", (int)length, name, part);
+    return full;
+}
+
+bool tki_is_adapted(const tk_context *tk, const char *name) {
+    const tki_frame *frame = tk_ok(tk) ? tk->graph->scope.frame : NULL;
+    return frame && frame->model->desc.lora.rank && tki_matches(frame->model->desc.lora.layers, name);
+}
+
+/* a is cut as the weight's columns are, and b as its rows. */
+static tk_tensor tki_adapter(tk_context *tk, const char *name, bool is_b, tk_shape shape, tki_keeping keeping) {
+    tk_param_desc desc = {shape, TK_ROLE_WEIGHT, tk_normal(0, is_b ? 0 : 1 / sqrt(3 * (double)shape.size[1]))};
+    desc.init.uniform = true, desc.shape.size[is_b] = tk->graph->scope.frame->model->desc.lora.rank;
+    keeping.cut &= keeping.axis != is_b, keeping.in_product = false, keeping.adapter = true;
+    return tki_param_of(tk, name, is_b ? "lora_b" : "lora_a", desc, keeping);
+}
+
+tk_tensor tki_adapted(tk_context *tk, const char *name, tk_tensor x, tk_tensor weight, tk_tensor bias,
+                      tki_keeping keeping) {
+    const int64_t mark = tki_mark(tk);
+    tk_model *model = tk->graph->scope.frame->model;
+    const tk_lora lora = model->desc.lora;
+    tki_names_add(&tk->env, &model->adapted, name);
+    const tk_shape shape = tk_shape_of(tk, weight);
+    const char *parts[] = {"base", "lora_a", "lora_b"};
+    for (int i = 0; i < TKI_COUNT(parts); i++) parts[i] = tki_full_name(tk, tki_part_of_linear(name, strlen(name), parts[i]).text);
+    const tki_ending nothing = TKI_ZERO, biased = {bias, {0}, TK_IDENTITY, 0};
+    const tki_ending added = {{0}, tki_linear(tk, parts[0], x, weight, biased, false, NULL, NULL), TK_IDENTITY, 0};
+    if (lora.dropout > 0) x = tk_dropout(tk, tki_part_of_linear(name, strlen(name), "lora_dropout").text, x, lora.dropout);
+    x = tki_linear(tk, parts[1], x, tki_adapter(tk, name, false, shape, keeping), nothing, false, NULL, NULL);
+    x = tk_scale(tk, x, lora.alpha / (double)lora.rank);
+    x = tki_linear(tk, parts[2], x, tki_adapter(tk, name, true, shape, keeping), added, false, NULL, NULL);
+    return tki_conclude(tk, mark, NULL, tki_use(tk, name, x));
+}
+
+void tki_read_merged(tk_model *model, const char *name, int64_t first, int64_t count, float *out) {
+    tk_params *params = model->params;
+    tk_read_weights(params, name, first, count, out);
+    const size_t length = tki_matches("*.weight", name) ? strlen(name) - strlen(".weight") : 0;
+    const tki_param *a = tki_params_find(params, tki_part_of_linear(name, length, "lora_a").text + 1);
+    if (!a || !a->adapter || !count) return;
+    tki_env *env = &model->object.tk->env;
+    const int64_t rank = a->info.shape.size[0], in = a->info.shape.size[1], top = first / in;
+    const int64_t rows = (first + count - 1) / in + 1 - top;
+    float *down = (float *)tki_alloc(env, rank * (in + rows) + in, sizeof *down, "merging an adapter");
+    if (!down) return;
+    float *const up = down + rank * in, *const sums = up + rows * rank;
+    tk_read_weights(params, a->info.name, 0, rank * in, down);
+    tk_read_weights(params, tki_part_of_linear(name, length, "lora_b").text + 1, top * rank, rows * rank, up);
+    for (int64_t row = 0; row < rows; row++) {
+        memset(sums, 0, (size_t)in * sizeof *sums);
+        for (int64_t r = 0; r < rank; r++)
+            for (int64_t c = 0; c < in; c++) sums[c] += up[row * rank + r] * down[r * in + c];
+        for (int64_t c = 0, at = (top + row) * in - first; c < in; c++, at++)
+            if (at >= 0 && at < count) out[at] += (float)(model->desc.lora.alpha / (double)rank) * sums[c];
+    }
+    tki_free(env, down);
+}
+
 /* ======== model/layers ============================================================================================ */
 
 /* Layers: ops that own their parameters. */
@@ -15368,8 +16755,7 @@ static int64_t tki_width_of(tk_context *tk, const char *name, tk_tensor x) {
     return value ? tki_whole_shape(value).size[tki_whole_shape(value).rank - 1] : 0;
 }
 
-static const tki_keeping tki_kept_whole = {false, false, 0, NULL, false, false},
-                         tki_kept_as_vocabulary = {true, false, 0, NULL, false, false};
+static const tki_keeping tki_kept_whole = TKI_ZERO, tki_kept_as_vocabulary = {true, false, 0, NULL, false, false, false};
 
 static const tk_init tki_standard_init = {false, 0, 0, false, false};
 
@@ -15404,16 +16790,21 @@ static tk_tensor tki_linear_layer(tk_context *tk, const char *name, tk_tensor x,
     const int64_t halves[3] = {desc.width, desc.width, 0};
     const int64_t rows = desc.gated && desc.width > 0 ? tki_size_mul(2, desc.width) : desc.width;
     if (desc.gated && desc.split == TK_COLUMNS) pieces = halves;
-    const tki_keeping keeping = {false, desc.split != TK_WHOLE, desc.split == TK_ROWS, pieces, false, true};
+    const tki_keeping keeping = {false, desc.split != TK_WHOLE, desc.split == TK_ROWS, pieces, false, true, false};
     const tk_tensor weight = tki_weight(tk, name, tki_shape_2d(rows, tki_width_of(tk, name, x)), desc.init, keeping);
     tki_ending ending = {{0}, desc.residual, desc.activation, desc.dropout};
     const bool by_columns =
         desc.split == TK_COLUMNS && tki_is_cut_along(tki_use(tk, name, weight), 0); /* unless it is tied */
     if (!desc.no_bias) ending.bias = tki_vector(tk, name, rows, TK_ROLE_BIAS, by_columns ? keeping : tki_kept_whole);
-    if (!desc.normed) return tki_linear(tk, name, x, weight, ending, desc.gated, NULL, NULL);
-    const tki_norm_desc norm = tki_norm_params(tk, tki_full_name(tk, desc.norm), desc.width, !desc.rms);
-    desc.normed->id = 0;
-    return tki_linear(tk, name, x, weight, ending, desc.gated, &norm, desc.normed);
+    tki_norm_desc norm = TKI_ZERO;
+    if (desc.normed) norm = tki_norm_params(tk, tki_full_name(tk, desc.norm), desc.width, !desc.rms), desc.normed->id = 0;
+    if (!tki_is_adapted(tk, name)) return tki_linear(tk, name, x, weight, ending, desc.gated, desc.normed ? &norm : NULL, desc.normed);
+    const int64_t mark = tki_mark(tk);
+    tki_value *z = tki_use(tk, name, tki_adapted(tk, name, x, weight, ending.bias, keeping));
+    ending.bias.id = 0;
+    const tk_tensor y = tki_conclude(tk, mark, name, tki_activated(tk, name, z, ending, desc.gated));
+    if (desc.normed) *desc.normed = tki_norm(tk, y, norm);
+    return y;
 }
 
 tk_tensor tk_linear(tk_context *tk, const char *name, tk_tensor x, tk_linear_desc desc) {
@@ -15428,8 +16819,8 @@ tk_tensor tk_experts(tk_context *tk, const char *name, tk_tensor x, tk_experts_d
     const tk_param_desc router = {tki_shape_2d(experts, in), TK_ROLE_WEIGHT, desc.init};
     const tk_param_desc up = {{3, {experts, rows, in}}, TK_ROLE_WEIGHT, desc.init};
     const tk_param_desc down = {{3, {experts, desc.width, desc.hidden}}, TK_ROLE_WEIGHT, desc.output_init};
-    const tki_keeping by_rows = {false, true, 1, desc.gated ? halves : NULL, true, true},
-                      by_columns = {false, true, 2, NULL, true, true};
+    const tki_keeping by_rows = {false, true, 1, desc.gated ? halves : NULL, true, true, false},
+                      by_columns = {false, true, 2, NULL, true, true, false};
     tki_mixture_desc mixture = {
         desc.mixture, {0}, {0}, {0}, desc.gated, desc.activation, {{0}, desc.residual, TK_IDENTITY, desc.dropout}};
     mixture.router = tki_param_of(tk, name, "router.weight", router, tki_kept_whole);
@@ -15496,10 +16887,20 @@ tk_tensor tk_rope(tk_context *tk, tk_tensor x, const tk_layer *layer) {
 tk_tensor tk_attention(tk_context *tk, const char *name, tk_qkv qkv, const tk_layer *layer) {
     const tk_layer missing = TKI_ZERO;
     if (!layer) layer = &missing;
-    const tk_tensor operands[3] = {qkv.q, qkv.k, qkv.v};
+    const int64_t mark = tki_mark(tk);
+    tk_tensor operands[3] = {qkv.q, qkv.k, qkv.v};
+    name = tki_full_name(tk, name);
+    const tki_value *value = tki_use(tk, name, qkv.v);
+    const tk_shape none = TKI_ZERO, v = value ? tki_whole_shape(value) : none;
     const tki_attention_desc desc = {layer->head_size,         !layer->bidirectional,  layer->window,
                                      layer->attention_dropout, layer->attention_scale, layer->mask};
-    return tki_attention(tk, tki_full_name(tk, name), operands, desc);
+    if (v.rank < 4 || v.size[3] >= layer->head_size) return tki_attention(tk, name, operands, desc);
+    /* The kernels take one size, so v is padded with zeros, which are then cut from the result. */
+    const tk_shape padding = {1, {layer->head_size - v.size[3]}}, heads = {4, {v.size[0], v.size[1], -1, layer->head_size}},
+                   joined = {3, {v.size[0], v.size[1], -1}};
+    operands[2] = tk_concat(tk, qkv.v, tk_filled(tk, padding, 0), 3);
+    const tk_tensor y = tk_reshape(tk, tki_attention(tk, name, operands, desc), heads);
+    return tki_conclude(tk, mark, NULL, tki_use(tk, name, tk_reshape(tk, tk_slice(tk, y, 3, 0, v.size[3]), joined)));
 }
 
 /* Of one sample. */
@@ -15572,7 +16973,9 @@ static tk_tensor tki_gpt_norm(tk_context *tk, const char *name, tk_tensor x, boo
     return rms ? tk_rmsnorm(tk, name, x) : tk_layernorm(tk, name, x);
 }
 
-static tk_tensor tki_gpt_mlp(tk_context *tk, tk_tensor x, tk_tensor residual, const tk_layer *layer) {
+tk_tensor tk_gpt_mlp(tk_context *tk, tk_tensor x, tk_tensor residual, const tk_layer *layer) {
+    const tk_layer missing = TKI_ZERO;
+    if (!layer) layer = &missing;
     const tk_experts_desc experts = {layer->mixture,    layer->width, layer->hidden,
                                      layer->activation, layer->gated, layer->residual_dropout,
                                      residual,          layer->init,  layer->output_init};
@@ -15597,7 +17000,7 @@ tk_tensor tk_gpt_block(tk_context *tk, tk_tensor x, const tk_layer *layer) {
     if (!layer->parallel_residual) out.norm = "norm2", out.rms = layer->rms, out.normed = &normed;
     const tk_tensor attended = tk_linear(tk, "out", tk_attention(tk, "attn", qkv, layer), out);
     if (layer->parallel_residual) normed = tki_gpt_norm(tk, "norm2", x, layer->rms);
-    return tki_gpt_mlp(tk, normed, attended, layer);
+    return tk_gpt_mlp(tk, normed, attended, layer);
 }
 
 static tk_init tki_gpt_init(const tk_gpt_desc *gpt, tk_init_method method) {
@@ -15631,7 +17034,7 @@ static tk_layer tki_gpt_layer_of(const tk_gpt_desc *gpt, int64_t index) {
     layer.no_bias = gpt->no_bias, layer.no_mlp_bias = gpt->no_mlp_bias, layer.gated = gpt->gated, layer.rms = gpt->rms;
     layer.parallel_residual = gpt->parallel_residual, layer.mixture = gpt->mixture;
     layer.rotary = gpt->positions == TK_POSITIONS_ROTARY, layer.rope = gpt->rope;
-    layer.user = gpt->user;
+    layer.context = gpt->context, layer.user = gpt->user;
     return layer;
 }
 
@@ -15696,8 +17099,10 @@ tk_model *tk_gpt(tk_context *tk, tk_gpt_desc gpt) {
     tki_gpt_defaults(&gpt);
     const tk_model_desc desc = {
         tki_gpt_forward,   &gpt, sizeof gpt, gpt.vocab, gpt.context, gpt.init_deviation, gpt.norm_epsilon,
-        gpt.vocab_multiple};
-    return tk_model_new(tk, desc);
+        gpt.vocab_multiple, gpt.lora};
+    tk_model *model = tk_model_new(tk, desc);
+    if (model) ((tk_gpt_desc *)model->own_args)->lora = model->desc.lora; /* with its defaults, and its own strings */
+    return model;
 }
 
 const tk_gpt_desc *tki_gpt_desc_of(const tk_model *model) {
@@ -15750,7 +17155,7 @@ static void tki_last_logits(tk_model *model, const int32_t *tokens, int64_t leng
     const tk_tensor_desc ids = {tki_shape_2d(1, length), NULL, tokens, false, NULL};
     const tk_inputs inputs = {tk_tensor_new(tk, ids), {0}};
     const tk_tensor output = tk_forward(model, inputs);
-    const tk_shape shape = tk_shape_of(tk, output), expected = {3, {1, shape.size[1] == 1 ? 1 : length, vocab}};
+    const tk_shape shape = tk_shape_of(tk, output), expected = {3, {1, tki_min(shape.size[1], length), vocab}};
     if (!tki_same_shape(shape, expected))
         tki_fail(&tk->env, "tk_generate: the model returned %s, not logits %s", tki_describe(shape).text,
                  tki_describe(expected).text);
@@ -17064,6 +18469,7 @@ static void tki_hf_name(tki_hf_tensor *tensor, int style, bool bare, const char 
 
 bool tki_hf_next(tk_model *model, bool bare, tki_hf_tensor *tensor) {
     const tk_gpt_desc *gpt = tki_gpt_desc_of(model);
+    while (tensor->index < model->params->count && model->params->list[tensor->index].adapter) tensor->index++;
     const tk_param_info param = tk_param_at(model->params, tensor->index);
     if (!param.name || !tk_ok(model->object.tk)) return false;
     const int style = (int)tki_min(gpt->family, TKI_LLAMA_NAMES);
@@ -17459,7 +18865,7 @@ static int64_t tki_hf_skip_shard(const tki_hf_export *job, tki_hf_tensor *last) 
 static void tki_hf_save_tensor(const tki_hf_export *job, const tki_hf_tensor *tensor, tki_safetensors_writer *writer) {
     for (int64_t done = 0; done < tensor->count && !job->env->failed;) {
         const tk_range run = tki_hf_run(tensor, done);
-        tk_read_weights(job->model->params, tensor->param, run.first, run.count, job->buffer);
+        tki_read_merged(job->model, tensor->param, run.first, run.count, job->buffer);
         done += run.count;
         if (!job->writes || job->env->failed) continue;
         float *values = job->buffer, *stored = job->buffer + run.count;
@@ -17613,7 +19019,7 @@ TKI_API bool tki_manifest_fits(const tki_manifest *manifest, const tk_model *mod
 #include <stdlib.h>
 
 /* Structs are written and read through one table of their fields. A field that a manifest lacks stays zero. */
-typedef enum tki_field_kind { TKI_FIELD_INTEGER, TKI_FIELD_REAL, TKI_FIELD_BOOL, TKI_FIELD_WORD } tki_field_kind;
+typedef enum tki_field_kind { TKI_FIELD_INTEGER, TKI_FIELD_REAL, TKI_FIELD_BOOL, TKI_FIELD_TEXT, TKI_FIELD_WORD } tki_field_kind;
 
 typedef struct tki_field {
     const char *name;
@@ -17663,7 +19069,9 @@ static const tki_field tki_fields[] = {
     TKI_WORDS(gpt.init, false, TKI_INIT_WORDS), TKI_WORDS(gpt.output_init, false, TKI_INIT_WORDS),
     TKI_FIELD(gpt.vocab_multiple, INTEGER), TKI_FIELD(gpt.begin_token, INTEGER), TKI_FIELD(gpt.pad_token, INTEGER),
     TKI_FIELD(gpt.mixture.active, INTEGER), TKI_WORDS(gpt.mixture.router, false, "top sinkhorn balanced "),
-    TKI_FIELD(gpt.mixture.aux_loss, REAL), TKI_FIELD(gpt.mixture.z_loss, REAL)};
+    TKI_FIELD(gpt.mixture.aux_loss, REAL), TKI_FIELD(gpt.mixture.z_loss, REAL),
+    TKI_FIXED(gpt.lora.rank, INTEGER), TKI_FIXED(gpt.lora.alpha, REAL), TKI_FIELD(gpt.lora.dropout, REAL),
+    TKI_FIELD(gpt.lora.layers, TEXT), TKI_FIELD(gpt.lora.trained, TEXT)};
 /* clang-format on */
 
 /* The word with that number, or an empty one. */
@@ -17681,6 +19089,8 @@ static void tki_write_field(tki_env *env, tki_text *text, const tki_field *field
     if (field->kind == TKI_FIELD_INTEGER) tki_text_add(env, text, "%lld", (long long)*(const int64_t *)value);
     if (field->kind == TKI_FIELD_REAL) tki_text_number(env, text, *(const double *)value);
     if (field->kind == TKI_FIELD_BOOL) tki_text_add(env, text, *(const bool *)value ? "true" : "false");
+    if (field->kind == TKI_FIELD_TEXT && *(const char *const *)value) tki_text_string(env, text, *(const char *const *)value);
+    if (field->kind == TKI_FIELD_TEXT && !*(const char *const *)value) tki_text_add(env, text, "null");
     if (field->kind != TKI_FIELD_WORD) return;
     memcpy(&number, value, sizeof number);
     if (!tki_word_of(field, number).text[0]) tki_fail(env, "tk_save: no %s is numbered %d", field->name, number);
@@ -17693,6 +19103,7 @@ static void tki_read_field(tki_json json, const tki_field *field, tk_checkpoint_
     if (field->kind == TKI_FIELD_INTEGER) *(int64_t *)value = tki_json_integer(json);
     if (field->kind == TKI_FIELD_REAL) *(double *)value = tki_json_double(json);
     if (field->kind == TKI_FIELD_BOOL) *(bool *)value = tki_json_bool(json);
+    if (field->kind == TKI_FIELD_TEXT) *(const char **)value = tki_json_string(json);
     if (field->kind != TKI_FIELD_WORD) return;
     int number = 0;
     while (tki_word_of(field, number).text[0] && !tki_json_is(json, tki_word_of(field, number).text)) number++;
@@ -17836,6 +19247,7 @@ void tki_manifest_close(tki_env *env, tki_manifest *manifest) {
     for (const tk_setting *setting = manifest->info.settings; setting && setting->name; setting++)
         tki_free(env, (void *)setting->name), tki_free(env, (void *)setting->value);
     tki_free(env, (void *)manifest->info.settings);
+    tki_free(env, (void *)manifest->info.gpt.lora.layers), tki_free(env, (void *)manifest->info.gpt.lora.trained);
     tki_free(env, manifest->text);
     tki_free(env, manifest->path);
     memset(manifest, 0, sizeof *manifest);
@@ -17887,7 +19299,8 @@ bool tki_manifest_fits(const tki_manifest *manifest, const tk_model *model) {
 
 /* A rank's file of a checkpoint: its slices of the masters and of the moments, and where each lies in its parameter. */
 
-enum { TKI_MASTERS, TKI_MEANS, TKI_VARIANCES, TKI_SLICE_KINDS, TKI_FP8_RECORDS = TKI_SLICE_KINDS };
+/* The optimizer's states follow the masters. The last two kinds are not slices of the parameter. */
+enum { TKI_MASTERS, TKI_SLICE_KINDS = 1 + TK_MAX_STATES, TKI_FP8_RECORDS = TKI_SLICE_KINDS, TKI_OWN_STATE, TKI_KINDS_IN_FILE };
 
 /* A tensor on its way to a file. */
 typedef struct tki_slice {
@@ -17917,6 +19330,8 @@ TKI_API void tki_slices_copy(tk_context *tk, tki_slices *slices);
 /* Writes and syncs the file. After a copy, any thread may. */
 TKI_API bool tki_slices_write(tki_env *env, tki_slices *slices);
 
+/* This rank's slice of a kind, which has no data if there is none. */
+TKI_API tki_weights tki_slice_of(tk_run run, int64_t index, int kind);
 /* Adds the elements that a file has of this rank's slices to found[parameter][kind], and loads them if asked.
  * `growth` is the loss scale that the run will have over the one that it was saved with. */
 TKI_API void tki_slices_read(const char *path, tk_run run, bool load, double growth, int64_t *found);
@@ -17930,21 +19345,39 @@ typedef struct tki_tensor_name {
     char text[2 * TKI_MAX_NAME];
 } tki_tensor_name;
 
-static tki_tensor_name tki_slice_name(int kind, const tki_param *param) {
-    static const char *const kinds[] = {"weights", "adam.m", "adam.v", "fp8"};
+/* States are named by the parameter's rule, or by Adam if there is no optimizer or no rule. */
+static tki_tensor_name tki_slice_name(int kind, const tki_param *param, const tk_optimizer *optimizer) {
+    static const char *const states[] = {"", ".0", ".1", ".2", ".3", "", ".own"};
+    const tk_rule *rule = optimizer ? optimizer->entries[param - param->owner->list].rule : NULL;
+    const char *owner = kind == TKI_MASTERS ? "weights" : kind == TKI_FP8_RECORDS ? "fp8" : rule ? rule->name : "adam";
     tki_tensor_name name;
-    snprintf(name.text, sizeof name.text, "%s/%s", kinds[kind], param->info.name);
+    snprintf(name.text, sizeof name.text, "%s%s/%s", owner, rule || !*states[kind] ? states[kind] : kind == 1 ? ".m" : ".v", param->info.name);
     return name;
 }
 
-/* This rank's slice of a kind, which has no data if there is none. */
-static tki_weights tki_slice_of(tk_run run, int64_t index, int kind) {
+tki_weights tki_slice_of(tk_run run, int64_t index, int kind) {
     const tki_param *param = &run.model->params->list[index];
     tki_weights slice = {NULL, NULL, TK_F32};
     if (kind == TKI_MASTERS) return param->weights;
-    if (run.optimizer && tki_is_trained(param))
-        slice.data = kind == TKI_MEANS ? run.optimizer->entries[index].m : run.optimizer->entries[index].v;
+    if (run.optimizer && tki_is_trained(param)) slice.data = run.optimizer->entries[index].states[kind - 1];
     return slice;
+}
+
+/* A rule's own state, which every rank saves. */
+static tki_slice tki_own_state_of(tk_run run, int64_t index) {
+    tki_slice slice = TKI_ZERO;
+    if (run.optimizer && tki_is_trained(&run.model->params->list[index]))
+        slice.from.data = run.optimizer->entries[index].own, slice.count = run.optimizer->entries[index].own_count;
+    return slice;
+}
+
+/* A file's own states are for the rank that would write the same here. */
+static tki_tensor_name tki_seat_of(const tki_mesh *mesh) {
+    tki_tensor_name seat = TKI_ZERO;
+    for (int group = TK_GROUP_TENSOR, used = 0; group <= TK_GROUP_PIPELINE; group++)
+        used += snprintf(seat.text + used, sizeof seat.text - (size_t)used, "%s%d/%d", used ? " " : "",
+                         mesh->places[group].rank, mesh->places[group].size);
+    return seat;
 }
 
 /* A weight's records of FP8, which all ranks have and the first one saves. They have no data if there are none. */
@@ -17978,7 +19411,7 @@ static void tki_note_placing(tki_env *env, tki_safetensors_writer *writer, const
                      (long long)count * inner);
     }
     tki_text_add(env, &text, "]}");
-    if (!env->failed) tki_safetensors_note(env, writer, tki_slice_name(TKI_MASTERS, param).text, text.bytes);
+    if (!env->failed) tki_safetensors_note(env, writer, tki_slice_name(TKI_MASTERS, param, NULL).text, text.bytes);
     tki_text_close(env, &text);
 }
 
@@ -17989,21 +19422,26 @@ void tki_slices_begin(tki_env *env, tki_slices *slices, const char *path, tk_run
     slices->writer.file.checksum = &slices->sum;
     slices->device = params->object.tk->device, slices->count = 0;
     slices->list =
-        (tki_slice *)tki_alloc(env, (TKI_SLICE_KINDS + 1) * params->count, sizeof(tki_slice), "a checkpoint's slices");
+        (tki_slice *)tki_alloc(env, TKI_KINDS_IN_FILE * params->count, sizeof(tki_slice), "a checkpoint's slices");
+    if (run.optimizer && run.optimizer->rules)
+        tki_safetensors_note(env, &slices->writer, "seat", tki_seat_of(&params->object.tk->mesh).text);
     for (int64_t i = 0; i < params->count && !env->failed; i++) {
         const tki_param *param = &params->list[i];
         const tki_slice records = tki_records_to_save(param);
         const int64_t shape[2] = {TKI_SCALINGS, records.count / TKI_SCALINGS};
-        if (records.count && tki_safetensors_declare(env, &slices->writer, tki_slice_name(TKI_FP8_RECORDS, param).text,
+        if (records.count && tki_safetensors_declare(env, &slices->writer, tki_slice_name(TKI_FP8_RECORDS, param, NULL).text,
                                                      TK_F32, 2, shape))
             slices->list[slices->count++] = records;
+        const tki_slice own = tki_own_state_of(run, i);
+        if (own.count && tki_safetensors_declare(env, &slices->writer, tki_slice_name(TKI_OWN_STATE, param, run.optimizer).text, TK_F32, 1, &own.count))
+            slices->list[slices->count++] = own;
         if (!param->counted || !param->count) continue;
         tki_note_placing(env, &slices->writer, param);
         for (int kind = 0; kind < TKI_SLICE_KINDS; kind++) {
             tki_slice slice = {tki_slice_of(run, i, kind), param->count, false};
             if (slice.from.type == TK_F16)
                 slice.from.data = slice.from.master, slice.from.master = NULL, slice.from.type = TK_F32;
-            if (slice.from.data && tki_safetensors_declare(env, &slices->writer, tki_slice_name(kind, param).text,
+            if (slice.from.data && tki_safetensors_declare(env, &slices->writer, tki_slice_name(kind, param, run.optimizer).text,
                                                            TK_F32, 1, &slice.count))
                 slices->list[slices->count++] = slice;
         }
@@ -18023,7 +19461,7 @@ void tki_slices_reserve(tk_context *tk, tki_slices *slices, tk_run run) {
     const tk_params *params = run.model->params;
     int64_t bytes = 0;
     for (int64_t i = 0; i < params->count; i++) {
-        bytes += 4 * tki_records_to_save(&params->list[i]).count;
+        bytes += 4 * (tki_records_to_save(&params->list[i]).count + tki_own_state_of(run, i).count);
         for (int kind = 0; kind < TKI_SLICE_KINDS && params->list[i].counted; kind++)
             bytes += tki_slice_of(run, i, kind).data ? 4 * params->list[i].count : 0;
     }
@@ -18124,7 +19562,7 @@ static int64_t tki_load_slice(const tki_safetensors *file, const tki_stored *ten
 static void tki_load_records(const tki_safetensors *file, const tki_param *param, double growth) {
     tki_env *env = &param->owner->object.tk->env;
     float *record = tki_fp8_records(param);
-    const tki_stored *tensor = record ? tki_safetensors_find(file, tki_slice_name(TKI_FP8_RECORDS, param).text) : NULL;
+    const tki_stored *tensor = record ? tki_safetensors_find(file, tki_slice_name(TKI_FP8_RECORDS, param, NULL).text) : NULL;
     if (!tensor) return;
     const int64_t room = 1 + param->owner->fp8->desc.history, saved = tensor->count / TKI_SCALINGS;
     for (int i = 0; i < TKI_SCALINGS && !env->failed; i++, record += room) {
@@ -18134,6 +19572,17 @@ static void tki_load_records(const tki_safetensors *file, const tki_param *param
             tki_fail(env, "%s: %s has a scale of %g", file->file.path, tensor->name, (double)record[0]);
         for (int64_t at = 0; i == TKI_OF_GRADIENT && at < room; at++)
             record[at] = (float)fmin(at ? record[at] * growth : record[at] / growth, FLT_MAX);
+    }
+}
+
+static void tki_load_own_state(const tki_safetensors *file, tk_run run, int64_t index, float *room) {
+    tk_context *tk = run.model->object.tk;
+    const tki_slice own = tki_own_state_of(run, index);
+    const tki_stored *tensor = tki_safetensors_find(file, tki_slice_name(TKI_OWN_STATE, &run.model->params->list[index], run.optimizer).text);
+    for (int64_t done = 0; tensor && tensor->count == own.count && done < own.count; done += TKI_SLICE_CHUNK) {
+        const int64_t count = tki_min(TKI_SLICE_CHUNK, own.count - done);
+        if (tki_safetensors_read(&tk->env, file, tensor, done, count, room))
+            tki_upload(tk->device, (float *)own.from.data + done, room, count * (int64_t)sizeof *room);
     }
 }
 
@@ -18148,9 +19597,11 @@ void tki_slices_read(const char *path, tk_run run, bool load, double growth, int
         char *name = tki_json_string(tki_json_key(note));
         const tki_param *param =
             name && tki_starts_with(name, "weights/") ? tki_params_find(params, name + strlen("weights/")) : NULL;
+        const bool seated = name && strcmp(name, "seat") == 0 && tki_json_is(note, tki_seat_of(&params->object.tk->mesh).text);
         tki_free(env, name);
+        for (int64_t i = 0; seated && room && i < params->count; i++) tki_load_own_state(&file, run, i, room);
         for (int kind = 0; param && kind < TKI_SLICE_KINDS; kind++) {
-            const tki_stored *tensor = tki_safetensors_find(&file, tki_slice_name(kind, param).text);
+            const tki_stored *tensor = tki_safetensors_find(&file, tki_slice_name(kind, param, run.optimizer).text);
             const tki_weights to = tki_slice_of(run, param - params->list, kind);
             if (!tensor || !to.data) continue;
             const tki_placing placing = tki_read_placing(note, param, tensor->count);
@@ -18356,10 +19807,10 @@ static void tki_visit_files(const tk_checkpoint *checkpoint, tk_run run, bool lo
     for (int64_t i = 0; found && i < TKI_SLICE_KINDS * params->count; i++) {
         const tki_param *p = &params->list[i / TKI_SLICE_KINDS];
         const bool masters = i % TKI_SLICE_KINDS == TKI_MASTERS;
-        if (found[i] == p->count || (!masters && !(run.optimizer && tki_is_trained(p)))) continue;
+        if (found[i] == p->count || !tki_slice_of(run, i / TKI_SLICE_KINDS, (int)(i % TKI_SLICE_KINDS)).data) continue;
         tki_fail(env,
                  masters ? "%s: its files do not hold all of %s"
-                         : "%s: has no optimizer state for %s, which was frozen; load the weights alone",
+                         : "%s: has no optimizer state for %s, which was frozen or had another rule; load the weights alone",
                  checkpoint->folder, p->info.name);
     }
     tki_free(env, found);
@@ -18377,12 +19828,15 @@ int64_t tk_resume(const tk_checkpoint *checkpoint, tk_run run) {
     tki_visit_files(checkpoint, run, false);
     tk_zero_gradients(params);
     for (int64_t i = 0; i < params->count && tk_ok(tk); i++) tki_weights_will_change(params, &params->list[i]);
+    for (int64_t i = 0; run.optimizer && i < params->count; i++)
+        tki_zero(tk->device, run.optimizer->entries[i].own, run.optimizer->entries[i].own_count * (int64_t)sizeof(float));
     tki_visit_files(checkpoint, run, true);
     tk_seek(run.loader, info->consumed);
     if (run.optimizer && tk_ok(tk)) {
         tk_set_scaler(params, tki_resumed_scaler(params, info));
         tki_fp8_adopt(params);
-        run.optimizer->updates = info->updates, run.model->iteration = info->iteration;
+        tki_set_updates(run.optimizer, info->updates);
+        run.model->iteration = info->iteration;
     }
     run.model->checkpointed = info->step;
     tki_agree(&tk->mesh, 0, "resuming");

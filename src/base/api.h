@@ -16,6 +16,15 @@
 
 /* A target that the loss leaves out. */
 #define TK_IGNORE (-100)
+
+/* Initialises a struct to all zero with no warning, in C and in C++. */
+/* clang-format off */
+#ifdef __cplusplus
+#define TK_ZERO {}
+#else
+#define TK_ZERO {0}
+#endif
+/* clang-format on */
 /* END PUBLIC */
 
 /* Internal names start with tki_. They are static in the joined header, and linkable when a module is built alone. */
@@ -34,13 +43,7 @@
 #define TKI_INLINE static inline
 #endif
 
-/* clang-format off */
-#ifdef __cplusplus
-#define TKI_ZERO {}
-#else
-#define TKI_ZERO {0}
-#endif
-/* clang-format on */
+#define TKI_ZERO TK_ZERO
 
 #define TKI_COUNT(array) ((int)(sizeof(array) / sizeof((array)[0])))
 #define TKI_PRINTF(string, first) __attribute__((format(printf, string, first)))

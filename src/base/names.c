@@ -45,13 +45,13 @@ void tki_names_close(tki_env *env, tki_names *names) {
     memset(names, 0, sizeof *names);
 }
 
-bool tki_matches(const char *pattern, const char *name) {
+static bool tki_matches_one(const char *pattern, const char *end, const char *name) {
     const char *after_star = NULL, *star_end = NULL; /* a mismatch lets the latest star take one more character */
     while (*name) {
         if (*pattern == '*') {
             after_star = ++pattern;
             star_end = name;
-        } else if (*pattern == '?' || *pattern == *name) {
+        } else if (pattern < end && (*pattern == '?' || *pattern == *name)) {
             pattern++;
             name++;
         } else if (after_star) {
@@ -61,11 +61,20 @@ bool tki_matches(const char *pattern, const char *name) {
             return false;
         }
     }
-    return pattern[strspn(pattern, "*")] == '\0';
+    return pattern + strspn(pattern, "*") == end;
+}
+
+bool tki_matches(const char *pattern, const char *name) {
+    for (const char *end;; pattern = end + 1) {
+        if (tki_matches_one(pattern, end = pattern + strcspn(pattern, "|"), name)) return true;
+        if (!*end) return false;
+    }
 }
 
 bool tki_names_match(const tki_names *names, const char *pattern) {
-    for (int64_t i = 0; i < names->count; i++)
-        if (tki_matches(pattern, names->text[i])) return true;
-    return false;
+    for (const char *end;; pattern = end + 1) {
+        int64_t i = 0;
+        for (end = pattern + strcspn(pattern, "|"); i < names->count && !tki_matches_one(pattern, end, names->text[i]);) i++;
+        if (i == names->count || !*end) return i < names->count;
+    }
 }

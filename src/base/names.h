@@ -17,9 +17,9 @@ TKI_API int64_t tki_names_find(const tki_names *names, const char *name);
 TKI_API int64_t tki_names_add(tki_env *env, tki_names *names, const char *name);
 TKI_API void tki_names_close(tki_env *env, tki_names *names);
 
-/* Whether the whole name fits the pattern, where * is any run of characters, dots too, and ? is any one. */
+/* Whether the whole name fits the pattern: * is any run of characters, dots too, ? is any one, and | parts choices. */
 TKI_API bool tki_matches(const char *pattern, const char *name);
-/* Whether any name of the set does. */
+/* Whether each of the pattern's choices fits some name of the set. */
 TKI_API bool tki_names_match(const tki_names *names, const char *pattern);
 
 static inline bool tki_starts_with(const char *text, const char *start) {

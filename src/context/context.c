@@ -144,3 +144,7 @@ void tki_object_free(tki_object *object) {
     object->destroy(object);
     tki_free(&object->tk->env, object);
 }
+
+double tk_uniform(const tk_context *tk, const char *name, uint64_t sequence, uint64_t index) {
+    return tki_uniform(tki_key_at(tki_key_named(tki_key_named(tk ? tk->seed : 0, "uniform"), name ? name : ""), sequence), index);
+}

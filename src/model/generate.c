@@ -44,7 +44,7 @@ static void tki_last_logits(tk_model *model, const int32_t *tokens, int64_t leng
     const tk_tensor_desc ids = {tki_shape_2d(1, length), NULL, tokens, false, NULL};
     const tk_inputs inputs = {tk_tensor_new(tk, ids), {0}};
     const tk_tensor output = tk_forward(model, inputs);
-    const tk_shape shape = tk_shape_of(tk, output), expected = {3, {1, shape.size[1] == 1 ? 1 : length, vocab}};
+    const tk_shape shape = tk_shape_of(tk, output), expected = {3, {1, tki_min(shape.size[1], length), vocab}};
     if (!tki_same_shape(shape, expected))
         tki_fail(&tk->env, "tk_generate: the model returned %s, not logits %s", tki_describe(shape).text,
                  tki_describe(expected).text);

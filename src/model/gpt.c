@@ -38,7 +38,9 @@ static tk_tensor tki_gpt_norm(tk_context *tk, const char *name, tk_tensor x, boo
     return rms ? tk_rmsnorm(tk, name, x) : tk_layernorm(tk, name, x);
 }
 
-static tk_tensor tki_gpt_mlp(tk_context *tk, tk_tensor x, tk_tensor residual, const tk_layer *layer) {
+tk_tensor tk_gpt_mlp(tk_context *tk, tk_tensor x, tk_tensor residual, const tk_layer *layer) {
+    const tk_layer missing = TKI_ZERO;
+    if (!layer) layer = &missing;
     const tk_experts_desc experts = {layer->mixture,    layer->width, layer->hidden,
                                      layer->activation, layer->gated, layer->residual_dropout,
                                      residual,          layer->init,  layer->output_init};
@@ -63,7 +65,7 @@ tk_tensor tk_gpt_block(tk_context *tk, tk_tensor x, const tk_layer *layer) {
     if (!layer->parallel_residual) out.norm = "norm2", out.rms = layer->rms, out.normed = &normed;
     const tk_tensor attended = tk_linear(tk, "out", tk_attention(tk, "attn", qkv, layer), out);
     if (layer->parallel_residual) normed = tki_gpt_norm(tk, "norm2", x, layer->rms);
-    return tki_gpt_mlp(tk, normed, attended, layer);
+    return tk_gpt_mlp(tk, normed, attended, layer);
 }
 
 static tk_init tki_gpt_init(const tk_gpt_desc *gpt, tk_init_method method) {
@@ -97,7 +99,7 @@ static tk_layer tki_gpt_layer_of(const tk_gpt_desc *gpt, int64_t index) {
     layer.no_bias = gpt->no_bias, layer.no_mlp_bias = gpt->no_mlp_bias, layer.gated = gpt->gated, layer.rms = gpt->rms;
     layer.parallel_residual = gpt->parallel_residual, layer.mixture = gpt->mixture;
     layer.rotary = gpt->positions == TK_POSITIONS_ROTARY, layer.rope = gpt->rope;
-    layer.user = gpt->user;
+    layer.context = gpt->context, layer.user = gpt->user;
     return layer;
 }
 
@@ -162,8 +164,10 @@ tk_model *tk_gpt(tk_context *tk, tk_gpt_desc gpt) {
     tki_gpt_defaults(&gpt);
     const tk_model_desc desc = {
         tki_gpt_forward,   &gpt, sizeof gpt, gpt.vocab, gpt.context, gpt.init_deviation, gpt.norm_epsilon,
-        gpt.vocab_multiple};
-    return tk_model_new(tk, desc);
+        gpt.vocab_multiple, gpt.lora};
+    tk_model *model = tk_model_new(tk, desc);
+    if (model) ((tk_gpt_desc *)model->own_args)->lora = model->desc.lora; /* with its defaults, and its own strings */
+    return model;
 }
 
 const tk_gpt_desc *tki_gpt_desc_of(const tk_model *model) {

@@ -54,6 +54,7 @@ typedef struct tk_gpt_desc {
     bool no_bias, no_mlp_bias; /* on the linears of attention, and of the MLP */
     tk_mixture mixture;        /* with no experts, the MLP is dense */
     const void *user;          /* for a block of yours, as layer->user; it has to outlive the model */
+    tk_lora lora;
 } tk_gpt_desc;
 
 /* A family's published choices, its context among them, at the given size. Only GPT-2 has dropout, of 0.1. */
@@ -63,6 +64,8 @@ TK_API tk_gpt_desc tk_gpt_preset(tk_family family, int64_t layers, int64_t width
 TK_API tk_model *tk_gpt(tk_context *tk, tk_gpt_desc desc);
 /* The standard layer, which a block of yours may call. */
 TK_API tk_tensor tk_gpt_block(tk_context *tk, tk_tensor x, const tk_layer *layer);
+/* Its second half, after the norm: up and down, or experts, plus the residual. */
+TK_API tk_tensor tk_gpt_mlp(tk_context *tk, tk_tensor x, tk_tensor residual, const tk_layer *layer);
 /* END PUBLIC */
 
 /* Fills in the fields that were left zero. */

@@ -1,5 +1,6 @@
 #include "model/layers.h"
 
+#include "model/lora.h"
 #include "tensor/attention.h"
 #include "tensor/loss.h"
 
@@ -9,8 +10,7 @@ static int64_t tki_width_of(tk_context *tk, const char *name, tk_tensor x) {
     return value ? tki_whole_shape(value).size[tki_whole_shape(value).rank - 1] : 0;
 }
 
-static const tki_keeping tki_kept_whole = {false, false, 0, NULL, false, false},
-                         tki_kept_as_vocabulary = {true, false, 0, NULL, false, false};
+static const tki_keeping tki_kept_whole = TKI_ZERO, tki_kept_as_vocabulary = {true, false, 0, NULL, false, false, false};
 
 static const tk_init tki_standard_init = {false, 0, 0, false, false};
 
@@ -45,16 +45,21 @@ static tk_tensor tki_linear_layer(tk_context *tk, const char *name, tk_tensor x,
     const int64_t halves[3] = {desc.width, desc.width, 0};
     const int64_t rows = desc.gated && desc.width > 0 ? tki_size_mul(2, desc.width) : desc.width;
     if (desc.gated && desc.split == TK_COLUMNS) pieces = halves;
-    const tki_keeping keeping = {false, desc.split != TK_WHOLE, desc.split == TK_ROWS, pieces, false, true};
+    const tki_keeping keeping = {false, desc.split != TK_WHOLE, desc.split == TK_ROWS, pieces, false, true, false};
     const tk_tensor weight = tki_weight(tk, name, tki_shape_2d(rows, tki_width_of(tk, name, x)), desc.init, keeping);
     tki_ending ending = {{0}, desc.residual, desc.activation, desc.dropout};
     const bool by_columns =
         desc.split == TK_COLUMNS && tki_is_cut_along(tki_use(tk, name, weight), 0); /* unless it is tied */
     if (!desc.no_bias) ending.bias = tki_vector(tk, name, rows, TK_ROLE_BIAS, by_columns ? keeping : tki_kept_whole);
-    if (!desc.normed) return tki_linear(tk, name, x, weight, ending, desc.gated, NULL, NULL);
-    const tki_norm_desc norm = tki_norm_params(tk, tki_full_name(tk, desc.norm), desc.width, !desc.rms);
-    desc.normed->id = 0;
-    return tki_linear(tk, name, x, weight, ending, desc.gated, &norm, desc.normed);
+    tki_norm_desc norm = TKI_ZERO;
+    if (desc.normed) norm = tki_norm_params(tk, tki_full_name(tk, desc.norm), desc.width, !desc.rms), desc.normed->id = 0;
+    if (!tki_is_adapted(tk, name)) return tki_linear(tk, name, x, weight, ending, desc.gated, desc.normed ? &norm : NULL, desc.normed);
+    const int64_t mark = tki_mark(tk);
+    tki_value *z = tki_use(tk, name, tki_adapted(tk, name, x, weight, ending.bias, keeping));
+    ending.bias.id = 0;
+    const tk_tensor y = tki_conclude(tk, mark, name, tki_activated(tk, name, z, ending, desc.gated));
+    if (desc.normed) *desc.normed = tki_norm(tk, y, norm);
+    return y;
 }
 
 tk_tensor tk_linear(tk_context *tk, const char *name, tk_tensor x, tk_linear_desc desc) {
@@ -69,8 +74,8 @@ tk_tensor tk_experts(tk_context *tk, const char *name, tk_tensor x, tk_experts_d
     const tk_param_desc router = {tki_shape_2d(experts, in), TK_ROLE_WEIGHT, desc.init};
     const tk_param_desc up = {{3, {experts, rows, in}}, TK_ROLE_WEIGHT, desc.init};
     const tk_param_desc down = {{3, {experts, desc.width, desc.hidden}}, TK_ROLE_WEIGHT, desc.output_init};
-    const tki_keeping by_rows = {false, true, 1, desc.gated ? halves : NULL, true, true},
-                      by_columns = {false, true, 2, NULL, true, true};
+    const tki_keeping by_rows = {false, true, 1, desc.gated ? halves : NULL, true, true, false},
+                      by_columns = {false, true, 2, NULL, true, true, false};
     tki_mixture_desc mixture = {
         desc.mixture, {0}, {0}, {0}, desc.gated, desc.activation, {{0}, desc.residual, TK_IDENTITY, desc.dropout}};
     mixture.router = tki_param_of(tk, name, "router.weight", router, tki_kept_whole);
@@ -137,10 +142,20 @@ tk_tensor tk_rope(tk_context *tk, tk_tensor x, const tk_layer *layer) {
 tk_tensor tk_attention(tk_context *tk, const char *name, tk_qkv qkv, const tk_layer *layer) {
     const tk_layer missing = TKI_ZERO;
     if (!layer) layer = &missing;
-    const tk_tensor operands[3] = {qkv.q, qkv.k, qkv.v};
+    const int64_t mark = tki_mark(tk);
+    tk_tensor operands[3] = {qkv.q, qkv.k, qkv.v};
+    name = tki_full_name(tk, name);
+    const tki_value *value = tki_use(tk, name, qkv.v);
+    const tk_shape none = TKI_ZERO, v = value ? tki_whole_shape(value) : none;
     const tki_attention_desc desc = {layer->head_size,         !layer->bidirectional,  layer->window,
                                      layer->attention_dropout, layer->attention_scale, layer->mask};
-    return tki_attention(tk, tki_full_name(tk, name), operands, desc);
+    if (v.rank < 4 || v.size[3] >= layer->head_size) return tki_attention(tk, name, operands, desc);
+    /* The kernels take one size, so v is padded with zeros, which are then cut from the result. */
+    const tk_shape padding = {1, {layer->head_size - v.size[3]}}, heads = {4, {v.size[0], v.size[1], -1, layer->head_size}},
+                   joined = {3, {v.size[0], v.size[1], -1}};
+    operands[2] = tk_concat(tk, qkv.v, tk_filled(tk, padding, 0), 3);
+    const tk_tensor y = tk_reshape(tk, tki_attention(tk, name, operands, desc), heads);
+    return tki_conclude(tk, mark, NULL, tki_use(tk, name, tk_reshape(tk, tk_slice(tk, y, 3, 0, v.size[3]), joined)));
 }
 
 /* Of one sample. */

@@ -1,6 +1,8 @@
 /* Layers: ops that own their parameters. */
 #pragma once
 #include "model/model.h"
+#include "tensor/arithmetic.h"
+#include "tensor/arrange.h"
 #include "tensor/linear.h"
 #include "tensor/mixture.h"
 #include "tensor/rope.h"
@@ -81,6 +83,7 @@ typedef struct tk_layer {
     tk_mixture mixture;         /* with no experts, the MLP is dense */
     const struct tk_mask *mask; /* optional: attention sees only these blocks of keys */
     double attention_scale;     /* of the scores; default 1 / sqrt(head_size) */
+    int64_t context; /* the most positions in a sample */
     const void *user;           /* as in tk_gpt_desc */
 } tk_layer;
 
@@ -94,7 +97,8 @@ typedef struct tk_qkv {
 TK_API tk_qkv tk_qkv_project(tk_context *tk, const char *name, tk_tensor x, const tk_layer *layer);
 /* Turns each head of q or k by its position, as layer->rope says. */
 TK_API tk_tensor tk_rope(tk_context *tk, tk_tensor x, const tk_layer *layer);
-/* dropout(softmax(attention_scale q k^T)) v, as [sample, position, heads x head_size]. Scores are never stored. */
+/* dropout(softmax(attention_scale q k^T)) v, as [sample, position, heads x head_size]. Scores are never stored.
+ * If v has heads as an axis, they may be narrower than head_size, and then so are the result's. */
 TK_API tk_tensor tk_attention(tk_context *tk, const char *name, tk_qkv qkv, const tk_layer *layer);
 
 typedef struct tk_head_desc {

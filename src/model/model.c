@@ -8,6 +8,7 @@
 static void tki_model_destroy(tki_object *object) {
     tk_model *model = (tk_model *)object;
     tki_pool_give(object->tk->pool, model->totals);
+    tki_names_close(&object->tk->env, &model->adapted);
     tki_names_close(&object->tk->env, &model->activations);
     tki_names_close(&object->tk->env, &model->frame.terms);
     tki_free(&object->tk->env, model->staging);
@@ -113,6 +114,8 @@ void tki_model_defaults(tk_model_desc *desc) {
     if (tki_is_within(desc->init_deviation, 0, 0)) desc->init_deviation = 0.02;
     if (tki_is_within(desc->norm_epsilon, 0, 0)) desc->norm_epsilon = 1e-5;
     if (desc->vocab_multiple == 0) desc->vocab_multiple = 128;
+    if (tki_is_within(desc->lora.alpha, 0, 0)) desc->lora.alpha = (double)desc->lora.rank;
+    if (desc->lora.rank && !desc->lora.layers) desc->lora.layers = "*";
 }
 
 static bool tki_check_model(tk_context *tk, const tk_model_desc *desc) {
@@ -126,7 +129,26 @@ static bool tki_check_model(tk_context *tk, const tk_model_desc *desc) {
     if (!tki_is_positive(desc->init_deviation) || !tki_is_positive(desc->norm_epsilon))
         tki_fail(&tk->env, "a model's initial deviation and norm epsilon must be positive, not %g and %g",
                  desc->init_deviation, desc->norm_epsilon);
+    const tk_lora *lora = &desc->lora;
+    if (lora->rank < 0 || (lora->rank && !(tki_is_positive(lora->alpha) && tki_is_within(lora->dropout, 0, 1))))
+        tki_fail(&tk->env, "LoRA needs a positive rank and alpha and a dropout of 0 to 1, not %lld, %g and %g",
+                 (long long)lora->rank, lora->alpha, lora->dropout);
     return tk_ok(tk);
+}
+
+/* A copy that lives as long as the context. */
+static const char *tki_kept_text(tk_context *tk, const char *text) {
+    const int64_t number = text ? tki_names_add(&tk->env, &tk->graph->names, text) : -1;
+    return number < 0 ? NULL : tk->graph->names.text[number];
+}
+
+static void tki_freeze_all_but_adapters(tk_model *model) {
+    const tk_lora *lora = &model->desc.lora;
+    if (!tki_names_match(&model->adapted, lora->layers))
+        tki_fail(&model->object.tk->env, "LoRA: a choice of the pattern \"%s\" matches no linear; names look like block.0.qkv", lora->layers);
+    if (lora->trained) tki_params_match(model->params, "LoRA", lora->trained);
+    for (tki_param *p = model->params->list; p < model->params->list + model->params->count; p++)
+        p->info.frozen = !p->adapter && !(lora->trained && tki_matches(lora->trained, p->info.name));
 }
 
 static void tki_model_discard(tk_model *model, tk_params *params) {
@@ -143,6 +165,8 @@ tk_model *tk_model_new(tk_context *tk, tk_model_desc desc) {
     tk_model *model = (tk_model *)tki_object_new(tk, sizeof *model, tki_model_destroy, "the model");
     if (model) {
         model->desc = desc;
+        model->desc.lora.layers = tki_kept_text(tk, desc.lora.layers);
+        model->desc.lora.trained = tki_kept_text(tk, desc.lora.trained);
         model->params = params, model->checkpointed = INT64_MAX;
         model->frame.model = model;
         params->users++;
@@ -153,6 +177,7 @@ tk_model *tk_model_new(tk_context *tk, tk_model_desc desc) {
         if (model->totals) model->frame.term_totals = (tki_totals *)model->totals->data + 1;
         tki_discover(tk, model);
         if (!params->count) tki_fail(&tk->env, "the model has no parameters");
+        if (desc.lora.rank && tk_ok(tk)) tki_freeze_all_but_adapters(model);
         if (tk_ok(tk)) tki_params_initialize(params);
     }
     if (tk_ok(tk)) return model;
@@ -206,7 +231,7 @@ static tki_param *tki_declare(tk_model *model, const char *name, tk_param_desc d
     const int64_t fans =
         desc.shape.size[desc.shape.rank - 1] + (desc.shape.rank > 1 ? desc.shape.size[desc.shape.rank - 2] : 0);
     param->deviation = (float)(desc.init.deviation * (desc.init.xavier ? sqrt(2 / (double)fans) : 1));
-    param->uniform = desc.init.uniform;
+    param->uniform = desc.init.uniform, param->adapter = keeping.adapter;
     param->scene = model->frame.scene;
     const tk_place experts = tk_place_in(tk, TK_GROUP_EXPERT);
     if (keeping.experts && desc.shape.size[0] % experts.size)

@@ -15,6 +15,16 @@ typedef struct tk_inputs {
  * It has to take any length from 1 to the context. */
 typedef tk_tensor (*tk_model_fn)(tk_context *tk, tk_inputs inputs, const void *args);
 
+/* Low-rank adapters. A chosen linear adds alpha / rank x dropout(x) a^T b^T to its product, with the parameters
+ * "name.lora_a" [rank, in] and "name.lora_b" [out, rank], which starts as 0. All others are frozen. */
+typedef struct tk_lora {
+    int64_t rank;       /* 0 for none */
+    double alpha;       /* default: the rank */
+    double dropout;
+    const char *layers;  /* a pattern of the names of tk_linear and tk_qkv_project, such as "*.qkv|*.out"; default: all */
+    const char *trained; /* optional: a pattern of parameters that are not to be frozen */
+} tk_lora;
+
 typedef struct tk_model_desc {
     tk_model_fn forward;
     const void *args; /* passed on to `forward`; the model keeps a copy of its first args_size bytes, */
@@ -24,6 +34,7 @@ typedef struct tk_model_desc {
     double init_deviation;  /* of weights that give no tk_init; default 0.02 */
     double norm_epsilon;    /* default 1e-5 */
     int64_t vocab_multiple; /* tables are padded to it in memory, which no result shows; default 128 */
+    tk_lora lora;
 } tk_model_desc;
 
 /* Runs `forward` once on shapes alone to find its parameters, then allocates and initialises them. An initial value
@@ -66,6 +77,7 @@ struct tk_model {
     tk_params *params;
     tki_frame frame;
     bool discovering;
+    tki_names adapted;                 /* the names of its linears that have adapters */
     tki_names activations;             /* the names of its ops and blocks */
     struct tki_watcher *watcher;       /* an object of its own, made by the first watch */
     int64_t iteration;                 /* batches trained on */
@@ -103,6 +115,7 @@ typedef struct tki_keeping {
     const int64_t *pieces; /* or each of these three pieces of it */
     bool experts;          /* the expert group divides the first axis */
     bool in_product;       /* it is the weight of a linear layer or of experts */
+    bool adapter;          /* it is one of LoRA's */
 } tki_keeping;
 
 /* The parameter "owner.leaf", where `owner` is a full name. */

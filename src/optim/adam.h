@@ -1,6 +1,7 @@
-/* Adam and AdamW. */
+/* The optimizer: Adam or AdamW, and rules in its place. */
 #pragma once
 #include "optim/clip.h"
+#include "optim/rule.h"
 
 /* BEGIN PUBLIC */
 typedef struct tk_optimizer tk_optimizer;
@@ -20,6 +21,10 @@ TK_API void tk_optimizer_free(tk_optimizer *optimizer);
 /* Parameter groups: a factor on the learning rate, or a decay whatever the role. The latest call that matches wins. */
 TK_API void tk_set_lr_scale(tk_optimizer *optimizer, const char *pattern, double scale);
 TK_API void tk_set_weight_decay(tk_optimizer *optimizer, const char *pattern, double decay);
+
+/* Updates the matching parameters by a rule of yours in Adam's place, with the same clipping, loss scaling, groups and
+ * checkpoints. Call it before the first tk_step and before tk_resume. The latest call that matches wins. */
+TK_API void tk_set_rule(tk_optimizer *optimizer, const char *pattern, tk_rule rule);
 
 typedef struct tk_step_desc {
     double lr;
@@ -41,16 +46,22 @@ TK_API tk_step_result tk_step(tk_optimizer *optimizer, tk_step_desc desc);
 TK_API int64_t tk_updates(const tk_optimizer *optimizer);
 /* END PUBLIC */
 
-typedef struct tki_adam_entry {
-    double lr_scale, weight_decay;
-    float *m, *v;
-} tki_adam_entry;
+/* A rule with its name. A copy of its arguments follows it. */
+typedef struct __attribute__((aligned(16))) tki_kept_rule {
+    tk_rule rule;
+    char name[32];
+    struct tki_kept_rule *older;
+} tki_kept_rule;
 
 struct tk_optimizer {
     tki_object object;
     tk_params *params;
     tk_adam_desc desc;
-    tki_adam_entry *entries; /* one for each parameter */
-    tki_span *moments;
+    tki_entry *entries; /* one for each parameter */
+    tki_kept_rule *rules;
+    tki_span *moments; /* and the rules' states */
     int64_t updates;
 };
+
+/* Sets the count of updates, on which it depends whether the next gradients are local. */
+TKI_API void tki_set_updates(tk_optimizer *optimizer, int64_t updates);

@@ -7,13 +7,20 @@
 
 enum { TKI_INFINITY_BITS = 0x7F800000 };
 
+/* Each replica counts its local gradients. */
+static bool tki_counts(const tki_param *p, bool weights) {
+    const tk_place *places = p->owner->object.tk->mesh.places;
+    if (weights || !p->owner->local) return p->counted;
+    return (p->cut.ranks || !places[TK_GROUP_TENSOR].rank) && tki_first_stage(p) == places[TK_GROUP_PIPELINE].rank;
+}
+
 /* Measures the gradients or the weights that this rank counts, or else those of which it has copies. */
 static void tki_measure_params(const tk_params *params, bool weights, bool counted, tki_measure_args args) {
     tki_measure_args list[TKI_MOST_LISTED];
     for (const tki_param *p = params->list, *end = p + params->count; p < end;) {
         int listed = 0;
         for (; p < end && listed < TKI_MOST_LISTED; p++) {
-            if (!(weights || tki_is_trained(p)) || !p->count || p->counted != counted) continue;
+            if (!(weights || tki_is_trained(p)) || !p->count || tki_counts(p, weights) != counted) continue;
             args.count = p->count,
             args.x = weights ? tki_view_of(p->weights.data, p->weights.type, 0) : tki_view_of(p->gradients, TK_F32, 0);
             if (listed) list[listed - 1].next = &list[listed];
@@ -51,7 +58,8 @@ tk_gradient_stats tki_measure_gradients(tk_params *params, double p, double *lar
     if (!infinite && !tki_is_at_least(p, 0)) tki_fail(&tk->env, "a norm's order is positive or infinite, not %g", p);
     if (!tk_ok(tk)) return stats;
     const tki_totals totals = tki_totals_of(params, false, 2, 1);
-    stats.zeros = totals.zeros;
+    const int apart = tki_apart(params);
+    stats.zeros = totals.zeros / apart;
     stats.overflow = totals.largest >= TKI_INFINITY_BITS;
     if (stats.overflow) {
         stats.norm = tki_nan();
@@ -65,7 +73,9 @@ tk_gradient_stats tki_measure_gradients(tk_params *params, double p, double *lar
     } else { /* in units of the largest element, no power overflows */
         stats.norm = *largest * pow(tki_totals_of(params, false, p, *largest).sum, 1 / p);
     }
-    stats.norm /= params->scaler.scale;
+    /* A replica's own gradient is `apart` times its term. */
+    stats.norm *= pow(apart, infinite ? 1 : 1 - 1 / (p == 0 ? 2 : p)) / params->scaler.scale;
+    *largest *= apart;
     return stats;
 }
 

@@ -44,6 +44,12 @@ tki_param *tki_params_find(const tk_params *params, const char *name) {
     return index < 0 ? NULL : &params->list[index];
 }
 
+tk_shape tki_held_shape(const tki_param *param) {
+    tk_shape shape = param->info.shape;
+    if (param->expert) shape.size[0] /= param->owner->object.tk->mesh.layout.expert;
+    return tki_part_shape(&param->cut, shape);
+}
+
 tki_param *tki_params_add(tk_params *params, const char *name, tk_shape shape, tk_role role) {
     tki_env *env = &params->object.tk->env;
     if (tki_params_find(params, name)) tki_fail(env, "two parameters are named %s", name);

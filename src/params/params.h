@@ -6,8 +6,8 @@
 
 /* BEGIN PUBLIC */
 /* A set of named parameters with their gradients: a model's (tk_params_of), or buffers of your own.
- * Calls that take a pattern match it against whole names: * is any run of characters, dots too, and ? is any one.
- * A pattern that matches nothing is an error. */
+ * Calls that take a pattern match it against whole names: * is any run of characters, dots too, ? is any one, and |
+ * separates choices, as in "*.up.*|*.down.*". A choice that matches nothing is an error. */
 typedef struct tk_params tk_params;
 
 /* Only TK_ROLE_WEIGHT is decayed by default. */
@@ -52,6 +52,7 @@ typedef struct tki_param {
     uint64_t stages;       /* in a pipeline, a bit for each that uses it */
     bool expert;           /* the expert group divides it */
     bool in_product;       /* within a block, so FP8 may apply */
+    bool adapter;          /* it is one of LoRA's */
     tk_range held;         /* elements of the whole, before the cut */
     tki_cut cut;
     int shards;
@@ -116,6 +117,7 @@ struct tk_params {
     /* The rest is a model's only. */
     struct tki_fp8 *fp8; /* optional; an object of its own */
     int stage;
+    bool local; /* gradients are not summed over the replicas, as the optimizer's rule does that */
     bool lent; /* weights are kept as slices, and are whole only while their unit is in use */
     tki_unit *units;
     int64_t unit_count;
@@ -135,6 +137,10 @@ static inline int tki_group_of_copies(int kind) {
 }
 
 static inline tk_context *tki_params_context(const tk_params *params) { return params ? params->object.tk : NULL; }
+/* The replicas whose gradients are kept apart; 1 if they are summed. */
+static inline int tki_apart(const tk_params *params) {
+    return params->local ? params->object.tk->mesh.places[TK_GROUP_REPLICA].size : 1;
+}
 static inline bool tki_is_trained(const tki_param *param) { return param->gradients && !param->info.frozen; }
 static inline int tki_first_stage(const tki_param *param) { return param->stages ? __builtin_ctzll(param->stages) : 0; }
 /* Elements from the start of one tensor of a flat buffer to the next, which keeps any type at TKI_ALIGNMENT. */
@@ -151,6 +157,8 @@ static inline void *tki_resident_weights(const tki_param *param) {
 TKI_API tk_params *tki_params_new(tk_context *tk);
 /* A new entry with no memory yet, or NULL. It stays valid until the next one is added. */
 TKI_API tki_param *tki_params_add(tk_params *params, const char *name, tk_shape shape, tk_role role);
+/* This rank's part of a parameter, before it is sliced. */
+TKI_API tk_shape tki_held_shape(const tki_param *param);
 /* NULL, and no error, if there is none. */
 TKI_API tki_param *tki_params_find(const tk_params *params, const char *name);
 /* Whether some parameter matches; if none does, it sets an error that names `call`. */

@@ -3,20 +3,27 @@
 /* A unit's gradients take two steps: a reduce-scatter over the shard group, and then an all-reduce of each slice over
  * the ranks that hold a copy of it. One unit is in the first step while the backward pass works on the next. */
 
+/* The copies among which gradients are summed. Local ones are summed only over the tensor group, if it has copies. */
+static int tki_summing_group(const tk_params *params, int kind) {
+    return params->local ? (int)TK_GROUP_TENSOR : tki_group_of_copies(kind);
+}
+
 static tk_place tki_copies_of(const tki_param *param) {
-    return param->owner->object.tk->mesh.places[tki_group_of_copies(tki_kind_of_copies(param))];
+    const tk_place alone = {0, 1};
+    const tk_place *places = param->owner->object.tk->mesh.places;
+    return param->owner->local && param->cut.ranks ? alone : places[tki_summing_group(param->owner, tki_kind_of_copies(param))];
 }
 
 static void tki_post_bucket(tk_params *params, int kind) {
     tki_bucket *bucket = &params->buckets[kind];
-    tki_post(tki_comm_of(params->object.tk, tki_group_of_copies(kind)),
+    tki_post(tki_comm_of(params->object.tk, tki_summing_group(params, kind)),
              tki_exchange_of(TK_ALL_REDUCE, bucket->start, bucket->start, bucket->count, TK_F32));
     bucket->count = 0;
 }
 
 static void tki_start_bucket(tk_params *params, int kind) {
     tki_post_bucket(params, kind);
-    tki_flush(tki_comm_of(params->object.tk, tki_group_of_copies(kind)));
+    tki_flush(tki_comm_of(params->object.tk, tki_summing_group(params, kind)));
     params->buckets[kind].bytes = 0;
 }
 
@@ -37,7 +44,7 @@ static void tki_add_to_bucket(tk_params *params, const tki_param *param) {
 static void tki_finish_buckets(tk_params *params) {
     for (int kind = 0; kind < TKI_KINDS_OF_COPIES; kind++) tki_start_bucket(params, kind);
     for (int kind = 0; kind < TKI_KINDS_OF_COPIES; kind++)
-        tki_drain(tki_comm_of(params->object.tk, tki_group_of_copies(kind)));
+        tki_drain(tki_comm_of(params->object.tk, tki_summing_group(params, kind)));
 }
 
 static void tki_sum_if_due(tk_params *params, tki_unit *unit) {

@@ -119,9 +119,7 @@ static void tki_mark_unit(tk_context *tk, tki_unit *unit) {
 
 tki_value *tki_lend(tki_param *param) {
     tk_context *tk = param->owner->object.tk;
-    tk_shape shape = param->info.shape;
-    if (param->expert) shape.size[0] /= tk->mesh.layout.expert;
-    shape = tki_part_shape(&param->cut, shape);
+    const tk_shape shape = tki_held_shape(param);
     tki_value *x = tki_value_over(tk, tk->precision, shape, NULL);
     if (!x) return NULL;
     x->cut = param->cut, x->leaf = true;

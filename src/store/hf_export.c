@@ -2,6 +2,7 @@
 
 #include "device/shapes.h"
 #include "format/safetensors.h"
+#include "model/lora.h"
 #include "store/hf_companions.h"
 #include "store/hf_names.h"
 
@@ -31,7 +32,7 @@ static int64_t tki_hf_skip_shard(const tki_hf_export *job, tki_hf_tensor *last) 
 static void tki_hf_save_tensor(const tki_hf_export *job, const tki_hf_tensor *tensor, tki_safetensors_writer *writer) {
     for (int64_t done = 0; done < tensor->count && !job->env->failed;) {
         const tk_range run = tki_hf_run(tensor, done);
-        tk_read_weights(job->model->params, tensor->param, run.first, run.count, job->buffer);
+        tki_read_merged(job->model, tensor->param, run.first, run.count, job->buffer);
         done += run.count;
         if (!job->writes || job->env->failed) continue;
         float *values = job->buffer, *stored = job->buffer + run.count;

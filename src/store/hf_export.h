@@ -13,6 +13,6 @@ typedef struct tk_hf_desc {
 /* Writes a folder that transformers loads, making it if need be. A model that it holds is replaced only once all of the
  * new one is on the disk. Files of that model's tokenizer and settings get ".old" after their names, unless they are
  * replaced; with no `tokenizer` and more than 256 tokens, the folder keeps its tokenizer.
- * The ranks join one tensor at a time, and rank 0 writes. */
+ * LoRA's adapters are merged into what is written. The ranks join one tensor at a time, and rank 0 writes. */
 TK_API void tk_hf_save(tk_model *model, const char *folder, tk_hf_desc desc);
 /* END PUBLIC */

@@ -37,6 +37,7 @@ static void tki_hf_name(tki_hf_tensor *tensor, int style, bool bare, const char 
 
 bool tki_hf_next(tk_model *model, bool bare, tki_hf_tensor *tensor) {
     const tk_gpt_desc *gpt = tki_gpt_desc_of(model);
+    while (tensor->index < model->params->count && model->params->list[tensor->index].adapter) tensor->index++;
     const tk_param_info param = tk_param_at(model->params, tensor->index);
     if (!param.name || !tk_ok(model->object.tk)) return false;
     const int style = (int)tki_min(gpt->family, TKI_LLAMA_NAMES);

@@ -7,7 +7,7 @@
 #include <stdlib.h>
 
 /* Structs are written and read through one table of their fields. A field that a manifest lacks stays zero. */
-typedef enum tki_field_kind { TKI_FIELD_INTEGER, TKI_FIELD_REAL, TKI_FIELD_BOOL, TKI_FIELD_WORD } tki_field_kind;
+typedef enum tki_field_kind { TKI_FIELD_INTEGER, TKI_FIELD_REAL, TKI_FIELD_BOOL, TKI_FIELD_TEXT, TKI_FIELD_WORD } tki_field_kind;
 
 typedef struct tki_field {
     const char *name;
@@ -57,7 +57,9 @@ static const tki_field tki_fields[] = {
     TKI_WORDS(gpt.init, false, TKI_INIT_WORDS), TKI_WORDS(gpt.output_init, false, TKI_INIT_WORDS),
     TKI_FIELD(gpt.vocab_multiple, INTEGER), TKI_FIELD(gpt.begin_token, INTEGER), TKI_FIELD(gpt.pad_token, INTEGER),
     TKI_FIELD(gpt.mixture.active, INTEGER), TKI_WORDS(gpt.mixture.router, false, "top sinkhorn balanced "),
-    TKI_FIELD(gpt.mixture.aux_loss, REAL), TKI_FIELD(gpt.mixture.z_loss, REAL)};
+    TKI_FIELD(gpt.mixture.aux_loss, REAL), TKI_FIELD(gpt.mixture.z_loss, REAL),
+    TKI_FIXED(gpt.lora.rank, INTEGER), TKI_FIXED(gpt.lora.alpha, REAL), TKI_FIELD(gpt.lora.dropout, REAL),
+    TKI_FIELD(gpt.lora.layers, TEXT), TKI_FIELD(gpt.lora.trained, TEXT)};
 /* clang-format on */
 
 /* The word with that number, or an empty one. */
@@ -75,6 +77,8 @@ static void tki_write_field(tki_env *env, tki_text *text, const tki_field *field
     if (field->kind == TKI_FIELD_INTEGER) tki_text_add(env, text, "%lld", (long long)*(const int64_t *)value);
     if (field->kind == TKI_FIELD_REAL) tki_text_number(env, text, *(const double *)value);
     if (field->kind == TKI_FIELD_BOOL) tki_text_add(env, text, *(const bool *)value ? "true" : "false");
+    if (field->kind == TKI_FIELD_TEXT && *(const char *const *)value) tki_text_string(env, text, *(const char *const *)value);
+    if (field->kind == TKI_FIELD_TEXT && !*(const char *const *)value) tki_text_add(env, text, "null");
     if (field->kind != TKI_FIELD_WORD) return;
     memcpy(&number, value, sizeof number);
     if (!tki_word_of(field, number).text[0]) tki_fail(env, "tk_save: no %s is numbered %d", field->name, number);
@@ -87,6 +91,7 @@ static void tki_read_field(tki_json json, const tki_field *field, tk_checkpoint_
     if (field->kind == TKI_FIELD_INTEGER) *(int64_t *)value = tki_json_integer(json);
     if (field->kind == TKI_FIELD_REAL) *(double *)value = tki_json_double(json);
     if (field->kind == TKI_FIELD_BOOL) *(bool *)value = tki_json_bool(json);
+    if (field->kind == TKI_FIELD_TEXT) *(const char **)value = tki_json_string(json);
     if (field->kind != TKI_FIELD_WORD) return;
     int number = 0;
     while (tki_word_of(field, number).text[0] && !tki_json_is(json, tki_word_of(field, number).text)) number++;
@@ -230,6 +235,7 @@ void tki_manifest_close(tki_env *env, tki_manifest *manifest) {
     for (const tk_setting *setting = manifest->info.settings; setting && setting->name; setting++)
         tki_free(env, (void *)setting->name), tki_free(env, (void *)setting->value);
     tki_free(env, (void *)manifest->info.settings);
+    tki_free(env, (void *)manifest->info.gpt.lora.layers), tki_free(env, (void *)manifest->info.gpt.lora.trained);
     tki_free(env, manifest->text);
     tki_free(env, manifest->path);
     memset(manifest, 0, sizeof *manifest);

@@ -184,10 +184,10 @@ static void tki_visit_files(const tk_checkpoint *checkpoint, tk_run run, bool lo
     for (int64_t i = 0; found && i < TKI_SLICE_KINDS * params->count; i++) {
         const tki_param *p = &params->list[i / TKI_SLICE_KINDS];
         const bool masters = i % TKI_SLICE_KINDS == TKI_MASTERS;
-        if (found[i] == p->count || (!masters && !(run.optimizer && tki_is_trained(p)))) continue;
+        if (found[i] == p->count || !tki_slice_of(run, i / TKI_SLICE_KINDS, (int)(i % TKI_SLICE_KINDS)).data) continue;
         tki_fail(env,
                  masters ? "%s: its files do not hold all of %s"
-                         : "%s: has no optimizer state for %s, which was frozen; load the weights alone",
+                         : "%s: has no optimizer state for %s, which was frozen or had another rule; load the weights alone",
                  checkpoint->folder, p->info.name);
     }
     tki_free(env, found);
@@ -205,12 +205,15 @@ int64_t tk_resume(const tk_checkpoint *checkpoint, tk_run run) {
     tki_visit_files(checkpoint, run, false);
     tk_zero_gradients(params);
     for (int64_t i = 0; i < params->count && tk_ok(tk); i++) tki_weights_will_change(params, &params->list[i]);
+    for (int64_t i = 0; run.optimizer && i < params->count; i++)
+        tki_zero(tk->device, run.optimizer->entries[i].own, run.optimizer->entries[i].own_count * (int64_t)sizeof(float));
     tki_visit_files(checkpoint, run, true);
     tk_seek(run.loader, info->consumed);
     if (run.optimizer && tk_ok(tk)) {
         tk_set_scaler(params, tki_resumed_scaler(params, info));
         tki_fp8_adopt(params);
-        run.optimizer->updates = info->updates, run.model->iteration = info->iteration;
+        tki_set_updates(run.optimizer, info->updates);
+        run.model->iteration = info->iteration;
     }
     run.model->checkpointed = info->step;
     tki_agree(&tk->mesh, 0, "resuming");

@@ -12,21 +12,39 @@ typedef struct tki_tensor_name {
     char text[2 * TKI_MAX_NAME];
 } tki_tensor_name;
 
-static tki_tensor_name tki_slice_name(int kind, const tki_param *param) {
-    static const char *const kinds[] = {"weights", "adam.m", "adam.v", "fp8"};
+/* States are named by the parameter's rule, or by Adam if there is no optimizer or no rule. */
+static tki_tensor_name tki_slice_name(int kind, const tki_param *param, const tk_optimizer *optimizer) {
+    static const char *const states[] = {"", ".0", ".1", ".2", ".3", "", ".own"};
+    const tk_rule *rule = optimizer ? optimizer->entries[param - param->owner->list].rule : NULL;
+    const char *owner = kind == TKI_MASTERS ? "weights" : kind == TKI_FP8_RECORDS ? "fp8" : rule ? rule->name : "adam";
     tki_tensor_name name;
-    snprintf(name.text, sizeof name.text, "%s/%s", kinds[kind], param->info.name);
+    snprintf(name.text, sizeof name.text, "%s%s/%s", owner, rule || !*states[kind] ? states[kind] : kind == 1 ? ".m" : ".v", param->info.name);
     return name;
 }
 
-/* This rank's slice of a kind, which has no data if there is none. */
-static tki_weights tki_slice_of(tk_run run, int64_t index, int kind) {
+tki_weights tki_slice_of(tk_run run, int64_t index, int kind) {
     const tki_param *param = &run.model->params->list[index];
     tki_weights slice = {NULL, NULL, TK_F32};
     if (kind == TKI_MASTERS) return param->weights;
-    if (run.optimizer && tki_is_trained(param))
-        slice.data = kind == TKI_MEANS ? run.optimizer->entries[index].m : run.optimizer->entries[index].v;
+    if (run.optimizer && tki_is_trained(param)) slice.data = run.optimizer->entries[index].states[kind - 1];
     return slice;
+}
+
+/* A rule's own state, which every rank saves. */
+static tki_slice tki_own_state_of(tk_run run, int64_t index) {
+    tki_slice slice = TKI_ZERO;
+    if (run.optimizer && tki_is_trained(&run.model->params->list[index]))
+        slice.from.data = run.optimizer->entries[index].own, slice.count = run.optimizer->entries[index].own_count;
+    return slice;
+}
+
+/* A file's own states are for the rank that would write the same here. */
+static tki_tensor_name tki_seat_of(const tki_mesh *mesh) {
+    tki_tensor_name seat = TKI_ZERO;
+    for (int group = TK_GROUP_TENSOR, used = 0; group <= TK_GROUP_PIPELINE; group++)
+        used += snprintf(seat.text + used, sizeof seat.text - (size_t)used, "%s%d/%d", used ? " " : "",
+                         mesh->places[group].rank, mesh->places[group].size);
+    return seat;
 }
 
 /* A weight's records of FP8, which all ranks have and the first one saves. They have no data if there are none. */
@@ -60,7 +78,7 @@ static void tki_note_placing(tki_env *env, tki_safetensors_writer *writer, const
                      (long long)count * inner);
     }
     tki_text_add(env, &text, "]}");
-    if (!env->failed) tki_safetensors_note(env, writer, tki_slice_name(TKI_MASTERS, param).text, text.bytes);
+    if (!env->failed) tki_safetensors_note(env, writer, tki_slice_name(TKI_MASTERS, param, NULL).text, text.bytes);
     tki_text_close(env, &text);
 }
 
@@ -71,21 +89,26 @@ void tki_slices_begin(tki_env *env, tki_slices *slices, const char *path, tk_run
     slices->writer.file.checksum = &slices->sum;
     slices->device = params->object.tk->device, slices->count = 0;
     slices->list =
-        (tki_slice *)tki_alloc(env, (TKI_SLICE_KINDS + 1) * params->count, sizeof(tki_slice), "a checkpoint's slices");
+        (tki_slice *)tki_alloc(env, TKI_KINDS_IN_FILE * params->count, sizeof(tki_slice), "a checkpoint's slices");
+    if (run.optimizer && run.optimizer->rules)
+        tki_safetensors_note(env, &slices->writer, "seat", tki_seat_of(&params->object.tk->mesh).text);
     for (int64_t i = 0; i < params->count && !env->failed; i++) {
         const tki_param *param = &params->list[i];
         const tki_slice records = tki_records_to_save(param);
         const int64_t shape[2] = {TKI_SCALINGS, records.count / TKI_SCALINGS};
-        if (records.count && tki_safetensors_declare(env, &slices->writer, tki_slice_name(TKI_FP8_RECORDS, param).text,
+        if (records.count && tki_safetensors_declare(env, &slices->writer, tki_slice_name(TKI_FP8_RECORDS, param, NULL).text,
                                                      TK_F32, 2, shape))
             slices->list[slices->count++] = records;
+        const tki_slice own = tki_own_state_of(run, i);
+        if (own.count && tki_safetensors_declare(env, &slices->writer, tki_slice_name(TKI_OWN_STATE, param, run.optimizer).text, TK_F32, 1, &own.count))
+            slices->list[slices->count++] = own;
         if (!param->counted || !param->count) continue;
         tki_note_placing(env, &slices->writer, param);
         for (int kind = 0; kind < TKI_SLICE_KINDS; kind++) {
             tki_slice slice = {tki_slice_of(run, i, kind), param->count, false};
             if (slice.from.type == TK_F16)
                 slice.from.data = slice.from.master, slice.from.master = NULL, slice.from.type = TK_F32;
-            if (slice.from.data && tki_safetensors_declare(env, &slices->writer, tki_slice_name(kind, param).text,
+            if (slice.from.data && tki_safetensors_declare(env, &slices->writer, tki_slice_name(kind, param, run.optimizer).text,
                                                            TK_F32, 1, &slice.count))
                 slices->list[slices->count++] = slice;
         }
@@ -105,7 +128,7 @@ void tki_slices_reserve(tk_context *tk, tki_slices *slices, tk_run run) {
     const tk_params *params = run.model->params;
     int64_t bytes = 0;
     for (int64_t i = 0; i < params->count; i++) {
-        bytes += 4 * tki_records_to_save(&params->list[i]).count;
+        bytes += 4 * (tki_records_to_save(&params->list[i]).count + tki_own_state_of(run, i).count);
         for (int kind = 0; kind < TKI_SLICE_KINDS && params->list[i].counted; kind++)
             bytes += tki_slice_of(run, i, kind).data ? 4 * params->list[i].count : 0;
     }
@@ -206,7 +229,7 @@ static int64_t tki_load_slice(const tki_safetensors *file, const tki_stored *ten
 static void tki_load_records(const tki_safetensors *file, const tki_param *param, double growth) {
     tki_env *env = &param->owner->object.tk->env;
     float *record = tki_fp8_records(param);
-    const tki_stored *tensor = record ? tki_safetensors_find(file, tki_slice_name(TKI_FP8_RECORDS, param).text) : NULL;
+    const tki_stored *tensor = record ? tki_safetensors_find(file, tki_slice_name(TKI_FP8_RECORDS, param, NULL).text) : NULL;
     if (!tensor) return;
     const int64_t room = 1 + param->owner->fp8->desc.history, saved = tensor->count / TKI_SCALINGS;
     for (int i = 0; i < TKI_SCALINGS && !env->failed; i++, record += room) {
@@ -216,6 +239,17 @@ static void tki_load_records(const tki_safetensors *file, const tki_param *param
             tki_fail(env, "%s: %s has a scale of %g", file->file.path, tensor->name, (double)record[0]);
         for (int64_t at = 0; i == TKI_OF_GRADIENT && at < room; at++)
             record[at] = (float)fmin(at ? record[at] * growth : record[at] / growth, FLT_MAX);
+    }
+}
+
+static void tki_load_own_state(const tki_safetensors *file, tk_run run, int64_t index, float *room) {
+    tk_context *tk = run.model->object.tk;
+    const tki_slice own = tki_own_state_of(run, index);
+    const tki_stored *tensor = tki_safetensors_find(file, tki_slice_name(TKI_OWN_STATE, &run.model->params->list[index], run.optimizer).text);
+    for (int64_t done = 0; tensor && tensor->count == own.count && done < own.count; done += TKI_SLICE_CHUNK) {
+        const int64_t count = tki_min(TKI_SLICE_CHUNK, own.count - done);
+        if (tki_safetensors_read(&tk->env, file, tensor, done, count, room))
+            tki_upload(tk->device, (float *)own.from.data + done, room, count * (int64_t)sizeof *room);
     }
 }
 
@@ -230,9 +264,11 @@ void tki_slices_read(const char *path, tk_run run, bool load, double growth, int
         char *name = tki_json_string(tki_json_key(note));
         const tki_param *param =
             name && tki_starts_with(name, "weights/") ? tki_params_find(params, name + strlen("weights/")) : NULL;
+        const bool seated = name && strcmp(name, "seat") == 0 && tki_json_is(note, tki_seat_of(&params->object.tk->mesh).text);
         tki_free(env, name);
+        for (int64_t i = 0; seated && room && i < params->count; i++) tki_load_own_state(&file, run, i, room);
         for (int kind = 0; param && kind < TKI_SLICE_KINDS; kind++) {
-            const tki_stored *tensor = tki_safetensors_find(&file, tki_slice_name(kind, param).text);
+            const tki_stored *tensor = tki_safetensors_find(&file, tki_slice_name(kind, param, run.optimizer).text);
             const tki_weights to = tki_slice_of(run, param - params->list, kind);
             if (!tensor || !to.data) continue;
             const tki_placing placing = tki_read_placing(note, param, tensor->count);

@@ -3,7 +3,8 @@
 #include "format/safetensors.h"
 #include "store/manifest.h"
 
-enum { TKI_MASTERS, TKI_MEANS, TKI_VARIANCES, TKI_SLICE_KINDS, TKI_FP8_RECORDS = TKI_SLICE_KINDS };
+/* The optimizer's states follow the masters. The last two kinds are not slices of the parameter. */
+enum { TKI_MASTERS, TKI_SLICE_KINDS = 1 + TK_MAX_STATES, TKI_FP8_RECORDS = TKI_SLICE_KINDS, TKI_OWN_STATE, TKI_KINDS_IN_FILE };
 
 /* A tensor on its way to a file. */
 typedef struct tki_slice {
@@ -33,6 +34,8 @@ TKI_API void tki_slices_copy(tk_context *tk, tki_slices *slices);
 /* Writes and syncs the file. After a copy, any thread may. */
 TKI_API bool tki_slices_write(tki_env *env, tki_slices *slices);
 
+/* This rank's slice of a kind, which has no data if there is none. */
+TKI_API tki_weights tki_slice_of(tk_run run, int64_t index, int kind);
 /* Adds the elements that a file has of this rank's slices to found[parameter][kind], and loads them if asked.
  * `growth` is the loss scale that the run will have over the one that it was saved with. */
 TKI_API void tki_slices_read(const char *path, tk_run run, bool load, double growth, int64_t *found);

@@ -156,6 +156,7 @@ static void tki_recut_backward(tk_context *tk, tki_node *node) {
 static tki_value *tki_record_recut(tk_context *tk, const char *name, tki_value *x, tki_value *y) {
     static const tki_op op = {tki_recut_backward, NULL, false};
     const tki_node_desc node = {&op, name, &x, &y, 1, 1, 0, 0};
+    if (x && y) y->tokenless = tki_is_tokenless(x);
     if (x != y) tki_record(tk, node);
     return tk_ok(tk) ? y : NULL;
 }

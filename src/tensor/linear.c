@@ -58,6 +58,11 @@ static tki_factor tki_save_factors(tk_context *tk, tki_node *node, const tki_val
     return input;
 }
 
+tki_value *tki_activated(tk_context *tk, const char *name, tki_value *z, tki_ending ending, bool gated) {
+    if (gated) z = tki_gated(tk, name, z, ending.activation), ending.activation = TK_IDENTITY;
+    return tki_ended(tk, name, z, ending);
+}
+
 tk_tensor tki_linear(tk_context *tk, const char *name, tk_tensor input, tk_tensor weights, tki_ending ending,
                      bool gated, const tki_norm_desc *norm, tk_tensor *normed) {
     static const tki_op op = {tki_linear_backward, NULL, false};
@@ -70,9 +75,8 @@ tk_tensor tki_linear(tk_context *tk, const char *name, tk_tensor input, tk_tenso
         tki_fail(&tk->env, "%s: the weight %s does not fit the input %s", name, tki_describe(matrix).text,
                  tki_describe(shape).text);
     shape.size[shape.rank - 1] = matrix.size[0];
-    const tki_ending after_gate = {{0}, ending.residual, TK_IDENTITY, ending.dropout},
+    const tki_ending after_gate = {{0}, ending.residual, ending.activation, ending.dropout},
                      before_gate = {ending.bias, {0}, TK_IDENTITY, 0};
-    const tk_activation activation = ending.activation;
     if (gated) ending = before_gate;
     const tki_scaling *scalings = tki_scalings_of(tk, weight);
     const tki_cut cut = tki_fit_product(tk, name, &x, &weight, shape, ending);
@@ -89,7 +93,7 @@ tk_tensor tki_linear(tk_context *tk, const char *name, tk_tensor input, tk_tenso
     tki_run_product(tk, product, tki_save_factors(tk, begun.node, rows, scalings),
                     tki_factor_of(tki_matrix(weight), scalings, TKI_OF_WEIGHT));
     tki_value *result = in_terms ? tki_ended(tk, name, tki_summed(tk, name, begun.y), ending) : begun.y;
-    if (gated) result = tki_ended(tk, name, tki_gated(tk, name, result, activation), after_gate);
+    if (gated) result = tki_activated(tk, name, result, after_gate, true);
     tki_publish(tk, name, result);
     tki_record_norm(tk, &plan);
     tki_hold(plan.y);

@@ -86,6 +86,7 @@ static tki_value *tki_mapped(tk_context *tk, const char *name, tki_value *x, dou
     tki_value *operands[TKI_OPERANDS] = {x = tki_as_rows(tk, name, tki_recut(tk, name, x, cut))};
     const tki_begun begun = tki_begin(tk, &op, name, operands, shape, cut, ending);
     if (!x || !begun.y) return NULL;
+    begun.y->tokenless = tki_is_tokenless(x) && !ending.residual.id;
     if (begun.node) ((tki_ending_state *)begun.node->state)->scale = (float)scale;
     tki_map_args map = TKI_ZERO;
     map.rows = tki_rows(x), map.columns = tki_columns(x);
@@ -106,13 +107,6 @@ static tk_tensor tki_map(tk_context *tk, const char *name, tk_tensor x, double s
     const int64_t mark = tki_mark(tk);
     name = tki_full_name(tk, name);
     return tki_conclude(tk, mark, name, tki_mapped(tk, name, tki_use_real(tk, name, x), scale, ending));
-}
-
-tk_tensor tk_add(tk_context *tk, tk_tensor a, tk_tensor b) {
-    tki_ending ending = TKI_ZERO;
-    ending.residual = b;
-    tki_use(tk, "add", b);
-    return tki_map(tk, "add", a, 1, ending);
 }
 
 tk_tensor tk_scale(tk_context *tk, tk_tensor x, double factor) {

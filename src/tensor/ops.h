@@ -3,8 +3,6 @@
 #include "tensor/operands.h"
 
 /* BEGIN PUBLIC */
-/* a + b, of one shape. */
-TK_API tk_tensor tk_add(tk_context *tk, tk_tensor a, tk_tensor b);
 TK_API tk_tensor tk_scale(tk_context *tk, tk_tensor x, double factor);
 TK_API tk_tensor tk_activate(tk_context *tk, tk_tensor x, tk_activation activation);
 /* In training, zeroes each element with this probability and scales the rest up. The mask depends only on the seed,

@@ -10,6 +10,9 @@ typedef struct tk_tensor {
     uint64_t id;
 } tk_tensor;
 
+/* Of inputs, and of outputs, for tk_op and tk_check_gradients. */
+#define TK_MAX_OPERANDS 8
+
 /* Activations are [sample, position, channel...]. */
 typedef struct tk_shape {
     int rank;
@@ -82,6 +85,9 @@ typedef struct tki_value {
     bool leaf;                     /* its gradient outlives the backward pass */
     bool muted;                    /* another rank adds the same gradient to this parameter, so this one adds none */
     bool terminal;                 /* a loss: its gradient has been formed already */
+    bool tokenless;                /* it was made of parameters and constants alone */
+    bool constant;                 /* tk_constant made it, */
+    float number;                  /* of this */
     struct tki_value *gradient;    /* NULL until something flows back */
     struct tki_value *whole;       /* for a part of a split: the record in whose data its gradient is to lie, */
     int64_t offset;                /* from this column on */
@@ -194,6 +200,8 @@ typedef struct tki_shape_text {
 TKI_API tki_shape_text tki_describe(tk_shape shape); /* "[2, 64, 128]" */
 
 static inline tk_shape tki_whole_shape(const tki_value *x) { return x->cut.ranks ? x->cut.whole : x->shape; }
+/* Whether it is known to have no axis of positions. */
+static inline bool tki_is_tokenless(const tki_value *x) { return x->tokenless || (x->leaf && x->type != TK_I32); }
 static inline int64_t tki_columns(const tki_value *x) { return x->shape.size[x->shape.rank - 1]; }
 static inline int64_t tki_rows(const tki_value *x) { return tki_elements(x->shape) / tki_columns(x); }
 

@@ -1,7 +1,7 @@
 /* Handles, tapes and blocks, with no model. */
 #include "check.h"
 #include "tensor/block.h"
-#include "tensor/ops.h"
+#include "tensor/arithmetic.h"
 #include "tensor/read.h"
 
 static const float values[6] = {1, -2, 3, -4, 5, -6};

@@ -1,0 +1,36 @@
+/* General ops that compute: elementwise ones, reductions and softmax. */
+#pragma once
+#include "tensor/ops.h"
+#include "tensor/strided.h"
+
+/* BEGIN PUBLIC */
+/* The general ops. Each is one pass in fp32, with its result rounded to the context's precision. A negative axis counts
+ * from the end. In a model, one that works along an activation's first two axes, or spreads a parameter over them, turns
+ * generation's cache off and is refused under context parallelism. */
+
+/* A tensor whose elements are all that value. */
+TK_API tk_tensor tk_filled(tk_context *tk, tk_shape shape, double value);
+/* One of the shape [1], which the ops of two operands below read in fp32 whatever the precision. */
+TK_API tk_tensor tk_constant(tk_context *tk, double value);
+TK_API tk_tensor tk_apply(tk_context *tk, tk_tensor x, tk_function function);
+
+/* These broadcast as NumPy does: shapes are aligned at their ends, and an axis of size 1 stretches. */
+TK_API tk_tensor tk_add(tk_context *tk, tk_tensor a, tk_tensor b);
+TK_API tk_tensor tk_subtract(tk_context *tk, tk_tensor a, tk_tensor b);
+TK_API tk_tensor tk_multiply(tk_context *tk, tk_tensor a, tk_tensor b);
+TK_API tk_tensor tk_divide(tk_context *tk, tk_tensor a, tk_tensor b);
+TK_API tk_tensor tk_power(tk_context *tk, tk_tensor a, tk_tensor b);
+TK_API tk_tensor tk_maximum(tk_context *tk, tk_tensor a, tk_tensor b);
+/* 1 where a >= b, and 0 elsewhere. */
+TK_API tk_tensor tk_at_least(tk_context *tk, tk_tensor a, tk_tensor b);
+/* x with no way back for a gradient. */
+TK_API tk_tensor tk_detach(tk_context *tk, tk_tensor x);
+
+typedef enum tk_reduction { TK_SUM, TK_MEAN, TK_MAX } tk_reduction;
+
+/* The axis stays, with a size of 1. Equal maxima share the gradient. */
+TK_API tk_tensor tk_reduce(tk_context *tk, tk_tensor x, int axis, tk_reduction reduction);
+TK_API tk_tensor tk_softmax(tk_context *tk, tk_tensor x, int axis);
+/* x[..., i, j] where j <= i, and `fill` elsewhere: -INFINITY makes scores causal. */
+TK_API tk_tensor tk_lower_triangle(tk_context *tk, tk_tensor x, double fill);
+/* END PUBLIC */
