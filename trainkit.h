@@ -637,6 +637,28 @@ typedef struct tk_rope_desc {
     int64_t original_context;
 } tk_rope_desc;
 
+/* ======== Block masks for attention =============================================================================== */
+
+/* Which blocks of keys each block of queries sees, for tk_layer.mask. Attention skips the others. Its causal mask, its
+ * window and dropout apply on top. A query that sees no key gets zeros, and passes no gradient. */
+typedef struct tk_mask tk_mask;
+
+typedef struct tk_mask_desc {
+    int64_t block;  /* positions in a block; any size from 1; default 16 */
+    int64_t length; /* the most positions; shorter samples use its corner; need not be a multiple of block */
+    int64_t heads;  /* layouts: 1 for all query heads (the default), or one for each */
+    /* Called only during tk_mask_new, once for each pair of blocks. Heads and positions are those of the whole model
+     * and sample, so it has to answer alike on every rank. */
+    bool (*sees)(const void *user, int64_t head, int64_t query_block, int64_t key_block);
+    const void *user;
+} tk_mask_desc;
+
+/* The context owns the mask, and only its attention can use it. A model needs one as long as its context. It has at
+ * most 65,536 blocks a side, and takes two bits for each pair, on the host and among the device's weights. */
+TK_API tk_mask *tk_mask_new(tk_context *tk, tk_mask_desc desc);
+/* Frees it before tk_close does. That is an error while a block runs or a tape exists. It accepts NULL. */
+TK_API void tk_mask_free(tk_mask *mask);
+
 /* ======== Batches of token ids ==================================================================================== */
 
 /* One step's samples, in host memory. A loader makes these, and so can you. It has the shape of the global batch,
@@ -2321,6 +2343,95 @@ TKI_INLINE float tki_formula_at(int formula, tki_derivative derivative, float a,
                       : tki_formula_value(formula, a, b, c);
 }
 
+/* ======== device/blocks =========================================================================================== */
+
+/* Block masks, as the kernels of attention read them. */
+
+/* Divides numbers below 2^31 by a product, which is far quicker on a GPU. */
+typedef struct tki_divisor {
+    uint32_t value, factor;
+    int shift;
+} tki_divisor;
+
+static inline tki_divisor tki_divisor_of(int64_t value) {
+    int shift = 31;
+    while ((int64_t)1 << (shift - 31) < value) shift++;
+    const tki_divisor by = {(uint32_t)value, (uint32_t)tki_ceil_div((int64_t)1 << shift, value), shift};
+    return by;
+}
+
+TKI_INLINE uint32_t tki_quotient(uint32_t n, tki_divisor by) { return (uint32_t)((uint64_t)n * by.factor >> by.shift); }
+TKI_INLINE uint32_t tki_remainder(uint32_t n, tki_divisor by) { return n - tki_quotient(n, by) * by.value; }
+
+/* A mask from the side of the queries or of the keys: a row for each block of its own positions, with a bit for each
+ * block of the other side that it meets. */
+typedef struct tki_mask_side {
+    const uint32_t *bits; /* [heads, blocks, words]; NULL if all positions meet */
+    int64_t head_words;   /* from one head's rows to the next one's; 0 if they share them */
+    uint32_t words;
+    tki_divisor block;
+    uint32_t first_own, first_other; /* where a kernel's positions 0 lie in the mask */
+} tki_mask_side;
+
+TKI_INLINE const uint32_t *tki_mask_row(const tki_mask_side *mask, int64_t head, int64_t own) {
+    return mask->bits + head * mask->head_words +
+           (uint64_t)tki_quotient(mask->first_own + (uint32_t)own, mask->block) * mask->words;
+}
+
+TKI_INLINE bool tki_meets(const tki_mask_side *mask, int64_t head, int64_t own, int64_t other) {
+    const uint32_t block = tki_quotient(mask->first_other + (uint32_t)other, mask->block);
+    return !mask->bits || tki_mask_row(mask, head, own)[block / 32] >> block % 32 & 1;
+}
+
+/* The positions from `begin` to before `end`. */
+typedef struct tki_stretch {
+    int begin, end;
+} tki_stretch;
+
+TKI_INLINE tki_stretch tki_stretch_of(int64_t begin, int64_t end) {
+    const tki_stretch stretch = {(int)begin, (int)end};
+    return stretch;
+}
+
+/* The first of `others` that meets some of `own`, or unless `met` the first that meets none; or else their end. */
+TKI_INLINE int tki_first_met(const tki_mask_side *mask, int64_t head, tki_stretch own, tki_stretch others, bool met) {
+    const uint32_t *top = tki_mask_row(mask, head, own.begin), *bottom = tki_mask_row(mask, head, own.end - 1);
+    const uint32_t last = tki_quotient(mask->first_other + (uint32_t)others.end - 1, mask->block);
+    const uint32_t first = tki_quotient(mask->first_other + (uint32_t)others.begin, mask->block);
+    for (uint32_t block = first; block <= last; block = (block | 31) + 1) {
+        uint32_t word = top[block / 32];
+        for (const uint32_t *row = bottom; row != top; row -= mask->words) word |= row[block / 32];
+        word = (met ? word : ~word) >> block % 32;
+        if (!word) continue;
+#ifdef __CUDA_ARCH__
+        block += __ffs(word) - 1;
+#else
+        block += (uint32_t)__builtin_ctz(word);
+#endif
+        if (block <= last) return block == first ? others.begin : (int)(block * mask->block.value - mask->first_other);
+    }
+    return others.end;
+}
+
+/* The first unbroken stretch of `others` in which each meets some of `own`. If it is empty, none does. */
+TKI_INLINE tki_stretch tki_next_met(const tki_mask_side *mask, int64_t head, tki_stretch own, tki_stretch others) {
+    if (mask->bits && others.begin < others.end) others.begin = tki_first_met(mask, head, own, others, true);
+    if (mask->bits && others.begin < others.end) others.end = tki_first_met(mask, head, own, others, false);
+    return others;
+}
+
+typedef struct tki_block_mask {
+    tki_mask_side by_query, by_key;
+    double hidden; /* the share of attention's pairs that it hides, for the count of the work */
+} tki_block_mask;
+
+/* The part of a whole mask that starts at a query and a key. */
+static inline tki_block_mask tki_mask_from(tki_block_mask mask, int64_t query, int64_t key) {
+    mask.by_query.first_own = mask.by_key.first_other = (uint32_t)query;
+    mask.by_query.first_other = mask.by_key.first_own = (uint32_t)key;
+    return mask;
+}
+
 /* ======== device/kernels ========================================================================================== */
 
 /* What each kernel of a backend computes. Pointers are device addresses. Whatever the types of its operands, a kernel
@@ -2489,9 +2600,11 @@ typedef struct tki_embed_args {
 } tki_embed_args;
 
 enum { TKI_MAX_HEAD_SIZE = 512 };
+#define TKI_LOG_OF_NOTHING (-1e30F)
 
 /* y = dropout(softmax(scale q k^T)) v for each sample and head. A row of q or y is one token's [heads, head_size], and
- * a row of k or v its [kv_heads, head_size]. Query i sees the keys j with i - window < j, and j <= i if `causal`.
+ * a row of k or v its [kv_heads, head_size]. Query i sees the keys j with i - window < j, and j <= i if `causal`,
+ * that it meets in the mask. If there are none, its y is 0 and its log_sum is TKI_LOG_OF_NOTHING.
  * The backward kernel reads all of those and dy, and writes those of dq, dk and dv that are present. */
 typedef struct tki_attention_args {
     int64_t samples, length, heads, kv_heads, head_size;
@@ -2503,6 +2616,7 @@ typedef struct tki_attention_args {
     float *log_sums; /* [samples, heads, length]: the log of each softmax's denominator */
     tki_view dy, dq, dk, dv;
     float *workspace; /* backward: [samples, kv_heads, 2, tki_attention_sheet] */
+    tki_block_mask mask;
 } tki_attention_args;
 
 /* Floats for one head's dk or dv with room for whole tiles, or for two numbers for each query that uses the head. */
@@ -2522,18 +2636,21 @@ typedef struct tki_merge_args {
 /* Updates one query's log_sum, and returns the share of its part. */
 TKI_INLINE float tki_merge_share(const tki_merge_args *args, int64_t row, int64_t head, float *kept) {
     float *log_sum = (float *)args->log_sums.data + head * args->log_sums.stride + row;
-    const float part = args->part_log_sums[head * args->length + row], before = args->y.accumulate ? *log_sum : -1e30F;
+    const float part = args->part_log_sums[head * args->length + row],
+                before = args->y.accumulate ? *log_sum : TKI_LOG_OF_NOTHING;
     const float top = fmaxf(part, before), old = expf(before - top), added = expf(part - top);
     *log_sum = top + logf(old + added), *kept = old / (old + added);
     return added / (old + added);
 }
 
-/* y[heads, head_size] = softmax(scale q k^T) v for one query, which sees all the rows of k and v. */
+/* y[heads, head_size] = softmax(scale q k^T) v for one query, which sees the rows of k and v that it meets in the
+ * mask. It is 0 if there are none. */
 typedef struct tki_decode_args {
     int64_t keys, heads, kv_heads, head_size;
     float scale;
     tki_view q, k, v, y;
     float *workspace; /* [heads, keys] */
+    tki_mask_side mask;
 } tki_decode_args;
 
 /* Turns the first `pairs` pairs of channels of each head of x[rows, heads, head_size], and copies the rest. Pair i is
@@ -2813,7 +2930,7 @@ TKI_INLINE void tki_route_token_backward(const tki_route_args *args, int64_t t) 
 /* The backend table: all that the rest of the kit knows of a device. */
 
 /* Raised with any change to the section that trainkit_cuda.cuh shares: this module and all that it includes. */
-#define TKI_BACKEND_VERSION 4
+#define TKI_BACKEND_VERSION 5
 
 enum { TKI_ALIGNMENT = 256 };
 
@@ -8921,7 +9038,8 @@ void tki_report_loss(tk_context *tk, const char *name, const float *terms, int64
 void tki_attend(tk_context *tk, const tki_attention_args *args) {
     const double length = (double)args->length, window = (double)args->window;
     const double pairs = window * (length - (window - 1) / 2) + (args->causal ? 0 : length * (length - 1) / 2);
-    tk->device->flops += (args->dy.data ? 10 : 4) * pairs * (double)(args->samples * args->heads * args->head_size);
+    tk->device->flops += (args->dy.data ? 10 : 4) * pairs * (1 - args->mask.hidden) *
+                         (double)(args->samples * args->heads * args->head_size);
     (args->dy.data ? tki_run_attention_backward : tki_run_attention)(tk->device, args);
 }
 
@@ -10706,6 +10824,151 @@ tk_tensor tki_rope(tk_context *tk, tk_tensor input, int64_t head_size, tk_rope_d
     return tki_conclude(tk, mark, name, y);
 }
 
+/* ======== tensor/mask ============================================================================================= */
+
+/* Block masks for attention. */
+
+enum { TKI_MAX_LENGTH = 1 << 30 };
+
+/* Puts the mask in `args`, which have this rank's positions and its share of `heads`, if it suits them. */
+TKI_API void tki_use_mask(tk_context *tk, const char *name, const tk_mask *mask, int64_t heads,
+                          tki_attention_args *args);
+
+enum { TKI_MOST_MASK_BLOCKS = 1 << 16 };
+
+/* The attention for which a mask's hidden share was counted. */
+typedef struct tki_mask_use {
+    int64_t first_head, heads, length, window, causal;
+} tki_mask_use;
+
+struct tk_mask {
+    tki_object object;
+    int64_t length, heads;
+    uint32_t *bits; /* by query and then by key, on the host */
+    tki_span *span; /* the same on the device */
+    int64_t side_words;
+    tki_mask_side by_query; /* on the host */
+    tki_mask_use counted;
+    double hidden;
+};
+
+static void tki_mask_destroy(tki_object *object) {
+    tki_pool_give(&object->tk->own_pool, ((tk_mask *)object)->span);
+    tki_free(&object->tk->env, ((tk_mask *)object)->bits);
+}
+
+/* Context parallelism pads a sample to this. */
+static int64_t tki_padded_length(const tk_context *tk, int64_t length) {
+    return tki_round_up(length, 2 * (int64_t)tk->mesh.layout.context);
+}
+
+static void tki_fill_mask(tk_context *tk, tk_mask *mask, tk_mask_desc desc) {
+    const int64_t blocks = tki_ceil_div(desc.length, desc.block);
+    const int64_t rows = tki_ceil_div(tki_padded_length(tk, desc.length), desc.block), words = tki_ceil_div(rows, 32);
+    mask->length = desc.length, mask->heads = desc.heads, mask->side_words = tki_size_mul(desc.heads, rows * words);
+    mask->bits = (uint32_t *)tki_alloc(&tk->env, mask->side_words, 2 * sizeof(uint32_t), "the mask");
+    if (!mask->bits) return;
+    for (int64_t head = 0; head < desc.heads; head++) {
+        uint32_t *by_query = mask->bits + head * rows * words, *by_key = by_query + mask->side_words;
+        for (int64_t query = 0; query < blocks; query++) {
+            for (int64_t key = 0; key < blocks; key++) {
+                if (!desc.sees(desc.user, head, query, key)) continue;
+                by_query[query * words + key / 32] |= 1U << key % 32;
+                by_key[key * words + query / 32] |= 1U << query % 32;
+            }
+        }
+    }
+    const tki_mask_side side = {
+        mask->bits, desc.heads > 1 ? rows * words : 0, (uint32_t)words, tki_divisor_of(desc.block), 0, 0};
+    const int64_t bytes = mask->side_words * 2 * (int64_t)sizeof(uint32_t);
+    mask->by_query = side, mask->span = tki_pool_take(&tk->own_pool, bytes, TK_MEMORY_WEIGHTS);
+    if (mask->span) tki_upload(&tk->own_device, mask->span->data, mask->bits, bytes);
+}
+
+tk_mask *tk_mask_new(tk_context *tk, tk_mask_desc desc) {
+    if (!tk_ok(tk)) return NULL;
+    if (!desc.block) desc.block = 16;
+    if (!desc.heads) desc.heads = 1;
+    if (!desc.sees) tki_fail(&tk->env, "tk_mask_new: the mask lacks its function, `sees`");
+    if (desc.length < 1 || desc.length > TKI_MAX_LENGTH)
+        tki_fail(&tk->env, "tk_mask_new: a length is 1 to %d, not %lld", TKI_MAX_LENGTH, (long long)desc.length);
+    if (desc.block < 1 || desc.heads < 1)
+        tki_fail(&tk->env, "tk_mask_new: the block and the heads are at least 1, not %lld and %lld",
+                 (long long)desc.block, (long long)desc.heads);
+    else if (tki_ceil_div(desc.length, desc.block) > TKI_MOST_MASK_BLOCKS)
+        tki_fail(&tk->env, "tk_mask_new: %lld positions in blocks of %lld are more than %d blocks",
+                 (long long)desc.length, (long long)desc.block, TKI_MOST_MASK_BLOCKS);
+    desc.block = tki_min(desc.block, desc.length);
+    tk_mask *mask = (tk_mask *)tki_object_new(tk, sizeof *mask, tki_mask_destroy, "the mask");
+    if (mask) tki_fill_mask(tk, mask, desc);
+    if (tk_ok(tk)) return mask;
+    tki_object_free((tki_object *)mask);
+    return NULL;
+}
+
+void tk_mask_free(tk_mask *mask) {
+    tk_context *tk = mask ? mask->object.tk : NULL;
+    if (tk && tk->graph && (tk->graph->live_tapes || tk->graph->scope.depth)) {
+        tki_fail(&tk->env, "tk_mask_free: a block is running, or a tape may still use the mask");
+    } else {
+        tki_object_free((tki_object *)mask);
+    }
+}
+
+static double tki_triangle(int64_t side) { return side > 0 ? (double)side * (double)(side + 1) / 2 : 0; }
+
+/* The pairs of some queries and keys in which the key is at most `ahead` positions past the query. */
+static double tki_pairs_up_to(tki_stretch queries, tki_stretch keys, int64_t ahead) {
+    return tki_triangle(ahead + queries.end - keys.begin) - tki_triangle(ahead + queries.begin - keys.begin) -
+           tki_triangle(ahead + queries.end - keys.end) + tki_triangle(ahead + queries.begin - keys.end);
+}
+
+static double tki_pairs_within(tki_mask_use use, tki_stretch queries, tki_stretch keys) {
+    return tki_pairs_up_to(queries, keys, use.causal ? 0 : use.length) - tki_pairs_up_to(queries, keys, -use.window);
+}
+
+static double tki_hidden_share(const tki_mask_side *by_query, tki_mask_use use) {
+    const tki_stretch all = tki_stretch_of(0, use.length);
+    const int64_t layouts = by_query->head_words ? use.heads : 1, block = by_query->block.value;
+    double seen = 0;
+    for (int64_t head = use.first_head; head < use.first_head + layouts; head++) {
+        for (int64_t query = 0; query < use.length; query += block) {
+            const tki_stretch queries = tki_stretch_of(query, tki_min(query + block, use.length));
+            for (tki_stretch keys = TKI_ZERO; keys.end < all.end; seen += tki_pairs_within(use, queries, keys))
+                keys = tki_next_met(by_query, head, queries, tki_stretch_of(keys.end, all.end));
+        }
+    }
+    return 1 - seen / (double)layouts / tki_pairs_within(use, all, all);
+}
+
+/* The mask if it is one of the context's, without reading one that is not. */
+static tk_mask *tki_find_mask(const tk_context *tk, const tk_mask *mask) {
+    tki_object *object = tk->newest;
+    while (object && object != (const tki_object *)mask) object = object->older;
+    return object && object->destroy == tki_mask_destroy ? (tk_mask *)object : NULL;
+}
+
+void tki_use_mask(tk_context *tk, const char *name, const tk_mask *given, int64_t heads, tki_attention_args *args) {
+    tk_mask *mask = tki_find_mask(tk, given);
+    const int64_t length = args->length * (tk->graph->divided ? tk->mesh.layout.context : 1);
+    if (!mask)
+        tki_fail(&tk->env, "%s: the mask belongs to another context, or has been freed", name);
+    else if (mask->heads > 1 && mask->heads != heads)
+        tki_fail(&tk->env, "%s: the mask has layouts for %lld heads, but there are %lld", name, (long long)mask->heads,
+                 (long long)heads);
+    else if (tki_past(tk) + length > (tk->graph->divided ? tki_padded_length(tk, mask->length) : mask->length))
+        tki_fail(&tk->env, "%s: the mask has %lld positions, too few for %lld", name, (long long)mask->length,
+                 (long long)(tki_past(tk) + length));
+    if (!mask || !tk_ok(tk)) return;
+    const int64_t first_head = args->heads < heads ? tk_place_in(tk, TK_GROUP_TENSOR).rank * args->heads : 0;
+    const tki_mask_use use = {first_head, args->heads, length, args->window, args->causal};
+    if (memcmp(&use, &mask->counted, sizeof use) != 0)
+        mask->counted = use, mask->hidden = tki_hidden_share(&mask->by_query, use);
+    args->mask.by_query = args->mask.by_key = mask->by_query, args->mask.hidden = mask->hidden;
+    args->mask.by_query.bits = (const uint32_t *)mask->span->data + first_head * mask->by_query.head_words;
+    args->mask.by_key.bits = args->mask.by_query.bits + mask->side_words;
+}
+
 /* ======== tensor/ring ============================================================================================= */
 
 /* Attention over positions that the context group divides. Of 2 n equal pieces, rank r has r and 2 n - 1 - r, so a
@@ -10804,7 +11067,7 @@ static void tki_meet_load(const tki_ring *ring, int step, tki_view dload) {
         tki_attention_args call = *all;
         call.samples = 1, call.length = square.length, call.window = square.window, call.causal = square.causal;
         call.dropout.first_sample += sample, call.dropout.first_row = square.query_at;
-        call.dropout.first_key = square.key_at;
+        call.dropout.first_key = square.key_at, call.mask = tki_mask_from(all->mask, square.query_at, square.key_at);
         call.q = tki_view_at(all->q, row, 0), call.y = tki_view_at(all->y, row, 0);
         call.k = tki_view_at(tki_load_of(ring, step), key, 0), call.v = tki_view_at(call.k, 0, ring->width);
         call.log_sums = ring->part_log_sums;
@@ -10888,8 +11151,8 @@ typedef struct tki_attention_desc {
     bool causal;
     int64_t window; /* 0 for none */
     double dropout;
-    double scale; /* 0 for the usual one */
-    const struct tk_mask *mask;
+    double scale;        /* 0 for the usual one */
+    const tk_mask *mask; /* optional */
 } tki_attention_desc;
 
 /* q, k and v are [sample, position, heads x head_size], or have heads as an axis. The result is the former. */
@@ -10901,8 +11164,6 @@ TKI_API void tki_split_heads(tk_context *tk, const char *name, tk_tensor x, cons
 
 #include <float.h>
 #include <math.h>
-
-enum { TKI_MAX_LENGTH = 1 << 30 };
 
 static void tki_view_operands(tki_attention_args *args, const tki_value *q, const tki_value *k, const tki_value *v) {
     args->q = tki_view_by(q, args->heads * args->head_size);
@@ -11010,7 +11271,8 @@ static bool tki_attend_from_cache(tk_context *tk, tki_value *const qkv[3], const
                                     k,
                                     tki_view_at(k, cache->room, 0),
                                     args->y,
-                                    tki_workspace(tk, args->heads, cache->room)};
+                                    tki_workspace(tk, args->heads, cache->room),
+                                    tki_mask_from(args->mask, cache->past, cache->past + 1 - keys).by_query};
     tki_run_decode(tk->device, &decode);
     return true;
 }
@@ -11025,6 +11287,7 @@ tk_tensor tki_attention(tk_context *tk, const char *name, const tk_tensor qkv[3]
     if (!tk_ok(tk) || !tki_attention_shape(tk, name, shapes, desc, &args)) return tki_conclude(tk, mark, name, NULL);
     const tk_shape shape = {3, {args.samples, args.length, args.heads * args.head_size}};
     tki_value *y = tki_part_new(tk, tk->precision, shape, tki_share_heads(tk, name, operands, shape, &args));
+    if (desc.mask) tki_use_mask(tk, name, desc.mask, shape.size[2] / args.head_size, &args);
     tki_value *log_sums = tki_value_new(tk, TK_F32, tki_shape_2d(args.samples * args.heads, args.length));
     tki_view_operands(&args, operands[0], operands[1], operands[2]);
     args.y = tki_matrix(y);
@@ -20826,7 +21089,8 @@ TKV_FUNCTION void TKV(row_product)(const void *job, int64_t task, int thread) {
 /* ======== cpu/vector/attention.inc ================================================================================ */
 
 /* Tiled attention. A block of queries is cut into strips one tile wide, and each strip meets a block of keys at a
- * time. Scores are held as [keys, strip], a query to a lane, so that the softmax needs no sums across lanes. */
+ * time. Scores are held as [keys, strip], a query to a lane, so that the softmax needs no sums across lanes.
+ * Under a mask, the blocks and the meetings shrink to the stretches of keys that some of their queries see. */
 
 #define TKV_STRIP TKV_TILE_COLUMNS
 #define TKV_MASKED (-1e30F)
@@ -20848,7 +21112,7 @@ typedef struct tkv_head {
     float *key_low, *key_high; /* [queries]: the bits of each query's dropout key */
 } tkv_head;
 
-/* The keys that a strip sees in the current block. */
+/* A stretch of keys that a strip sees in the current block. */
 #define tkv_meeting TKV(meeting)
 typedef struct tkv_meeting {
     int64_t query, lane; /* the strip's first query, in the sample and in the block */
@@ -20874,13 +21138,13 @@ TKV_FUNCTION void TKV(transpose_strips)(const tkv_head *h, float *to, tki_view f
 }
 
 TKV_FUNCTION tkv_head TKV(open_queries)(const tki_attention_args *args, float *scratch, int64_t sample_head,
-                                        int64_t first_query) {
+                                        int64_t first_query, int64_t end) {
     tkv_head h = TKI_ZERO;
     h.args = args;
     h.sample = sample_head / args->heads;
     h.head = sample_head % args->heads;
     h.first_query = first_query, h.key_to = args->length;
-    h.queries = tki_min(TKI_QUERY_BLOCK, args->length - first_query);
+    h.queries = tki_min(TKI_QUERY_BLOCK, tki_min(end, args->length) - first_query);
     h.size = tki_round_up(args->head_size, TKV_TILE_COLUMNS);
     const int64_t keys = TKI_KEY_BLOCK + TKV_TILE_ROWS, lanes = tki_round_up(h.queries, TKV_STRIP);
     const int64_t strips = TKV(strip_offset)(&h, lanes);
@@ -20900,28 +21164,40 @@ TKV_FUNCTION tkv_head TKV(open_queries)(const tki_attention_args *args, float *s
     return h;
 }
 
+/* The first stretch of keys, from `from` to before `to`, that some of the queries in a run of lanes see. */
+TKV_INLINE tki_stretch TKV(keys_seen)(const tkv_head *h, int64_t lane, int64_t lanes, int64_t from, int64_t to) {
+    const int64_t first = h->first_query + lane, end = h->first_query + tki_min(lane + lanes, h->queries);
+    return tki_next_met(&h->args->mask.by_query, h->head, tki_stretch_of(first, end),
+                        tki_stretch_of(tki_max(from, TKV(keys_begin)(h, first)), tki_min(to, TKV(keys_end)(h, end))));
+}
+
 /* Moves on to the next block of keys that these queries see. Returns false after the last. */
 TKV_FUNCTION bool TKV(next_keys)(tkv_head *h) {
     const tki_attention_args *args = h->args;
-    h->first_key = h->keys ? h->first_key + h->keys : tki_max(h->key_from, TKV(keys_begin)(h, h->first_query));
-    const int64_t left = tki_min(h->key_to, TKV(keys_end)(h, h->first_query + h->queries)) - h->first_key;
-    h->keys = tki_min(TKI_KEY_BLOCK, left);
+    tki_stretch seen = TKV(keys_seen)(h, 0, h->queries, tki_max(h->key_from, h->first_key + h->keys), h->key_to);
+    h->first_key = seen.begin, h->keys = tki_min(TKI_KEY_BLOCK, seen.end - seen.begin);
     if (h->keys <= 0) return false;
     int64_t row = h->sample * args->length + h->first_key;
     int64_t column = h->head / (args->heads / args->kv_heads) * args->head_size;
     tkv_unpack(h->k, h->size, tki_view_at(args->k, row, column), h->keys, args->head_size, 0);
     tkv_unpack(h->v, h->size, tki_view_at(args->v, row, column), h->keys, args->head_size, 0);
-    const int64_t more = tki_min(TKI_KEY_BLOCK, left - h->keys), turns = tki_ceil_div(h->queries, TKV_STRIP);
-    h->next_k = tkv_look_ahead(args->k, row + h->keys, column, more, args->head_size, turns);
-    h->next_v = tkv_look_ahead(args->v, row + h->keys, column, more, args->head_size, turns);
+    seen = TKV(keys_seen)(h, 0, h->queries, h->first_key + h->keys, h->key_to), row += seen.begin - h->first_key;
+    const int64_t more = tki_min(TKI_KEY_BLOCK, seen.end - seen.begin), turns = tki_ceil_div(h->queries, TKV_STRIP);
+    h->next_k = tkv_look_ahead(args->k, row, column, more, args->head_size, turns);
+    h->next_v = tkv_look_ahead(args->v, row, column, more, args->head_size, turns);
     return true;
 }
 
-TKV_INLINE tkv_meeting TKV(meet)(const tkv_head *h, int64_t lane) {
-    tkv_meeting m = {h->first_query + lane, lane, 0, 0, TKV(strip_offset)(h, lane)};
-    m.key = tki_max(h->first_key, TKV(keys_begin)(h, m.query));
-    m.keys = tki_min(h->first_key + h->keys, TKV(keys_end)(h, m.query + TKV_STRIP)) - m.key;
-    return m;
+/* Moves on to the next meeting in the current block, from one of all zeros. Returns false after the last. */
+TKV_INLINE bool TKV(meet)(const tkv_head *h, tkv_meeting *m) {
+    for (; m->lane < h->queries; m->lane += TKV_STRIP, m->key = m->keys = 0) {
+        const tki_stretch seen =
+            TKV(keys_seen)(h, m->lane, TKV_STRIP, tki_max(h->first_key, m->key + m->keys), h->first_key + h->keys);
+        m->query = h->first_query + m->lane, m->offset = TKV(strip_offset)(h, m->lane);
+        m->key = seen.begin, m->keys = seen.end - seen.begin;
+        if (m->keys > 0) return true;
+    }
+    return false;
 }
 
 /* scores[keys, strip] = by_key[keys, size] strips_t[size, strip] */
@@ -20932,9 +21208,24 @@ TKV_FUNCTION void TKV(scores)(const tkv_head *h, tkv_meeting m, float *scores, c
         tkv_tile(&tile, by_key + (m.key - h->first_key + j) * h->size, strips_t + m.offset, scores + j * TKV_STRIP);
 }
 
+/* Where a strip has queries of several of the mask's blocks, hides from each the keys that only the others see. */
+TKV_FUNCTION void TKV(hide_blocks)(const tkv_head *h, tkv_meeting m) {
+    const tki_mask_side *mask = &h->args->mask.by_query;
+    const int64_t lanes = tki_min(TKV_STRIP, h->queries - m.lane);
+    for (int64_t lane = 0, end; lane < lanes; lane = end) {
+        end = lane + mask->block.value - tki_remainder(mask->first_own + (uint32_t)(m.query + lane), mask->block);
+        if (lane == 0 && end >= lanes) return;
+        for (int64_t j = 0; j < m.keys; j++) {
+            if (tki_meets(mask, h->head, m.query + lane, m.key + j)) continue;
+            for (int64_t i = lane; i < tki_min(end, lanes); i++) h->p[j * TKV_STRIP + i] = TKV_MASKED;
+        }
+    }
+}
+
 /* p = q . k where the query sees the key, and TKV_MASKED elsewhere. */
 TKV_FUNCTION void TKV(masked_scores)(const tkv_head *h, tkv_meeting m) {
     TKV(scores)(h, m, h->p, h->k, h->q_t);
+    if (h->args->mask.by_query.bits) TKV(hide_blocks)(h, m);
     const int64_t window = h->args->window, nearest = h->args->causal ? 0 : -h->args->length;
     for (int64_t j = 0; j < m.keys; j++) {
         int64_t back = m.query - (m.key + j); /* how far the key lies behind the strip's first query */
@@ -21013,12 +21304,10 @@ TKV_FUNCTION void TKV(attention)(const void *job, int64_t task, int thread) {
     const tki_attention_args *args = (const tki_attention_args *)tki_job_args(job);
     const int64_t blocks = tki_ceil_div(args->length, TKI_QUERY_BLOCK), sample_head = task / blocks;
     tkv_head h = TKV(open_queries)(args, tki_job_scratch(job, thread), sample_head,
-                                   (blocks - 1 - task % blocks) * TKI_QUERY_BLOCK);
+                                   (blocks - 1 - task % blocks) * TKI_QUERY_BLOCK, args->length);
     for (int64_t i = 0; i < tki_round_up(h.queries, TKV_STRIP); i++) h.shift[i] = TKV_MASKED / 2, h.total[i] = 0;
     while (TKV(next_keys)(&h)) {
-        for (int64_t lane = 0; lane < h.queries; lane += TKV_STRIP) {
-            tkv_meeting m = TKV(meet)(&h, lane);
-            if (m.keys <= 0) continue;
+        for (tkv_meeting m = TKI_ZERO; TKV(meet)(&h, &m);) {
             tkv_prefetch(&h.next_k, false);
             TKV(masked_scores)(&h, m);
             tkv_prefetch(&h.next_v, false);
@@ -21026,11 +21315,14 @@ TKV_FUNCTION void TKV(attention)(const void *job, int64_t task, int thread) {
             TKV(gather_by_query)(&h, m, h.v, h.p);
         }
     }
-    for (int64_t i = 0; i < h.queries; i += TKV_LANES)
-        TKV(rescale)(&h, TKV(strip_offset)(&h, i - i % TKV_STRIP) + i % TKV_STRIP, 1.0F / tkv_load(h.total + i));
+    for (int64_t i = 0; i < h.queries; i += TKV_LANES) {
+        const tkv_float total = tkv_load(h.total + i), inverse = tkv_select(total == 0, total, 1.0F / total);
+        TKV(rescale)(&h, TKV(strip_offset)(&h, i - i % TKV_STRIP) + i % TKV_STRIP, inverse);
+    }
     TKV(emit_queries)(&h, args->y);
     float *log_sums = args->log_sums + sample_head * args->length + h.first_query;
-    for (int64_t i = 0; i < h.queries; i++) log_sums[i] = h.shift[i] * args->scale + logf(h.total[i]);
+    for (int64_t i = 0; i < h.queries; i++)
+        log_sums[i] = h.total[i] == 0 ? TKI_LOG_OF_NOTHING : h.shift[i] * args->scale + logf(h.total[i]);
 }
 
 /* From the scores p and ds = dy . v: p = dropout(softmax), and ds = scale softmax (dropout(ds) - dy . y). */
@@ -21062,11 +21354,10 @@ TKV_FUNCTION void TKV(queries_backward)(tkv_head *h, tki_view dq, float *dk, flo
             dot = tkv_fma(tkv_get(y, c, args->head_size), tkv_load(h->dy + i * h->size + c), dot);
         h->total[i] = tkv_total(dot);
         h->shift[i] = args->log_sums[(h->sample * args->heads + h->head) * args->length + h->first_query + i];
+        if (h->shift[i] <= TKI_LOG_OF_NOTHING) h->shift[i] = 0; /* or it would cancel TKV_MASKED */
     }
     while (TKV(next_keys)(h)) {
-        for (int64_t lane = 0; lane < h->queries; lane += TKV_STRIP) {
-            tkv_meeting m = TKV(meet)(h, lane);
-            if (m.keys <= 0) continue;
+        for (tkv_meeting m = TKI_ZERO; TKV(meet)(h, &m);) {
             tkv_prefetch(&h->next_k, false);
             TKV(masked_scores)(h, m);
             tkv_prefetch(&h->next_v, false);
@@ -21084,14 +21375,18 @@ TKV_FUNCTION void TKV(queries_backward)(tkv_head *h, tki_view dq, float *dk, flo
 TKV_FUNCTION void TKV(keys_backward)(const tki_attention_args *args, float *scratch, tki_share keys, tki_view dq,
                                      float *dk, int64_t sheet) {
     const int64_t group = args->heads / args->kv_heads, size = tki_round_up(args->head_size, TKV_TILE_COLUMNS);
-    const int64_t end = keys.column + keys.columns,
-                  first = args->causal ? keys.column - keys.column % TKI_QUERY_BLOCK : 0;
+    const tki_stretch own = tki_stretch_of(keys.column, keys.column + keys.columns);
+    const int64_t end = tki_min(args->length, own.end + args->window);
     float *dv = dk + sheet;
     memset(dk, 0, (size_t)(2 * sheet) * sizeof *dk);
     for (int64_t sample_head = keys.row * group; sample_head < (keys.row + 1) * group; sample_head++) {
-        for (int64_t query = first; query < tki_min(args->length, end + args->window); query += TKI_QUERY_BLOCK) {
-            tkv_head h = TKV(open_queries)(args, scratch, sample_head, query);
-            h.key_from = keys.column, h.key_to = end;
+        for (int64_t query = args->causal ? own.begin : 0; query < end;) {
+            tki_stretch seeing = tki_stretch_of(query, end); /* a dq is written even if it is 0 */
+            if (!dq.data) seeing = tki_next_met(&args->mask.by_key, sample_head % args->heads, own, seeing);
+            if (seeing.begin == end) break;
+            tkv_head h = TKV(open_queries)(args, scratch, sample_head, seeing.begin - seeing.begin % TKV_STRIP,
+                                           tki_round_up(seeing.end, TKV_STRIP));
+            h.key_from = own.begin, h.key_to = own.end, query = h.first_query + h.queries;
             TKV(queries_backward)(&h, dq, dk, dv);
         }
     }
@@ -21115,7 +21410,7 @@ TKV_FUNCTION void TKV(attention_backward)(const void *job, int64_t task, int thr
 TKV_FUNCTION void TKV(attention_dq)(const void *job, int64_t task, int thread) {
     const tki_attention_args *args = (const tki_attention_args *)tki_job_args(job);
     const tki_share part = tki_job_share(job, task);
-    tkv_head h = TKV(open_queries)(args, tki_job_scratch(job, thread), part.row, part.column);
+    tkv_head h = TKV(open_queries)(args, tki_job_scratch(job, thread), part.row, part.column, args->length);
     TKV(queries_backward)(&h, args->dq, NULL, NULL);
 }
 
@@ -21194,6 +21489,13 @@ TKV_FUNCTION void TKV(merge)(const void *job, int64_t task, int thread) {
     }
 }
 
+/* The keys that a query sees, one after the other. It starts as all zeros. */
+TKV_INLINE bool TKV(next_key)(const tki_decode_args *args, int64_t head, tki_stretch *keys) {
+    if (++keys->begin >= keys->end)
+        *keys = tki_next_met(&args->mask, head, tki_stretch_of(0, 1), tki_stretch_of(keys->end, args->keys));
+    return keys->begin < keys->end;
+}
+
 /* A task is one head. */
 TKV_FUNCTION void TKV(decode)(const void *job, int64_t head, int thread) {
     const tki_decode_args *args = (const tki_decode_args *)tki_job_args(job);
@@ -21202,25 +21504,26 @@ TKV_FUNCTION void TKV(decode)(const void *job, int64_t head, int thread) {
     const tki_view row = tki_view_of(scores, TK_F32, 0);
     float top = -FLT_MAX;
     tkv_unpack(q, 0, tki_view_at(args->q, 0, head * size), 1, size, 0);
-    for (int64_t j = 0; j < args->keys; j++) {
-        const tki_view k = tki_view_at(args->k, j, column);
+    int64_t seen = 0;
+    for (tki_stretch keys = TKI_ZERO; TKV(next_key)(args, head, &keys); seen++) {
+        const tki_view k = tki_view_at(args->k, keys.begin, column);
         tkv_float dot = tkv_all(0);
         for (int64_t c = 0; c < size; c += TKV_LANES) dot = tkv_fma(tkv_load(q + c), tkv_get(k, c, size), dot);
-        scores[j] = tkv_total(dot) * args->scale;
-        top = scores[j] > top ? scores[j] : top;
+        scores[seen] = tkv_total(dot) * args->scale;
+        top = scores[seen] > top ? scores[seen] : top;
     }
     tkv_float total = tkv_all(0);
-    for (int64_t j = 0; j < args->keys; j += TKV_LANES) {
-        const tkv_float weight = tkv_first(tkv_exp(tkv_get(row, j, args->keys) - top), args->keys - j, 0);
-        tkv_put(row, j, args->keys, weight);
+    for (int64_t j = 0; j < seen; j += TKV_LANES) {
+        const tkv_float weight = tkv_first(tkv_exp(tkv_get(row, j, seen) - top), seen - j, 0);
+        tkv_put(row, j, seen, weight);
         total += weight;
     }
     const float inverse = 1 / tkv_total(total);
     memset(y, 0, TKI_MAX_HEAD_SIZE * sizeof *y);
-    for (int64_t j = 0; j < args->keys; j++) {
-        const tki_view v = tki_view_at(args->v, j, column);
+    for (tki_stretch keys = TKI_ZERO; TKV(next_key)(args, head, &keys); scores++) {
+        const tki_view v = tki_view_at(args->v, keys.begin, column);
         for (int64_t c = 0; c < size; c += TKV_LANES)
-            tkv_store(y + c, tkv_fma(tkv_all(scores[j] * inverse), tkv_get(v, c, size), tkv_load(y + c)));
+            tkv_store(y + c, tkv_fma(tkv_all(*scores * inverse), tkv_get(v, c, size), tkv_load(y + c)));
     }
     tkv_emit(tki_view_at(args->y, 0, head * size), y, size);
 }

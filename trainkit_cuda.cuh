@@ -280,7 +280,7 @@ template <bool BF16> static __device__ __forceinline__ void tki_wgmma(float (*d)
 
 #include <cuda_runtime.h>
 
-#if !defined(TKI_BACKEND_VERSION) || TKI_BACKEND_VERSION != 4
+#if !defined(TKI_BACKEND_VERSION) || TKI_BACKEND_VERSION != 5
 #error "trainkit_cuda.cuh needs the trainkit.h that it came with"
 #endif
 
@@ -1600,6 +1600,7 @@ void tki_cuda_matmul(tki_device *device, const tki_matmul_args *args) {
  *
  * A team of four warps owns an engine's ROWS rows, and takes the other side STEP rows at a time. An engine supplies
  *     drops    whether there is dropout
+ *     masks    whether there is a block mask
  *     tile     rows of one head that have been brought within reach, with zeros past the last
  *     read     a pack of a tile of own rows
  *     scores   starts s[own, streamed] = own[:, head] streamed[:, head]^T
@@ -1645,30 +1646,15 @@ struct tki_place {
     int first_head, end_head;      /* of those whose rows it streams */
 };
 
-/* Divides numbers below 2^31 by a product, which is far quicker on a GPU. */
-struct tki_divisor {
-    uint32_t value, factor;
-    int shift;
-
-    TKI_METHOD unsigned quotient(unsigned n) const { return (unsigned)((uint64_t)n * factor >> shift); }
-    TKI_METHOD unsigned remainder(unsigned n) const { return n - quotient(n) * value; }
-};
-
-static tki_divisor tki_divisor_of(int64_t value) {
-    int shift = 31;
-    while ((int64_t)1 << (shift - 31) < value) shift++;
-    return {(uint32_t)value, (uint32_t)tki_ceil_div((int64_t)1 << shift, value), shift};
-}
-
 /* Numbers the work of a pass: `each` pieces for each own head of each sample. */
 struct tki_pieces {
     tki_divisor each, heads, group;
     int64_t count;
 
     template <class Pass> TKI_METHOD tki_place head_of(unsigned piece) const {
-        const int head = (int)heads.remainder(each.quotient(piece));
-        const int streamed = Pass::QUERIES ? (int)group.quotient(head) : head * (int)group.value;
-        return {(int)heads.quotient(each.quotient(piece)),        head, 0, 0, streamed,
+        const int head = (int)tki_remainder(tki_quotient(piece, each), heads);
+        const int streamed = Pass::QUERIES ? (int)tki_quotient(head, group) : head * (int)group.value;
+        return {(int)tki_quotient(tki_quotient(piece, each), heads), head, 0, 0, streamed,
                 streamed + (Pass::QUERIES ? 1 : (int)group.value)};
     }
 };
@@ -1718,35 +1704,23 @@ template <bool QUERY> TKI_DEVICE int2 tki_reach(const tki_attention_args &args, 
     return make_int2(args.causal ? row : 0, min(row, last - behind) + behind);
 }
 
-/* The steps that some own rows take in each streamed head: from row `begin` to before row `end`. */
-struct tki_sweep {
-    int begin, end;
-};
-
-template <class Pass> TKI_DEVICE tki_sweep tki_sweep_of(const tki_attention_args &args, const tki_place &at, int rows) {
+/* The steps that some own rows take in each streamed head, if there is no block mask. */
+template <class Pass>
+TKI_DEVICE tki_stretch tki_sweep_of(const tki_attention_args &args, const tki_place &at, int rows) {
     return {max(0, tki_reach<Pass::QUERIES>(args, at.first).x) / Pass::engine::STEP * Pass::engine::STEP,
             at.first < args.length ? tki_reach<Pass::QUERIES>(args, at.first + rows - 1).y + 1 : 0};
 }
 
-/* A bit for each of a thread's columns that is fewer than `count` columns past its first. */
-TKI_DEVICE uint32_t tki_held_below(int count) {
-    const int held = count / 8 * 2 + min(count % 8, 2);
-    return count <= 0 ? 0 : held >= 32 ? ~0U : (1U << held) - 1;
-}
-
-/* Sets what is masked between own and streamed rows, unless the first and last own rows show that nothing is. */
-template <class Engine, bool QUERIES>
-TKI_DEVICE void tki_mask(const tki_attention_args &args, typename Engine::scores_type &s, int own, int streamed,
-                         float masked) {
-    const bool all_seen = tki_reach<QUERIES>(args, own + Engine::ROWS - 1).x <= streamed &&
-                          tki_reach<QUERIES>(args, own).y >= streamed + Engine::STEP - 1;
-    if (__builtin_expect(all_seen, 1)) return;
-    TKI_EACH (r, s.HELD_ROWS) {
-        const int2 reach = tki_reach<QUERIES>(args, own + s.row(r));
-        const int own_first = streamed + s.column(0);
-        const uint32_t seen = tki_held_below(reach.y + 1 - own_first) & ~tki_held_below(reach.x - own_first);
-        TKI_EACH (c, s.HELD_COLUMNS) s.at(r, c) = seen & 1U << c ? s.at(r, c) : masked;
-    }
+/* The first unbroken run of those steps in a streamed head that the block mask leaves. If it is empty, none are left.
+ */
+template <class Pass>
+TKI_DEVICE tki_stretch tki_next_steps(const tki_attention_args &args, const tki_place &at, int rows, int head,
+                                      tki_stretch steps) {
+    if (!Pass::engine::masks(args)) return steps;
+    steps = tki_next_met(Pass::QUERIES ? &args.mask.by_query : &args.mask.by_key, Pass::QUERIES ? at.head : head,
+                         {at.first, min(at.first + rows, (int)args.length)}, steps);
+    if (steps.begin < steps.end) steps.begin &= -Pass::engine::STEP;
+    return steps;
 }
 
 /* What the backward passes need of a query. The first leaves it in the workspace for the second. */
@@ -1762,10 +1736,47 @@ TKI_DEVICE int64_t tki_query_index(const tki_attention_args &args, int sample, i
 
 /* A step's streamed rows: keys and values, or else queries, their dy and their tki_query. */
 template <class Engine> struct tki_streamed {
-    int first;
+    int head, first;
     typename Engine::tile tiles[2];
     const tki_query *queries;
 };
+
+/* A bit for each of a thread's columns that is fewer than `count` columns past its first. */
+TKI_DEVICE uint32_t tki_held_below(int count) {
+    const int held = count / 8 * 2 + min(count % 8, 2);
+    return count <= 0 ? 0 : held >= 32 ? ~0U : (1U << held) - 1;
+}
+
+/* Clears the bits of a thread's columns, which are the rows from `first` to `last`, that an own row does not meet. */
+TKI_DEVICE uint32_t tki_held_met(const tki_mask_side &mask, int head, int own, int first, int last, uint32_t held) {
+    const uint32_t *row = tki_mask_row(&mask, head, own);
+    const int block = (int)mask.block.value;
+    uint32_t index = tki_quotient(mask.first_other + first, mask.block);
+#pragma unroll 1
+    for (int start = (int)(index * block - mask.first_other) - first; start <= last - first; start += block, index++)
+        if (!(row[index / 32] >> index % 32 & 1)) held &= tki_held_below(start) | ~tki_held_below(start + block);
+    return held;
+}
+
+/* Sets what is masked between own and streamed rows, unless the first and last own rows show that nothing is. */
+template <class Engine, bool QUERIES>
+TKI_DEVICE void tki_mask(const tki_attention_args &args, typename Engine::scores_type &s, const tki_place &at,
+                         const tki_streamed<Engine> &rows, float masked) {
+    const tki_mask_side &blocks = QUERIES ? args.mask.by_query : args.mask.by_key;
+    const int own = at.first, streamed = rows.first, last = (int)args.length - 1;
+    const bool all_seen = !Engine::masks(args) && tki_reach<QUERIES>(args, own + Engine::ROWS - 1).x <= streamed &&
+                          tki_reach<QUERIES>(args, own).y >= streamed + Engine::STEP - 1;
+    if (__builtin_expect(all_seen, 1)) return;
+    TKI_EACH (r, s.HELD_ROWS) {
+        const int2 reach = tki_reach<QUERIES>(args, own + s.row(r));
+        const int own_first = streamed + s.column(0);
+        uint32_t seen = tki_held_below(reach.y + 1 - own_first) & ~tki_held_below(reach.x - own_first);
+        if (Engine::masks(args))
+            seen = tki_held_met(blocks, QUERIES ? at.head : rows.head, min(own + s.row(r), last), min(own_first, last),
+                                min(streamed + Engine::STEP - 1, last), seen);
+        TKI_EACH (c, s.HELD_COLUMNS) s.at(r, c) = seen & 1U << c ? s.at(r, c) : masked;
+    }
+}
 
 /* A pass's operands: its OWN own ones, and then the two that are streamed. */
 struct tki_operands {
@@ -1797,7 +1808,7 @@ template <class Engine> struct tki_y_pass {
         typename Engine::scores_type p;
         Engine::scores(p, q, keys.tiles[0]);
         Engine::template finish<0>(p);
-        tki_mask<Engine, true>(args, p, at.first, keys.first, TKI_MASKED_SCORE);
+        tki_mask<Engine, true>(args, p, at, keys, TKI_MASKED_SCORE);
         TKI_EACH (r, HELD_ROWS) {
             float largest = top[r];
             TKI_EACH (c, p.HELD_COLUMNS) largest = fmaxf(largest, p.at(r, c));
@@ -1819,10 +1830,13 @@ template <class Engine> struct tki_y_pass {
     TKI_METHOD void end(const tki_attention_args &args, const tki_place &at) {
         TKI_EACH (r, HELD_ROWS) {
             const int query = at.first + y.row(r);
-            const float sum = tki_reduce_lanes<4>(total[r], tki_plus()), inverse = __fdividef(1, sum);
+            const float sum = tki_reduce_lanes<4>(total[r], tki_plus());
+            const bool blind = Engine::masks(args) && sum == 0;
+            const float inverse = blind ? 0 : __fdividef(1, sum);
             TKI_EACH (c, y.HELD_COLUMNS) y.at(r, c) *= inverse;
             if (query < args.length && at.left + y.column(0) == 0)
-                args.log_sums[tki_query_index(args, at.sample, at.head, query)] = top[r] * args.scale + logf(sum);
+                args.log_sums[tki_query_index(args, at.sample, at.head, query)] =
+                    blind ? TKI_LOG_OF_NOTHING : top[r] * args.scale + logf(sum);
         }
         tki_emit_tile<typename Engine::packs>(args, args.y, at, y, 1);
     }
@@ -1839,7 +1853,7 @@ TKI_DEVICE void tki_softmax_backward(const tki_attention_args &args, const tki_p
     Engine::template finish<1>(p);
     TKI_EACH (c, p.HELD_COLUMNS)
         TKI_EACH (r, p.HELD_ROWS) p.at(r, c) = tki_exp2(fmaf(p.at(r, c), args.scale * TKI_LOG2_E, query(r, c).shift));
-    tki_mask<Engine, QUERIES>(args, p, at.first, streamed.first, 0);
+    tki_mask<Engine, QUERIES>(args, p, at, streamed, 0);
     Engine::template finish<0>(ds);
     if (Engine::drops(args))
         TKI_EACH (c, p.HELD_COLUMNS)
@@ -1942,7 +1956,7 @@ struct tki_tiles_job {
     tki_divisor parts;
 };
 
-template <class Pass> static __global__ void tki_tiles_kernel(tki_tiles_job job);
+template <class Pass> static __global__ void tki_tiles_kernel(const __grid_constant__ tki_tiles_job job);
 
 /* What the two share. Their products have ended when they return. */
 template <int STRIPS, int STEP_, int COLUMNS_> struct tki_block_engine {
@@ -1951,6 +1965,7 @@ template <int STRIPS, int STEP_, int COLUMNS_> struct tki_block_engine {
     typedef tki_fragment<STRIPS, COLUMNS> output_type;
 
     TKI_DEVICE bool drops(const tki_attention_args &args) { return args.dropout.threshold; }
+    TKI_DEVICE bool masks(const tki_attention_args &args) { return args.mask.by_query.bits; }
     template <int PENDING, class Fragment> TKI_DEVICE void finish(Fragment &) {}
 
     template <class Pass> static void launch(tki_device *device, const tki_attention_args &args) {
@@ -2084,16 +2099,17 @@ struct tki_plain_tiles : tki_block_engine<1, 32, 64> {
 
 /* Under a causal mask the last queries and the first keys have the most work, so those start first. */
 template <class Pass> TKI_DEVICE tki_place tki_place_of(const tki_tiles_job &job) {
-    const unsigned rising = job.pieces.each.remainder(blockIdx.x),
+    const unsigned rising = tki_remainder(blockIdx.x, job.pieces.each),
                    piece = Pass::QUERIES ? job.pieces.each.value - 1 - rising : rising;
     tki_place at = job.pieces.head_of<Pass>(blockIdx.x);
-    at.first = (int)job.parts.quotient(piece) * Pass::engine::ROWS;
-    at.left = (int)job.parts.remainder(piece) * Pass::engine::COLUMNS;
+    at.first = (int)tki_quotient(piece, job.parts) * Pass::engine::ROWS;
+    at.left = (int)tki_remainder(piece, job.parts) * Pass::engine::COLUMNS;
     return at;
 }
 
 /* Asking for two blocks on a multiprocessor leaves a thread all 255 registers, so the compiler spills none. */
-template <class Pass> static __global__ void __launch_bounds__(TKI_TEAM, 2) tki_tiles_kernel(const tki_tiles_job job) {
+template <class Pass>
+static __global__ void __launch_bounds__(TKI_TEAM, 2) tki_tiles_kernel(const __grid_constant__ tki_tiles_job job) {
     typedef typename Pass::engine Engine;
     const tki_attention_args &args = job.args;
     enum { OWN_BYTES = Engine::ROWS * Engine::ROW_BYTES, STEP_BYTES = Engine::STEP * Engine::ROW_BYTES };
@@ -2101,9 +2117,9 @@ template <class Pass> static __global__ void __launch_bounds__(TKI_TEAM, 2) tki_
     __shared__ tki_query queries[2][Pass::QUERIES ? 1 : Engine::STEP];
     const tki_operands operands = Pass::operands(args);
     const tki_place at = tki_place_of<Pass>(job);
-    const tki_sweep sweep = tki_sweep_of<Pass>(args, at, Engine::ROWS);
+    const tki_stretch sweep = tki_sweep_of<Pass>(args, at, Engine::ROWS);
     const auto fetch = [&](int stage, int head, int first) {
-        tki_streamed<Engine> rows = {first, {}, queries[stage]};
+        tki_streamed<Engine> rows = {head, first, {}, queries[stage]};
         TKI_EACH (i, 2)
             rows.tiles[i] = Engine::template fetch<Engine::STEP>(
                 memory + Pass::OWN * OWN_BYTES + (2 * stage + i) * STEP_BYTES,
@@ -2120,16 +2136,26 @@ template <class Pass> static __global__ void __launch_bounds__(TKI_TEAM, 2) tki_
     TKI_EACH (i, Pass::OWN)
         own[i] = Engine::template fetch<Engine::ROWS>(
             memory + i * OWN_BYTES, tki_rows_from(args, operands.views[i], at.sample, at.head, at.first));
-    tki_streamed<Engine> next = fetch(0, at.first_head, sweep.begin);
+    int head = at.first_head;
+    tki_stretch steps = {sweep.begin, sweep.begin};
+    tki_streamed<Engine> next = {};
+    const auto fetch_next = [&](int stage) {
+        while (steps.begin >= steps.end && head < at.end_head) {
+            if (steps.begin >= sweep.end) head++, steps.begin = sweep.begin;
+            if (head < at.end_head)
+                steps = tki_next_steps<Pass>(args, at, Engine::ROWS, head, {steps.begin, sweep.end});
+        }
+        if (head < at.end_head) next = fetch(stage, head, steps.begin);
+        steps.begin += Engine::STEP;
+    };
+    fetch_next(0);
     tki_copy_wait();
     __syncthreads();
     Pass pass;
     pass.begin(args, at, own);
-    for (int stage = 1, head = at.first_head; head < at.end_head; stage ^= 1) {
+    for (int stage = 1; head < at.end_head; stage ^= 1) {
         const tki_streamed<Engine> now = next;
-        const bool last = now.first + Engine::STEP >= sweep.end;
-        head += last;
-        if (head < at.end_head) next = fetch(stage, head, last ? sweep.begin : now.first + Engine::STEP);
+        fetch_next(stage);
         pass.step(args, at, now);
         tki_copy_wait();
         __syncthreads();
@@ -2208,15 +2234,21 @@ static void tki_map_boxes(tki_device *device, CUtensorMap *map, void *data, cons
     tki_fail(device->env, "CUDA failed in cuTensorMapEncodeTiled: error %d", (int)status);
 }
 
+/* Each has kernels of its own, so that the commoner ones pay nothing for the others. The last may have dropout too. */
+enum tki_extras { TKI_NO_EXTRAS, TKI_WITH_DROPOUT, TKI_WITH_MASK };
+
 /* A head of fewer than HEAD columns is padded with zeros. */
-template <tk_type TYPE, int HEAD, int STEP_, bool DROPOUT> struct tki_warpgroups {
+template <tk_type TYPE, int HEAD, int STEP_, tki_extras EXTRAS> struct tki_warpgroups {
     enum { ROWS = 64, STEP = STEP_, PANELS = HEAD / TKI_PANEL };
     typedef tki_fragment<1, STEP> scores_type;
     typedef tki_fragment<1, HEAD> output_type;
     typedef tki_whole_packs<TYPE> packs;
     typedef const char *tile; /* [PANELS] panels, as tki_wgmma takes them */
 
-    TKI_DEVICE bool drops(const tki_attention_args &) { return DROPOUT; }
+    TKI_DEVICE bool masks(const tki_attention_args &) { return EXTRAS == TKI_WITH_MASK; }
+    TKI_DEVICE bool drops(const tki_attention_args &args) {
+        return EXTRAS == TKI_WITH_DROPOUT || (masks(args) && args.dropout.threshold);
+    }
 
     /* Of the pack at [row, column] of a tile of `rows`. */
     TKI_DEVICE int offset(int rows, int row, int column) {
@@ -2250,6 +2282,7 @@ template <tk_type TYPE, int HEAD, int STEP_, bool DROPOUT> struct tki_warpgroups
         uint32_t a[STEP / 16][4];
         TKI_EACH (k, STEP / 16) s.narrow(TYPE, a[k], 0, k);
         TKI_EACH (i, STEP / 4) tki_pin(a[i / 4][i % 4]);
+        if (EXTRAS == TKI_WITH_MASK) pin(out); /* or the branch round dropout lets its scaling slip past the fence */
         tki_wgmma_begin();
         TKI_EACH (k, STEP / 16)
             TKI_EACH (n, PANELS)
@@ -2293,7 +2326,7 @@ template <class Pass, class Visit> TKI_DEVICE void tki_each_tile(const tki_warpg
     const unsigned tiles = ((unsigned)job.args.length + TKI_TEAMS * ROWS - 1) / (TKI_TEAMS * ROWS);
 #pragma unroll 1
     for (unsigned n = 2 * blockIdx.x; n < 2 * (unsigned)job.pairs.count; n += n % 2 ? 2 * gridDim.x - 1 : 1) {
-        const unsigned pair = job.pairs.each.remainder(n / 2);
+        const unsigned pair = tki_remainder(n / 2, job.pairs.each);
         if (n % 2 && 2 * pair + 1 == tiles) continue;
         tki_place tile = job.pairs.head_of<Pass>(n / 2), own = tile;
         tile.first = (int)(n % 2 ? pair : tiles - 1 - pair) * TKI_TEAMS * ROWS;
@@ -2315,14 +2348,28 @@ TKI_DEVICE void tki_copy_own_tiles(const tki_warpgroups_job &job, tki_warpgroups
     });
 }
 
+/* Calls visit(streamed head, steps) for each unbroken run of a tile's steps. */
+template <class Pass, class Visit>
+TKI_DEVICE void tki_each_run(const tki_attention_args &args, const tki_place &tile, Visit visit) {
+    enum { ROWS = TKI_TEAMS * Pass::engine::ROWS, STEP = Pass::engine::STEP };
+    const tki_stretch sweep = tki_sweep_of<Pass>(args, tile, ROWS);
+    for (int head = tile.first_head; head < tile.end_head; head++) {
+        int from = sweep.begin;
+        do {
+            const tki_stretch steps = tki_next_steps<Pass>(args, tile, ROWS, head, {from, sweep.end});
+            visit(head, steps);
+            from = (steps.end + STEP - 1) & -STEP;
+        } while (Pass::engine::masks(args) && from < sweep.end);
+    }
+}
+
 template <class Pass> TKI_DEVICE void tki_copy_steps(const tki_warpgroups_job &job, tki_warpgroups_room<Pass> &room) {
     typedef typename Pass::engine Engine;
     tki_slot_turn turn = {};
     tki_each_tile<Pass>(job, 0, [&](const tki_place &tile, const tki_place &) {
-        const tki_sweep sweep = tki_sweep_of<Pass>(job.args, tile, TKI_TEAMS * Engine::ROWS);
-        for (int head = tile.first_head; head < tile.end_head; head++)
+        tki_each_run<Pass>(job.args, tile, [&](int head, tki_stretch steps) {
 #pragma unroll 1
-            for (int first = sweep.begin; first < sweep.end; first += Engine::STEP, room.ring.advance(turn)) {
+            for (int first = steps.begin; first < steps.end; first += Engine::STEP, room.ring.advance(turn)) {
                 uint64_t *barrier = room.ring.claim(turn, room.STEP_BYTES);
                 TKI_EACH (i, 2)
                     TKI_EACH (panel, Engine::PANELS)
@@ -2332,6 +2379,7 @@ template <class Pass> TKI_DEVICE void tki_copy_steps(const tki_warpgroups_job &j
                     tki_copy_box(room.queries[turn.slot], &job.queries, make_int4(0, first, head, tile.sample),
                                  barrier);
             }
+        });
     });
 }
 
@@ -2341,14 +2389,14 @@ template <class Pass> struct tki_team_worker {
     tki_warpgroups_room<Pass> &room;
     tki_slot_turn next;
 
-    TKI_METHOD void sweep_head(Pass &pass, const tki_attention_args &args, const tki_place &at, tki_sweep all,
-                               tki_sweep own) {
+    TKI_METHOD void take_steps(Pass &pass, const tki_attention_args &args, const tki_place &at, int head,
+                               tki_stretch all, tki_stretch own) {
 #pragma unroll 1
         for (int first = all.begin; first < all.end; first += Engine::STEP) {
             room.ring.await(next);
             const auto &tiles = room.steps[next.slot].tiles;
             if (first >= own.begin && first < own.end) {
-                pass.step(args, at, {first, {tiles[0][0], tiles[1][0]}, room.queries[next.slot]});
+                pass.step(args, at, {head, first, {tiles[0][0], tiles[1][0]}, room.queries[next.slot]});
                 pass.settle();
             }
             room.ring.release(next);
@@ -2362,14 +2410,14 @@ TKI_DEVICE void tki_work_as_team(const tki_warpgroups_job &job, tki_warpgroups_r
     tki_team_worker<Pass> worker = {room, {}};
     tki_slot_turn own_turn = {};
     tki_each_tile<Pass>(job, team, [&](const tki_place &tile, const tki_place &at) {
-        const tki_sweep all = tki_sweep_of<Pass>(args, tile, TKI_TEAMS * Pass::engine::ROWS),
-                        reached = tki_sweep_of<Pass>(args, at, Pass::engine::ROWS);
+        const tki_stretch reached = tki_sweep_of<Pass>(args, at, Pass::engine::ROWS);
         const char *own[Pass::OWN];
         TKI_EACH (i, Pass::OWN) own[i] = room.own[team][own_turn.slot][i][0];
         Pass pass;
         room.own_rings[team].await(own_turn);
         pass.begin(args, at, own);
-        for (int head = tile.first_head; head < tile.end_head; head++) worker.sweep_head(pass, args, at, all, reached);
+        tki_each_run<Pass>(
+            args, tile, [&](int head, tki_stretch steps) { worker.take_steps(pass, args, at, head, steps, reached); });
         room.own_rings[team].release(own_turn);
         pass.end(args, at);
     });
@@ -2399,9 +2447,9 @@ static __global__ void __launch_bounds__((TKI_TEAMS + 1) * TKI_TEAM, 1)
 #endif
 }
 
-template <tk_type TYPE, int HEAD, int STEP, bool DROPOUT>
+template <tk_type TYPE, int HEAD, int STEP, tki_extras EXTRAS>
 template <class Pass>
-void tki_warpgroups<TYPE, HEAD, STEP, DROPOUT>::launch(tki_device *device, const tki_attention_args &args) {
+void tki_warpgroups<TYPE, HEAD, STEP, EXTRAS>::launch(tki_device *device, const tki_attention_args &args) {
     const cuuint64_t length = args.length, samples = args.samples, size = args.head_size, query = sizeof(tki_query);
     const tki_operands operands = Pass::operands(args);
     tki_warpgroups_job job = {
@@ -2445,13 +2493,19 @@ static bool tki_try_head(tki_device *device, const tki_attention_args &args, boo
     return args.head_size == HEAD && tki_attend_by<Forward, Backward, Backward>(device, args, backward);
 }
 
-template <tk_type TYPE, int HEAD, bool DROPOUT>
+template <tk_type TYPE, int HEAD, tki_extras EXTRAS>
+static bool tki_attend_on_hopper(tki_device *device, const tki_attention_args &args, bool backward) {
+    typedef tki_warpgroups<TYPE, HEAD, 128, EXTRAS> Forward;
+    typedef tki_warpgroups<TYPE, HEAD, 64, EXTRAS> Backward;
+    return tki_attend_by<Forward, Backward, Backward>(device, args, backward);
+}
+
+template <tk_type TYPE, int HEAD>
 static bool tki_try_warpgroups(tki_device *device, const tki_attention_args &args, bool backward) {
-    typedef tki_warpgroups<TYPE, HEAD, 128, DROPOUT> Y;
-    typedef tki_warpgroups<TYPE, HEAD, 64, DROPOUT> Dq;
-    typedef tki_warpgroups<TYPE, HEAD, 64, DROPOUT> Dkv;
-    return tki_cuda_of(device)->encode_tensor_map && args.head_size <= HEAD &&
-           DROPOUT == (args.dropout.threshold > 0) && tki_attend_by<Y, Dq, Dkv>(device, args, backward);
+    if (!tki_cuda_of(device)->encode_tensor_map || args.head_size > HEAD) return false;
+    if (args.mask.by_query.bits) return tki_attend_on_hopper<TYPE, HEAD, TKI_WITH_MASK>(device, args, backward);
+    if (args.dropout.threshold) return tki_attend_on_hopper<TYPE, HEAD, TKI_WITH_DROPOUT>(device, args, backward);
+    return tki_attend_on_hopper<TYPE, HEAD, TKI_NO_EXTRAS>(device, args, backward);
 }
 
 template <tk_type TYPE>
@@ -2459,13 +2513,10 @@ static bool tki_try_tensor_cores(tki_device *device, const tki_attention_args &a
     if (!tki_has_whole_packs(TYPE, args.head_size,
                              {args.q, args.k, args.v, args.y, args.dy, args.dq, args.dk, args.dv}))
         return false;
-    return tki_try_warpgroups<TYPE, 64, false>(device, args, backward) ||
-           tki_try_warpgroups<TYPE, 64, true>(device, args, backward) ||
-           tki_try_warpgroups<TYPE, 128, false>(device, args, backward) ||
-           tki_try_warpgroups<TYPE, 128, true>(device, args, backward) ||
-           tki_try_head<TYPE, 32>(device, args, backward) || tki_try_head<TYPE, 64>(device, args, backward) ||
-           tki_try_head<TYPE, 80>(device, args, backward) || tki_try_head<TYPE, 96>(device, args, backward) ||
-           tki_try_head<TYPE, 128>(device, args, backward);
+    return tki_try_warpgroups<TYPE, 64>(device, args, backward) ||
+           tki_try_warpgroups<TYPE, 128>(device, args, backward) || tki_try_head<TYPE, 32>(device, args, backward) ||
+           tki_try_head<TYPE, 64>(device, args, backward) || tki_try_head<TYPE, 80>(device, args, backward) ||
+           tki_try_head<TYPE, 96>(device, args, backward) || tki_try_head<TYPE, 128>(device, args, backward);
 }
 
 static void tki_cuda_attend(tki_device *device, const tki_attention_args &args, bool backward) {
@@ -2573,19 +2624,20 @@ void tki_cuda_merge(tki_device *device, const tki_merge_args *args) {
 }
 
 /* A block is a head. A thread scores whole keys, and then sums one pack of some of the values. */
-static __global__ void __launch_bounds__(TKI_BLOCK) tki_decode_kernel(const tki_decode_args args) {
+static __global__ void __launch_bounds__(TKI_BLOCK) tki_decode_kernel(const __grid_constant__ tki_decode_args args) {
     __shared__ tki_pack sums[TKI_BLOCK];
     const int size = (int)args.head_size, packs = (size + TKI_PACK - 1) / TKI_PACK, own = (int)threadIdx.x;
     const int64_t left = (int64_t)blockIdx.x * size, column = blockIdx.x / (args.heads / args.kv_heads) * size;
     float *scores = args.workspace + blockIdx.x * args.keys, top = -FLT_MAX, total = 0;
     for (int64_t j = own; j < args.keys; j += TKI_BLOCK) {
+        const bool seen = tki_meets(&args.mask, blockIdx.x, 0, j);
         float dot = 0;
-        for (int c = 0; c < size; c += TKI_PACK) {
+        for (int c = 0; seen && c < size; c += TKI_PACK) {
             const tki_pack q = tki_get(args.q, 0, left + c, left + size),
                            k = tki_get(args.k, j, column + c, column + size);
             TKI_EACH (i, TKI_PACK) dot += q.v[i] * k.v[i];
         }
-        top = fmaxf(top, scores[j] = dot * args.scale);
+        top = fmaxf(top, scores[j] = seen ? dot * args.scale : -INFINITY);
     }
     top = tki_reduce_block(top, tki_larger());
     for (int64_t j = own; j < args.keys; j += TKI_BLOCK) total += scores[j] = __expf(scores[j] - top);
@@ -2593,6 +2645,7 @@ static __global__ void __launch_bounds__(TKI_BLOCK) tki_decode_kernel(const tki_
     const int c = own % packs * TKI_PACK, shares = TKI_BLOCK / packs;
     tki_pack y = {};
     for (int64_t j = own / packs; j < args.keys && own < shares * packs; j += shares) {
+        if (!tki_meets(&args.mask, blockIdx.x, 0, j)) continue;
         const tki_pack v = tki_get(args.v, j, column + c, column + size);
         TKI_EACH (i, TKI_PACK) y.v[i] += scores[j] * v.v[i];
     }
@@ -2600,7 +2653,7 @@ static __global__ void __launch_bounds__(TKI_BLOCK) tki_decode_kernel(const tki_
     __syncthreads();
     if (own >= packs) return;
     for (int share = 1; share < shares; share++) tki_add(y, sums[share * packs + own]);
-    TKI_EACH (i, TKI_PACK) y.v[i] /= total;
+    TKI_EACH (i, TKI_PACK) y.v[i] /= total == 0 ? 1 : total;
     tki_emit(args.y, 0, left + c, left + size, y);
 }
 

@@ -17,13 +17,19 @@ static bool tki_try_head(tki_device *device, const tki_attention_args &args, boo
     return args.head_size == HEAD && tki_attend_by<Forward, Backward, Backward>(device, args, backward);
 }
 
-template <tk_type TYPE, int HEAD, bool DROPOUT>
+template <tk_type TYPE, int HEAD, tki_extras EXTRAS>
+static bool tki_attend_on_hopper(tki_device *device, const tki_attention_args &args, bool backward) {
+    typedef tki_warpgroups<TYPE, HEAD, 128, EXTRAS> Forward;
+    typedef tki_warpgroups<TYPE, HEAD, 64, EXTRAS> Backward;
+    return tki_attend_by<Forward, Backward, Backward>(device, args, backward);
+}
+
+template <tk_type TYPE, int HEAD>
 static bool tki_try_warpgroups(tki_device *device, const tki_attention_args &args, bool backward) {
-    typedef tki_warpgroups<TYPE, HEAD, 128, DROPOUT> Y;
-    typedef tki_warpgroups<TYPE, HEAD, 64, DROPOUT> Dq;
-    typedef tki_warpgroups<TYPE, HEAD, 64, DROPOUT> Dkv;
-    return tki_cuda_of(device)->encode_tensor_map && args.head_size <= HEAD &&
-           DROPOUT == (args.dropout.threshold > 0) && tki_attend_by<Y, Dq, Dkv>(device, args, backward);
+    if (!tki_cuda_of(device)->encode_tensor_map || args.head_size > HEAD) return false;
+    if (args.mask.by_query.bits) return tki_attend_on_hopper<TYPE, HEAD, TKI_WITH_MASK>(device, args, backward);
+    if (args.dropout.threshold) return tki_attend_on_hopper<TYPE, HEAD, TKI_WITH_DROPOUT>(device, args, backward);
+    return tki_attend_on_hopper<TYPE, HEAD, TKI_NO_EXTRAS>(device, args, backward);
 }
 
 template <tk_type TYPE>
@@ -31,13 +37,10 @@ static bool tki_try_tensor_cores(tki_device *device, const tki_attention_args &a
     if (!tki_has_whole_packs(TYPE, args.head_size,
                              {args.q, args.k, args.v, args.y, args.dy, args.dq, args.dk, args.dv}))
         return false;
-    return tki_try_warpgroups<TYPE, 64, false>(device, args, backward) ||
-           tki_try_warpgroups<TYPE, 64, true>(device, args, backward) ||
-           tki_try_warpgroups<TYPE, 128, false>(device, args, backward) ||
-           tki_try_warpgroups<TYPE, 128, true>(device, args, backward) ||
-           tki_try_head<TYPE, 32>(device, args, backward) || tki_try_head<TYPE, 64>(device, args, backward) ||
-           tki_try_head<TYPE, 80>(device, args, backward) || tki_try_head<TYPE, 96>(device, args, backward) ||
-           tki_try_head<TYPE, 128>(device, args, backward);
+    return tki_try_warpgroups<TYPE, 64>(device, args, backward) ||
+           tki_try_warpgroups<TYPE, 128>(device, args, backward) || tki_try_head<TYPE, 32>(device, args, backward) ||
+           tki_try_head<TYPE, 64>(device, args, backward) || tki_try_head<TYPE, 80>(device, args, backward) ||
+           tki_try_head<TYPE, 96>(device, args, backward) || tki_try_head<TYPE, 128>(device, args, backward);
 }
 
 static void tki_cuda_attend(tki_device *device, const tki_attention_args &args, bool backward) {

@@ -4,6 +4,7 @@
  *
  * A team of four warps owns an engine's ROWS rows, and takes the other side STEP rows at a time. An engine supplies
  *     drops    whether there is dropout
+ *     masks    whether there is a block mask
  *     tile     rows of one head that have been brought within reach, with zeros past the last
  *     read     a pack of a tile of own rows
  *     scores   starts s[own, streamed] = own[:, head] streamed[:, head]^T
@@ -51,30 +52,15 @@ struct tki_place {
     int first_head, end_head;      /* of those whose rows it streams */
 };
 
-/* Divides numbers below 2^31 by a product, which is far quicker on a GPU. */
-struct tki_divisor {
-    uint32_t value, factor;
-    int shift;
-
-    TKI_METHOD unsigned quotient(unsigned n) const { return (unsigned)((uint64_t)n * factor >> shift); }
-    TKI_METHOD unsigned remainder(unsigned n) const { return n - quotient(n) * value; }
-};
-
-static tki_divisor tki_divisor_of(int64_t value) {
-    int shift = 31;
-    while ((int64_t)1 << (shift - 31) < value) shift++;
-    return {(uint32_t)value, (uint32_t)tki_ceil_div((int64_t)1 << shift, value), shift};
-}
-
 /* Numbers the work of a pass: `each` pieces for each own head of each sample. */
 struct tki_pieces {
     tki_divisor each, heads, group;
     int64_t count;
 
     template <class Pass> TKI_METHOD tki_place head_of(unsigned piece) const {
-        const int head = (int)heads.remainder(each.quotient(piece));
-        const int streamed = Pass::QUERIES ? (int)group.quotient(head) : head * (int)group.value;
-        return {(int)heads.quotient(each.quotient(piece)),        head, 0, 0, streamed,
+        const int head = (int)tki_remainder(tki_quotient(piece, each), heads);
+        const int streamed = Pass::QUERIES ? (int)tki_quotient(head, group) : head * (int)group.value;
+        return {(int)tki_quotient(tki_quotient(piece, each), heads), head, 0, 0, streamed,
                 streamed + (Pass::QUERIES ? 1 : (int)group.value)};
     }
 };
@@ -124,35 +110,23 @@ template <bool QUERY> TKI_DEVICE int2 tki_reach(const tki_attention_args &args, 
     return make_int2(args.causal ? row : 0, min(row, last - behind) + behind);
 }
 
-/* The steps that some own rows take in each streamed head: from row `begin` to before row `end`. */
-struct tki_sweep {
-    int begin, end;
-};
-
-template <class Pass> TKI_DEVICE tki_sweep tki_sweep_of(const tki_attention_args &args, const tki_place &at, int rows) {
+/* The steps that some own rows take in each streamed head, if there is no block mask. */
+template <class Pass>
+TKI_DEVICE tki_stretch tki_sweep_of(const tki_attention_args &args, const tki_place &at, int rows) {
     return {max(0, tki_reach<Pass::QUERIES>(args, at.first).x) / Pass::engine::STEP * Pass::engine::STEP,
             at.first < args.length ? tki_reach<Pass::QUERIES>(args, at.first + rows - 1).y + 1 : 0};
 }
 
-/* A bit for each of a thread's columns that is fewer than `count` columns past its first. */
-TKI_DEVICE uint32_t tki_held_below(int count) {
-    const int held = count / 8 * 2 + min(count % 8, 2);
-    return count <= 0 ? 0 : held >= 32 ? ~0U : (1U << held) - 1;
-}
-
-/* Sets what is masked between own and streamed rows, unless the first and last own rows show that nothing is. */
-template <class Engine, bool QUERIES>
-TKI_DEVICE void tki_mask(const tki_attention_args &args, typename Engine::scores_type &s, int own, int streamed,
-                         float masked) {
-    const bool all_seen = tki_reach<QUERIES>(args, own + Engine::ROWS - 1).x <= streamed &&
-                          tki_reach<QUERIES>(args, own).y >= streamed + Engine::STEP - 1;
-    if (__builtin_expect(all_seen, 1)) return;
-    TKI_EACH (r, s.HELD_ROWS) {
-        const int2 reach = tki_reach<QUERIES>(args, own + s.row(r));
-        const int own_first = streamed + s.column(0);
-        const uint32_t seen = tki_held_below(reach.y + 1 - own_first) & ~tki_held_below(reach.x - own_first);
-        TKI_EACH (c, s.HELD_COLUMNS) s.at(r, c) = seen & 1U << c ? s.at(r, c) : masked;
-    }
+/* The first unbroken run of those steps in a streamed head that the block mask leaves. If it is empty, none are left.
+ */
+template <class Pass>
+TKI_DEVICE tki_stretch tki_next_steps(const tki_attention_args &args, const tki_place &at, int rows, int head,
+                                      tki_stretch steps) {
+    if (!Pass::engine::masks(args)) return steps;
+    steps = tki_next_met(Pass::QUERIES ? &args.mask.by_query : &args.mask.by_key, Pass::QUERIES ? at.head : head,
+                         {at.first, min(at.first + rows, (int)args.length)}, steps);
+    if (steps.begin < steps.end) steps.begin &= -Pass::engine::STEP;
+    return steps;
 }
 
 /* What the backward passes need of a query. The first leaves it in the workspace for the second. */
@@ -168,10 +142,47 @@ TKI_DEVICE int64_t tki_query_index(const tki_attention_args &args, int sample, i
 
 /* A step's streamed rows: keys and values, or else queries, their dy and their tki_query. */
 template <class Engine> struct tki_streamed {
-    int first;
+    int head, first;
     typename Engine::tile tiles[2];
     const tki_query *queries;
 };
+
+/* A bit for each of a thread's columns that is fewer than `count` columns past its first. */
+TKI_DEVICE uint32_t tki_held_below(int count) {
+    const int held = count / 8 * 2 + min(count % 8, 2);
+    return count <= 0 ? 0 : held >= 32 ? ~0U : (1U << held) - 1;
+}
+
+/* Clears the bits of a thread's columns, which are the rows from `first` to `last`, that an own row does not meet. */
+TKI_DEVICE uint32_t tki_held_met(const tki_mask_side &mask, int head, int own, int first, int last, uint32_t held) {
+    const uint32_t *row = tki_mask_row(&mask, head, own);
+    const int block = (int)mask.block.value;
+    uint32_t index = tki_quotient(mask.first_other + first, mask.block);
+#pragma unroll 1
+    for (int start = (int)(index * block - mask.first_other) - first; start <= last - first; start += block, index++)
+        if (!(row[index / 32] >> index % 32 & 1)) held &= tki_held_below(start) | ~tki_held_below(start + block);
+    return held;
+}
+
+/* Sets what is masked between own and streamed rows, unless the first and last own rows show that nothing is. */
+template <class Engine, bool QUERIES>
+TKI_DEVICE void tki_mask(const tki_attention_args &args, typename Engine::scores_type &s, const tki_place &at,
+                         const tki_streamed<Engine> &rows, float masked) {
+    const tki_mask_side &blocks = QUERIES ? args.mask.by_query : args.mask.by_key;
+    const int own = at.first, streamed = rows.first, last = (int)args.length - 1;
+    const bool all_seen = !Engine::masks(args) && tki_reach<QUERIES>(args, own + Engine::ROWS - 1).x <= streamed &&
+                          tki_reach<QUERIES>(args, own).y >= streamed + Engine::STEP - 1;
+    if (__builtin_expect(all_seen, 1)) return;
+    TKI_EACH (r, s.HELD_ROWS) {
+        const int2 reach = tki_reach<QUERIES>(args, own + s.row(r));
+        const int own_first = streamed + s.column(0);
+        uint32_t seen = tki_held_below(reach.y + 1 - own_first) & ~tki_held_below(reach.x - own_first);
+        if (Engine::masks(args))
+            seen = tki_held_met(blocks, QUERIES ? at.head : rows.head, min(own + s.row(r), last), min(own_first, last),
+                                min(streamed + Engine::STEP - 1, last), seen);
+        TKI_EACH (c, s.HELD_COLUMNS) s.at(r, c) = seen & 1U << c ? s.at(r, c) : masked;
+    }
+}
 
 /* A pass's operands: its OWN own ones, and then the two that are streamed. */
 struct tki_operands {
@@ -203,7 +214,7 @@ template <class Engine> struct tki_y_pass {
         typename Engine::scores_type p;
         Engine::scores(p, q, keys.tiles[0]);
         Engine::template finish<0>(p);
-        tki_mask<Engine, true>(args, p, at.first, keys.first, TKI_MASKED_SCORE);
+        tki_mask<Engine, true>(args, p, at, keys, TKI_MASKED_SCORE);
         TKI_EACH (r, HELD_ROWS) {
             float largest = top[r];
             TKI_EACH (c, p.HELD_COLUMNS) largest = fmaxf(largest, p.at(r, c));
@@ -225,10 +236,13 @@ template <class Engine> struct tki_y_pass {
     TKI_METHOD void end(const tki_attention_args &args, const tki_place &at) {
         TKI_EACH (r, HELD_ROWS) {
             const int query = at.first + y.row(r);
-            const float sum = tki_reduce_lanes<4>(total[r], tki_plus()), inverse = __fdividef(1, sum);
+            const float sum = tki_reduce_lanes<4>(total[r], tki_plus());
+            const bool blind = Engine::masks(args) && sum == 0;
+            const float inverse = blind ? 0 : __fdividef(1, sum);
             TKI_EACH (c, y.HELD_COLUMNS) y.at(r, c) *= inverse;
             if (query < args.length && at.left + y.column(0) == 0)
-                args.log_sums[tki_query_index(args, at.sample, at.head, query)] = top[r] * args.scale + logf(sum);
+                args.log_sums[tki_query_index(args, at.sample, at.head, query)] =
+                    blind ? TKI_LOG_OF_NOTHING : top[r] * args.scale + logf(sum);
         }
         tki_emit_tile<typename Engine::packs>(args, args.y, at, y, 1);
     }
@@ -245,7 +259,7 @@ TKI_DEVICE void tki_softmax_backward(const tki_attention_args &args, const tki_p
     Engine::template finish<1>(p);
     TKI_EACH (c, p.HELD_COLUMNS)
         TKI_EACH (r, p.HELD_ROWS) p.at(r, c) = tki_exp2(fmaf(p.at(r, c), args.scale * TKI_LOG2_E, query(r, c).shift));
-    tki_mask<Engine, QUERIES>(args, p, at.first, streamed.first, 0);
+    tki_mask<Engine, QUERIES>(args, p, at, streamed, 0);
     Engine::template finish<0>(ds);
     if (Engine::drops(args))
         TKI_EACH (c, p.HELD_COLUMNS)

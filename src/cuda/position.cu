@@ -86,19 +86,20 @@ void tki_cuda_merge(tki_device *device, const tki_merge_args *args) {
 }
 
 /* A block is a head. A thread scores whole keys, and then sums one pack of some of the values. */
-static __global__ void __launch_bounds__(TKI_BLOCK) tki_decode_kernel(const tki_decode_args args) {
+static __global__ void __launch_bounds__(TKI_BLOCK) tki_decode_kernel(const __grid_constant__ tki_decode_args args) {
     __shared__ tki_pack sums[TKI_BLOCK];
     const int size = (int)args.head_size, packs = (size + TKI_PACK - 1) / TKI_PACK, own = (int)threadIdx.x;
     const int64_t left = (int64_t)blockIdx.x * size, column = blockIdx.x / (args.heads / args.kv_heads) * size;
     float *scores = args.workspace + blockIdx.x * args.keys, top = -FLT_MAX, total = 0;
     for (int64_t j = own; j < args.keys; j += TKI_BLOCK) {
+        const bool seen = tki_meets(&args.mask, blockIdx.x, 0, j);
         float dot = 0;
-        for (int c = 0; c < size; c += TKI_PACK) {
+        for (int c = 0; seen && c < size; c += TKI_PACK) {
             const tki_pack q = tki_get(args.q, 0, left + c, left + size),
                            k = tki_get(args.k, j, column + c, column + size);
             TKI_EACH (i, TKI_PACK) dot += q.v[i] * k.v[i];
         }
-        top = fmaxf(top, scores[j] = dot * args.scale);
+        top = fmaxf(top, scores[j] = seen ? dot * args.scale : -INFINITY);
     }
     top = tki_reduce_block(top, tki_larger());
     for (int64_t j = own; j < args.keys; j += TKI_BLOCK) total += scores[j] = __expf(scores[j] - top);
@@ -106,6 +107,7 @@ static __global__ void __launch_bounds__(TKI_BLOCK) tki_decode_kernel(const tki_
     const int c = own % packs * TKI_PACK, shares = TKI_BLOCK / packs;
     tki_pack y = {};
     for (int64_t j = own / packs; j < args.keys && own < shares * packs; j += shares) {
+        if (!tki_meets(&args.mask, blockIdx.x, 0, j)) continue;
         const tki_pack v = tki_get(args.v, j, column + c, column + size);
         TKI_EACH (i, TKI_PACK) y.v[i] += scores[j] * v.v[i];
     }
@@ -113,7 +115,7 @@ static __global__ void __launch_bounds__(TKI_BLOCK) tki_decode_kernel(const tki_
     __syncthreads();
     if (own >= packs) return;
     for (int share = 1; share < shares; share++) tki_add(y, sums[share * packs + own]);
-    TKI_EACH (i, TKI_PACK) y.v[i] /= total;
+    TKI_EACH (i, TKI_PACK) y.v[i] /= total == 0 ? 1 : total;
     tki_emit(args.y, 0, left + c, left + size, y);
 }
 

@@ -9,7 +9,7 @@ struct tki_tiles_job {
     tki_divisor parts;
 };
 
-template <class Pass> static __global__ void tki_tiles_kernel(tki_tiles_job job);
+template <class Pass> static __global__ void tki_tiles_kernel(const __grid_constant__ tki_tiles_job job);
 
 /* What the two share. Their products have ended when they return. */
 template <int STRIPS, int STEP_, int COLUMNS_> struct tki_block_engine {
@@ -18,6 +18,7 @@ template <int STRIPS, int STEP_, int COLUMNS_> struct tki_block_engine {
     typedef tki_fragment<STRIPS, COLUMNS> output_type;
 
     TKI_DEVICE bool drops(const tki_attention_args &args) { return args.dropout.threshold; }
+    TKI_DEVICE bool masks(const tki_attention_args &args) { return args.mask.by_query.bits; }
     template <int PENDING, class Fragment> TKI_DEVICE void finish(Fragment &) {}
 
     template <class Pass> static void launch(tki_device *device, const tki_attention_args &args) {
@@ -151,16 +152,17 @@ struct tki_plain_tiles : tki_block_engine<1, 32, 64> {
 
 /* Under a causal mask the last queries and the first keys have the most work, so those start first. */
 template <class Pass> TKI_DEVICE tki_place tki_place_of(const tki_tiles_job &job) {
-    const unsigned rising = job.pieces.each.remainder(blockIdx.x),
+    const unsigned rising = tki_remainder(blockIdx.x, job.pieces.each),
                    piece = Pass::QUERIES ? job.pieces.each.value - 1 - rising : rising;
     tki_place at = job.pieces.head_of<Pass>(blockIdx.x);
-    at.first = (int)job.parts.quotient(piece) * Pass::engine::ROWS;
-    at.left = (int)job.parts.remainder(piece) * Pass::engine::COLUMNS;
+    at.first = (int)tki_quotient(piece, job.parts) * Pass::engine::ROWS;
+    at.left = (int)tki_remainder(piece, job.parts) * Pass::engine::COLUMNS;
     return at;
 }
 
 /* Asking for two blocks on a multiprocessor leaves a thread all 255 registers, so the compiler spills none. */
-template <class Pass> static __global__ void __launch_bounds__(TKI_TEAM, 2) tki_tiles_kernel(const tki_tiles_job job) {
+template <class Pass>
+static __global__ void __launch_bounds__(TKI_TEAM, 2) tki_tiles_kernel(const __grid_constant__ tki_tiles_job job) {
     typedef typename Pass::engine Engine;
     const tki_attention_args &args = job.args;
     enum { OWN_BYTES = Engine::ROWS * Engine::ROW_BYTES, STEP_BYTES = Engine::STEP * Engine::ROW_BYTES };
@@ -168,9 +170,9 @@ template <class Pass> static __global__ void __launch_bounds__(TKI_TEAM, 2) tki_
     __shared__ tki_query queries[2][Pass::QUERIES ? 1 : Engine::STEP];
     const tki_operands operands = Pass::operands(args);
     const tki_place at = tki_place_of<Pass>(job);
-    const tki_sweep sweep = tki_sweep_of<Pass>(args, at, Engine::ROWS);
+    const tki_stretch sweep = tki_sweep_of<Pass>(args, at, Engine::ROWS);
     const auto fetch = [&](int stage, int head, int first) {
-        tki_streamed<Engine> rows = {first, {}, queries[stage]};
+        tki_streamed<Engine> rows = {head, first, {}, queries[stage]};
         TKI_EACH (i, 2)
             rows.tiles[i] = Engine::template fetch<Engine::STEP>(
                 memory + Pass::OWN * OWN_BYTES + (2 * stage + i) * STEP_BYTES,
@@ -187,16 +189,26 @@ template <class Pass> static __global__ void __launch_bounds__(TKI_TEAM, 2) tki_
     TKI_EACH (i, Pass::OWN)
         own[i] = Engine::template fetch<Engine::ROWS>(
             memory + i * OWN_BYTES, tki_rows_from(args, operands.views[i], at.sample, at.head, at.first));
-    tki_streamed<Engine> next = fetch(0, at.first_head, sweep.begin);
+    int head = at.first_head;
+    tki_stretch steps = {sweep.begin, sweep.begin};
+    tki_streamed<Engine> next = {};
+    const auto fetch_next = [&](int stage) {
+        while (steps.begin >= steps.end && head < at.end_head) {
+            if (steps.begin >= sweep.end) head++, steps.begin = sweep.begin;
+            if (head < at.end_head)
+                steps = tki_next_steps<Pass>(args, at, Engine::ROWS, head, {steps.begin, sweep.end});
+        }
+        if (head < at.end_head) next = fetch(stage, head, steps.begin);
+        steps.begin += Engine::STEP;
+    };
+    fetch_next(0);
     tki_copy_wait();
     __syncthreads();
     Pass pass;
     pass.begin(args, at, own);
-    for (int stage = 1, head = at.first_head; head < at.end_head; stage ^= 1) {
+    for (int stage = 1; head < at.end_head; stage ^= 1) {
         const tki_streamed<Engine> now = next;
-        const bool last = now.first + Engine::STEP >= sweep.end;
-        head += last;
-        if (head < at.end_head) next = fetch(stage, head, last ? sweep.begin : now.first + Engine::STEP);
+        fetch_next(stage);
         pass.step(args, at, now);
         tki_copy_wait();
         __syncthreads();

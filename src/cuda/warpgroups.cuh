@@ -70,15 +70,21 @@ static void tki_map_boxes(tki_device *device, CUtensorMap *map, void *data, cons
     tki_fail(device->env, "CUDA failed in cuTensorMapEncodeTiled: error %d", (int)status);
 }
 
+/* Each has kernels of its own, so that the commoner ones pay nothing for the others. The last may have dropout too. */
+enum tki_extras { TKI_NO_EXTRAS, TKI_WITH_DROPOUT, TKI_WITH_MASK };
+
 /* A head of fewer than HEAD columns is padded with zeros. */
-template <tk_type TYPE, int HEAD, int STEP_, bool DROPOUT> struct tki_warpgroups {
+template <tk_type TYPE, int HEAD, int STEP_, tki_extras EXTRAS> struct tki_warpgroups {
     enum { ROWS = 64, STEP = STEP_, PANELS = HEAD / TKI_PANEL };
     typedef tki_fragment<1, STEP> scores_type;
     typedef tki_fragment<1, HEAD> output_type;
     typedef tki_whole_packs<TYPE> packs;
     typedef const char *tile; /* [PANELS] panels, as tki_wgmma takes them */
 
-    TKI_DEVICE bool drops(const tki_attention_args &) { return DROPOUT; }
+    TKI_DEVICE bool masks(const tki_attention_args &) { return EXTRAS == TKI_WITH_MASK; }
+    TKI_DEVICE bool drops(const tki_attention_args &args) {
+        return EXTRAS == TKI_WITH_DROPOUT || (masks(args) && args.dropout.threshold);
+    }
 
     /* Of the pack at [row, column] of a tile of `rows`. */
     TKI_DEVICE int offset(int rows, int row, int column) {
@@ -112,6 +118,7 @@ template <tk_type TYPE, int HEAD, int STEP_, bool DROPOUT> struct tki_warpgroups
         uint32_t a[STEP / 16][4];
         TKI_EACH (k, STEP / 16) s.narrow(TYPE, a[k], 0, k);
         TKI_EACH (i, STEP / 4) tki_pin(a[i / 4][i % 4]);
+        if (EXTRAS == TKI_WITH_MASK) pin(out); /* or the branch round dropout lets its scaling slip past the fence */
         tki_wgmma_begin();
         TKI_EACH (k, STEP / 16)
             TKI_EACH (n, PANELS)
@@ -155,7 +162,7 @@ template <class Pass, class Visit> TKI_DEVICE void tki_each_tile(const tki_warpg
     const unsigned tiles = ((unsigned)job.args.length + TKI_TEAMS * ROWS - 1) / (TKI_TEAMS * ROWS);
 #pragma unroll 1
     for (unsigned n = 2 * blockIdx.x; n < 2 * (unsigned)job.pairs.count; n += n % 2 ? 2 * gridDim.x - 1 : 1) {
-        const unsigned pair = job.pairs.each.remainder(n / 2);
+        const unsigned pair = tki_remainder(n / 2, job.pairs.each);
         if (n % 2 && 2 * pair + 1 == tiles) continue;
         tki_place tile = job.pairs.head_of<Pass>(n / 2), own = tile;
         tile.first = (int)(n % 2 ? pair : tiles - 1 - pair) * TKI_TEAMS * ROWS;
@@ -177,14 +184,28 @@ TKI_DEVICE void tki_copy_own_tiles(const tki_warpgroups_job &job, tki_warpgroups
     });
 }
 
+/* Calls visit(streamed head, steps) for each unbroken run of a tile's steps. */
+template <class Pass, class Visit>
+TKI_DEVICE void tki_each_run(const tki_attention_args &args, const tki_place &tile, Visit visit) {
+    enum { ROWS = TKI_TEAMS * Pass::engine::ROWS, STEP = Pass::engine::STEP };
+    const tki_stretch sweep = tki_sweep_of<Pass>(args, tile, ROWS);
+    for (int head = tile.first_head; head < tile.end_head; head++) {
+        int from = sweep.begin;
+        do {
+            const tki_stretch steps = tki_next_steps<Pass>(args, tile, ROWS, head, {from, sweep.end});
+            visit(head, steps);
+            from = (steps.end + STEP - 1) & -STEP;
+        } while (Pass::engine::masks(args) && from < sweep.end);
+    }
+}
+
 template <class Pass> TKI_DEVICE void tki_copy_steps(const tki_warpgroups_job &job, tki_warpgroups_room<Pass> &room) {
     typedef typename Pass::engine Engine;
     tki_slot_turn turn = {};
     tki_each_tile<Pass>(job, 0, [&](const tki_place &tile, const tki_place &) {
-        const tki_sweep sweep = tki_sweep_of<Pass>(job.args, tile, TKI_TEAMS * Engine::ROWS);
-        for (int head = tile.first_head; head < tile.end_head; head++)
+        tki_each_run<Pass>(job.args, tile, [&](int head, tki_stretch steps) {
 #pragma unroll 1
-            for (int first = sweep.begin; first < sweep.end; first += Engine::STEP, room.ring.advance(turn)) {
+            for (int first = steps.begin; first < steps.end; first += Engine::STEP, room.ring.advance(turn)) {
                 uint64_t *barrier = room.ring.claim(turn, room.STEP_BYTES);
                 TKI_EACH (i, 2)
                     TKI_EACH (panel, Engine::PANELS)
@@ -194,6 +215,7 @@ template <class Pass> TKI_DEVICE void tki_copy_steps(const tki_warpgroups_job &j
                     tki_copy_box(room.queries[turn.slot], &job.queries, make_int4(0, first, head, tile.sample),
                                  barrier);
             }
+        });
     });
 }
 
@@ -203,14 +225,14 @@ template <class Pass> struct tki_team_worker {
     tki_warpgroups_room<Pass> &room;
     tki_slot_turn next;
 
-    TKI_METHOD void sweep_head(Pass &pass, const tki_attention_args &args, const tki_place &at, tki_sweep all,
-                               tki_sweep own) {
+    TKI_METHOD void take_steps(Pass &pass, const tki_attention_args &args, const tki_place &at, int head,
+                               tki_stretch all, tki_stretch own) {
 #pragma unroll 1
         for (int first = all.begin; first < all.end; first += Engine::STEP) {
             room.ring.await(next);
             const auto &tiles = room.steps[next.slot].tiles;
             if (first >= own.begin && first < own.end) {
-                pass.step(args, at, {first, {tiles[0][0], tiles[1][0]}, room.queries[next.slot]});
+                pass.step(args, at, {head, first, {tiles[0][0], tiles[1][0]}, room.queries[next.slot]});
                 pass.settle();
             }
             room.ring.release(next);
@@ -224,14 +246,14 @@ TKI_DEVICE void tki_work_as_team(const tki_warpgroups_job &job, tki_warpgroups_r
     tki_team_worker<Pass> worker = {room, {}};
     tki_slot_turn own_turn = {};
     tki_each_tile<Pass>(job, team, [&](const tki_place &tile, const tki_place &at) {
-        const tki_sweep all = tki_sweep_of<Pass>(args, tile, TKI_TEAMS * Pass::engine::ROWS),
-                        reached = tki_sweep_of<Pass>(args, at, Pass::engine::ROWS);
+        const tki_stretch reached = tki_sweep_of<Pass>(args, at, Pass::engine::ROWS);
         const char *own[Pass::OWN];
         TKI_EACH (i, Pass::OWN) own[i] = room.own[team][own_turn.slot][i][0];
         Pass pass;
         room.own_rings[team].await(own_turn);
         pass.begin(args, at, own);
-        for (int head = tile.first_head; head < tile.end_head; head++) worker.sweep_head(pass, args, at, all, reached);
+        tki_each_run<Pass>(
+            args, tile, [&](int head, tki_stretch steps) { worker.take_steps(pass, args, at, head, steps, reached); });
         room.own_rings[team].release(own_turn);
         pass.end(args, at);
     });
@@ -261,9 +283,9 @@ static __global__ void __launch_bounds__((TKI_TEAMS + 1) * TKI_TEAM, 1)
 #endif
 }
 
-template <tk_type TYPE, int HEAD, int STEP, bool DROPOUT>
+template <tk_type TYPE, int HEAD, int STEP, tki_extras EXTRAS>
 template <class Pass>
-void tki_warpgroups<TYPE, HEAD, STEP, DROPOUT>::launch(tki_device *device, const tki_attention_args &args) {
+void tki_warpgroups<TYPE, HEAD, STEP, EXTRAS>::launch(tki_device *device, const tki_attention_args &args) {
     const cuuint64_t length = args.length, samples = args.samples, size = args.head_size, query = sizeof(tki_query);
     const tki_operands operands = Pass::operands(args);
     tki_warpgroups_job job = {

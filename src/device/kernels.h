@@ -2,6 +2,7 @@
  * computes in fp32, and it gives the same bits on every run. Sizes are at least 1. */
 #pragma once
 #include "base/random.h"
+#include "device/blocks.h"
 #include "device/formulas.h"
 
 /* BEGIN PUBLIC */
@@ -187,9 +188,11 @@ typedef struct tki_embed_args {
 } tki_embed_args;
 
 enum { TKI_MAX_HEAD_SIZE = 512 };
+#define TKI_LOG_OF_NOTHING (-1e30F)
 
 /* y = dropout(softmax(scale q k^T)) v for each sample and head. A row of q or y is one token's [heads, head_size], and
- * a row of k or v its [kv_heads, head_size]. Query i sees the keys j with i - window < j, and j <= i if `causal`.
+ * a row of k or v its [kv_heads, head_size]. Query i sees the keys j with i - window < j, and j <= i if `causal`,
+ * that it meets in the mask. If there are none, its y is 0 and its log_sum is TKI_LOG_OF_NOTHING.
  * The backward kernel reads all of those and dy, and writes those of dq, dk and dv that are present. */
 typedef struct tki_attention_args {
     int64_t samples, length, heads, kv_heads, head_size;
@@ -201,6 +204,7 @@ typedef struct tki_attention_args {
     float *log_sums; /* [samples, heads, length]: the log of each softmax's denominator */
     tki_view dy, dq, dk, dv;
     float *workspace; /* backward: [samples, kv_heads, 2, tki_attention_sheet] */
+    tki_block_mask mask;
 } tki_attention_args;
 
 /* Floats for one head's dk or dv with room for whole tiles, or for two numbers for each query that uses the head. */
@@ -220,18 +224,21 @@ typedef struct tki_merge_args {
 /* Updates one query's log_sum, and returns the share of its part. */
 TKI_INLINE float tki_merge_share(const tki_merge_args *args, int64_t row, int64_t head, float *kept) {
     float *log_sum = (float *)args->log_sums.data + head * args->log_sums.stride + row;
-    const float part = args->part_log_sums[head * args->length + row], before = args->y.accumulate ? *log_sum : -1e30F;
+    const float part = args->part_log_sums[head * args->length + row],
+                before = args->y.accumulate ? *log_sum : TKI_LOG_OF_NOTHING;
     const float top = fmaxf(part, before), old = expf(before - top), added = expf(part - top);
     *log_sum = top + logf(old + added), *kept = old / (old + added);
     return added / (old + added);
 }
 
-/* y[heads, head_size] = softmax(scale q k^T) v for one query, which sees all the rows of k and v. */
+/* y[heads, head_size] = softmax(scale q k^T) v for one query, which sees the rows of k and v that it meets in the
+ * mask. It is 0 if there are none. */
 typedef struct tki_decode_args {
     int64_t keys, heads, kv_heads, head_size;
     float scale;
     tki_view q, k, v, y;
     float *workspace; /* [heads, keys] */
+    tki_mask_side mask;
 } tki_decode_args;
 
 /* Turns the first `pairs` pairs of channels of each head of x[rows, heads, head_size], and copies the rest. Pair i is

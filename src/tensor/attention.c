@@ -5,8 +5,6 @@
 #include <float.h>
 #include <math.h>
 
-enum { TKI_MAX_LENGTH = 1 << 30 };
-
 static void tki_view_operands(tki_attention_args *args, const tki_value *q, const tki_value *k, const tki_value *v) {
     args->q = tki_view_by(q, args->heads * args->head_size);
     args->k = tki_view_by(k, args->kv_heads * args->head_size);
@@ -113,7 +111,8 @@ static bool tki_attend_from_cache(tk_context *tk, tki_value *const qkv[3], const
                                     k,
                                     tki_view_at(k, cache->room, 0),
                                     args->y,
-                                    tki_workspace(tk, args->heads, cache->room)};
+                                    tki_workspace(tk, args->heads, cache->room),
+                                    tki_mask_from(args->mask, cache->past, cache->past + 1 - keys).by_query};
     tki_run_decode(tk->device, &decode);
     return true;
 }
@@ -128,6 +127,7 @@ tk_tensor tki_attention(tk_context *tk, const char *name, const tk_tensor qkv[3]
     if (!tk_ok(tk) || !tki_attention_shape(tk, name, shapes, desc, &args)) return tki_conclude(tk, mark, name, NULL);
     const tk_shape shape = {3, {args.samples, args.length, args.heads * args.head_size}};
     tki_value *y = tki_part_new(tk, tk->precision, shape, tki_share_heads(tk, name, operands, shape, &args));
+    if (desc.mask) tki_use_mask(tk, name, desc.mask, shape.size[2] / args.head_size, &args);
     tki_value *log_sums = tki_value_new(tk, TK_F32, tki_shape_2d(args.samples * args.heads, args.length));
     tki_view_operands(&args, operands[0], operands[1], operands[2]);
     args.y = tki_matrix(y);

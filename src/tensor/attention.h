@@ -1,5 +1,6 @@
 /* The attention op, and the views of its operands. */
 #pragma once
+#include "tensor/mask.h"
 #include "tensor/operands.h"
 
 typedef struct tki_attention_desc {
@@ -7,8 +8,8 @@ typedef struct tki_attention_desc {
     bool causal;
     int64_t window; /* 0 for none */
     double dropout;
-    double scale; /* 0 for the usual one */
-    const struct tk_mask *mask;
+    double scale;        /* 0 for the usual one */
+    const tk_mask *mask; /* optional */
 } tki_attention_desc;
 
 /* q, k and v are [sample, position, heads x head_size], or have heads as an axis. The result is the former. */

@@ -69,6 +69,7 @@ void tki_report_loss(tk_context *tk, const char *name, const float *terms, int64
 void tki_attend(tk_context *tk, const tki_attention_args *args) {
     const double length = (double)args->length, window = (double)args->window;
     const double pairs = window * (length - (window - 1) / 2) + (args->causal ? 0 : length * (length - 1) / 2);
-    tk->device->flops += (args->dy.data ? 10 : 4) * pairs * (double)(args->samples * args->heads * args->head_size);
+    tk->device->flops += (args->dy.data ? 10 : 4) * pairs * (1 - args->mask.hidden) *
+                         (double)(args->samples * args->heads * args->head_size);
     (args->dy.data ? tki_run_attention_backward : tki_run_attention)(tk->device, args);
 }

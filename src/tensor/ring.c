@@ -89,7 +89,7 @@ static void tki_meet_load(const tki_ring *ring, int step, tki_view dload) {
         tki_attention_args call = *all;
         call.samples = 1, call.length = square.length, call.window = square.window, call.causal = square.causal;
         call.dropout.first_sample += sample, call.dropout.first_row = square.query_at;
-        call.dropout.first_key = square.key_at;
+        call.dropout.first_key = square.key_at, call.mask = tki_mask_from(all->mask, square.query_at, square.key_at);
         call.q = tki_view_at(all->q, row, 0), call.y = tki_view_at(all->y, row, 0);
         call.k = tki_view_at(tki_load_of(ring, step), key, 0), call.v = tki_view_at(call.k, 0, ring->width);
         call.log_sums = ring->part_log_sums;

@@ -59,6 +59,12 @@ TEST(long_and_many_heads_equal_the_reference) {
     CHECK(tk_close(tk) == 0);
 }
 
+TEST(masked_attention_equals_the_reference) {
+    tk_context *tk = open_gpu(TK_F32);
+    compare_masked_cases(tk);
+    CHECK(tk_close(tk) == 0);
+}
+
 /* Sizes that take several blocks, pieces, rounds or buckets. */
 static uint64_t compare_large_cases(tk_context *tk) {
     static const struct {

@@ -64,7 +64,7 @@ static double difference(const snapshot *got, const snapshot *want, int index) {
     for (int64_t r = 0; r < buffer->rows; r++) {
         for (int64_t c = 0; c < buffer->columns; c++) {
             const double a = element(got, index, r, c), b = element(want, index, r, c);
-            largest = fmax(largest, fabs(b));
+            if (b != TKI_LOG_OF_NOTHING) largest = fmax(largest, fabs(b));
             worst = fmax(worst, tki_is_finite(a) && tki_is_finite(b) ? fabs(a - b) : 1e30);
         }
     }
@@ -128,13 +128,13 @@ static bool follows(const tk_backend *backend, const op_row *row, op_options o, 
 
 uint64_t compare_case(tk_context *tk, const op_row *row, op_shape s, op_options o) {
     char what[256];
-    snprintf(
-        what, sizeof what,
-        "%s on %s: m %d n %d k %d; %d x %d, heads %d/%d of %d, window %d; type %d activation %d bias %d residual %d "
-        "dropout %d accumulate %d variant %d gap %d offset %d",
-        row->name, tk_device_name(tk), (int)s.m, (int)s.n, (int)s.k, (int)s.samples, (int)s.length, (int)s.heads,
-        (int)s.kv_heads, (int)s.head_size, (int)s.window, o.type, o.activation, o.bias, o.residual, o.dropout,
-        o.accumulate, o.variant, o.gap, o.offset);
+    snprintf(what, sizeof what,
+             "%s on %s: m %d n %d k %d; %d x %d, heads %d/%d of %d, window %d, block %d; type %d activation %d bias %d "
+             "residual %d "
+             "dropout %d accumulate %d variant %d gap %d offset %d",
+             row->name, tk_device_name(tk), (int)s.m, (int)s.n, (int)s.k, (int)s.samples, (int)s.length, (int)s.heads,
+             (int)s.kv_heads, (int)s.head_size, (int)s.window, (int)s.block, o.type, o.activation, o.bias, o.residual,
+             o.dropout, o.accumulate, o.variant, o.gap, o.offset);
     op_case tested = op_prepare(tk, row, s, o);
     snapshot before = take_snapshot(&tested);
     tested.run(&tested);
@@ -217,6 +217,38 @@ static bool has_non_finite_output(const op_case *c) {
             found |= !tki_is_finite(element(&s, i, 0, column));
     free_snapshot(&s);
     return found;
+}
+
+uint64_t compare_masked_cases(tk_context *tk) {
+    static const char *const names[] = {"attention", "attention_backward", "decode"};
+    static const struct {
+        op_shape shape;
+        op_options options;
+    } cases[] = {
+        {{.samples = 2, 70, 4, 2, 7, 0, 1}, {.type = TK_F32, .bias = true, .dropout = true, .variant = true, .gap = 3}},
+        {{.samples = 1, 400, 2, 1, 8, 0, 16}, {.type = TK_BF16, .bias = true}},
+        {{.samples = 1, 300, 1, 1, 32, 0, 5}, {.type = TK_F16, .variant = true, .accumulate = true, .gap = 8}},
+        {{.samples = 1, 290, 2, 1, 3, 150, 24}, {.type = TK_F32, .accumulate = true}},
+        {{.samples = 1, 140, 2, 1, 80, 90, 3}, {.type = TK_BF16, .bias = true, .dropout = true, .gap = 8}},
+        {{.samples = 2, 130, 2, 2, 32, 0, 100}, {.type = TK_F16, .bias = true, .dropout = true}},
+        {{.samples = 1, 9, 6, 2, 64, 0, 16}, {.type = TK_BF16, .bias = true}},
+    };
+    uint64_t hash = 0;
+    for (int i = 0; i < 3 * TKI_COUNT(cases); i++) {
+        op_options options = cases[i / 3].options;
+        options.seed = (uint64_t)i;
+        hash = tki_key_at(hash, compare_case(tk, op_named(names[i % 3]), cases[i / 3].shape, options));
+    }
+    for (int i = 0; i < 6; i++) { /* what is skipped cannot spoil the result */
+        const op_shape shape = {.samples = 1, .length = 200, .heads = 1, .kv_heads = 1, .head_size = 32, .block = 16};
+        op_case c =
+            op_prepare(tk, op_named(names[i % 3]), shape, (op_options){.type = (tk_type)(i / 3), .variant = true});
+        poison(&c, "v", 150 * shape.head_size, 0x7FC00000);
+        c.run(&c);
+        CHECKF(!has_non_finite_output(&c), "%s read a hidden block in type %d", names[i % 3], i / 3);
+        op_release(&c);
+    }
+    return hash;
 }
 
 void check_non_finite_values(tk_context *tk) {

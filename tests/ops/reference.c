@@ -164,8 +164,14 @@ static void plain_embed_backward(const tki_embed_args *a) {
             put(dtable, table_row(a->lookup, r), c, get(a->dy, r, c));
 }
 
-static bool sees(const tki_attention_args *a, int64_t i, int64_t j) {
-    return i - a->window < j && (j <= i || !a->causal);
+static bool in_mask(const tki_mask_side *mask, int64_t head, int64_t i, int64_t j) {
+    if (!mask->bits) return true;
+    const int64_t row = (mask->first_own + i) / mask->block.value, bit = (mask->first_other + j) / mask->block.value;
+    return mask->bits[head * mask->head_words + row * mask->words + bit / 32] >> bit % 32 & 1;
+}
+
+static bool sees(const tki_attention_args *a, int64_t head, int64_t i, int64_t j) {
+    return i - a->window < j && (j <= i || !a->causal) && in_mask(&a->mask.by_query, head, i, j);
 }
 
 /* One head, forward; and backward too if there is a dy, adding to dk and dv. */
@@ -180,16 +186,16 @@ static void attend(const tki_attention_args *a, int64_t sample, int64_t head, do
         const uint64_t key = tki_dropout_query_key(&a->dropout, sample, head, i);
         double total = 0;
         for (int64_t j = 0; j < n; j++)
-            total += p[j] = sees(a, i, j) ? exp(a->scale * dot(q + i * d, k + j * d, d)) : 0;
+            total += p[j] = sees(a, head, i, j) ? exp(a->scale * dot(q + i * d, k + j * d, d)) : 0;
         for (int64_t c = 0; c < d; c++) y[c] = dq[c] = 0;
-        for (int64_t j = 0; j < n; j++) {
+        for (int64_t j = 0; total > 0 && j < n; j++) {
             const double weight = p[j] / total * kept(&a->dropout, key, j);
             for (int64_t c = 0; weight > 0 && c < d; c++) y[c] += weight * v[j * d + c];
         }
-        if (!dk) a->log_sums[(sample * a->heads + head) * n + i] = (float)log(total);
+        if (!dk) a->log_sums[(sample * a->heads + head) * n + i] = total == 0 ? TKI_LOG_OF_NOTHING : (float)log(total);
         for (int64_t c = 0; dk && c < d; c++) y[c] = get(a->y, row + i, head * d + c); /* as it was rounded */
         for (int64_t j = 0; dk && j < n; j++) {
-            if (!sees(a, i, j)) continue;
+            if (!sees(a, head, i, j)) continue;
             const double keep = kept(&a->dropout, key, j), weight = p[j] / total;
             const double ds = a->scale * weight * (keep * dot(dy + i * d, v + j * d, d) - dot(dy + i * d, y, d));
             for (int64_t c = 0; c < d; c++) {
@@ -240,12 +246,13 @@ static void plain_decode(const tki_decode_args *a) {
         const int64_t size = a->head_size, column = head / (a->heads / a->kv_heads) * size;
         double *y = doubles(size), total = 0;
         for (int64_t j = 0; j < a->keys; j++) {
+            if (!in_mask(&a->mask, head, 0, j)) continue;
             double score = 0;
             for (int64_t c = 0; c < size; c++) score += get(a->q, 0, head * size + c) * get(a->k, j, column + c);
             total += exp(a->scale * score);
             for (int64_t c = 0; c < size; c++) y[c] += exp(a->scale * score) * get(a->v, j, column + c);
         }
-        for (int64_t c = 0; c < size; c++) put(a->y, 0, head * size + c, y[c] / total);
+        for (int64_t c = 0; c < size; c++) put(a->y, 0, head * size + c, total == 0 ? 0 : y[c] / total);
         free(y);
     }
 }

@@ -262,6 +262,27 @@ static void prepare_embed_backward(op_case *c) {
     c->run = run_embed_backward;
 }
 
+/* Scattered blocks within scattered squares, so that whole tiles and whole rows see nothing. None sees keys 128 to 255.
+ */
+static bool sees_at_random(const void *user, int64_t head, int64_t query, int64_t key) {
+    const op_case *c = user;
+    const uint64_t seed = tki_key_at(c->options.seed, (uint64_t)head), block = (uint64_t)c->shape.block;
+    const uint64_t i = (uint64_t)query, j = (uint64_t)key;
+    return j * block / 128 != 1 && tki_key_at(seed, i * block / 96 << 16 | j * block / 96) % 4 &&
+           tki_key_at(~seed, i << 16 | j) % 3;
+}
+
+/* With bias, each head has a layout. With a gap, the kernel has a part from the middle. */
+static tki_block_mask mask_of(op_case *c, tki_attention_args args) {
+    const op_shape s = c->shape;
+    const int64_t gap = c->options.gap;
+    if (s.block)
+        c->mask = tk_mask_new(
+            c->tk, (tk_mask_desc){s.block, s.length + 5 * gap, c->options.bias ? s.heads : 1, sees_at_random, c});
+    if (c->mask && tki_graph_of(c->tk)) tki_use_mask(c->tk, "mask", c->mask, s.heads, &args);
+    return tki_mask_from(args.mask, 5 * gap, gap);
+}
+
 static void prepare_attention(op_case *c) {
     const op_shape s = c->shape;
     const int64_t tokens = s.samples * s.length, window = s.window ? tki_min(s.window, s.length) : s.length;
@@ -275,6 +296,7 @@ static void prepare_attention(op_case *c) {
                                  .causal = !c->options.variant,
                                  .scale = (float)(1 / sqrt((double)s.head_size)),
                                  .dropout = dropout_of(c, s.length)};
+    args->mask = mask_of(c, *args);
     args->q = input(c, "q", tokens, s.heads * s.head_size);
     args->k = input(c, "k", tokens, s.kv_heads * s.head_size);
     args->v = input(c, "v", tokens, s.kv_heads * s.head_size);
@@ -283,7 +305,7 @@ static void prepare_attention(op_case *c) {
     c->run = run_attention;
     const double behind = (double)window * ((double)s.length - (double)(window - 1) / 2);
     const double pairs = behind + (args->causal ? 0 : (double)s.length * (double)(s.length - 1) / 2);
-    c->flops = 4 * pairs * (double)(s.samples * s.heads * s.head_size);
+    c->flops = 4 * pairs * (1 - args->mask.hidden) * (double)(s.samples * s.heads * s.head_size);
 }
 
 static void prepare_attention_backward(op_case *c) {
@@ -317,6 +339,7 @@ static void prepare_decode(op_case *c) {
     tki_decode_args *args = &c->args.decode;
     *args =
         (tki_decode_args){s.length, s.heads, s.kv_heads, s.head_size, .scale = (float)(1 / sqrt((double)s.head_size))};
+    args->mask = mask_of(c, (tki_attention_args){1, s.length, s.heads, .window = s.length}).by_query;
     args->q = input(c, "q", 1, s.heads * s.head_size);
     args->k = input(c, "k", s.length, s.kv_heads * s.head_size);
     args->v = input(c, "v", s.length, s.kv_heads * s.head_size);
@@ -580,5 +603,6 @@ op_case op_prepare(tk_context *tk, const op_row *row, op_shape shape, op_options
 }
 
 void op_release(op_case *c) {
+    tk_mask_free(c->mask), c->mask = NULL;
     while (c->buffer_count) tki_pool_give(c->tk->pool, c->buffers[--c->buffer_count].span);
 }

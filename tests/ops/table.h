@@ -1,12 +1,13 @@
 /* The op table: one row for each kernel, which sets up its operands on any backend. The tests compare backends with
  * the plain reference through it. A new kernel needs a row here and a function in reference.c. */
 #pragma once
-#include "context/context.h"
+#include "tensor/mask.h"
 
 /* A kernel reads the fields that its row's `sizes` names. */
 typedef struct op_shape {
     int64_t m, n, k;
     int64_t samples, length, heads, kv_heads, head_size, window;
+    int64_t block; /* of attention's random mask; 0 for none */
 } op_shape;
 
 /* Each kernel takes up those that apply to it. */
@@ -49,6 +50,7 @@ typedef struct op_case {
         TKI_KERNELS(OP_ARGS_MEMBER)
     } args;
     tki_norm_args fused_norm;
+    tk_mask *mask;
     void (*run)(const struct op_case *c);
     double flops;
 } op_case;

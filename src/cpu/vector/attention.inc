@@ -1,5 +1,6 @@
 /* Tiled attention. A block of queries is cut into strips one tile wide, and each strip meets a block of keys at a
- * time. Scores are held as [keys, strip], a query to a lane, so that the softmax needs no sums across lanes. */
+ * time. Scores are held as [keys, strip], a query to a lane, so that the softmax needs no sums across lanes.
+ * Under a mask, the blocks and the meetings shrink to the stretches of keys that some of their queries see. */
 
 #define TKV_STRIP TKV_TILE_COLUMNS
 #define TKV_MASKED (-1e30F)
@@ -21,7 +22,7 @@ typedef struct tkv_head {
     float *key_low, *key_high; /* [queries]: the bits of each query's dropout key */
 } tkv_head;
 
-/* The keys that a strip sees in the current block. */
+/* A stretch of keys that a strip sees in the current block. */
 #define tkv_meeting TKV(meeting)
 typedef struct tkv_meeting {
     int64_t query, lane; /* the strip's first query, in the sample and in the block */
@@ -47,13 +48,13 @@ TKV_FUNCTION void TKV(transpose_strips)(const tkv_head *h, float *to, tki_view f
 }
 
 TKV_FUNCTION tkv_head TKV(open_queries)(const tki_attention_args *args, float *scratch, int64_t sample_head,
-                                        int64_t first_query) {
+                                        int64_t first_query, int64_t end) {
     tkv_head h = TKI_ZERO;
     h.args = args;
     h.sample = sample_head / args->heads;
     h.head = sample_head % args->heads;
     h.first_query = first_query, h.key_to = args->length;
-    h.queries = tki_min(TKI_QUERY_BLOCK, args->length - first_query);
+    h.queries = tki_min(TKI_QUERY_BLOCK, tki_min(end, args->length) - first_query);
     h.size = tki_round_up(args->head_size, TKV_TILE_COLUMNS);
     const int64_t keys = TKI_KEY_BLOCK + TKV_TILE_ROWS, lanes = tki_round_up(h.queries, TKV_STRIP);
     const int64_t strips = TKV(strip_offset)(&h, lanes);
@@ -73,28 +74,40 @@ TKV_FUNCTION tkv_head TKV(open_queries)(const tki_attention_args *args, float *s
     return h;
 }
 
+/* The first stretch of keys, from `from` to before `to`, that some of the queries in a run of lanes see. */
+TKV_INLINE tki_stretch TKV(keys_seen)(const tkv_head *h, int64_t lane, int64_t lanes, int64_t from, int64_t to) {
+    const int64_t first = h->first_query + lane, end = h->first_query + tki_min(lane + lanes, h->queries);
+    return tki_next_met(&h->args->mask.by_query, h->head, tki_stretch_of(first, end),
+                        tki_stretch_of(tki_max(from, TKV(keys_begin)(h, first)), tki_min(to, TKV(keys_end)(h, end))));
+}
+
 /* Moves on to the next block of keys that these queries see. Returns false after the last. */
 TKV_FUNCTION bool TKV(next_keys)(tkv_head *h) {
     const tki_attention_args *args = h->args;
-    h->first_key = h->keys ? h->first_key + h->keys : tki_max(h->key_from, TKV(keys_begin)(h, h->first_query));
-    const int64_t left = tki_min(h->key_to, TKV(keys_end)(h, h->first_query + h->queries)) - h->first_key;
-    h->keys = tki_min(TKI_KEY_BLOCK, left);
+    tki_stretch seen = TKV(keys_seen)(h, 0, h->queries, tki_max(h->key_from, h->first_key + h->keys), h->key_to);
+    h->first_key = seen.begin, h->keys = tki_min(TKI_KEY_BLOCK, seen.end - seen.begin);
     if (h->keys <= 0) return false;
     int64_t row = h->sample * args->length + h->first_key;
     int64_t column = h->head / (args->heads / args->kv_heads) * args->head_size;
     tkv_unpack(h->k, h->size, tki_view_at(args->k, row, column), h->keys, args->head_size, 0);
     tkv_unpack(h->v, h->size, tki_view_at(args->v, row, column), h->keys, args->head_size, 0);
-    const int64_t more = tki_min(TKI_KEY_BLOCK, left - h->keys), turns = tki_ceil_div(h->queries, TKV_STRIP);
-    h->next_k = tkv_look_ahead(args->k, row + h->keys, column, more, args->head_size, turns);
-    h->next_v = tkv_look_ahead(args->v, row + h->keys, column, more, args->head_size, turns);
+    seen = TKV(keys_seen)(h, 0, h->queries, h->first_key + h->keys, h->key_to), row += seen.begin - h->first_key;
+    const int64_t more = tki_min(TKI_KEY_BLOCK, seen.end - seen.begin), turns = tki_ceil_div(h->queries, TKV_STRIP);
+    h->next_k = tkv_look_ahead(args->k, row, column, more, args->head_size, turns);
+    h->next_v = tkv_look_ahead(args->v, row, column, more, args->head_size, turns);
     return true;
 }
 
-TKV_INLINE tkv_meeting TKV(meet)(const tkv_head *h, int64_t lane) {
-    tkv_meeting m = {h->first_query + lane, lane, 0, 0, TKV(strip_offset)(h, lane)};
-    m.key = tki_max(h->first_key, TKV(keys_begin)(h, m.query));
-    m.keys = tki_min(h->first_key + h->keys, TKV(keys_end)(h, m.query + TKV_STRIP)) - m.key;
-    return m;
+/* Moves on to the next meeting in the current block, from one of all zeros. Returns false after the last. */
+TKV_INLINE bool TKV(meet)(const tkv_head *h, tkv_meeting *m) {
+    for (; m->lane < h->queries; m->lane += TKV_STRIP, m->key = m->keys = 0) {
+        const tki_stretch seen =
+            TKV(keys_seen)(h, m->lane, TKV_STRIP, tki_max(h->first_key, m->key + m->keys), h->first_key + h->keys);
+        m->query = h->first_query + m->lane, m->offset = TKV(strip_offset)(h, m->lane);
+        m->key = seen.begin, m->keys = seen.end - seen.begin;
+        if (m->keys > 0) return true;
+    }
+    return false;
 }
 
 /* scores[keys, strip] = by_key[keys, size] strips_t[size, strip] */
@@ -105,9 +118,24 @@ TKV_FUNCTION void TKV(scores)(const tkv_head *h, tkv_meeting m, float *scores, c
         tkv_tile(&tile, by_key + (m.key - h->first_key + j) * h->size, strips_t + m.offset, scores + j * TKV_STRIP);
 }
 
+/* Where a strip has queries of several of the mask's blocks, hides from each the keys that only the others see. */
+TKV_FUNCTION void TKV(hide_blocks)(const tkv_head *h, tkv_meeting m) {
+    const tki_mask_side *mask = &h->args->mask.by_query;
+    const int64_t lanes = tki_min(TKV_STRIP, h->queries - m.lane);
+    for (int64_t lane = 0, end; lane < lanes; lane = end) {
+        end = lane + mask->block.value - tki_remainder(mask->first_own + (uint32_t)(m.query + lane), mask->block);
+        if (lane == 0 && end >= lanes) return;
+        for (int64_t j = 0; j < m.keys; j++) {
+            if (tki_meets(mask, h->head, m.query + lane, m.key + j)) continue;
+            for (int64_t i = lane; i < tki_min(end, lanes); i++) h->p[j * TKV_STRIP + i] = TKV_MASKED;
+        }
+    }
+}
+
 /* p = q . k where the query sees the key, and TKV_MASKED elsewhere. */
 TKV_FUNCTION void TKV(masked_scores)(const tkv_head *h, tkv_meeting m) {
     TKV(scores)(h, m, h->p, h->k, h->q_t);
+    if (h->args->mask.by_query.bits) TKV(hide_blocks)(h, m);
     const int64_t window = h->args->window, nearest = h->args->causal ? 0 : -h->args->length;
     for (int64_t j = 0; j < m.keys; j++) {
         int64_t back = m.query - (m.key + j); /* how far the key lies behind the strip's first query */
@@ -186,12 +214,10 @@ TKV_FUNCTION void TKV(attention)(const void *job, int64_t task, int thread) {
     const tki_attention_args *args = (const tki_attention_args *)tki_job_args(job);
     const int64_t blocks = tki_ceil_div(args->length, TKI_QUERY_BLOCK), sample_head = task / blocks;
     tkv_head h = TKV(open_queries)(args, tki_job_scratch(job, thread), sample_head,
-                                   (blocks - 1 - task % blocks) * TKI_QUERY_BLOCK);
+                                   (blocks - 1 - task % blocks) * TKI_QUERY_BLOCK, args->length);
     for (int64_t i = 0; i < tki_round_up(h.queries, TKV_STRIP); i++) h.shift[i] = TKV_MASKED / 2, h.total[i] = 0;
     while (TKV(next_keys)(&h)) {
-        for (int64_t lane = 0; lane < h.queries; lane += TKV_STRIP) {
-            tkv_meeting m = TKV(meet)(&h, lane);
-            if (m.keys <= 0) continue;
+        for (tkv_meeting m = TKI_ZERO; TKV(meet)(&h, &m);) {
             tkv_prefetch(&h.next_k, false);
             TKV(masked_scores)(&h, m);
             tkv_prefetch(&h.next_v, false);
@@ -199,11 +225,14 @@ TKV_FUNCTION void TKV(attention)(const void *job, int64_t task, int thread) {
             TKV(gather_by_query)(&h, m, h.v, h.p);
         }
     }
-    for (int64_t i = 0; i < h.queries; i += TKV_LANES)
-        TKV(rescale)(&h, TKV(strip_offset)(&h, i - i % TKV_STRIP) + i % TKV_STRIP, 1.0F / tkv_load(h.total + i));
+    for (int64_t i = 0; i < h.queries; i += TKV_LANES) {
+        const tkv_float total = tkv_load(h.total + i), inverse = tkv_select(total == 0, total, 1.0F / total);
+        TKV(rescale)(&h, TKV(strip_offset)(&h, i - i % TKV_STRIP) + i % TKV_STRIP, inverse);
+    }
     TKV(emit_queries)(&h, args->y);
     float *log_sums = args->log_sums + sample_head * args->length + h.first_query;
-    for (int64_t i = 0; i < h.queries; i++) log_sums[i] = h.shift[i] * args->scale + logf(h.total[i]);
+    for (int64_t i = 0; i < h.queries; i++)
+        log_sums[i] = h.total[i] == 0 ? TKI_LOG_OF_NOTHING : h.shift[i] * args->scale + logf(h.total[i]);
 }
 
 /* From the scores p and ds = dy . v: p = dropout(softmax), and ds = scale softmax (dropout(ds) - dy . y). */
@@ -235,11 +264,10 @@ TKV_FUNCTION void TKV(queries_backward)(tkv_head *h, tki_view dq, float *dk, flo
             dot = tkv_fma(tkv_get(y, c, args->head_size), tkv_load(h->dy + i * h->size + c), dot);
         h->total[i] = tkv_total(dot);
         h->shift[i] = args->log_sums[(h->sample * args->heads + h->head) * args->length + h->first_query + i];
+        if (h->shift[i] <= TKI_LOG_OF_NOTHING) h->shift[i] = 0; /* or it would cancel TKV_MASKED */
     }
     while (TKV(next_keys)(h)) {
-        for (int64_t lane = 0; lane < h->queries; lane += TKV_STRIP) {
-            tkv_meeting m = TKV(meet)(h, lane);
-            if (m.keys <= 0) continue;
+        for (tkv_meeting m = TKI_ZERO; TKV(meet)(h, &m);) {
             tkv_prefetch(&h->next_k, false);
             TKV(masked_scores)(h, m);
             tkv_prefetch(&h->next_v, false);
@@ -257,14 +285,18 @@ TKV_FUNCTION void TKV(queries_backward)(tkv_head *h, tki_view dq, float *dk, flo
 TKV_FUNCTION void TKV(keys_backward)(const tki_attention_args *args, float *scratch, tki_share keys, tki_view dq,
                                      float *dk, int64_t sheet) {
     const int64_t group = args->heads / args->kv_heads, size = tki_round_up(args->head_size, TKV_TILE_COLUMNS);
-    const int64_t end = keys.column + keys.columns,
-                  first = args->causal ? keys.column - keys.column % TKI_QUERY_BLOCK : 0;
+    const tki_stretch own = tki_stretch_of(keys.column, keys.column + keys.columns);
+    const int64_t end = tki_min(args->length, own.end + args->window);
     float *dv = dk + sheet;
     memset(dk, 0, (size_t)(2 * sheet) * sizeof *dk);
     for (int64_t sample_head = keys.row * group; sample_head < (keys.row + 1) * group; sample_head++) {
-        for (int64_t query = first; query < tki_min(args->length, end + args->window); query += TKI_QUERY_BLOCK) {
-            tkv_head h = TKV(open_queries)(args, scratch, sample_head, query);
-            h.key_from = keys.column, h.key_to = end;
+        for (int64_t query = args->causal ? own.begin : 0; query < end;) {
+            tki_stretch seeing = tki_stretch_of(query, end); /* a dq is written even if it is 0 */
+            if (!dq.data) seeing = tki_next_met(&args->mask.by_key, sample_head % args->heads, own, seeing);
+            if (seeing.begin == end) break;
+            tkv_head h = TKV(open_queries)(args, scratch, sample_head, seeing.begin - seeing.begin % TKV_STRIP,
+                                           tki_round_up(seeing.end, TKV_STRIP));
+            h.key_from = own.begin, h.key_to = own.end, query = h.first_query + h.queries;
             TKV(queries_backward)(&h, dq, dk, dv);
         }
     }
@@ -288,7 +320,7 @@ TKV_FUNCTION void TKV(attention_backward)(const void *job, int64_t task, int thr
 TKV_FUNCTION void TKV(attention_dq)(const void *job, int64_t task, int thread) {
     const tki_attention_args *args = (const tki_attention_args *)tki_job_args(job);
     const tki_share part = tki_job_share(job, task);
-    tkv_head h = TKV(open_queries)(args, tki_job_scratch(job, thread), part.row, part.column);
+    tkv_head h = TKV(open_queries)(args, tki_job_scratch(job, thread), part.row, part.column, args->length);
     TKV(queries_backward)(&h, args->dq, NULL, NULL);
 }
 

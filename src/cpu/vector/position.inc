@@ -62,6 +62,13 @@ TKV_FUNCTION void TKV(merge)(const void *job, int64_t task, int thread) {
     }
 }
 
+/* The keys that a query sees, one after the other. It starts as all zeros. */
+TKV_INLINE bool TKV(next_key)(const tki_decode_args *args, int64_t head, tki_stretch *keys) {
+    if (++keys->begin >= keys->end)
+        *keys = tki_next_met(&args->mask, head, tki_stretch_of(0, 1), tki_stretch_of(keys->end, args->keys));
+    return keys->begin < keys->end;
+}
+
 /* A task is one head. */
 TKV_FUNCTION void TKV(decode)(const void *job, int64_t head, int thread) {
     const tki_decode_args *args = (const tki_decode_args *)tki_job_args(job);
@@ -70,25 +77,26 @@ TKV_FUNCTION void TKV(decode)(const void *job, int64_t head, int thread) {
     const tki_view row = tki_view_of(scores, TK_F32, 0);
     float top = -FLT_MAX;
     tkv_unpack(q, 0, tki_view_at(args->q, 0, head * size), 1, size, 0);
-    for (int64_t j = 0; j < args->keys; j++) {
-        const tki_view k = tki_view_at(args->k, j, column);
+    int64_t seen = 0;
+    for (tki_stretch keys = TKI_ZERO; TKV(next_key)(args, head, &keys); seen++) {
+        const tki_view k = tki_view_at(args->k, keys.begin, column);
         tkv_float dot = tkv_all(0);
         for (int64_t c = 0; c < size; c += TKV_LANES) dot = tkv_fma(tkv_load(q + c), tkv_get(k, c, size), dot);
-        scores[j] = tkv_total(dot) * args->scale;
-        top = scores[j] > top ? scores[j] : top;
+        scores[seen] = tkv_total(dot) * args->scale;
+        top = scores[seen] > top ? scores[seen] : top;
     }
     tkv_float total = tkv_all(0);
-    for (int64_t j = 0; j < args->keys; j += TKV_LANES) {
-        const tkv_float weight = tkv_first(tkv_exp(tkv_get(row, j, args->keys) - top), args->keys - j, 0);
-        tkv_put(row, j, args->keys, weight);
+    for (int64_t j = 0; j < seen; j += TKV_LANES) {
+        const tkv_float weight = tkv_first(tkv_exp(tkv_get(row, j, seen) - top), seen - j, 0);
+        tkv_put(row, j, seen, weight);
         total += weight;
     }
     const float inverse = 1 / tkv_total(total);
     memset(y, 0, TKI_MAX_HEAD_SIZE * sizeof *y);
-    for (int64_t j = 0; j < args->keys; j++) {
-        const tki_view v = tki_view_at(args->v, j, column);
+    for (tki_stretch keys = TKI_ZERO; TKV(next_key)(args, head, &keys); scores++) {
+        const tki_view v = tki_view_at(args->v, keys.begin, column);
         for (int64_t c = 0; c < size; c += TKV_LANES)
-            tkv_store(y + c, tkv_fma(tkv_all(scores[j] * inverse), tkv_get(v, c, size), tkv_load(y + c)));
+            tkv_store(y + c, tkv_fma(tkv_all(*scores * inverse), tkv_get(v, c, size), tkv_load(y + c)));
     }
     tkv_emit(tki_view_at(args->y, 0, head * size), y, size);
 }
