@@ -95,7 +95,7 @@ $(BUILD)/objects/%.o: %.c
 	@mkdir -p $(@D)
 	$(COMPILE) -I. -Isrc -Itests -MMD -MP -c $< -o $@
 
-include tools/cuda.mk tools/bench.mk tools/zlib.mk tools/yaml.mk
+include tools/cuda.mk tools/bench.mk tools/research.mk tools/zlib.mk tools/yaml.mk
 override CUDA_LIBRARIES += $(CBLAS)
 EMULATOR_LIBRARIES += $(CBLAS)
 all: $(if $(NVCC),cuda)

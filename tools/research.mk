@@ -1,0 +1,24 @@
+# The examples of examples/research, as one program. The Makefile includes this after bench.mk.
+RESEARCH := $(patsubst %.c,$(BUILD)/objects/%.o,$(wildcard examples/research/*.c))
+RESEARCH_BASE := $(filter-out %/custom_op.o,$(RESEARCH)) $(patsubst %,$(BUILD)/objects/examples/train/%.o,flags gpu)
+
+all test test-programs test-reference: $(BUILD)/research
+cuda-examples: $(BUILD)/research_cuda
+emulated: $(BUILD)/research_emulated
+test test-reference: $(if $(NVCC),$(BUILD)/research_emulated)
+
+$(RESEARCH): trainkit.h
+
+$(BUILD)/research: $(RESEARCH_BASE) $(filter %/custom_op.o,$(RESEARCH)) $(call with_mpi,$(LIBRARY_OBJECT))
+	$(COMPILE) $^ -o $@ $(MPI_LIBRARIES) $(LIBRARIES)
+
+# These two have the custom op's CUDA kernels as well.
+$(BUILD)/research_cuda: examples/research/custom_op.c $(RESEARCH_BASE) $(LIBRARY_OBJECT) $(BUILD)/objects/trainkit_cuda.o
+	$(CUDA_COMPILE) -x cu -c $< -o $@.o
+	$(NVCC) -Xlinker --export-dynamic $@.o $(filter %.o,$^) -o $@ $(CUDA_LINK)
+
+$(BUILD)/research_emulated: examples/research/custom_op.c $(RESEARCH_BASE) $(LIBRARY_OBJECT) $(EMULATED_BACKEND)
+	$(EMULATOR_COMPILE) -I. -c $< -o $@.o
+	$(EMULATOR_CXX) -rdynamic $@.o $(filter %.o,$^) -o $@ $(EMULATOR_LIBRARIES) -ldl
+
+-include $(RESEARCH:.o=.d)
