@@ -2289,6 +2289,17 @@ TKI_INLINE void tki_each_offsets(const tki_each_args *args, int64_t result, int6
 /* Unlike fmaxf, it keeps a NaN. */
 TKI_INLINE float tki_larger_of(float a, float b) { return a > b ? a : a <= b ? b : a + b; }
 
+/* A GPU's sinf keeps a table in local memory for huge angles, so there the angle is reduced in double precision. */
+TKI_INLINE float tki_wave(float angle, bool cosine) {
+#ifdef __CUDA_ARCH__
+    const double turns = angle * 0.15915494309189535;
+    const float half_turns = (float)(2 * (turns - rint(turns)));
+    return cosine ? cospif(half_turns) : sinpif(half_turns);
+#else
+    return cosine ? cosf(angle) : sinf(angle);
+#endif
+}
+
 TKI_INLINE float tki_formula_value(int formula, float a, float b, float c) {
     switch (formula) {
     case TK_EXP: return expf(a);
@@ -2296,8 +2307,8 @@ TKI_INLINE float tki_formula_value(int formula, float a, float b, float c) {
     case TK_SQRT: return sqrtf(a);
     case TK_TANH: return tanhf(a);
     case TK_SIGMOID: return 1 / (1 + expf(-a));
-    case TK_SIN: return sinf(a);
-    case TK_COS: return cosf(a);
+    case TK_SIN:
+    case TK_COS: return tki_wave(a, formula == TK_COS);
     case TK_ABS: return fabsf(a);
     case TK_SIGN: return (float)((a > 0) - (a < 0));
     case TK_FLOOR: return floorf(a);
@@ -2324,8 +2335,8 @@ TKI_INLINE float tki_formula_slope(int formula, bool by_b, float a, float b) {
     case TK_SQRT: return 0.5F / sqrtf(a);
     case TK_TANH: return a = tanhf(a), 1 - a * a;
     case TK_SIGMOID: return a = 1 / (1 + expf(-a)), a * (1 - a);
-    case TK_SIN: return cosf(a);
-    case TK_COS: return -sinf(a);
+    case TK_SIN: return tki_wave(a, true);
+    case TK_COS: return -tki_wave(a, false);
     case TK_ABS: return (float)((a > 0) - (a < 0));
     case TKI_COPY:
     case TKI_ADD: return 1;

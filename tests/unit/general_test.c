@@ -1,0 +1,164 @@
+/* The general ops: worked numbers, gradients, errors, and what they mean for generation. */
+#include "model/generate.h"
+#include "models.h"
+#include "tensor/checker.h"
+#include "tensor/matmul.h"
+
+#include <math.h>
+
+static tk_tensor tensor_of(tk_context *tk, tk_shape shape, const float *values) {
+    return tk_tensor_new(tk, (tk_tensor_desc){shape, .values = values, .needs_gradient = true});
+}
+
+static void check_values(tk_context *tk, int line, tk_tensor x, tk_shape shape, const float *want) {
+    float got[64] = {0};
+    CHECKF(tki_same_shape(tk_shape_of(tk, x), shape), "line %d: %s %s", line, tki_describe(tk_shape_of(tk, x)).text, tk_error(tk));
+    tk_read(tk, x, 0, tki_elements(shape), got);
+    for (int i = 0; i < tki_elements(shape); i++)
+        CHECKF(fabsf(got[i] - want[i]) <= 1e-6F * (1 + fabsf(want[i])), "line %d: [%d] is %.9g, not %.9g", line, i, got[i], want[i]);
+}
+
+#define MATRIX(x, rows, columns, ...) check_values(tk, __LINE__, x, tki_shape_2d(rows, columns), (const float[]){__VA_ARGS__})
+
+TEST(general_ops_give_worked_numbers) {
+    tk_context *tk = tiny_open(TK_F32);
+    const tk_tensor x = tensor_of(tk, tki_shape_2d(2, 3), (const float[]){1, -2, 3, -4, 0, 6.5F});
+    const tk_tensor row = tensor_of(tk, (tk_shape){1, {3}}, (const float[]){1, 2, 4});
+    const tk_tensor column = tensor_of(tk, tki_shape_2d(2, 1), (const float[]){10, 20});
+    MATRIX(tk_add(tk, row, column), 2, 3, 11, 12, 14, 21, 22, 24);
+    MATRIX(tk_subtract(tk, x, column), 2, 3, -9, -12, -7, -24, -20, -13.5F);
+    MATRIX(tk_multiply(tk, x, row), 2, 3, 1, -4, 12, -4, 0, 26);
+    MATRIX(tk_divide(tk, x, row), 2, 3, 1, -1, 0.75F, -4, 0, 1.625F);
+    MATRIX(tk_power(tk, x, tk_constant(tk, 2)), 2, 3, 1, 4, 9, 16, 0, 42.25F);
+    MATRIX(tk_maximum(tk, x, row), 2, 3, 1, 2, 4, 1, 2, 6.5F);
+    MATRIX(tk_at_least(tk, x, row), 2, 3, 1, 0, 0, 0, 0, 1);
+    MATRIX(tk_apply(tk, x, TK_SIGN), 2, 3, 1, -1, 1, -1, 0, 1);
+    MATRIX(tk_apply(tk, tk_scale(tk, x, 0.5), TK_FLOOR), 2, 3, 0, -1, 1, -2, 0, 3);
+    MATRIX(tk_reduce(tk, x, 0, TK_SUM), 1, 3, -3, -2, 9.5F);
+    MATRIX(tk_reduce(tk, x, -1, TK_MEAN), 2, 1, 2.0F / 3, 2.5F / 3);
+    MATRIX(tk_reduce(tk, tk_subtract(tk, x, column), 1, TK_MAX), 2, 1, -7, -13.5F);
+    const tk_tensor logs = tk_add(tk, tk_apply(tk, row, TK_LOG), tk_filled(tk, tki_shape_2d(2, 1), 0));
+    MATRIX(tk_softmax(tk, logs, -1), 2, 3, 1.0F / 7, 2.0F / 7, 4.0F / 7, 1.0F / 7, 2.0F / 7, 4.0F / 7);
+    MATRIX(tk_softmax(tk, tk_scale(tk, x, 1000), 0), 2, 3, 1, 0, 0, 0, 1, 1);
+    MATRIX(tk_softmax(tk, tk_lower_triangle(tk, logs, -INFINITY), 1), 2, 3, 1, 0, 0, 1.0F / 3, 2.0F / 3, 0);
+    MATRIX(tk_slice(tk, x, 1, 1, 2), 2, 2, -2, 3, 0, 6.5F);
+    MATRIX(tk_transpose(tk, x, 0, -1), 3, 2, 1, -4, -2, 0, 3, 6.5F);
+    MATRIX(tk_reshape(tk, x, tki_shape_2d(-1, 2)), 3, 2, 1, -2, 3, -4, 0, 6.5F);
+    MATRIX(tk_concat(tk, column, row, -1), 2, 4, 10, 1, 2, 4, 20, 1, 2, 4);
+    MATRIX(tk_concat(tk, column, x, 1), 2, 4, 10, 1, -2, 3, 20, -4, 0, 6.5F);
+    MATRIX(tk_matmul(tk, tk_transpose(tk, column, 0, 1), x), 1, 3, -70, -20, 160);
+    const tk_tensor rows = tk_reshape(tk, x, (tk_shape){4, {2, 1, 1, 3}}), columns = tk_reshape(tk, x, (tk_shape){3, {2, 3, 1}});
+    MATRIX(tk_reshape(tk, tk_matmul(tk, rows, columns), tki_shape_2d(2, 2)), 2, 2, 14, 15.5F, 15.5F, 58.25F);
+    CHECK_OK(tk);
+    tk_close(tk);
+}
+
+TEST(equal_maxima_share_a_gradient_and_a_detached_tensor_has_none) {
+    tk_context *tk = tiny_open(TK_F32);
+    const tk_tensor x = tensor_of(tk, tki_shape_2d(1, 3), (const float[]){5, 2, 5});
+    tk_tape *tape = tk_record(tk, (tk_tape_desc){0});
+    const tk_tensor y = tk_reduce(tk, tk_multiply(tk, x, tk_detach(tk, x)), 1, TK_MAX);
+    tk_backward(tape, y, tk_filled(tk, tki_shape_2d(1, 1), 1));
+    MATRIX(tk_gradient(tk, x), 1, 3, 2.5F, 0, 2.5F);
+    tk_close(tk);
+}
+
+TEST(a_constant_is_not_rounded_to_sixteen_bits) {
+    tk_context *tk = tiny_open(TK_BF16);
+    MATRIX(tk_subtract(tk, tk_filled(tk, tki_shape_2d(1, 1), 256), tk_constant(tk, 257)), 1, 1, -1);
+    tk_close(tk);
+}
+
+/* x is [2, 3, 4], and y is [3, 1] and positive. */
+static void many_ops(tk_context *tk, const tk_tensor *in, tk_tensor *out, const void *args) {
+    const tk_tensor x = in[0], y = in[1], z = tk_multiply(tk, x, y);
+    const int which = *(const int *)args;
+    const tk_tensor heads = tk_reshape(tk, z, (tk_shape){4, {2, 3, 2, 2}});
+    const tk_tensor others[] = {
+        tk_add(tk, x, y), tk_subtract(tk, y, x), tk_multiply(tk, z, z), tk_divide(tk, x, y), tk_power(tk, y, x),
+        tk_maximum(tk, x, y), tk_reduce(tk, z, 0, TK_SUM), tk_reduce(tk, z, 1, TK_MEAN), tk_reduce(tk, z, 2, TK_MAX),
+        tk_softmax(tk, z, 1), tk_softmax(tk, tk_lower_triangle(tk, z, -INFINITY), -1),
+        tk_concat(tk, tk_slice(tk, z, 2, 1, 2), tk_slice(tk, z, 2, 2, 2), 1), tk_concat(tk, y, x, -1),
+        tk_transpose(tk, heads, 0, 2), tk_matmul(tk, tk_transpose(tk, x, 1, 2), y), tk_matmul(tk, tk_transpose(tk, y, 0, 1), x),
+        tk_matmul(tk, heads, tk_slice(tk, heads, 1, 0, 1)), tk_matmul(tk, heads, heads)};
+    if (which > TK_ABS + TKI_COUNT(others)) return;
+    out[0] = which > TK_ABS ? others[which - TK_ABS - 1]
+                            : tk_apply(tk, which == TK_LOG || which == TK_SQRT ? tk_add(tk, tk_multiply(tk, x, x), y) : z, (tk_function)which);
+}
+
+TEST(general_ops_have_the_gradients_of_finite_differences) {
+    tk_context *tk = tiny_open(TK_F32);
+    float x[24];
+    for (int i = 0; i < 24; i++) x[i] = (float)(i * 7 % 24) / 12 - 0.96F;
+    const tk_tensor inputs[] = {tensor_of(tk, (tk_shape){3, {2, 3, 4}}, x), tensor_of(tk, tki_shape_2d(3, 1), (const float[]){0.5F, 0.9F, 1.3F})};
+    int which = 0;
+    for (;; which++) {
+        const tk_check_result result = tk_check_gradients(tk, (tk_check_desc){.block = {many_ops, inputs, 2, NULL, 1, &which, 0}});
+        if (!tk_ok(tk)) break;
+        CHECKF(result.error < 5e-4, "op %d, input %d[%d]: %g, not %g", which, result.input, (int)result.element, result.analytic, result.numeric);
+    }
+    CHECK(which == 26);
+    CHECK_ERROR(tk, "did not return its output");
+    tk_close(tk);
+}
+
+TEST(general_ops_name_what_does_not_fit) {
+    tk_context *tk = tiny_open(TK_F32);
+    const tk_tensor x = tk_filled(tk, tki_shape_2d(2, 3), 1), y = tk_filled(tk, tki_shape_2d(3, 2), 1);
+    const tk_tensor ids = tk_tensor_new(tk, (tk_tensor_desc){{1, {2}}, .ids = (const int32_t[]){1, (1 << 24) + 1}});
+    tk_multiply(tk, x, y), CHECK_ERROR(tk, "multiply", "[2, 3] and [3, 2] do not broadcast");
+    tk_apply(tk, x, (tk_function)10), CHECK_ERROR(tk, "no function is numbered 10");
+    tk_reduce(tk, x, -3, TK_SUM), CHECK_ERROR(tk, "[2, 3] has no axis -3");
+    tk_reduce(tk, x, 0, (tk_reduction)3), CHECK_ERROR(tk, "no reduction is numbered 3");
+    tk_softmax(tk, ids, 0), CHECK_ERROR(tk, "holds ids");
+    tk_lower_triangle(tk, tk_constant(tk, 1), 0), CHECK_ERROR(tk, "[1] has no axis -2");
+    tk_slice(tk, x, 1, 2, 2), CHECK_ERROR(tk, "2 indices from 2 on", "[2, 3]");
+    tk_slice(tk, x, 1, INT64_MAX, INT64_MAX), CHECK_ERROR(tk, "do not lie in axis 1");
+    tk_slice(tk, ids, 0, 0, 1), CHECK_ERROR(tk, "past 2^24");
+    tk_transpose(tk, x, 0, 2), CHECK_ERROR(tk, "no axis 2");
+    tk_reshape(tk, x, tki_shape_2d(-1, 4)), CHECK_ERROR(tk, "[2, 3] cannot become [-1, 4]");
+    tk_reshape(tk, x, (tk_shape){5, {1, 1, 1, 1}}), CHECK_ERROR(tk, "1 to 4 axes");
+    tk_concat(tk, x, y, 0), CHECK_ERROR(tk, "do not fit along axis 0");
+    tk_concat(tk, x, x, 2), CHECK_ERROR(tk, "no axis 2");
+    tk_matmul(tk, x, x), CHECK_ERROR(tk, "cannot multiply [2, 3] by [2, 3]");
+    tk_all_to_all(tk, x, TK_GROUP_DATA), CHECK_ERROR(tk, "does not start with the group's size, 1");
+    tk_filled(tk, tki_shape_2d(0, 1), 1), CHECK_ERROR(tk, "empty");
+    CHECK(tki_mark(tk) == 4);
+    tk_close(tk);
+    CHECK(!tk_matmul(NULL, tk_concat(NULL, tk_constant(NULL, 1), tk_add(NULL, x, x), 0), tk_softmax(NULL, tk_reshape(NULL, x, (tk_shape){0}), 0)).id);
+}
+
+/* From 3 on, a token's result depends on other tokens or on its position. */
+static tk_tensor block_of_kind(tk_context *tk, tk_tensor x, const tk_layer *layer) {
+    const tk_tensor p = tk_param(tk, "p", (tk_param_desc){.shape = {2, {TINY_CONTEXT, TINY_WIDTH}}, .init = tk_normal(0, 1)});
+    const int64_t length = tk_shape_of(tk, x).size[1];
+    switch (*(const int *)layer->user) {
+    case 0: x = tk_multiply(tk, tk_softmax(tk, x, -1), tk_reduce(tk, tk_scale(tk, p, 2), 0, TK_SUM)); break;
+    case 1: x = tk_matmul(tk, x, tk_matmul(tk, tk_transpose(tk, p, 0, 1), p)); break;
+    case 2: x = tk_concat(tk, tk_slice(tk, x, 2, 4, 12), tk_filled(tk, (tk_shape){1, {4}}, 1), 2); break;
+    case 3: x = tk_add(tk, x, tk_slice(tk, p, 0, 0, length)); break;
+    case 4: x = tk_subtract(tk, x, tk_reduce(tk, x, 1, TK_MEAN)); break;
+    case 5: x = tk_matmul(tk, tk_filled(tk, tki_shape_2d(length, length), 0.1), x); break;
+    default: x = tk_reshape(tk, tk_softmax(tk, tk_reshape(tk, x, (tk_shape){3, {1, 1, -1}}), 2), tk_shape_of(tk, x));
+    }
+    return tk_gpt_block(tk, x, layer);
+}
+
+TEST(only_ops_that_mix_positions_turn_the_cache_off) {
+    for (int kind = 0; kind < 7; kind++) {
+        tk_context *tk = tiny_open(TK_F32);
+        tk_gpt_desc gpt = tiny_gpt(1);
+        gpt.block = block_of_kind, gpt.user = &kind;
+        tk_model *model = tk_gpt(tk, gpt);
+        int32_t text[12] = {1, 2};
+        tk_generate(model, (tk_generate_desc){.tokens = text, .prompt = 2, .count = 10});
+        CHECKF(model && model->frame.uncachable == (kind >= 3), "kind %d", kind);
+        for (int length = 2; length < 12; length++) {
+            const tiny_values logits = tiny_logits(tk, model, text, 1, length);
+            const float *last = logits.at + (int64_t)(length - 1) * TINY_VOCAB;
+            for (int i = 0; i < TINY_VOCAB; i++) CHECK(last[i] <= last[text[length]] + 1e-5F);
+        }
+        CHECK_OK(tk);
+        tk_close(tk);
+    }
+}
