@@ -55,6 +55,23 @@ RULES THAT HOLD EVERYWHERE
                 any number of threads, and any layout of ranks gives one process's numbers up to rounding.
     Names       Those that start with tk_ or TK_ are the API. tki_, TKI_, tkv_ and TKV are private.
 
+CONTENTS
+
+     1. Basics
+     2. Layouts of ranks
+     3. Contexts
+     4. Tensors, tapes and blocks
+     5. General ops
+     6. Ops and losses of your own
+     7. Parameters
+     8. Models and layers
+     9. Optimizers and schedules
+    10. Training
+    11. Generation and debugging
+    12. Tokenizers and data
+    13. Hugging Face folders
+    14. Checkpoints
+
 MIT License
 
 Copyright (c) 2026 The trainkit authors
@@ -82,10 +99,17 @@ SOFTWARE.
 #ifndef TRAINKIT_H
 #define TRAINKIT_H
 
+/* ======== 1. Basics =============================================================================================== */
+
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 
+/* A program that builds with one release builds and works with every later one, and so do its stored files. */
+#define TK_VERSION "1.0.0"
+#define TK_VERSION_NUMBER 10000 /* 10000 major + 100 minor + patch */
+
+/* The linkage of every function. */
 #if defined(TRAINKIT_STATIC)
 #define TK_API static __attribute__((unused))
 #elif defined(__cplusplus)
@@ -93,6 +117,9 @@ SOFTWARE.
 #else
 #define TK_API extern
 #endif
+
+/* The most axes of a tensor. */
+#define TK_MAX_RANK 4
 
 /* A target that the loss leaves out. */
 #define TK_IGNORE (-100)
@@ -106,7 +133,8 @@ SOFTWARE.
 #endif
 /* clang-format on */
 
-/* ======== The sticky error and the host allocator ================================================================= */
+/* Element types. TK_I32 holds token ids. The two of FP8 exist only within products: see tk_set_fp8. */
+typedef enum tk_type { TK_F32, TK_BF16, TK_F16, TK_I32, TK_E4M3, TK_E5M2 } tk_type;
 
 /* Where host memory comes from. `allocate` returns memory aligned as malloc's is, or NULL. Both functions are called
  * only from inside a trainkit call, on the caller's thread. */
@@ -116,73 +144,12 @@ typedef struct tk_allocator {
     void *user;
 } tk_allocator;
 
-/* ======== Element types =========================================================================================== */
-
-/* Element types. TK_I32 holds token ids. The two of FP8 exist only within products: see tk_set_fp8. */
-typedef enum tk_type { TK_F32, TK_BF16, TK_F16, TK_I32, TK_E4M3, TK_E5M2 } tk_type;
-
-/* ======== Ranks =================================================================================================== */
-
-typedef struct tk_world {
-    int rank, size;
-    int local_rank, local_size; /* among the ranks on this machine */
-    const char *launcher;       /* "mpirun", "srun" or "torchrun"; "" for none */
-    const char *transport;      /* "NCCL", "MPI" or "threads"; "" for none */
-} tk_world;
-
-/* What the environment says of this process; rank 0 of 1 if no launcher started it. It has no transport yet. */
-TK_API tk_world tk_launched(void);
-
-/* ======== The one kernel behind the general ops =================================================================== */
-
-#define TK_MAX_RANK 4
-
-/* For tk_apply. TK_SIGN and TK_FLOOR have a gradient of 0. */
-typedef enum tk_function {
-    TK_EXP,
-    TK_LOG,
-    TK_SQRT,
-    TK_TANH,
-    TK_SIGMOID,
-    TK_SIN,
-    TK_COS,
-    TK_ABS,
-    TK_SIGN,
-    TK_FLOOR
-} tk_function;
-
-/* ======== What each kernel of a backend computes. Pointers are device addresses. Whatever the types of its operands */
-
-typedef enum tk_activation {
-    TK_IDENTITY,
-    TK_GELU_TANH, /* x (1 + tanh(sqrt(2 / pi) (x + 0.044715 x^3))) / 2, as in GPT-2 */
-    TK_RELU,
-    TK_RELU2,       /* max(x, 0)^2 */
-    TK_SILU,        /* x sigmoid(x) */
-    TK_GELU,        /* x times the normal distribution function of x */
-    TK_GELU_SIGMOID /* x sigmoid(1.702 x) */
-} tk_activation;
-
-/* How a mixture chooses each token's k experts, from its logits z and their softmax p. */
-typedef enum tk_router {
-    TK_ROUTER_TOP,      /* the largest z, weighted by their p over the sum of those, as in Mixtral */
-    TK_ROUTER_SINKHORN, /* in training, the largest after Sinkhorn has evened the load; weighted by p, or sigmoid(z) for
-                           k = 1 */
-    TK_ROUTER_BALANCED  /* token t of a micro-batch takes experts t k to t k + k - 1 in a circle, weighted as by TOP */
-} tk_router;
-
-/* ======== The backend table ======================================================================================= */
-
 /* A kind of device to run on. */
 typedef struct tk_backend tk_backend;
-
-/* ======== The shape-only backend ================================================================================== */
 
 /* A backend that stores and computes nothing, and reads back zeros. A program run on it checks every shape, and
  * tk_memory_of then gives the bytes that a real run takes. */
 TK_API const tk_backend *tk_shapes_only(void);
-
-/* ======== The pool of device memory =============================================================================== */
 
 typedef enum tk_memory_kind {
     TK_MEMORY_WEIGHTS, /* with their masters */
@@ -197,29 +164,7 @@ typedef struct tk_memory {
     int64_t now, peak; /* bytes */
 } tk_memory;
 
-/* ======== Exchanges between ranks ================================================================================= */
-
-/* Among the n ranks of a group, of which this is number r. Sums of 16-bit elements may round after each rank. */
-typedef enum tk_exchange_kind {
-    TK_ALL_REDUCE,     /* to[count] = the sum of every from[count]; they may be the same buffer */
-    TK_REDUCE_SCATTER, /* to[count] = the sum of row r of every from[n, count] */
-    TK_ALL_GATHER,     /* row i of to[n, count] = rank i's from[count], which may be that very row */
-    TK_BROADCAST,      /* to[count] = the peer's from[count]; they may be the same buffer */
-    TK_ALL_TO_ALL,     /* row i of to[n, count] = row r of rank i's from[n, count] */
-    TK_SEND,           /* from[count] goes to the peer, which is another rank, */
-    TK_RECEIVE         /* and arrives in its to[count], in the order of sending */
-} tk_exchange_kind;
-
-typedef struct tk_exchange {
-    tk_exchange_kind kind;
-    const void *from; /* both in the device's memory; they do not overlap unless the kind allows it */
-    void *to;
-    int64_t count;
-    tk_type type;
-    int peer; /* a rank of the group */
-} tk_exchange;
-
-/* ======== The layout of ranks ===================================================================================== */
+/* ======== 2. Layouts of ranks ===================================================================================== */
 
 /* The ranks form a grid of tensor x middle x pipeline. Those of the middle hold the same weights, and they are divided
  * in three ways: into context x data, into expert x the rest, and into shard x replica, with the first the fastest. */
@@ -267,8 +212,6 @@ typedef struct tk_place {
     int rank, size;
 } tk_place;
 
-/* ======== Finding the other ranks ================================================================================= */
-
 /* Where a context finds the other ranks. All zero takes them from the launcher, if there is one: over NCCL on GPUs
  * (TRAINKIT_NCCL), and else over MPI (TRAINKIT_MPI). With neither built in, several ranks are an error.
  * MPI_Init has no timeout, and tk_close waits for the other ranks of MPI to close too. */
@@ -280,7 +223,37 @@ typedef struct tk_ranks {
     double timeout;               /* the seconds of waiting for another rank that are an error; default 600 */
 } tk_ranks;
 
-/* ======== Contexts ================================================================================================ */
+typedef struct tk_world {
+    int rank, size;
+    int local_rank, local_size; /* among the ranks on this machine */
+    const char *launcher;       /* "mpirun", "srun" or "torchrun"; "" for none */
+    const char *transport;      /* "NCCL", "MPI" or "threads"; "" for none */
+} tk_world;
+
+/* What the environment says of this process; rank 0 of 1 if no launcher started it. It has no transport yet. */
+TK_API tk_world tk_launched(void);
+
+/* Among the n ranks of a group, of which this is number r. Sums of 16-bit elements may round after each rank. */
+typedef enum tk_exchange_kind {
+    TK_ALL_REDUCE,     /* to[count] = the sum of every from[count]; they may be the same buffer */
+    TK_REDUCE_SCATTER, /* to[count] = the sum of row r of every from[n, count] */
+    TK_ALL_GATHER,     /* row i of to[n, count] = rank i's from[count], which may be that very row */
+    TK_BROADCAST,      /* to[count] = the peer's from[count]; they may be the same buffer */
+    TK_ALL_TO_ALL,     /* row i of to[n, count] = row r of rank i's from[n, count] */
+    TK_SEND,           /* from[count] goes to the peer, which is another rank, */
+    TK_RECEIVE         /* and arrives in its to[count], in the order of sending */
+} tk_exchange_kind;
+
+typedef struct tk_exchange {
+    tk_exchange_kind kind;
+    const void *from; /* both in the device's memory; they do not overlap unless the kind allows it */
+    void *to;
+    int64_t count;
+    tk_type type;
+    int peer; /* a rank of the group */
+} tk_exchange;
+
+/* ======== 3. Contexts ============================================================================================= */
 
 typedef struct tk_context tk_context;
 
@@ -304,6 +277,7 @@ TK_API tk_context *tk_open(tk_context_desc desc);
 /* Frees the context and all that was made from it. Returns 0, or 1 if an error was set, as main would. */
 TK_API int tk_close(tk_context *tk);
 
+/* Whether no error is set; false for NULL. */
 TK_API bool tk_ok(const tk_context *tk);
 /* The first error's message, or "". It lives until the error is cleared or the context is closed. */
 TK_API const char *tk_error(const tk_context *tk);
@@ -337,11 +311,10 @@ typedef struct tk_work {
     double calls, traffic;
 } tk_work;
 
+/* Subtract two of these for the work of a step. */
 TK_API tk_work tk_work_of(const tk_context *tk);
 /* The bytes that the device has left, or 0 if it cannot tell. */
 TK_API int64_t tk_memory_available(tk_context *tk);
-
-/* ======== Working with several ranks ============================================================================== */
 
 /* With several ranks, all of them make the same calls in the same order, with the same arguments unless a call says
  * otherwise, and all get the same results. An error on one ends them all: each call returns within the timeout. */
@@ -351,6 +324,7 @@ TK_API int64_t tk_memory_available(tk_context *tk);
  * there are enough, and returns 1 if any failed. The allocator then has to be thread-safe. */
 TK_API int tk_run_ranks(tk_context_desc desc, void (*run)(tk_context *tk, void *user), void *user);
 
+/* This rank among all. The strings last for good. Rank 0 of 1 for NULL. */
 TK_API tk_world tk_world_of(const tk_context *tk);
 /* Rank 0 of 1 if the context did not open. */
 TK_API tk_place tk_place_in(const tk_context *tk, tk_group group);
@@ -379,7 +353,7 @@ TK_API void tk_sum(tk_context *tk, tk_group group, double *values, int64_t count
 /* The same with their largest. */
 TK_API void tk_largest(tk_context *tk, tk_group group, double *values, int64_t count);
 
-/* ======== Tensors ================================================================================================= */
+/* ======== 4. Tensors, tapes and blocks ============================================================================ */
 
 /* A handle to a tensor, whose elements never change. All bits zero is no tensor, which is what a failed op returns.
  * A handle made in a block lasts until the block returns, and any other until tk_drop. Using it later is an error. */
@@ -404,11 +378,14 @@ typedef struct tk_tensor_desc {
     void *memory;        /* instead of either: device memory of yours in the context's precision, used in place */
 } tk_tensor_desc;
 
+/* A tensor from exactly one of values, ids and memory. In a model it turns generation's cache off, and is refused under
+ * context parallelism; tk_filled is not. */
 TK_API tk_tensor tk_tensor_new(tk_context *tk, tk_tensor_desc desc);
 /* Ends a handle early. The memory goes back to the pool unless a tape still needs it. Works after an error too. */
 TK_API void tk_drop(tk_context *tk, tk_tensor x);
 /* All of it, even if it is split among ranks. No axes after an error. */
 TK_API tk_shape tk_shape_of(tk_context *tk, tk_tensor x);
+/* The context's precision, TK_I32 for ids, or TK_F32 for a loss. */
 TK_API tk_type tk_type_of(tk_context *tk, tk_tensor x);
 
 /* Which of a model's outermost blocks keep only their inputs, and run again in the backward pass. This trades about
@@ -418,7 +395,11 @@ typedef struct tk_recompute {
     int first; /* recompute only this many blocks from the start, of each chunk in a pipeline; 0 is all of them */
 } tk_recompute;
 
-/* ======== Tapes =================================================================================================== */
+/* Copies elements first to first + count - 1 of a real tensor, in row-major order, to the host. */
+TK_API void tk_read(tk_context *tk, tk_tensor x, int64_t first, int64_t count, float *out);
+/* The device address of a tensor's elements, for kernels of your own on tk_stream_of. A view is refused, and so is a
+ * tensor that is split among ranks. */
+TK_API const void *tk_data_of(tk_context *tk, tk_tensor x);
 
 /* A record of ops, to be run backward. tk_forward_backward makes its own; these calls are for other schedules. */
 typedef struct tk_tape tk_tape;
@@ -433,6 +414,7 @@ typedef struct tk_tape_desc {
 /* Opens a tape. Ops are recorded on it, with dropout on, until the next tk_record or tk_record_end, or until it is
  * freed. Any number of tapes can wait for their backward pass. None of these calls may be made in a block. */
 TK_API tk_tape *tk_record(tk_context *tk, tk_tape_desc desc);
+/* Stops recording. The tape stays, for tk_backward or tk_tape_free. */
 TK_API void tk_record_end(tk_context *tk);
 /* Runs the tape backward from each tk_head on it and, unless both are no tensor, from `output` with the incoming
  * `gradient`. Adds to the gradients of parameters and of tk_tensor_new's tensors. Always frees the tape. */
@@ -441,8 +423,6 @@ TK_API void tk_backward(tk_tape *tape, tk_tensor output, tk_tensor gradient);
 TK_API void tk_tape_free(tk_tape *tape);
 /* A new handle to the gradient so far of a tensor that was made with needs_gradient; zeros if nothing reached it. */
 TK_API tk_tensor tk_gradient(tk_context *tk, tk_tensor x);
-
-/* ======== Blocks ================================================================================================== */
 
 /* A block's body. It sees no tensors but its inputs and those that it makes, and sets every output. It may be run
  * again in the backward pass, so it should have no effect but its ops. */
@@ -462,23 +442,47 @@ typedef struct tk_block_desc {
  * and what the backward pass needs. */
 TK_API void tk_block(tk_context *tk, const char *name, tk_block_desc desc);
 
-/* ======== Reading tensors ========================================================================================= */
+/* ======== 5. General ops ========================================================================================== */
 
-/* Copies elements first to first + count - 1 of a real tensor, in row-major order, to the host. */
-TK_API void tk_read(tk_context *tk, tk_tensor x, int64_t first, int64_t count, float *out);
-/* The device address of a tensor's elements, for kernels of your own on tk_stream_of. A view is refused, and so is a
- * tensor that is split among ranks. */
-TK_API const void *tk_data_of(tk_context *tk, tk_tensor x);
+typedef enum tk_activation {
+    TK_IDENTITY,
+    TK_GELU_TANH, /* x (1 + tanh(sqrt(2 / pi) (x + 0.044715 x^3))) / 2, as in GPT-2 */
+    TK_RELU,
+    TK_RELU2,       /* max(x, 0)^2 */
+    TK_SILU,        /* x sigmoid(x) */
+    TK_GELU,        /* x times the normal distribution function of x */
+    TK_GELU_SIGMOID /* x sigmoid(1.702 x) */
+} tk_activation;
 
-/* ======== Ops with an epilogue ==================================================================================== */
+/* How a mixture chooses each token's k experts, from its logits z and their softmax p. */
+typedef enum tk_router {
+    TK_ROUTER_TOP,      /* the largest z, weighted by their p over the sum of those, as in Mixtral */
+    TK_ROUTER_SINKHORN, /* in training, the largest after Sinkhorn has evened the load; weighted by p, or sigmoid(z) for
+                           k = 1 */
+    TK_ROUTER_BALANCED  /* token t of a micro-batch takes experts t k to t k + k - 1 in a circle, weighted as by TOP */
+} tk_router;
 
+/* For tk_apply. TK_SIGN and TK_FLOOR have a gradient of 0. */
+typedef enum tk_function {
+    TK_EXP,
+    TK_LOG,
+    TK_SQRT,
+    TK_TANH,
+    TK_SIGMOID,
+    TK_SIN,
+    TK_COS,
+    TK_ABS,
+    TK_SIGN,
+    TK_FLOOR
+} tk_function;
+
+/* factor x */
 TK_API tk_tensor tk_scale(tk_context *tk, tk_tensor x, double factor);
+/* The activation of each element. A linear's option of that name does it with no pass of its own. */
 TK_API tk_tensor tk_activate(tk_context *tk, tk_tensor x, tk_activation activation);
 /* In training, zeroes each element with this probability and scales the rest up. The mask depends only on the seed,
  * the iteration, the full name and the element's coordinates, so give each dropout a name of its own. */
 TK_API tk_tensor tk_dropout(tk_context *tk, const char *name, tk_tensor x, double probability);
-
-/* ======== General ops that compute ================================================================================ */
 
 /* The general ops. Each is one pass in fp32, with its result rounded to the context's precision. A negative axis counts
  * from the end. In a model, one that works along an activation's first two axes, or spreads a parameter over them, turns
@@ -488,6 +492,7 @@ TK_API tk_tensor tk_dropout(tk_context *tk, const char *name, tk_tensor x, doubl
 TK_API tk_tensor tk_filled(tk_context *tk, tk_shape shape, double value);
 /* One of the shape [1], which the ops of two operands below read in fp32 whatever the precision. */
 TK_API tk_tensor tk_constant(tk_context *tk, double value);
+/* The function of each element. */
 TK_API tk_tensor tk_apply(tk_context *tk, tk_tensor x, tk_function function);
 
 /* These broadcast as NumPy does: shapes are aligned at their ends, and an axis of size 1 stretches. */
@@ -506,11 +511,10 @@ typedef enum tk_reduction { TK_SUM, TK_MEAN, TK_MAX } tk_reduction;
 
 /* The axis stays, with a size of 1. Equal maxima share the gradient. */
 TK_API tk_tensor tk_reduce(tk_context *tk, tk_tensor x, int axis, tk_reduction reduction);
+/* e^x over its sum along the axis, with no overflow. */
 TK_API tk_tensor tk_softmax(tk_context *tk, tk_tensor x, int axis);
 /* x[..., i, j] where j <= i, and `fill` elsewhere: -INFINITY makes scores causal. */
 TK_API tk_tensor tk_lower_triangle(tk_context *tk, tk_tensor x, double fill);
-
-/* ======== General ops that move elements ========================================================================== */
 
 /* These copy. The first three take ids too, up to 2^24. */
 
@@ -527,13 +531,11 @@ TK_API tk_tensor tk_concat(tk_context *tk, tk_tensor a, tk_tensor b, int axis);
  * index, bit for bit. It is for optimizers' rules: it has no gradient, and a model cannot call it. */
 TK_API tk_tensor tk_all_to_all(tk_context *tk, tk_tensor x, tk_group group);
 
-/* ======== Batched products of any two tensors ===================================================================== */
-
 /* a[..., m, k] b[..., k, n], where the leading axes broadcast. Each pair of matrices is a product of its own, unless b
  * has only those two axes. */
 TK_API tk_tensor tk_matmul(tk_context *tk, tk_tensor a, tk_tensor b);
 
-/* ======== Ops with kernels of the caller's ======================================================================== */
+/* ======== 6. Ops and losses of your own =========================================================================== */
 
 /* An operand in the device's memory: dense, row-major, and valid during the call. */
 typedef struct tk_buffer {
@@ -580,8 +582,6 @@ typedef struct tk_op_desc {
  * inputs and outputs are kept until then. */
 TK_API tk_tensor tk_op(tk_context *tk, const char *name, tk_op_desc desc);
 
-/* ======== Checking gradients against finite differences =========================================================== */
-
 typedef struct tk_check_desc {
     tk_block_desc block; /* of at most TK_MAX_OPERANDS inputs and outputs; its `outputs` array is not used */
     double step;         /* of the central differences, times an element's size if that is above 1; default 0.004 */
@@ -601,8 +601,6 @@ typedef struct tk_check_result {
  * gradient of a smooth function gives an error below about 0.001. */
 TK_API tk_check_result tk_check_gradients(tk_context *tk, tk_check_desc desc);
 
-/* ======== Losses of the caller's own ============================================================================== */
-
 /* Both take one number for each sample and position of a model's pass. Those whose target is TK_IGNORE count as 0, and
  * the others are averaged over the global batch, as tk_head's are. */
 
@@ -612,236 +610,7 @@ TK_API tk_tensor tk_loss(tk_context *tk, tk_tensor x);
  * up in tk_loss_term_at; a model has at most 8 names. */
 TK_API void tk_add_loss(tk_context *tk, const char *name, tk_tensor x);
 
-/* ======== Mixtures of experts ===================================================================================== */
-
-/* No token is ever dropped. The two losses are means over the positions that have a target, and only those count toward
- * a balance. aux_loss and the routers other than TK_ROUTER_TOP look at the micro-batch, so they alone make a result
- * depend on how the batch is cut. */
-typedef struct tk_mixture {
-    int64_t experts, active; /* in all, and for each token */
-    tk_router router;
-    double aux_loss; /* the factor on experts x the sum of each one's share of the routes x its mean probability */
-    double z_loss;   /* the factor on logsumexp(the router's logits)^2 */
-} tk_mixture;
-
-/* ======== Rotary position embeddings ============================================================================== */
-
-/* Pair i of a head's r turned channels is turned by position x base^(-2 i / r). */
-typedef struct tk_rope_desc {
-    double share;     /* of a head's channels, from its start; default 1 */
-    double base;      /* default 10000 */
-    bool interleaved; /* pairs are (2 i, 2 i + 1), and not (i, i + r / 2) */
-    /* Llama 3's scaling, unless this is 0: pairs that make fewer than `low` turns in the original context are slowed by
-     * this factor, those that make more than `high` are not, and those between are blended. */
-    double factor, low, high;
-    int64_t original_context;
-} tk_rope_desc;
-
-/* ======== Block masks for attention =============================================================================== */
-
-/* Which blocks of keys each block of queries sees, for tk_layer.mask. Attention skips the others. Its causal mask, its
- * window and dropout apply on top. A query that sees no key gets zeros, and passes no gradient. */
-typedef struct tk_mask tk_mask;
-
-typedef struct tk_mask_desc {
-    int64_t block;  /* positions in a block; any size from 1; default 16 */
-    int64_t length; /* the most positions; shorter samples use its corner; need not be a multiple of block */
-    int64_t heads;  /* layouts: 1 for all query heads (the default), or one for each */
-    /* Called only during tk_mask_new, once for each pair of blocks. Heads and positions are those of the whole model
-     * and sample, so it has to answer alike on every rank. */
-    bool (*sees)(const void *user, int64_t head, int64_t query_block, int64_t key_block);
-    const void *user;
-} tk_mask_desc;
-
-/* The context owns the mask, and only its attention can use it. A model needs one as long as its context. It has at
- * most 65,536 blocks a side, and takes two bits for each pair, on the host and among the device's weights. */
-TK_API tk_mask *tk_mask_new(tk_context *tk, tk_mask_desc desc);
-/* Frees it before tk_close does. That is an error while a block runs or a tape exists. It accepts NULL. */
-TK_API void tk_mask_free(tk_mask *mask);
-
-/* ======== Batches of token ids ==================================================================================== */
-
-/* One step's samples, in host memory. A loader makes these, and so can you. It has the shape of the global batch,
- * of which a rank reads only tk_share_of. */
-typedef struct tk_batch {
-    const int32_t *tokens;  /* [samples, length] */
-    const int32_t *targets; /* [samples, length]: the id that each position should predict, or TK_IGNORE */
-    int64_t samples, length;
-    const int64_t *lengths; /* optional [samples]: the positions from there on are padding, and are not read */
-    int64_t micro_batch;    /* a rank's samples that go through the model at once; default: all */
-} tk_batch;
-
-#ifndef TRAINKIT_NO_IO
-
-/* ======== Tokenizers ============================================================================================== */
-
-typedef struct tk_tokenizer tk_tokenizer;
-
-typedef struct tk_tokenizer_info {
-    int64_t vocab;                  /* the highest id + 1, added tokens included */
-    int32_t begin_token, end_token; /* -1 for none */
-    bool adds_begin;                /* transformers would put begin_token in front of a text */
-    uint64_t fingerprint;           /* changes whenever the ids could, or the fields above */
-} tk_tokenizer_info;
-
-/* The results of encoding lie in the tokenizer's memory until it next encodes, and those of decoding until it next
- * decodes. They are all zero after an error. */
-typedef struct tk_tokens {
-    const int32_t *ids;
-    int64_t count;
-} tk_tokens;
-
-typedef struct tk_bytes {
-    const char *bytes; /* those that a tokenizer returns are followed by a NUL */
-    int64_t count;
-} tk_bytes;
-
-/* `path` is a tokenizer.json, a vocab.json with its merges.txt beside it, or their folder. NULL gives one token a byte.
- * Byte-level and byte-fallback BPE are implemented; anything else is an error that names it. NULL on failure. */
-TK_API tk_tokenizer *tk_tokenizer_load(tk_context *tk, const char *path);
-TK_API tk_tokenizer_info tk_tokenizer_info_of(const tk_tokenizer *tokenizer);
-
-/* Adds no special tokens, but finds those that the text spells out. Any bytes will do, NUL and bad UTF-8 too. A long
- * text is shared among the context's threads, and its ids do not depend on their number. */
-TK_API tk_tokens tk_encode(tk_tokenizer *tokenizer, const char *text, int64_t bytes);
-/* Encodes each of `count` texts by itself, on those threads. Returns their ids one after another, and writes how many
- * each has to `counts`. */
-TK_API tk_tokens tk_encode_many(tk_tokenizer *tokenizer, const tk_bytes *texts, int64_t count, int64_t *counts);
-/* Encodes a text that arrives in pieces, which may end anywhere. The results, one after another, are the ids of the
- * whole. The tokenizer holds back what the next piece could change, about a word, until a piece is the `last`. */
-TK_API tk_tokens tk_encode_piece(tk_tokenizer *tokenizer, const char *text, int64_t bytes, bool last);
-
-/* The text of these ids, special tokens spelled out. An id that has no token is an error. */
-TK_API tk_bytes tk_decode(tk_tokenizer *tokenizer, const int32_t *ids, int64_t count);
-/* Decodes ids that arrive in pieces. The results, one after another, are the text of the whole, and none but the `last`
- * ends inside a UTF-8 character. To print a continuation with its first space, pass the prompt as the first piece. */
-TK_API tk_bytes tk_decode_piece(tk_tokenizer *tokenizer, const int32_t *ids, int64_t count, bool last);
-
-/* Optional: tk_close frees a tokenizer too. */
-TK_API void tk_tokenizer_free(tk_tokenizer *tokenizer);
-#endif /* TRAINKIT_NO_IO */
-
-#ifndef TRAINKIT_NO_IO
-
-/* ======== Datasets ================================================================================================ */
-
-/* Data is either rows, each of them a sample, or a stream of tokens. A stream's files are joined and cut into windows
- * of length + 1 tokens, one every `length`; a shorter tail is left out. Text and JSONL may be gzip (TRAINKIT_ZLIB). */
-typedef enum tk_data_format {
-    /* Told from the content and the name. Other archives, UTF-16, Git LFS pointers, binary data and JSON that is not
-     * rows are refused. */
-    TK_DATA_AUTO,
-    TK_DATA_TEXT, /* a stream, whatever the bytes are, with no special tokens added */
-    /* An object a line, which is a tk_data_record. The first row's keys decide among "input_ids" (with optional
-     * "labels" and "attention_mask"), "prompt" with "completion", and "text". Entries whose mask is 0 are dropped from
-     * both ends of a row, and refused elsewhere. */
-    TK_DATA_JSONL,
-    TK_DATA_MEGATRON, /* a stream in NAME.bin and NAME.idx; the path is either, or NAME */
-    TK_DATA_LLMC,     /* a stream in llm.c's shards */
-    TK_DATA_UINT16,   /* a stream of bare ids, as nanoGPT writes; what TK_DATA_AUTO takes any other *.bin for */
-    TK_DATA_UINT32,
-    TK_DATA_SYNTHETIC, /* uniform ids that depend on the seed and the sample's number, 65536 samples an epoch */
-    TK_DATA_CALLBACK   /* the records of tk_dataset.read */
-} tk_data_format;
-
-/* One of three things, and the same one throughout a dataset:
- * - ids: a row. Position i predicts label (or else id) i + 1, unless that is TK_IGNORE. Length + 1 ids are kept.
- * - text: a document. Documents that are not empty form a stream, each followed by the end token.
- * - prompt and text: a row of the two joined and the end token, in which the prompt's tokens are not targets.
- * Texts start with the begin token if the tokenizer adds one. */
-typedef struct tk_data_record {
-    const int32_t *ids, *labels;
-    int64_t count;
-    tk_bytes text, prompt; /* each is there if its pointer is */
-    const char *error;     /* if set, why the record cannot be read */
-} tk_data_record;
-
-typedef struct tk_dataset {
-    /* A file, a folder, or a folder with a pattern of * and ? for its names. Files are taken in the order of their
-     * names' bytes, without hidden ones and subfolders, and without those of other formats unless the format is text.
-     * For a callback, this is its name in messages. */
-    const char *path;
-    tk_data_format format;   /* default: the callback if there is one, else the loader's */
-    const char *text_column; /* JSONL is documents under this key; default: the loader's */
-    double weight;           /* in a blend; default 1 */
-
-    /* Gives record `number` of `records`, the same each time, in memory that lasts until its next call. Texts are read
-     * in order during tk_load. Ids are read as batches need them, by one thread at a time, which may be the loader's.
-     */
-    tk_data_record (*read)(void *user, int64_t number);
-    void *user;
-    int64_t records;
-    uint64_t version; /* changes whenever the texts do; with 0, their tokens are kept in memory and not cached */
-} tk_dataset;
-
-typedef struct tk_loader_desc {
-    const char *path;      /* of the one dataset, as in tk_dataset */
-    int64_t batch;         /* samples in a whole (global) batch */
-    int64_t length;        /* most positions in a sample */
-    int64_t micro_batch;   /* copied to each tk_batch; default: batch */
-    int64_t vocab;         /* ids must be below it; default: any that is not negative; synthetic data needs it */
-    tk_data_format format; /* default: told from the files */
-    bool in_order;         /* no shuffling; otherwise the order depends on the context's seed and the epoch */
-    bool once; /* one pass, whose last batch may be partial; otherwise a batch runs on into the next epoch */
-
-    /* In place of `path`. Several take turns by weight, each through epochs of its own. A single pass has no use for
-     * weights: it mixes every sample once. */
-    const tk_dataset *datasets;
-    int64_t dataset_count;
-    double from, to; /* the run of each dataset's samples to use, as shares of them; `to` defaults to 1 */
-
-    tk_tokenizer *tokenizer; /* default: a token is a byte, and the end token is 0 */
-    const char *end_token;   /* its text, in place of the tokenizer's own */
-    const char *text_column;
-    /* Where JSONL, gzip and tokenized text are kept once converted. Default: $XDG_CACHE_HOME/trainkit or
-     * ~/.cache/trainkit, but memory for files that are not gzip and are small, under 4 MiB in all. */
-    const char *cache;
-    /* Called on every rank while any converts a dataset: a few times a second, and with a share of 1 at the end. */
-    void (*progress)(void *user, const char *path, double share);
-    void *progress_user;
-    bool on_demand; /* read each batch in tk_next; otherwise a thread reads one batch ahead */
-} tk_loader_desc;
-#endif /* TRAINKIT_NO_IO */
-
-#ifndef TRAINKIT_NO_IO
-
-/* ======== Loaders ================================================================================================= */
-
-typedef struct tk_loader tk_loader;
-
-/* The counts are sums over the datasets. */
-typedef struct tk_loader_info {
-    tk_data_format format;   /* of the first dataset; never TK_DATA_AUTO */
-    int64_t samples;         /* in an epoch */
-    int64_t consumed;        /* samples handed out so far */
-    int64_t checked;         /* samples that tk_load tried, */
-    int64_t truncated;       /* the rows among them that are longer than a sample, and are cut, */
-    int64_t without_targets; /* and those that have nothing to predict, or nothing left after the cut */
-    int64_t files;           /* that the samples come from */
-    int64_t files_left_out;  /* for having another format than the data beside them */
-    const char *left_out;    /* the path of one of those, the largest of its folder; it lasts as long as the loader */
-    bool has_text;           /* some samples depend on the tokenizer */
-    int32_t end_token;       /* that follows each document and completion; -1 if there are none */
-} tk_loader_info;
-
-/* Opens the data, on every rank together. Returns NULL on failure. Whatever is converted is checked in full; of other
- * data the first few million ids are, and the rest when a batch needs them. Files are mapped, not copied, and must not
- * change while the loader lives. */
-TK_API tk_loader *tk_load(tk_context *tk, tk_loader_desc desc);
-/* The next batch, in the loader's memory, which lasts until its next call. The batch is as long as its longest sample
- * and at least 1; the others are padded with token 0 and target TK_IGNORE. It is all zero after an error, and once a
- * single pass is over. Only this rank's share is read, and other samples have a length of 0. Allocates nothing. */
-TK_API tk_batch tk_next(tk_loader *loader);
-TK_API tk_loader_info tk_loader_info_of(const tk_loader *loader);
-/* Goes on as if `consumed` samples had been handed out, in constant time. 0 starts a single pass again. */
-TK_API void tk_seek(tk_loader *loader, int64_t consumed);
-/* Makes the batches that follow this many samples, at most as many as tk_load was given. */
-TK_API void tk_set_batch(tk_loader *loader, int64_t samples);
-/* Optional: tk_close frees a loader too. Until one of them, it may call a dataset's callback. */
-TK_API void tk_loader_free(tk_loader *loader);
-#endif /* TRAINKIT_NO_IO */
-
-/* ======== Loss scaling ============================================================================================ */
+/* ======== 7. Parameters =========================================================================================== */
 
 /* A factor on the loss that keeps small gradients from vanishing in fp16. Its fields are all of its state. */
 typedef struct tk_scaler {
@@ -860,8 +629,6 @@ TK_API tk_scaler tk_dynamic_scaler(void);
 TK_API tk_scaler tk_static_scaler(double scale);
 /* Moves the scaler on by one step. Returns false if its patience has run out. */
 TK_API bool tk_scaler_update(tk_scaler *scaler, bool overflow);
-
-/* ======== Sets of named parameters ================================================================================ */
 
 /* A set of named parameters with their gradients: a model's (tk_params_of), or buffers of your own.
  * Calls that take a pattern match it against whole names: * is any run of characters, dots too, ? is any one, and |
@@ -897,7 +664,32 @@ TK_API void tk_freeze(tk_params *params, const char *pattern);
 TK_API tk_scaler tk_scaler_of(const tk_params *params);
 TK_API void tk_set_scaler(tk_params *params, tk_scaler scaler);
 
-/* ======== The scales of FP8 training ============================================================================== */
+/* A buffer of yours, in the device's memory, aligned as its elements are. It has to outlive the set. */
+typedef struct tk_segment {
+    const char *name; /* copied; default: the segment's number */
+    void *weights;
+    float *gradients;
+    int64_t count;
+    tk_role role;
+    tk_type type; /* of the weights; 16-bit ones get fp32 masters, so change them only by tk_write_weights */
+    /* With several ranks, these make norms and totals count each element once. `split` has the bit 1 << group for each
+     * tk_group whose ranks hold different elements in this segment's place; all other ranks hold copies. */
+    unsigned split;
+    bool duplicate; /* another segment counts these elements, as with the second copy of a tied weight */
+} tk_segment;
+
+/* Each rank gives its own segments, which may be none if there are several ranks. Summing their gradients over the
+ * ranks is up to you: see tk_exchange_start. */
+TK_API tk_params *tk_params_wrap(tk_context *tk, const tk_segment *segments, int64_t count);
+
+/* Copy a parameter's elements first to first + count - 1 between the host and its fp32 masters or its gradient.
+ * A gradient is read with the loss scale taken out. However ranks divide a model's parameter, every one of them reads
+ * the whole range, and writes it with the same values. */
+TK_API void tk_read_weights(tk_params *params, const char *name, int64_t first, int64_t count, float *out);
+TK_API void tk_write_weights(tk_params *params, const char *name, int64_t first, int64_t count, const float *values);
+TK_API void tk_read_gradients(tk_params *params, const char *name, int64_t first, int64_t count, float *out);
+/* Gradients add up until this call, or tk_step, zeroes them. */
+TK_API void tk_zero_gradients(tk_params *params);
 
 typedef struct tk_fp8 {
     int history;      /* the steps whose largest magnitudes are kept, commonly 1024; 0 turns FP8 off */
@@ -917,179 +709,7 @@ typedef struct tk_fp8_scales {
 /* What the operands of that weight's layer are multiplied by before they are rounded; zeros if it is not in FP8. */
 TK_API tk_fp8_scales tk_fp8_scales_of(const tk_params *params, const char *name);
 
-/* ======== The memory of parameters ================================================================================ */
-
-/* A buffer of yours, in the device's memory, aligned as its elements are. It has to outlive the set. */
-typedef struct tk_segment {
-    const char *name; /* copied; default: the segment's number */
-    void *weights;
-    float *gradients;
-    int64_t count;
-    tk_role role;
-    tk_type type; /* of the weights; 16-bit ones get fp32 masters, so change them only by tk_write_weights */
-    /* With several ranks, these make norms and totals count each element once. `split` has the bit 1 << group for each
-     * tk_group whose ranks hold different elements in this segment's place; all other ranks hold copies. */
-    unsigned split;
-    bool duplicate; /* another segment counts these elements, as with the second copy of a tied weight */
-} tk_segment;
-
-/* Each rank gives its own segments, which may be none if there are several ranks. Summing their gradients over the
- * ranks is up to you: see tk_exchange_start. */
-TK_API tk_params *tk_params_wrap(tk_context *tk, const tk_segment *segments, int64_t count);
-
-/* ======== Reading and writing parameters ========================================================================== */
-
-/* Copy a parameter's elements first to first + count - 1 between the host and its fp32 masters or its gradient.
- * A gradient is read with the loss scale taken out. However ranks divide a model's parameter, every one of them reads
- * the whole range, and writes it with the same values. */
-TK_API void tk_read_weights(tk_params *params, const char *name, int64_t first, int64_t count, float *out);
-TK_API void tk_write_weights(tk_params *params, const char *name, int64_t first, int64_t count, const float *values);
-TK_API void tk_read_gradients(tk_params *params, const char *name, int64_t first, int64_t count, float *out);
-/* Gradients add up until this call, or tk_step, zeroes them. */
-TK_API void tk_zero_gradients(tk_params *params);
-
-/* ======== Gradient norms ========================================================================================== */
-
-/* Of all the gradients that are not frozen, on all ranks, as one vector that has each element once. */
-typedef struct tk_gradient_stats {
-    double norm;   /* with the loss scale taken out; NaN on overflow */
-    int64_t zeros; /* elements that are exactly 0 */
-    bool overflow; /* some element is infinite or NaN, in any copy */
-} tk_gradient_stats;
-
-/* `p` is the norm's order: any positive number or INFINITY. Here and below, 0 means 2. */
-TK_API tk_gradient_stats tk_measure_gradients(tk_params *params, double p);
-/* The 2-norm of all the weights, frozen ones too, as the ops read them. */
-TK_API double tk_weight_norm(tk_params *params);
-/* Multiplies the gradients by limit / (norm + 1e-6) if that is below 1, and returns their stats from before.
- * An overflow or a limit of 0 or less changes nothing. tk_step can do the same with one pass fewer. */
-TK_API tk_gradient_stats tk_clip(tk_params *params, double limit, double p);
-/* Loss scaling for an optimizer of your own, with a scaler that you hold in place of the set's. Divides the gradients
- * by its scale unless they overflowed, in which case you should skip the update. Then updates the scaler. */
-TK_API tk_gradient_stats tk_unscale(tk_params *params, tk_scaler *scaler);
-
-/* ======== Update rules of the caller's own ======================================================================== */
-
-#define TK_MAX_STATES 4
-
-/* One parameter's update. While a rule runs, every tensor and op is fp32. */
-typedef struct tk_update {
-    tk_param_info param;
-    int64_t number;          /* of this update, from 1 */
-    double lr, weight_decay; /* with the parameter's groups applied; the decay is the rule's to do */
-    tk_tensor gradient;      /* unscaled and clipped */
-    bool local;              /* it is this replica's own: see local_after */
-    /* Set these to their new values, of the same shapes. States start as zeros. */
-    tk_tensor weights, states[TK_MAX_STATES], own_state;
-} tk_update;
-
-typedef struct tk_rule {
-    const char *name; /* of its states in checkpoints: 1 to 31 letters, digits and underscores */
-    void (*update)(tk_context *tk, tk_update *update, const void *args);
-    const void *args; /* passed on; the optimizer keeps a copy of its first args_size bytes, */
-    size_t args_size; /* or, if this is 0, the pointer itself */
-    int states;       /* that it uses, each like the parameter */
-    /* By default the tensors have the parameter's shape: ranks gather it, and each keeps its slice of the result. Of a
-     * mixture's experts they have this rank's. With this, they are just this rank's slice, with one axis. */
-    bool sliced;
-
-    /* The rest is for a sliced rule that does the replicas' exchange itself. It needs ZeRO stage 0 and no expert group,
-     * and has to cover every parameter. After this many updates, gradients are no longer summed over TK_GROUP_REPLICA:
-     * the batch's is the mean of the replicas', and the norm for clipping is the power mean of their norms. */
-    int64_t local_after;
-    /* Optional: the elements of own_state for a slice of `count`. It may differ among replicas, so it starts again from
-     * zeros if a run is resumed on another layout. */
-    int64_t (*own_count)(const tk_context *tk, int64_t count);
-} tk_rule;
-
-/* ======== The optimizer =========================================================================================== */
-
-typedef struct tk_optimizer tk_optimizer;
-
-typedef struct tk_adam_desc {
-    double beta1, beta2, epsilon;
-    double weight_decay; /* of TK_ROLE_WEIGHT; biases and gains get none */
-    bool l2;             /* add the decay to the gradient, as torch.optim.Adam does; otherwise this is AdamW */
-} tk_adam_desc;
-
-/* torch.optim.AdamW's: betas 0.9 and 0.999, epsilon 1e-8, decay 0.01. */
-TK_API tk_adam_desc tk_adamw_defaults(void);
-/* An optimizer of all the parameters that are not frozen. It takes 8 bytes for each element of a rank's slices. */
-TK_API tk_optimizer *tk_adam(tk_params *params, tk_adam_desc desc);
-TK_API void tk_optimizer_free(tk_optimizer *optimizer);
-
-/* Parameter groups: a factor on the learning rate, or a decay whatever the role. The latest call that matches wins. */
-TK_API void tk_set_lr_scale(tk_optimizer *optimizer, const char *pattern, double scale);
-TK_API void tk_set_weight_decay(tk_optimizer *optimizer, const char *pattern, double decay);
-
-/* Updates the matching parameters by a rule of yours in Adam's place, with the same clipping, loss scaling, groups and
- * checkpoints. Call it before the first tk_step and before tk_resume. The latest call that matches wins. */
-TK_API void tk_set_rule(tk_optimizer *optimizer, const char *pattern, tk_rule rule);
-
-typedef struct tk_step_desc {
-    double lr;
-    double clip;   /* the limit of the gradient norm; 0 for none */
-    double norm_p; /* that norm's order, as for tk_clip */
-} tk_step_desc;
-
-typedef struct tk_step_result {
-    tk_gradient_stats gradients; /* before clipping */
-    double loss_scale;           /* that they carried */
-    bool skipped;
-} tk_step_result;
-
-/* Unscales, clips, updates the weights and zeroes the gradients. If the gradients overflowed, or the batch had no
- * target, it only zeroes them: the weights, the moments and tk_updates stay. Overflows past the scaler's patience
- * are an error. Here an element that is still too large to square in fp32 after clipping is an overflow too. */
-TK_API tk_step_result tk_step(tk_optimizer *optimizer, tk_step_desc desc);
-/* The steps so far that were not skipped: the place in a schedule. */
-TK_API int64_t tk_updates(const tk_optimizer *optimizer);
-
-/* ======== Learning-rate schedules ================================================================================= */
-
-/* The curve after the warm-up, with x going from 0 there to 1 at the schedule's end. */
-typedef enum tk_decay_style {
-    TK_CONSTANT,
-    TK_LINEAR,       /* peak (1 - x), cut off at the minimum */
-    TK_COSINE,       /* from the peak to the minimum */
-    TK_EXPONENTIAL,  /* peak e^(-0.693 x), cut off at the minimum */
-    TK_PLATEAU,      /* the peak for `hold` steps, then linear */
-    TK_POLYNOMIAL,   /* from the peak to the minimum by (1 - x)^power */
-    TK_INVERSE_SQRT, /* peak sqrt(timescale / (timescale + steps since the warm-up)), cut off at the minimum */
-    TK_WSD_COSINE,   /* warm up from the minimum, stay for `hold` steps, and fall to it again by a cosine, */
-    TK_WSD_LINEAR,   /* by a line, */
-    TK_WSD_SQRT      /* or by 1 - sqrt(x) */
-} tk_decay_style;
-
-/* Whose formulas to follow. All but the first are there to reproduce runs, quirks included. */
-typedef enum tk_formulas {
-    TK_LR_NEOX,         /* GPT-NeoX's, held at their end value; the warm-up starts at peak / warmup */
-    TK_LR_NEMO,         /* the same, with the warm-up (t + 1) / (warmup + 1) */
-    TK_LR_SAGEMAKER,    /* the first five styles; starts at 0, and the decay freezes `warmup` steps before the end */
-    TK_LR_TRANSFORMERS, /* starts at 0; linear, cosine and inverse_sqrt have no minimum, and the cosine rises again */
-    TK_LR_DEEPSPEED     /* WarmupLR (constant) and WarmupDecayLR (linear), whose warm-up is logarithmic */
-} tk_formulas;
-
-typedef struct tk_schedule {
-    tk_decay_style style;
-    double peak, minimum;
-    double warmup; /* steps, which need not be whole */
-    int64_t steps; /* where the decay ends, the warm-up included */
-    tk_formulas formulas;
-    double hold;
-    double power;       /* default 1 */
-    double timescale;   /* default: the warm-up, or 10000 without one */
-    double cycles;      /* of transformers' cosine; default 0.5 */
-    bool linear_warmup; /* for DeepSpeed's */
-} tk_schedule;
-
-/* The rate after `updates` updates, so that the first uses tk_lr(schedule, 0). It is NaN, which tk_step refuses, if
- * the schedule has a problem. */
-TK_API double tk_lr(tk_schedule schedule, int64_t updates);
-/* What is wrong with a schedule, in words, or NULL. */
-TK_API const char *tk_schedule_problem(tk_schedule schedule);
-
-/* ======== Models ================================================================================================== */
+/* ======== 8. Models and layers ==================================================================================== */
 
 typedef struct tk_model tk_model;
 
@@ -1129,7 +749,9 @@ typedef struct tk_model_desc {
 TK_API tk_model *tk_model_new(tk_context *tk, tk_model_desc desc);
 /* Frees a model before tk_close would. It is an error while an optimizer uses it or any tape is live. */
 TK_API void tk_model_free(tk_model *model);
+/* The set lives as long as the model. */
 TK_API tk_params *tk_params_of(tk_model *model);
+/* Applies to the passes that follow. A model starts with none. */
 TK_API void tk_set_recompute(tk_model *model, tk_recompute recompute);
 /* Runs the model, on the open tape if there is one. The result is yours to drop. It takes whole samples on every
  * rank of a context group. In a pipeline it takes no tape, and every stage gets the result. */
@@ -1156,7 +778,46 @@ typedef struct tk_param_desc {
  * Using a name twice ties the uses. A name that tk_model_new did not meet is an error. */
 TK_API tk_tensor tk_param(tk_context *tk, const char *name, tk_param_desc desc);
 
-/* ======== Layers ================================================================================================== */
+/* No token is ever dropped. The two losses are means over the positions that have a target, and only those count toward
+ * a balance. aux_loss and the routers other than TK_ROUTER_TOP look at the micro-batch, so they alone make a result
+ * depend on how the batch is cut. */
+typedef struct tk_mixture {
+    int64_t experts, active; /* in all, and for each token */
+    tk_router router;
+    double aux_loss; /* the factor on experts x the sum of each one's share of the routes x its mean probability */
+    double z_loss;   /* the factor on logsumexp(the router's logits)^2 */
+} tk_mixture;
+
+/* Pair i of a head's r turned channels is turned by position x base^(-2 i / r). */
+typedef struct tk_rope_desc {
+    double share;     /* of a head's channels, from its start; default 1 */
+    double base;      /* default 10000 */
+    bool interleaved; /* pairs are (2 i, 2 i + 1), and not (i, i + r / 2) */
+    /* Llama 3's scaling, unless this is 0: pairs that make fewer than `low` turns in the original context are slowed by
+     * this factor, those that make more than `high` are not, and those between are blended. */
+    double factor, low, high;
+    int64_t original_context;
+} tk_rope_desc;
+
+/* Which blocks of keys each block of queries sees, for tk_layer.mask. Attention skips the others. Its causal mask, its
+ * window and dropout apply on top. A query that sees no key gets zeros, and passes no gradient. */
+typedef struct tk_mask tk_mask;
+
+typedef struct tk_mask_desc {
+    int64_t block;  /* positions in a block; any size from 1; default 16 */
+    int64_t length; /* the most positions; shorter samples use its corner; need not be a multiple of block */
+    int64_t heads;  /* layouts: 1 for all query heads (the default), or one for each */
+    /* Called only during tk_mask_new, once for each pair of blocks. Heads and positions are those of the whole model
+     * and sample, so it has to answer alike on every rank. */
+    bool (*sees)(const void *user, int64_t head, int64_t query_block, int64_t key_block);
+    const void *user;
+} tk_mask_desc;
+
+/* The context owns the mask, and only its attention can use it. A model needs one as long as its context. It has at
+ * most 65,536 blocks a side, and takes two bits for each pair, on the host and among the device's weights. */
+TK_API tk_mask *tk_mask_new(tk_context *tk, tk_mask_desc desc);
+/* Frees it before tk_close does. That is an error while a block runs or a tape exists. It accepts NULL. */
+TK_API void tk_mask_free(tk_mask *mask);
 
 /* A layer called `name` has the parameters "name.weight" and, if it has a bias, "name.bias". */
 
@@ -1262,8 +923,6 @@ typedef struct tk_head_desc {
  * Under tk_generate it may return the logits of the last position alone. */
 TK_API tk_tensor tk_head(tk_context *tk, const char *name, tk_tensor x, tk_tensor targets, tk_head_desc desc);
 
-/* ======== GPT models. They are built on public calls alone ======================================================== */
-
 typedef enum tk_family { TK_GPT2, TK_GPT_NEOX, TK_LLAMA, TK_LLAMA3, TK_MISTRAL, TK_MIXTRAL } tk_family;
 
 typedef enum tk_positions { TK_POSITIONS_LEARNED, TK_POSITIONS_ROTARY, TK_POSITIONS_NONE } tk_positions;
@@ -1328,60 +987,153 @@ TK_API tk_tensor tk_gpt_block(tk_context *tk, tk_tensor x, const tk_layer *layer
 /* Its second half, after the norm: up and down, or experts, plus the residual. */
 TK_API tk_tensor tk_gpt_mlp(tk_context *tk, tk_tensor x, tk_tensor residual, const tk_layer *layer);
 
-/* ======== Sampling from a model =================================================================================== */
+/* ======== 9. Optimizers and schedules ============================================================================= */
 
-typedef struct tk_generate_desc {
-    int32_t *tokens; /* [prompt + count]: the prompt, and room for what follows it */
-    int64_t prompt;  /* at least 1 */
-    int64_t count;
-    double temperature; /* 0 takes the likeliest token */
-    uint64_t draw;      /* another number gives another sample under the same seed */
-    int64_t top_k;      /* samples among only this many of the likeliest, and any that tie with them; 0 is all */
-    double top_p;       /* and then among the fewest whose probabilities make up this share; 0 is all */
-    bool (*go_on)(int32_t token, void *user); /* optional: is shown each new token, and returns whether to go on */
-    void *user;
-} tk_generate_desc;
+/* Of all the gradients that are not frozen, on all ranks, as one vector that has each element once. */
+typedef struct tk_gradient_stats {
+    double norm;   /* with the loss scale taken out; NaN on overflow */
+    int64_t zeros; /* elements that are exactly 0 */
+    bool overflow; /* some element is infinite or NaN, in any copy */
+} tk_gradient_stats;
 
-/* Continues a prompt, and returns the number of new tokens. Each sees the last `context` tokens before it.
- * While they all fit, attention keeps its keys and values, and the model runs on one position at a time. A model that
- * attends both ways, or that makes or reads tensors of its own, runs on all of them for each token. */
-TK_API int64_t tk_generate(tk_model *model, tk_generate_desc desc);
+/* `p` is the norm's order: any positive number or INFINITY. Here and below, 0 means 2. */
+TK_API tk_gradient_stats tk_measure_gradients(tk_params *params, double p);
+/* The 2-norm of all the weights, frozen ones too, as the ops read them. */
+TK_API double tk_weight_norm(tk_params *params);
+/* Multiplies the gradients by limit / (norm + 1e-6) if that is below 1, and returns their stats from before.
+ * An overflow or a limit of 0 or less changes nothing. tk_step can do the same with one pass fewer. */
+TK_API tk_gradient_stats tk_clip(tk_params *params, double limit, double p);
+/* Loss scaling for an optimizer of your own, with a scaler that you hold in place of the set's. Divides the gradients
+ * by its scale unless they overflowed, in which case you should skip the update. Then updates the scaler. */
+TK_API tk_gradient_stats tk_unscale(tk_params *params, tk_scaler *scaler);
 
-/* ======== Debugging by name ======================================================================================= */
+#define TK_MAX_STATES 4
 
-/* A host copy of a parameter, of an activation, or of the gradient of either, with the loss scale taken out.
- * An activation is what a named op or block returned, such as "block.2.attn" or "block.2". */
-typedef struct tk_array {
-    const char *name;
-    bool is_gradient;
-    tk_shape shape;
-    int64_t count;
-    const float *values; /* NULL on failure */
-} tk_array;
+/* One parameter's update. While a rule runs, every tensor and op is fp32. */
+typedef struct tk_update {
+    tk_param_info param;
+    int64_t number;          /* of this update, from 1 */
+    double lr, weight_decay; /* with the parameter's groups applied; the decay is the rule's to do */
+    tk_tensor gradient;      /* unscaled and clipped */
+    bool local;              /* it is this replica's own: see local_after */
+    /* Set these to their new values, of the same shapes. States start as zeros. */
+    tk_tensor weights, states[TK_MAX_STATES], own_state;
+} tk_update;
 
-/* The array is valid during the call, which should make no trainkit call but tk_fail. */
-typedef void (*tk_watch_fn)(tk_array array, void *user);
+typedef struct tk_rule {
+    const char *name; /* of its states in checkpoints: 1 to 31 letters, digits and underscores */
+    void (*update)(tk_context *tk, tk_update *update, const void *args);
+    const void *args; /* passed on; the optimizer keeps a copy of its first args_size bytes, */
+    size_t args_size; /* or, if this is 0, the pointer itself */
+    int states;       /* that it uses, each like the parameter */
+    /* By default the tensors have the parameter's shape: ranks gather it, and each keeps its slice of the result. Of a
+     * mixture's experts they have this rank's. With this, they are just this rank's slice, with one axis. */
+    bool sliced;
 
-/* Calls `see`, unless it is NULL, with each matching activation and its gradient as they are formed, once for each
- * micro-batch even if they are recomputed, and with each matching parameter and its gradient at the end of
- * tk_forward_backward. The latest copies of the activations are kept for tk_fetch. With several ranks, each sees the
- * activations of its own samples, in full, and one with no targets left sees a single token of padding. */
-TK_API void tk_watch(tk_model *model, const char *pattern, tk_watch_fn see, void *user);
-/* Ends every watch of the model. */
-TK_API void tk_unwatch(tk_model *model);
-/* Any parameter as it is now, or the latest of a watched activation. Valid until the next call on this model. */
-TK_API tk_array tk_fetch(tk_model *model, const char *name, bool gradient);
-/* While on, the first op to produce an infinity or a NaN, forward or backward, sets an error that names it. That
- * includes the overflows that a dynamic loss scale would recover from. Every result is copied to the host. */
-TK_API void tk_check_finite(tk_model *model, bool on);
+    /* The rest is for a sliced rule that does the replicas' exchange itself. It needs ZeRO stage 0 and no expert group,
+     * and has to cover every parameter. After this many updates, gradients are no longer summed over TK_GROUP_REPLICA:
+     * the batch's is the mean of the replicas', and the norm for clipping is the power mean of their norms. */
+    int64_t local_after;
+    /* Optional: the elements of own_state for a slice of `count`. It may differ among replicas, so it starts again from
+     * zeros if a run is resumed on another layout. */
+    int64_t (*own_count)(const tk_context *tk, int64_t count);
+} tk_rule;
 
-/* ======== The schedule of a pipeline's step ======================================================================= */
+typedef struct tk_optimizer tk_optimizer;
 
-/* The share of a step that a pipeline's stages wait, if their chunks are equal, a backward pass takes twice a forward
- * pass and exchanges take no time. NaN if the layout or the count is impossible, or memory runs out. */
-TK_API double tk_pipeline_bubble(tk_layout layout, int64_t micro_batches);
+typedef struct tk_adam_desc {
+    double beta1, beta2, epsilon;
+    double weight_decay; /* of TK_ROLE_WEIGHT; biases and gains get none */
+    bool l2;             /* add the decay to the gradient, as torch.optim.Adam does; otherwise this is AdamW */
+} tk_adam_desc;
 
-/* ======== Running a batch through a model ========================================================================= */
+/* torch.optim.AdamW's: betas 0.9 and 0.999, epsilon 1e-8, decay 0.01. */
+TK_API tk_adam_desc tk_adamw_defaults(void);
+/* An optimizer of all the parameters that are not frozen. It takes 8 bytes for each element of a rank's slices. */
+TK_API tk_optimizer *tk_adam(tk_params *params, tk_adam_desc desc);
+/* Frees it before tk_close would. It accepts NULL. */
+TK_API void tk_optimizer_free(tk_optimizer *optimizer);
+
+/* Parameter groups: a factor on the learning rate, or a decay whatever the role. The latest call that matches wins. */
+TK_API void tk_set_lr_scale(tk_optimizer *optimizer, const char *pattern, double scale);
+TK_API void tk_set_weight_decay(tk_optimizer *optimizer, const char *pattern, double decay);
+
+/* Updates the matching parameters by a rule of yours in Adam's place, with the same clipping, loss scaling, groups and
+ * checkpoints. Call it before the first tk_step and before tk_resume. The latest call that matches wins. */
+TK_API void tk_set_rule(tk_optimizer *optimizer, const char *pattern, tk_rule rule);
+
+typedef struct tk_step_desc {
+    double lr;
+    double clip;   /* the limit of the gradient norm; 0 for none */
+    double norm_p; /* that norm's order, as for tk_clip */
+} tk_step_desc;
+
+typedef struct tk_step_result {
+    tk_gradient_stats gradients; /* before clipping */
+    double loss_scale;           /* that they carried */
+    bool skipped;
+} tk_step_result;
+
+/* Unscales, clips, updates the weights and zeroes the gradients. If the gradients overflowed, or the batch had no
+ * target, it only zeroes them: the weights, the moments and tk_updates stay. Overflows past the scaler's patience
+ * are an error. Here an element that is still too large to square in fp32 after clipping is an overflow too. */
+TK_API tk_step_result tk_step(tk_optimizer *optimizer, tk_step_desc desc);
+/* The steps so far that were not skipped: the place in a schedule. */
+TK_API int64_t tk_updates(const tk_optimizer *optimizer);
+
+/* The curve after the warm-up, with x going from 0 there to 1 at the schedule's end. */
+typedef enum tk_decay_style {
+    TK_CONSTANT,
+    TK_LINEAR,       /* peak (1 - x), cut off at the minimum */
+    TK_COSINE,       /* from the peak to the minimum */
+    TK_EXPONENTIAL,  /* peak e^(-0.693 x), cut off at the minimum */
+    TK_PLATEAU,      /* the peak for `hold` steps, then linear */
+    TK_POLYNOMIAL,   /* from the peak to the minimum by (1 - x)^power */
+    TK_INVERSE_SQRT, /* peak sqrt(timescale / (timescale + steps since the warm-up)), cut off at the minimum */
+    TK_WSD_COSINE,   /* warm up from the minimum, stay for `hold` steps, and fall to it again by a cosine, */
+    TK_WSD_LINEAR,   /* by a line, */
+    TK_WSD_SQRT      /* or by 1 - sqrt(x) */
+} tk_decay_style;
+
+/* Whose formulas to follow. All but the first are there to reproduce runs, quirks included. */
+typedef enum tk_formulas {
+    TK_LR_NEOX,         /* GPT-NeoX's, held at their end value; the warm-up starts at peak / warmup */
+    TK_LR_NEMO,         /* the same, with the warm-up (t + 1) / (warmup + 1) */
+    TK_LR_SAGEMAKER,    /* the first five styles; starts at 0, and the decay freezes `warmup` steps before the end */
+    TK_LR_TRANSFORMERS, /* starts at 0; linear, cosine and inverse_sqrt have no minimum, and the cosine rises again */
+    TK_LR_DEEPSPEED     /* WarmupLR (constant) and WarmupDecayLR (linear), whose warm-up is logarithmic */
+} tk_formulas;
+
+typedef struct tk_schedule {
+    tk_decay_style style;
+    double peak, minimum;
+    double warmup; /* steps, which need not be whole */
+    int64_t steps; /* where the decay ends, the warm-up included */
+    tk_formulas formulas;
+    double hold;
+    double power;       /* default 1 */
+    double timescale;   /* default: the warm-up, or 10000 without one */
+    double cycles;      /* of transformers' cosine; default 0.5 */
+    bool linear_warmup; /* for DeepSpeed's */
+} tk_schedule;
+
+/* The rate after `updates` updates, so that the first uses tk_lr(schedule, 0). It is NaN, which tk_step refuses, if
+ * the schedule has a problem. */
+TK_API double tk_lr(tk_schedule schedule, int64_t updates);
+/* What is wrong with a schedule, in words, or NULL. */
+TK_API const char *tk_schedule_problem(tk_schedule schedule);
+
+/* ======== 10. Training ============================================================================================ */
+
+/* One step's samples, in host memory. A loader makes these, and so can you. It has the shape of the global batch,
+ * of which a rank reads only tk_share_of. */
+typedef struct tk_batch {
+    const int32_t *tokens;  /* [samples, length] */
+    const int32_t *targets; /* [samples, length]: the id that each position should predict, or TK_IGNORE */
+    int64_t samples, length;
+    const int64_t *lengths; /* optional [samples]: the positions from there on are padding, and are not read */
+    int64_t micro_batch;    /* a rank's samples that go through the model at once; default: all */
+} tk_batch;
 
 /* Adds the gradient of a batch's loss to the model's, and returns that loss: the sum over all of its targets that are
  * not TK_IGNORE, divided by their count, however the batch is cut among ranks and micro-batches. With no such target it
@@ -1390,10 +1142,11 @@ TK_API double tk_forward_backward(tk_model *model, tk_batch batch);
 
 /* A loss that is trained on beside that one, such as a router's. */
 typedef struct tk_loss_term {
-    const char *name; /* "aux_loss" or "z_loss"; NULL past the last */
+    const char *name; /* a router's "aux_loss" or "z_loss", or tk_add_loss's; NULL past the last */
     double value;     /* in the latest tk_forward_backward, with its factor and over all layers */
 } tk_loss_term;
 
+/* Term number `index`, from 0. Its name lives as long as the model. */
 TK_API tk_loss_term tk_loss_term_at(const tk_model *model, int64_t index);
 
 typedef struct tk_score {
@@ -1404,8 +1157,6 @@ typedef struct tk_score {
 
 /* Runs a batch with no dropout and no gradients, and adds it to a score, which starts as all zero. */
 TK_API void tk_evaluate(tk_model *model, tk_batch batch, tk_score *score);
-
-/* ======== The sizes of batches and the lengths of runs ============================================================ */
 
 /* global = micro x accumulation x ranks, in samples. */
 typedef struct tk_batching {
@@ -1441,7 +1192,54 @@ TK_API int64_t tk_steps_for(tk_batching batching, int64_t samples, double epochs
  * the limit is 0 or there are fewer. -1 if a share above 0 comes to less than one micro-batch. */
 TK_API int64_t tk_validation_batches(tk_batching batching, int64_t available, tk_limit limit);
 
-/* ======== Timing kernels ========================================================================================== */
+/* The share of a step that a pipeline's stages wait, if their chunks are equal, a backward pass takes twice a forward
+ * pass and exchanges take no time. NaN if the layout or the count is impossible, or memory runs out. */
+TK_API double tk_pipeline_bubble(tk_layout layout, int64_t micro_batches);
+
+/* ======== 11. Generation and debugging ============================================================================ */
+
+typedef struct tk_generate_desc {
+    int32_t *tokens; /* [prompt + count]: the prompt, and room for what follows it */
+    int64_t prompt;  /* at least 1 */
+    int64_t count;
+    double temperature; /* 0 takes the likeliest token */
+    uint64_t draw;      /* another number gives another sample under the same seed */
+    int64_t top_k;      /* samples among only this many of the likeliest, and any that tie with them; 0 is all */
+    double top_p;       /* and then among the fewest whose probabilities make up this share; 0 is all */
+    bool (*go_on)(int32_t token, void *user); /* optional: is shown each new token, and returns whether to go on */
+    void *user;
+} tk_generate_desc;
+
+/* Continues a prompt, and returns the number of new tokens. Each sees the last `context` tokens before it.
+ * While they all fit, attention keeps its keys and values, and the model runs on one position at a time. A model that
+ * attends both ways, or that makes or reads tensors of its own, runs on all of them for each token. */
+TK_API int64_t tk_generate(tk_model *model, tk_generate_desc desc);
+
+/* A host copy of a parameter, of an activation, or of the gradient of either, with the loss scale taken out.
+ * An activation is what a named op or block returned, such as "block.2.attn" or "block.2". */
+typedef struct tk_array {
+    const char *name;
+    bool is_gradient;
+    tk_shape shape;
+    int64_t count;
+    const float *values; /* NULL on failure */
+} tk_array;
+
+/* The array is valid during the call, which should make no trainkit call but tk_fail. */
+typedef void (*tk_watch_fn)(tk_array array, void *user);
+
+/* Calls `see`, unless it is NULL, with each matching activation and its gradient as they are formed, once for each
+ * micro-batch even if they are recomputed, and with each matching parameter and its gradient at the end of
+ * tk_forward_backward. The latest copies of the activations are kept for tk_fetch. With several ranks, each sees the
+ * activations of its own samples, in full, and one with no targets left sees a single token of padding. */
+TK_API void tk_watch(tk_model *model, const char *pattern, tk_watch_fn see, void *user);
+/* Ends every watch of the model. */
+TK_API void tk_unwatch(tk_model *model);
+/* Any parameter as it is now, or the latest of a watched activation. Valid until the next call on this model. */
+TK_API tk_array tk_fetch(tk_model *model, const char *name, bool gradient);
+/* While on, the first op to produce an infinity or a NaN, forward or backward, sets an error that names it. That
+ * includes the overflows that a dynamic loss scale would recover from. Every result is copied to the host. */
+TK_API void tk_check_finite(tk_model *model, bool on);
 
 typedef struct tk_timing_desc {
     void (*run)(void *user, int64_t copy); /* does the work once, on set number `copy` of its operands */
@@ -1469,31 +1267,179 @@ typedef struct tk_ceilings {
 /* Measures both, in a few seconds. The matrices grow from 256 until a product takes 20 ms, up to 8192. */
 TK_API tk_ceilings tk_measure_ceilings(tk_context *tk);
 
+/* ======== 12. Tokenizers and data ================================================================================= */
+
 #ifndef TRAINKIT_NO_IO
+typedef struct tk_tokenizer tk_tokenizer;
 
-/* ======== Hugging Face configurations ============================================================================= */
+typedef struct tk_tokenizer_info {
+    int64_t vocab;                  /* the highest id + 1, added tokens included */
+    int32_t begin_token, end_token; /* -1 for none */
+    bool adds_begin;                /* transformers would put begin_token in front of a text */
+    uint64_t fingerprint;           /* changes whenever the ids could, or the fields above */
+} tk_tokenizer_info;
 
+/* The results of encoding lie in the tokenizer's memory until it next encodes, and those of decoding until it next
+ * decodes. They are all zero after an error. */
+typedef struct tk_tokens {
+    const int32_t *ids;
+    int64_t count;
+} tk_tokens;
+
+typedef struct tk_bytes {
+    const char *bytes; /* those that a tokenizer returns are followed by a NUL */
+    int64_t count;
+} tk_bytes;
+
+/* `path` is a tokenizer.json, a vocab.json with its merges.txt beside it, or their folder. NULL gives one token a byte.
+ * Byte-level and byte-fallback BPE are implemented; anything else is an error that names it. NULL on failure. */
+TK_API tk_tokenizer *tk_tokenizer_load(tk_context *tk, const char *path);
+TK_API tk_tokenizer_info tk_tokenizer_info_of(const tk_tokenizer *tokenizer);
+
+/* Adds no special tokens, but finds those that the text spells out. Any bytes will do, NUL and bad UTF-8 too. A long
+ * text is shared among the context's threads, and its ids do not depend on their number. */
+TK_API tk_tokens tk_encode(tk_tokenizer *tokenizer, const char *text, int64_t bytes);
+/* Encodes each of `count` texts by itself, on those threads. Returns their ids one after another, and writes how many
+ * each has to `counts`. */
+TK_API tk_tokens tk_encode_many(tk_tokenizer *tokenizer, const tk_bytes *texts, int64_t count, int64_t *counts);
+/* Encodes a text that arrives in pieces, which may end anywhere. The results, one after another, are the ids of the
+ * whole. The tokenizer holds back what the next piece could change, about a word, until a piece is the `last`. */
+TK_API tk_tokens tk_encode_piece(tk_tokenizer *tokenizer, const char *text, int64_t bytes, bool last);
+
+/* The text of these ids, special tokens spelled out. An id that has no token is an error. */
+TK_API tk_bytes tk_decode(tk_tokenizer *tokenizer, const int32_t *ids, int64_t count);
+/* Decodes ids that arrive in pieces. The results, one after another, are the text of the whole, and none but the `last`
+ * ends inside a UTF-8 character. To print a continuation with its first space, pass the prompt as the first piece. */
+TK_API tk_bytes tk_decode_piece(tk_tokenizer *tokenizer, const int32_t *ids, int64_t count, bool last);
+
+/* Optional: tk_close frees a tokenizer too. */
+TK_API void tk_tokenizer_free(tk_tokenizer *tokenizer);
+
+/* Data is either rows, each of them a sample, or a stream of tokens. A stream's files are joined and cut into windows
+ * of length + 1 tokens, one every `length`; a shorter tail is left out. Text and JSONL may be gzip (TRAINKIT_ZLIB). */
+typedef enum tk_data_format {
+    /* Told from the content and the name. Other archives, UTF-16, Git LFS pointers, binary data and JSON that is not
+     * rows are refused. */
+    TK_DATA_AUTO,
+    TK_DATA_TEXT, /* a stream, whatever the bytes are, with no special tokens added */
+    /* An object a line, which is a tk_data_record. The first row's keys decide among "input_ids" (with optional
+     * "labels" and "attention_mask"), "prompt" with "completion", and "text". Entries whose mask is 0 are dropped from
+     * both ends of a row, and refused elsewhere. */
+    TK_DATA_JSONL,
+    TK_DATA_MEGATRON, /* a stream in NAME.bin and NAME.idx; the path is either, or NAME */
+    TK_DATA_LLMC,     /* a stream in llm.c's shards */
+    TK_DATA_UINT16,   /* a stream of bare ids, as nanoGPT writes; what TK_DATA_AUTO takes any other *.bin for */
+    TK_DATA_UINT32,
+    TK_DATA_SYNTHETIC, /* uniform ids that depend on the seed and the sample's number, 65536 samples an epoch */
+    TK_DATA_CALLBACK   /* the records of tk_dataset.read */
+} tk_data_format;
+
+/* One of three things, and the same one throughout a dataset:
+ * - ids: a row. Position i predicts label (or else id) i + 1, unless that is TK_IGNORE. Length + 1 ids are kept.
+ * - text: a document. Documents that are not empty form a stream, each followed by the end token.
+ * - prompt and text: a row of the two joined and the end token, in which the prompt's tokens are not targets.
+ * Texts start with the begin token if the tokenizer adds one. */
+typedef struct tk_data_record {
+    const int32_t *ids, *labels;
+    int64_t count;
+    tk_bytes text, prompt; /* each is there if its pointer is */
+    const char *error;     /* if set, why the record cannot be read */
+} tk_data_record;
+
+typedef struct tk_dataset {
+    /* A file, a folder, or a folder with a pattern of * and ? for its names. Files are taken in the order of their
+     * names' bytes, without hidden ones and subfolders, and without those of other formats unless the format is text.
+     * For a callback, this is its name in messages. */
+    const char *path;
+    tk_data_format format;   /* default: the callback if there is one, else the loader's */
+    const char *text_column; /* JSONL is documents under this key; default: the loader's */
+    double weight;           /* in a blend; default 1 */
+
+    /* Gives record `number` of `records`, the same each time, in memory that lasts until its next call. Texts are read
+     * in order during tk_load. Ids are read as batches need them, by one thread at a time, which may be the loader's.
+     */
+    tk_data_record (*read)(void *user, int64_t number);
+    void *user;
+    int64_t records;
+    uint64_t version; /* changes whenever the texts do; with 0, their tokens are kept in memory and not cached */
+} tk_dataset;
+
+typedef struct tk_loader_desc {
+    const char *path;      /* of the one dataset, as in tk_dataset */
+    int64_t batch;         /* samples in a whole (global) batch */
+    int64_t length;        /* most positions in a sample */
+    int64_t micro_batch;   /* copied to each tk_batch; default: batch */
+    int64_t vocab;         /* ids must be below it; default: any that is not negative; synthetic data needs it */
+    tk_data_format format; /* default: told from the files */
+    bool in_order;         /* no shuffling; otherwise the order depends on the context's seed and the epoch */
+    bool once; /* one pass, whose last batch may be partial; otherwise a batch runs on into the next epoch */
+
+    /* In place of `path`. Several take turns by weight, each through epochs of its own. A single pass has no use for
+     * weights: it mixes every sample once. */
+    const tk_dataset *datasets;
+    int64_t dataset_count;
+    double from, to; /* the run of each dataset's samples to use, as shares of them; `to` defaults to 1 */
+
+    tk_tokenizer *tokenizer; /* default: a token is a byte, and the end token is 0 */
+    const char *end_token;   /* its text, in place of the tokenizer's own */
+    const char *text_column;
+    /* Where JSONL, gzip and tokenized text are kept once converted. Default: $XDG_CACHE_HOME/trainkit or
+     * ~/.cache/trainkit, but memory for files that are not gzip and are small, under 4 MiB in all. */
+    const char *cache;
+    /* Called on every rank while any converts a dataset: a few times a second, and with a share of 1 at the end. */
+    void (*progress)(void *user, const char *path, double share);
+    void *progress_user;
+    bool on_demand; /* read each batch in tk_next; otherwise a thread reads one batch ahead */
+} tk_loader_desc;
+
+typedef struct tk_loader tk_loader;
+
+/* The counts are sums over the datasets. */
+typedef struct tk_loader_info {
+    tk_data_format format;   /* of the first dataset; never TK_DATA_AUTO */
+    int64_t samples;         /* in an epoch */
+    int64_t consumed;        /* samples handed out so far */
+    int64_t checked;         /* samples that tk_load tried, */
+    int64_t truncated;       /* the rows among them that are longer than a sample, and are cut, */
+    int64_t without_targets; /* and those that have nothing to predict, or nothing left after the cut */
+    int64_t files;           /* that the samples come from */
+    int64_t files_left_out;  /* for having another format than the data beside them */
+    const char *left_out;    /* the path of one of those, the largest of its folder; it lasts as long as the loader */
+    bool has_text;           /* some samples depend on the tokenizer */
+    int32_t end_token;       /* that follows each document and completion; -1 if there are none */
+} tk_loader_info;
+
+/* Opens the data, on every rank together. Returns NULL on failure. Whatever is converted is checked in full; of other
+ * data the first few million ids are, and the rest when a batch needs them. Files are mapped, not copied, and must not
+ * change while the loader lives. */
+TK_API tk_loader *tk_load(tk_context *tk, tk_loader_desc desc);
+/* The next batch, in the loader's memory, which lasts until its next call. The batch is as long as its longest sample
+ * and at least 1; the others are padded with token 0 and target TK_IGNORE. It is all zero after an error, and once a
+ * single pass is over. Only this rank's share is read, and other samples have a length of 0. Allocates nothing. */
+TK_API tk_batch tk_next(tk_loader *loader);
+TK_API tk_loader_info tk_loader_info_of(const tk_loader *loader);
+/* Goes on as if `consumed` samples had been handed out, in constant time. 0 starts a single pass again. */
+TK_API void tk_seek(tk_loader *loader, int64_t consumed);
+/* Makes the batches that follow this many samples, at most as many as tk_load was given. */
+TK_API void tk_set_batch(tk_loader *loader, int64_t samples);
+/* Optional: tk_close frees a loader too. Until one of them, it may call a dataset's callback. */
+TK_API void tk_loader_free(tk_loader *loader);
+#endif /* TRAINKIT_NO_IO */
+
+/* ======== 13. Hugging Face folders ================================================================================ */
+
+#ifndef TRAINKIT_NO_IO
 /* The model that a folder's config.json describes, as transformers 4 or 5 writes it: gpt2, gpt_neox, llama, mistral or
  * mixtral. An option that trainkit does not implement is an error. The end tokens include generation_config.json's. */
 TK_API tk_gpt_desc tk_hf_config(tk_context *tk, const char *folder);
 /* Sets an error that names the option, and returns false, if the model's family in transformers would compute another
  * function: with a block of your own, for example, or a window on a Llama. tk_hf_save checks this too. */
 TK_API bool tk_hf_check(tk_context *tk, tk_gpt_desc gpt);
-#endif /* TRAINKIT_NO_IO */
-
-#ifndef TRAINKIT_NO_IO
-
-/* ======== Reading Hugging Face folders ============================================================================ */
 
 /* Reads the folder's safetensors (fp32, fp16 or bf16; one file or shards) into a model from tk_gpt. They have to hold
  * exactly the model's parameters, apart from LoRA's, which stay as they are; that is checked before any weight changes.
  * Each rank keeps its slices as it reads. */
 TK_API void tk_hf_load(tk_model *model, const char *folder);
-#endif /* TRAINKIT_NO_IO */
-
-#ifndef TRAINKIT_NO_IO
-
-/* ======== Writing Hugging Face folders ============================================================================ */
 
 typedef struct tk_hf_desc {
     tk_type type;          /* of the stored weights, which are rounded from the masters */
@@ -1509,10 +1455,9 @@ typedef struct tk_hf_desc {
 TK_API void tk_hf_save(tk_model *model, const char *folder, tk_hf_desc desc);
 #endif /* TRAINKIT_NO_IO */
 
+/* ======== 14. Checkpoints ========================================================================================= */
+
 #ifndef TRAINKIT_NO_IO
-
-/* ======== A checkpoint's manifest.json. docs/checkpoints.md describes the format ================================== */
-
 typedef struct tk_setting {
     const char *name, *value;
 } tk_setting;
@@ -1546,11 +1491,6 @@ typedef struct tk_checkpoint_info {
     int64_t passed_over; /* newer checkpoints that are damaged, */
     const char *damage;  /* and what is wrong with the newest of them */
 } tk_checkpoint_info;
-#endif /* TRAINKIT_NO_IO */
-
-#ifndef TRAINKIT_NO_IO
-
-/* ======== Finding checkpoints ===================================================================================== */
 
 typedef struct tk_checkpoint tk_checkpoint;
 
@@ -1565,14 +1505,10 @@ TK_API tk_checkpoint_info tk_checkpoint_info_of(const tk_checkpoint *checkpoint)
  * scaler's too, and so does the seed: with the same ones the run goes on bit for bit. A model of another shape is an
  * error that names the difference, before anything changes. */
 TK_API int64_t tk_resume(const tk_checkpoint *checkpoint, tk_run run);
+/* Frees it before tk_close would, and leaves its files alone. It accepts NULL. */
 TK_API void tk_checkpoint_free(tk_checkpoint *checkpoint);
 /* The highest step among a folder's checkpoints, whole or not, or -1. It reads no file, and needs no other rank. */
 TK_API int64_t tk_latest_step(tk_context *tk, const char *folder);
-#endif /* TRAINKIT_NO_IO */
-
-#ifndef TRAINKIT_NO_IO
-
-/* ======== Saving checkpoints ====================================================================================== */
 
 typedef struct tk_saver tk_saver;
 

@@ -60,8 +60,6 @@ SOFTWARE.
 #ifndef TRAINKIT_CUDA_CUH
 #define TRAINKIT_CUDA_CUH
 
-/* ======== The CUDA backend ======================================================================================== */
-
 /* For tk_context_desc.backend. With no driver or no such GPU, tk_open sets an error that says so. */
 TK_API const tk_backend *tk_cuda(void);
 /* The GPUs that this process can see; 0 with no driver. */

@@ -1,9 +1,14 @@
 # Joins the modules into one of the two headers, on standard output:
 #     awk -v header=trainkit.h -f tools/join.awk src/modules.txt
 #
-# What a module's header has between BEGIN PUBLIC and END PUBLIC goes to the top, and the rest below. The .inc files,
-# which are compiled once for each instruction set, stand once at the end, where trainkit.h reaches them by including
-# itself.
+# What a module's header has between BEGIN PUBLIC and END PUBLIC goes to the top, in the order of src/chapters.txt, and
+# the rest below. The .inc files, which are compiled once for each instruction set, stand once at the end, where
+# trainkit.h reaches them by including itself.
+
+function fail(message) {
+    print "join.awk: " message > "/dev/stderr"
+    exit failed = 1
+}
 
 function add(part, text) {
     if (text == "" && lines[part, count[part]] == "") return
@@ -20,18 +25,13 @@ function banner(part, title) {
     add(part, "")
 }
 
-function copy(path, home, part, status, line, included, title) {
+function copy(path, home, part, status, line, included) {
     part = home
     while ((status = (getline line < path)) > 0) {
-        if (title == "") title = line
         if (line == "/* BEGIN PUBLIC */") {
-            part = "public"
-            add(part, "")
-            if (io) add(part, "#ifndef TRAINKIT_NO_IO")
-            gsub(/^\/\* |\.? \*\/$|[:,].*/, "", title)
-            if (path !~ /api\.h$/) banner(part, title)
+            part = cuda ? "public" : $2
+            if (!cuda) unplaced[part] = io
         } else if (line == "/* END PUBLIC */") {
-            if (io) add(part, "#endif /* TRAINKIT_NO_IO */")
             part = home
         } else if (line ~ /^#include ".*\.inc"$/) {
             if (part != "vector") {
@@ -51,15 +51,38 @@ function copy(path, home, part, status, line, included, title) {
     return status == 0
 }
 
+# A chapter needs files if its first module does.
+function gather_chapters(line, title, modules, total, files, i, j) {
+    while ((getline line < "src/chapters.txt") > 0) {
+        if (line ~ /^#/) continue
+        title = substr(line, 1, index(line, ":") - 1)
+        total = split(substr(line, length(title) + 2), modules, " ")
+        add("contents", sprintf("    %2d. %s", ++chapters, title))
+        banner("public", chapters ". " title)
+        if ((files = unplaced[modules[1]])) add("public", "#ifndef TRAINKIT_NO_IO")
+        for (i = 1; i <= total; i++) {
+            if (!count[modules[i]] || unplaced[modules[i]] != files) fail(modules[i] " does not belong in " title)
+            delete unplaced[modules[i]]
+            if (i > 1) add("public", "")
+            for (j = 1; j <= count[modules[i]]; j++) add("public", lines[modules[i], j])
+        }
+        if (files) add("public", "#endif /* TRAINKIT_NO_IO */")
+    }
+    for (title in unplaced) fail(title " has a public part, but is in no chapter of src/chapters.txt")
+}
+
 function show_manual(path, line) {
     print "/*"
     while ((getline line < path) > 0) print line
+    if (!cuda) print "\nCONTENTS\n"
+    show("contents")
     print ""
     while ((getline line < "LICENSE") > 0) print line
     print "*/"
 }
 
 function show_c_header() {
+    gather_chapters()
     show_manual("src/manual.txt")
     print "#ifndef TKI_VECTOR_PASS\n\n#ifndef TRAINKIT_H\n#define TRAINKIT_H\n"
     show("public")
@@ -99,10 +122,7 @@ BEGIN {
     io = $3 == "io"
     section = $3 == "shared" ? $3 : "private"
     banner(section, $2)
-    if (!copy("src/" $2 (cuda ? ".cuh" : ".h"), section)) {
-        print "join.awk: cannot read the header of src/" $2 > "/dev/stderr"
-        exit failed = 1
-    }
+    if (!copy("src/" $2 (cuda ? ".cuh" : ".h"), section)) fail("cannot read the header of src/" $2)
     copy("src/" $2 (cuda ? ".cu" : ".c"), section)
 }
 

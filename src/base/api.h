@@ -6,6 +6,11 @@
 #include <stddef.h>
 #include <stdint.h>
 
+/* A program that builds with one release builds and works with every later one, and so do its stored files. */
+#define TK_VERSION "1.0.0"
+#define TK_VERSION_NUMBER 10000 /* 10000 major + 100 minor + patch */
+
+/* The linkage of every function. */
 #if defined(TRAINKIT_STATIC)
 #define TK_API static __attribute__((unused))
 #elif defined(__cplusplus)
@@ -13,6 +18,9 @@
 #else
 #define TK_API extern
 #endif
+
+/* The most axes of a tensor. */
+#define TK_MAX_RANK 4
 
 /* A target that the loss leaves out. */
 #define TK_IGNORE (-100)

@@ -26,6 +26,7 @@ TK_API tk_context *tk_open(tk_context_desc desc);
 /* Frees the context and all that was made from it. Returns 0, or 1 if an error was set, as main would. */
 TK_API int tk_close(tk_context *tk);
 
+/* Whether no error is set; false for NULL. */
 TK_API bool tk_ok(const tk_context *tk);
 /* The first error's message, or "". It lives until the error is cleared or the context is closed. */
 TK_API const char *tk_error(const tk_context *tk);
@@ -59,6 +60,7 @@ typedef struct tk_work {
     double calls, traffic;
 } tk_work;
 
+/* Subtract two of these for the work of a step. */
 TK_API tk_work tk_work_of(const tk_context *tk);
 /* The bytes that the device has left, or 0 if it cannot tell. */
 TK_API int64_t tk_memory_available(tk_context *tk);

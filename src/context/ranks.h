@@ -11,6 +11,7 @@
  * there are enough, and returns 1 if any failed. The allocator then has to be thread-safe. */
 TK_API int tk_run_ranks(tk_context_desc desc, void (*run)(tk_context *tk, void *user), void *user);
 
+/* This rank among all. The strings last for good. Rank 0 of 1 for NULL. */
 TK_API tk_world tk_world_of(const tk_context *tk);
 /* Rank 0 of 1 if the context did not open. */
 TK_API tk_place tk_place_in(const tk_context *tk, tk_group group);

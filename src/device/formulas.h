@@ -5,8 +5,6 @@
 #include <math.h>
 
 /* BEGIN PUBLIC */
-#define TK_MAX_RANK 4
-
 /* For tk_apply. TK_SIGN and TK_FLOOR have a gradient of 0. */
 typedef enum tk_function {
     TK_EXP,

@@ -42,7 +42,9 @@ typedef struct tk_model_desc {
 TK_API tk_model *tk_model_new(tk_context *tk, tk_model_desc desc);
 /* Frees a model before tk_close would. It is an error while an optimizer uses it or any tape is live. */
 TK_API void tk_model_free(tk_model *model);
+/* The set lives as long as the model. */
 TK_API tk_params *tk_params_of(tk_model *model);
+/* Applies to the passes that follow. A model starts with none. */
 TK_API void tk_set_recompute(tk_model *model, tk_recompute recompute);
 /* Runs the model, on the open tape if there is one. The result is yours to drop. It takes whole samples on every
  * rank of a context group. In a pipeline it takes no tape, and every stage gets the result. */

@@ -16,6 +16,7 @@ typedef struct tk_adam_desc {
 TK_API tk_adam_desc tk_adamw_defaults(void);
 /* An optimizer of all the parameters that are not frozen. It takes 8 bytes for each element of a rank's slices. */
 TK_API tk_optimizer *tk_adam(tk_params *params, tk_adam_desc desc);
+/* Frees it before tk_close would. It accepts NULL. */
 TK_API void tk_optimizer_free(tk_optimizer *optimizer);
 
 /* Parameter groups: a factor on the learning rate, or a decay whatever the role. The latest call that matches wins. */

@@ -16,6 +16,7 @@ TK_API tk_checkpoint_info tk_checkpoint_info_of(const tk_checkpoint *checkpoint)
  * scaler's too, and so does the seed: with the same ones the run goes on bit for bit. A model of another shape is an
  * error that names the difference, before anything changes. */
 TK_API int64_t tk_resume(const tk_checkpoint *checkpoint, tk_run run);
+/* Frees it before tk_close would, and leaves its files alone. It accepts NULL. */
 TK_API void tk_checkpoint_free(tk_checkpoint *checkpoint);
 /* The highest step among a folder's checkpoints, whole or not, or -1. It reads no file, and needs no other rank. */
 TK_API int64_t tk_latest_step(tk_context *tk, const char *folder);

@@ -12,6 +12,7 @@
 TK_API tk_tensor tk_filled(tk_context *tk, tk_shape shape, double value);
 /* One of the shape [1], which the ops of two operands below read in fp32 whatever the precision. */
 TK_API tk_tensor tk_constant(tk_context *tk, double value);
+/* The function of each element. */
 TK_API tk_tensor tk_apply(tk_context *tk, tk_tensor x, tk_function function);
 
 /* These broadcast as NumPy does: shapes are aligned at their ends, and an axis of size 1 stretches. */
@@ -30,6 +31,7 @@ typedef enum tk_reduction { TK_SUM, TK_MEAN, TK_MAX } tk_reduction;
 
 /* The axis stays, with a size of 1. Equal maxima share the gradient. */
 TK_API tk_tensor tk_reduce(tk_context *tk, tk_tensor x, int axis, tk_reduction reduction);
+/* e^x over its sum along the axis, with no overflow. */
 TK_API tk_tensor tk_softmax(tk_context *tk, tk_tensor x, int axis);
 /* x[..., i, j] where j <= i, and `fill` elsewhere: -INFINITY makes scores causal. */
 TK_API tk_tensor tk_lower_triangle(tk_context *tk, tk_tensor x, double fill);

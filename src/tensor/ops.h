@@ -3,7 +3,9 @@
 #include "tensor/operands.h"
 
 /* BEGIN PUBLIC */
+/* factor x */
 TK_API tk_tensor tk_scale(tk_context *tk, tk_tensor x, double factor);
+/* The activation of each element. A linear's option of that name does it with no pass of its own. */
 TK_API tk_tensor tk_activate(tk_context *tk, tk_tensor x, tk_activation activation);
 /* In training, zeroes each element with this probability and scales the rest up. The mask depends only on the seed,
  * the iteration, the full name and the element's coordinates, so give each dropout a name of its own. */

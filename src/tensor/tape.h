@@ -16,6 +16,7 @@ typedef struct tk_tape_desc {
 /* Opens a tape. Ops are recorded on it, with dropout on, until the next tk_record or tk_record_end, or until it is
  * freed. Any number of tapes can wait for their backward pass. None of these calls may be made in a block. */
 TK_API tk_tape *tk_record(tk_context *tk, tk_tape_desc desc);
+/* Stops recording. The tape stays, for tk_backward or tk_tape_free. */
 TK_API void tk_record_end(tk_context *tk);
 /* Runs the tape backward from each tk_head on it and, unless both are no tensor, from `output` with the incoming
  * `gradient`. Adds to the gradients of parameters and of tk_tensor_new's tensors. Always frees the tape. */

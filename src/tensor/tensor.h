@@ -27,11 +27,14 @@ typedef struct tk_tensor_desc {
     void *memory;        /* instead of either: device memory of yours in the context's precision, used in place */
 } tk_tensor_desc;
 
+/* A tensor from exactly one of values, ids and memory. In a model it turns generation's cache off, and is refused under
+ * context parallelism; tk_filled is not. */
 TK_API tk_tensor tk_tensor_new(tk_context *tk, tk_tensor_desc desc);
 /* Ends a handle early. The memory goes back to the pool unless a tape still needs it. Works after an error too. */
 TK_API void tk_drop(tk_context *tk, tk_tensor x);
 /* All of it, even if it is split among ranks. No axes after an error. */
 TK_API tk_shape tk_shape_of(tk_context *tk, tk_tensor x);
+/* The context's precision, TK_I32 for ids, or TK_F32 for a loss. */
 TK_API tk_type tk_type_of(tk_context *tk, tk_tensor x);
 
 /* Which of a model's outermost blocks keep only their inputs, and run again in the backward pass. This trades about

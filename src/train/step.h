@@ -11,10 +11,11 @@ TK_API double tk_forward_backward(tk_model *model, tk_batch batch);
 
 /* A loss that is trained on beside that one, such as a router's. */
 typedef struct tk_loss_term {
-    const char *name; /* "aux_loss" or "z_loss"; NULL past the last */
+    const char *name; /* a router's "aux_loss" or "z_loss", or tk_add_loss's; NULL past the last */
     double value;     /* in the latest tk_forward_backward, with its factor and over all layers */
 } tk_loss_term;
 
+/* Term number `index`, from 0. Its name lives as long as the model. */
 TK_API tk_loss_term tk_loss_term_at(const tk_model *model, int64_t index);
 
 typedef struct tk_score {
