@@ -77,6 +77,7 @@ void check_fit(const options *o, tk_context *tk, tk_gpt_desc gpt) {
     if (a.bytes > room) advise(&a, &best, changed, o->fp16 ? "--fp16 0 --precision bf16" : "--precision bf16", tk, gpt);
     const size_t used = strlen(a.text);
     if (a.bytes > room)
-        snprintf(a.text + used, sizeof a.text - used, " To fit, it takes a smaller model or context, or --freeze.");
+        snprintf(a.text + used, sizeof a.text - used, " To fit, it takes a smaller model or context%s.",
+                 o->lora_rank ? "" : ", or --freeze or --lora_rank");
     tk_fail(tk, a.text);
 }

@@ -50,16 +50,30 @@ static void check_matched(learner l, const char *flag_name, const char *pattern)
                 flag_name, pattern, names, watching ? ". Activations have names such as block.0 and block.0.attn" : "");
 }
 
+static void check_lora(tk_context *tk) {
+    if (strstr(tk_error(tk), "matches no linear")) usage_error("--lora_layers: %s", tk_error(tk));
+    if (strstr(tk_error(tk), "matches no parameter")) usage_error("--lora_trained: %s", tk_error(tk));
+}
+
+int64_t trained_count(learner l) {
+    int64_t count = 0;
+    tk_param_info param;
+    for (int64_t i = 0; (param = tk_param_at(tk_params_of(l.model), i)).name; i++)
+        count += param.frozen ? 0 : param.count;
+    return count;
+}
+
 void note_layers_without_fp8(const options *o, learner l) {
     tk_param_info param;
     for (int64_t i = 0; o->fp8 && (param = tk_param_at(tk_params_of(l.model), i)).name; i++)
         if (param.shape.rank > 1 && strncmp(param.name, "block.0.", 8) == 0 && !strstr(param.name, "router") &&
-            tk_fp8_scales_of(tk_params_of(l.model), param.name).weight == 0)
+            !strstr(param.name, "lora_") && tk_fp8_scales_of(tk_params_of(l.model), param.name).weight == 0)
             notice("each layer's %s is not in FP8, as its widths are not multiples of 16", param.name + 8);
 }
 
 learner make_learner(const options *o, tk_context *tk, tk_gpt_desc gpt) {
     learner l = {.tk = tk, .model = tk_gpt(tk, gpt)};
+    check_lora(tk);
     tk_params *params = tk_params_of(l.model);
     item next;
     tk_set_recompute(l.model, recompute_of(o));

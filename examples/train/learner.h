@@ -9,6 +9,8 @@ typedef struct learner {
 } learner;
 
 learner make_learner(const options *o, tk_context *tk, tk_gpt_desc gpt);
+/* The parameters that are not frozen. */
+int64_t trained_count(learner l);
 void note_layers_without_fp8(const options *o, learner l);
 tk_step_result update(const options *o, learner l, double lr);
 /* The prompt and its continuation, for the caller to free; NULL on failure. */

@@ -108,6 +108,28 @@ static void set_init(const options *o, tk_gpt_desc *gpt) {
     if (GIVEN(output_layer_init_method)) gpt->output_init = (tk_init_method)o->output_layer_init_method;
 }
 
+/* The flags' "a, b" as the library's "a|b". */
+static const char *choices_of(const char *list) {
+    char *pattern = list ? formatted("%s", list) : NULL, *end = pattern;
+    for (; list && *list; list++)
+        if (*list != ' ') *end++ = (char)(*list == ',' ? '|' : *list);
+    if (end) *end = '\0';
+    return pattern;
+}
+
+static void set_lora(const options *o, tk_gpt_desc *gpt) {
+    if (!o->lora_rank) {
+        if (GIVEN(lora_alpha) || GIVEN(lora_dropout) || o->lora_layers || o->lora_trained)
+            notice("the flags of LoRA have no effect without --lora_rank");
+        return;
+    }
+    gpt->lora = (tk_lora){o->lora_rank, o->lora_alpha, o->lora_dropout, choices_of(o->lora_layers),
+                          choices_of(o->lora_trained)};
+    if (!o->hf_pretrained_model_name_or_dir && !o->resume_from_checkpoint && !o->dry_run)
+        notice("LoRA adapts random weights without --hf_pretrained_model_name_or_dir");
+    if (gpt->mixture.experts) notice("experts and their routers get no adapters; --lora_trained can name them");
+}
+
 void add_end_token(tk_gpt_desc *gpt, int64_t id) {
     tk_end_tokens *ends = &gpt->end_tokens;
     bool known = id < 0;
@@ -131,6 +153,7 @@ tk_gpt_desc model_of(const options *o, tk_context *tk) {
     set_shape(o, &gpt);
     set_rope(o, &gpt);
     set_mixture(o, &gpt);
+    set_lora(o, &gpt);
     if (o->expert_parallel_degree > 1 && !gpt.mixture.experts)
         notice("--expert_parallel_degree has no effect on a model with no experts");
     if (fresh) set_init(o, &gpt);

@@ -95,6 +95,13 @@ static flag flags[] = {
     REAL(moe_aux_loss_coeff, "0.001", 0, 1e30, "the factor on aux_loss's term"),
     REAL(moe_z_loss_coeff, "0", 0, 1e30, "the factor on the z-loss, with any router"),
 
+    HEADING("LoRA"),
+    COUNT(lora_rank, "0", 0, 1 << 16, "freeze the model, and train adapters of this rank on its linears; 0 is none"),
+    REAL(lora_alpha, NULL, FLT_MIN, FLT_MAX, "they are scaled by this / the rank [the rank]"),
+    REAL(lora_dropout, "0", 0, 1, "dropout on their inputs"),
+    TEXT(lora_layers, "PATTERN,...", "the linears that get one, such as '*.qkv,*.out' [all of the blocks']"),
+    TEXT(lora_trained, "PATTERN,...", "other parameters to train, such as '*norm*,*.bias'"),
+
     HEADING("Data"),
     TEXT(training_dir, "PATH,...", "a file, a folder or a pattern such as 'shards/*train*'; several are blended"),
     ALIAS(train_data_paths, training_dir),
@@ -347,7 +354,8 @@ static void check_together(const options *o) {
     if (o->save_final_model && !o->model_dir) usage_error("--save_final_model needs --model_dir");
     if (flag_typed(o->table, &o->warmup) && GIVEN(warmup_steps))
         usage_error("--warmup and --warmup_steps contradict each other");
-    if (o->resid_pdrop == 1 || o->embd_pdrop == 1 || o->attn_pdrop == 1) usage_error("a dropout must be below 1");
+    if (o->resid_pdrop == 1 || o->embd_pdrop == 1 || o->attn_pdrop == 1 || o->lora_dropout == 1)
+        usage_error("a dropout must be below 1");
     if (o->beta1 == 1 || o->beta2 == 1) usage_error("--beta1 and --beta2 must be below 1");
     const char *problem = tk_schedule_problem(schedule_of(o, 1));
     if (problem) usage_error("%s; see --lr, --min_lr, --lr_decay_style and --lr_compat", problem);

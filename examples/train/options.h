@@ -41,6 +41,10 @@ typedef struct options {
     int moe_load_balancing;
     double moe_aux_loss_coeff, moe_z_loss_coeff;
 
+    int64_t lora_rank;
+    double lora_alpha, lora_dropout;
+    const char *lora_layers, *lora_trained;
+
     const char *training_dir, *test_dir, *train_data_weights, *split; /* with a split, test_dir is training_dir */
     path_list train_paths, test_paths;
     double *weights, split_ends[2];

@@ -199,6 +199,7 @@ void report_error(const options *o, const char *message) {
         {"timed out", "see --distributed_timeout"},
         {"no way to meet", "make builds in MPI and NCCL where it finds them; --nproc needs neither"},
         {"load the weights alone", "name it in --resume_from_checkpoint, with --finetune 1 and a new --checkpoint_dir"},
+        {"has lora.rank 0,", "to adapt a checkpoint, start from the folder that build/export makes of it"},
         {"another run is saving", "see --checkpoint_dir"},
         {"out of memory", "--dry_run 1 tells what a run needs, and --memory_limit_gib how to fit it"},
     };

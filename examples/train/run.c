@@ -172,6 +172,10 @@ static void begin(trainer *t, tk_gpt_desc gpt) {
     report_line(&t->r, "%lld parameters in %s on %s\nsteps: %lld, samples in a step: %lld, in an epoch: %lld",
                 (long long)tk_params_count(tk_params_of(t->l.model)), precision_name(o), tk_device_name(tk),
                 (long long)t->steps, (long long)o->global_batch_size, (long long)data.samples);
+    const int64_t trained = trained_count(t->l), all = tk_params_count(tk_params_of(t->l.model));
+    if (trained < all)
+        report_line(&t->r, "%lld of the parameters are trained (%.3g%%)", (long long)trained,
+                    100 * (double)trained / (double)all);
     if (t->saves.resumed)
         report_line(&t->r, "%s %s", t->saves.weights_alone ? "starting from the weights of" : "resuming from",
                     tk_checkpoint_info_of(t->saves.resumed).path);

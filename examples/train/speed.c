@@ -36,16 +36,22 @@ void spread_of(tk_context *tk, timers own, timers *least, timers *most) {
     for (int p = 0; p < PHASES; p++) least->spent[p] = -both[0][p], most->spent[p] = both[1][p];
 }
 
-/* A multiply-add is 2, and the backward pass has two products for each of the forward's. */
+/* A multiply-add is 2. The backward pass adds a product for a weight that is trained, and one for the input if anything
+ * before it is. */
 flop_rule flop_rule_of(learner l, tk_gpt_desc gpt) {
     const int64_t channels = gpt.head_size ? gpt.head_size * gpt.heads : gpt.width;
-    flop_rule rule = {0, 6.0 * 2 * (double)(gpt.layers * channels), gpt.window};
+    flop_rule rule = {.window = gpt.window};
+    bool reached = false; /* by the backward pass */
     tk_param_info param;
     for (int64_t i = 0; (param = tk_param_at(tk_params_of(l.model), i)).name; i++) {
         const bool looked_up =
             strcmp(param.name, "positions.weight") == 0 || (!gpt.tied && strcmp(param.name, "tokens.weight") == 0);
         const double share = param.shape.rank == 3 ? (double)gpt.mixture.active / (double)gpt.mixture.experts : 1;
-        if (param.shape.rank > 1 && !looked_up) rule.per_token += (param.frozen ? 4 : 6) * share * (double)param.count;
+        const bool tied_head = strcmp(param.name, "tokens.weight") == 0;
+        const int products = 1 + !param.frozen + (reached || tied_head);
+        if (param.shape.rank > 1 && !looked_up) rule.per_token += 2 * products * share * (double)param.count;
+        if (strstr(param.name, ".out.weight")) rule.per_pair += (reached ? 6 : 2) * 2 * (double)channels;
+        reached |= !param.frozen;
     }
     return rule;
 }
