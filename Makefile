@@ -20,7 +20,8 @@ COMPILE = $(CC) -std=c11 $(WARNINGS) $(CPPFLAGS) $(if $(CBLAS),-DTRAINKIT_CBLAS)
 LIBRARIES = $(LDFLAGS) $(CBLAS) -lm -ldl -pthread
 
 SOURCES := $(wildcard src/*/*.c)
-TRAINER := $(patsubst %.c,$(BUILD)/objects/%.o,$(wildcard examples/train/*.c))
+TRAINER := $(patsubst %.c,$(BUILD)/objects/%.o,$(wildcard examples/train/*.c) \
+	$(addprefix examples/research/,sparse_attention.c gmlp.c onebit_adam.c))
 UNIT := $(patsubst %.c,$(BUILD)/objects/%.o,$(SOURCES) $(wildcard tests/unit/*.c tests/ops/*.c tests/ranks/*.c))
 EXAMPLES := $(patsubst examples/%.c,$(BUILD)/%,$(wildcard examples/*.c))
 

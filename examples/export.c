@@ -33,6 +33,12 @@ static const char *runs_path(tk_checkpoint_info info, const char *name, const ch
 static void convert(tk_context *tk, const tk_checkpoint *saved) {
     tk_checkpoint_info info = tk_checkpoint_info_of(saved);
     if (info.passed_over) notice("passing over a damaged checkpoint: %s", info.damage);
+    const char *layers = setting_named(info.settings, "attention_config");
+    if (info.own_block && layers)
+        tk_fail(
+            tk,
+            formatted("the checkpoint's layers are %s, and a Hugging Face folder cannot hold sparse attention or gMLP",
+                      layers));
     if (!info.gpt.layers || info.own_block)
         tk_fail(tk, "the checkpoint's model has a block of its program's own, which transformers lacks");
     if (!tk_hf_check(tk, info.gpt)) return;

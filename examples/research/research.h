@@ -44,6 +44,8 @@ typedef struct sparsity {
 
 sparsity sparsity_defaults(sparse_pattern pattern);
 tk_mask *sparse_mask(tk_context *tk, sparsity s, int64_t length, int64_t heads, int64_t layer);
+/* The share of the causal pairs of positions that its first head sees. */
+double sparse_share(const tk_context *tk, sparsity s, int64_t length, int64_t layer);
 
 /* With an attention width of 0 it is gMLP, and otherwise aMLP. */
 tk_tensor gmlp_layer(tk_context *tk, tk_tensor x, const tk_layer *layer, int64_t attention_width);

@@ -58,6 +58,17 @@ tk_mask *sparse_mask(tk_context *tk, sparsity s, int64_t length, int64_t heads, 
     return tk_mask_new(tk, (tk_mask_desc){s.block, length, s.per_head ? heads : 1, sees, &l});
 }
 
+double sparse_share(const tk_context *tk, sparsity s, int64_t length, int64_t layer) {
+    const layout l = {tk, s, layer};
+    int64_t pairs = 0;
+    for (int64_t i = 0; i * s.block < length; i++) {
+        const int64_t rest = length - i * s.block, queries = rest < s.block ? rest : s.block;
+        for (int64_t j = 0; j <= i; j++)
+            if (sees(&l, 0, i, j)) pairs += j < i ? queries * s.block : queries * (queries + 1) / 2;
+    }
+    return 2 * (double)pairs / (double)(length * (length + 1));
+}
+
 /* Every other layer is sparse, as in GPT-3. */
 static tk_tensor block(tk_context *tk, tk_tensor x, const tk_layer *layer) {
     tk_layer own = *layer;

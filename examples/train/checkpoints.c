@@ -66,14 +66,15 @@ checkpoints open_checkpoints(const options *o, tk_context *tk) {
     if (info.passed_over)
         notice("passing over %lld damaged checkpoint%s: %s", (long long)info.passed_over,
                info.passed_over > 1 ? "s" : "", info.damage);
+    if (c.resumed) compare_layers(o, tk, info, c.weights_alone);
     if ((own || again) && c.resumed) c.begun = c.announced = info.step;
     return c;
 }
 
-/* Names the flags that change the numbers from here on. */
+/* Names the flags that change the numbers from here on. compare_layers has seen to attention_config. */
 static void compare_flags(const options *o, tk_checkpoint_info saved, tk_run run) {
-    static const char free_to_change[] =
-        "max_steps|epochs|train_batch_size|gradient_accumulation_steps|cache_dir|device|gpu|threads|isa|bf16|fp16";
+    static const char free_to_change[] = "attention_config|max_steps|epochs|train_batch_size|gradient_accumulation_"
+                                         "steps|cache_dir|device|gpu|threads|isa|bf16|fp16";
     char changes[1024] = "";
     for (const flag *f = o->table.flags; f->value != &o->nproc; f++) {
         if (!f->value || f->value == &o->print_config || place_of_word(free_to_change, f->name) >= 0) continue;

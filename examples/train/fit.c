@@ -1,5 +1,6 @@
 #include "fit.h"
 
+#include "layout.h"
 #include "plan.h"
 #include "report.h"
 
@@ -66,7 +67,7 @@ void check_fit(const options *o, tk_context *tk, tk_gpt_desc gpt) {
     options best = *o, changed = *o;
     const bool by_name = flag_given(o->table, &o->sharding_strategy);
     changed.layout.zero_stage = 3;
-    if (o->data_ranks * o->layout.context > 1)
+    if (o->data_ranks * o->layout.context > 1 && !layout_problem(&changed, &gpt))
         advise(&a, &best, changed, by_name ? "--sharding_strategy full_shard" : "--zero_stage 3", tk, gpt);
     if (a.bytes > room) advise_accumulation(&a, &best, tk, gpt);
     changed = best;

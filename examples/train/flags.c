@@ -233,16 +233,19 @@ void offer_flag(flag_table table, const char *name, const char *text, const char
     set_flag(f, text);
 }
 
-static const char *origin_of(flag_table table, const void *value) {
+static const flag *flag_of(flag_table table, const void *value) {
+    static const flag unknown = {.name = ""};
     for (const flag *f = table.flags; f < table.flags + table.count; f++)
-        if (f->value == value) return f->origin;
-    return NULL;
+        if (f->value == value) return f;
+    return &unknown;
 }
 
-bool flag_given(flag_table table, const void *value) { return origin_of(table, value); }
+const char *flag_label(flag_table table, const void *value) { return label_of(flag_of(table, value)); }
+
+bool flag_given(flag_table table, const void *value) { return flag_of(table, value)->origin; }
 
 bool flag_typed(flag_table table, const void *value) {
-    const char *origin = origin_of(table, value);
+    const char *origin = flag_of(table, value)->origin;
     return origin && !*origin;
 }
 

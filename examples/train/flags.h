@@ -51,6 +51,8 @@ void offer_flag(flag_table table, const char *name, const char *text, const char
 /* Whether the flag that sets `value` was given, and whether that was on the command line. */
 bool flag_given(flag_table table, const void *value);
 bool flag_typed(flag_table table, const void *value);
+/* What a message calls that flag, with the key that gave it its value if one did. */
+const char *flag_label(flag_table table, const void *value);
 /* The flag's value as it would be typed, or NULL if it has none. */
 const char *flag_text(const flag *f);
 /* Whether the flag of that name was never given, and this text of it says no more than its default. */

@@ -1,5 +1,7 @@
 #include "layout.h"
 
+#include "layers.h"
+
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -186,6 +188,17 @@ void derive_layout(options *o) {
     derive_pipeline(o);
 }
 
+const char *layout_problem(const options *o, const tk_gpt_desc *gpt) {
+    const bool onebit = o->optimizer == OPTIMIZER_ONEBIT_ADAM;
+    if (onebit && o->layout.zero_stage)
+        return "1-bit Adam needs all of its state on each data-parallel rank, so it takes no sharding: give "
+               "--zero_stage 0";
+    if (onebit && o->layout.expert > 1) return "1-bit Adam takes no --expert_parallel_degree";
+    if (mixes_positions(gpt) && o->layout.context > 1)
+        return "gmlp and amlp layers need all of a sample's positions, so they take no --context_parallel_degree";
+    return NULL;
+}
+
 /* Mixes in the flags that decide what is computed. */
 static uint64_t digest_of(const options *o) {
     const void *const local[] = {&o->gpu,   &o->threads,          &o->device,
@@ -199,8 +212,10 @@ static uint64_t digest_of(const options *o) {
         for (size_t i = 0; i < sizeof local / sizeof *local; i++) size = f->value == local[i] ? 0 : size;
         for (size_t i = 0; i < size; i++) digest = (digest ^ ((const unsigned char *)f->value)[i]) * 0x100000001B3;
     }
-    const char *const texts[] = {o->rampup_batch_size, o->limit_train_batches, o->limit_val_batches,
-                                 o->extra_save_iters, o->checkpoint_dir ? "saves" : NULL};
+    const char *const texts[] = {
+        o->rampup_batch_size,    o->limit_train_batches,      o->limit_val_batches,
+        o->extra_save_iters,     o->attention_config,         o->local_window_blocks,
+        o->global_block_indices, o->global_block_end_indices, o->checkpoint_dir ? "saves" : NULL};
     for (size_t i = 0; i < sizeof texts / sizeof *texts; i++)
         for (const char *c = texts[i]; c && *c; c++) digest = (digest ^ (unsigned char)*c) * 0x100000001B3 + i;
     return digest ^ digest >> 32;

@@ -6,6 +6,8 @@ enum { USUAL_MACHINE = 8 /* GPUs, as a dry run assumes */ };
 
 /* Fills in the world, the layout and the batch sizes, and exits if the flags contradict each other. */
 void derive_layout(options *o);
+/* Why the layout does not suit the optimizer or the layers, or NULL. */
+const char *layout_problem(const options *o, const tk_gpt_desc *gpt);
 /* The samples of one micro-batch, where a rank's flag says `size`. */
 int64_t micro_batch_of(const options *o, int64_t size);
 /* The samples of a micro-batch in training, and a rank's micro-batches in a step. */

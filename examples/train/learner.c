@@ -1,5 +1,6 @@
 #include "learner.h"
 
+#include "../research/research.h"
 #include "report.h"
 
 #include <float.h>
@@ -67,12 +68,14 @@ void note_layers_without_fp8(const options *o, learner l) {
     tk_param_info param;
     for (int64_t i = 0; o->fp8 && (param = tk_param_at(tk_params_of(l.model), i)).name; i++)
         if (param.shape.rank > 1 && strncmp(param.name, "block.0.", 8) == 0 && !strstr(param.name, "router") &&
-            !strstr(param.name, "lora_") && tk_fp8_scales_of(tk_params_of(l.model), param.name).weight == 0)
+            !strstr(param.name, "lora_") && !strstr(param.name, "spatial") &&
+            tk_fp8_scales_of(tk_params_of(l.model), param.name).weight == 0)
             notice("each layer's %s is not in FP8, as its widths are not multiples of 16", param.name + 8);
 }
 
 learner make_learner(const options *o, tk_context *tk, tk_gpt_desc gpt) {
-    learner l = {.tk = tk, .model = tk_gpt(tk, gpt)};
+    learner l = {.tk = tk, .masks = make_masks(tk, &gpt)};
+    l.model = tk_gpt(tk, gpt);
     check_lora(tk);
     tk_params *params = tk_params_of(l.model);
     item next;
@@ -84,11 +87,9 @@ learner make_learner(const options *o, tk_context *tk, tk_gpt_desc gpt) {
         tk_freeze(params, next.text);
         check_matched(l, "freeze", next.text);
     }
-    l.optimizer = tk_adam(params, (tk_adam_desc){.beta1 = o->beta1,
-                                                 .beta2 = o->beta2,
-                                                 .epsilon = o->adam_epsilon,
-                                                 .weight_decay = o->weight_decay,
-                                                 .l2 = !o->use_adamw});
+    const tk_adam_desc adam = {o->beta1, o->beta2, o->adam_epsilon, o->weight_decay, .l2 = !o->use_adamw};
+    l.optimizer = tk_adam(params, adam);
+    if (o->optimizer == OPTIMIZER_ONEBIT_ADAM) use_onebit_adam(l.optimizer, adam, o->freeze_step);
     for (const char *list = o->lr_scales; next_item(&list, "lr_scales", true, &next);) {
         tk_set_lr_scale(l.optimizer, next.text, next.number);
         check_matched(l, "lr_scales", next.text);
@@ -107,6 +108,8 @@ learner make_learner(const options *o, tk_context *tk, tk_gpt_desc gpt) {
     tk_check_finite(l.model, o->check_finite);
     return l;
 }
+
+void close_learner(learner l) { free(l.masks); }
 
 tk_step_result update(const options *o, learner l, double lr) {
     return tk_step(l.optimizer, (tk_step_desc){.lr = lr, .clip = o->grad_clip, .norm_p = o->grad_norm_type});

@@ -1,5 +1,8 @@
 #include "model.h"
 
+#include "layers.h"
+#include "layout.h"
+
 #define GIVEN(name) flag_given(o->table, &o->name)
 
 static void agree(const options *o, const char *name, double asked, double stored) {
@@ -166,6 +169,8 @@ tk_gpt_desc model_of(const options *o, tk_context *tk) {
     if (fresh || GIVEN(embd_pdrop)) gpt.embedding_dropout = o->embd_pdrop;
     if (fresh || GIVEN(attn_pdrop)) gpt.attention_dropout = o->attn_pdrop;
     gpt.vocab_multiple = o->make_vocab_size_divisible_by;
+    set_layers(o, &gpt);
+    if (layout_problem(o, &gpt)) usage_error("%s", layout_problem(o, &gpt));
     if (o->save_final_model) tk_hf_check(tk, gpt);
     return gpt;
 }

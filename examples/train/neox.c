@@ -1,6 +1,7 @@
 #define _POSIX_C_SOURCE 200809L
 #include "neox.h"
 
+#include "attention_config.h"
 #include "entries.h"
 #include "hostfile.h"
 
@@ -28,6 +29,15 @@ static const struct {
     {"num_attention_heads", "num_heads", NULL},
     {"num_kv_heads", "num_key_value_heads", NULL},
     {"sliding_window_width", "sliding_window", NULL},
+    {"sparsity_config.block", "sparsity_block", NULL},
+    {"sparsity_config.num_local_blocks", "num_local_blocks", NULL},
+    {"sparsity_config.num_sliding_window_blocks", "num_sliding_window_blocks", NULL},
+    {"sparsity_config.num_global_blocks", "num_global_blocks", NULL},
+    {"sparsity_config.num_random_blocks", "num_random_blocks", NULL},
+    {"sparsity_config.different_layout_per_head", "different_layout_per_head", NULL},
+    {"sparsity_config.local_window_blocks", "local_window_blocks", NULL},
+    {"sparsity_config.global_block_end_indices", "global_block_end_indices", NULL},
+    {"gmlp_attn_dim", "gmlp_attn_dim", NULL},
     {"gpt_j_residual", "parallel_residual", "0"},
     {"use_bias_in_attn_linear", "attention_bias", "1"},
     {"use_bias_in_mlp", "mlp_bias", "1"},
@@ -91,7 +101,9 @@ static const char neutral_values[] =
     "use_qk_layernorm=0 gpt_j_tied=0 fp16_lm_cross_entropy=0 eod_mask_loss=0 "
     "use_mup=0 use_bnb_optimizer=0 z_loss=0 moe_num_experts=1 opt_pos_emb_offset=0 weight_by_num_documents=0 "
     "pack_impl=packed dataset_impl=gpt2 train_impl=normal checkpoint_scale=linear no_save_optim=0 "
-    "no_load_optim=0 use_checkpoint_lr_scheduler=0 char_level_ppl=0 onnx_safe=0 prescale_gradients=0";
+    "no_load_optim=0 use_checkpoint_lr_scheduler=0 char_level_ppl=0 onnx_safe=0 prescale_gradients=0 "
+    "sparsity_config.num_different_global_patterns=1 sparsity_config.horizontal_global_attention=0 "
+    "sparsity_config.attention=unidirectional";
 
 static const char *text_at(const config *c, const char *key, const char *standard) {
     const entry *e = take(c->all, key);
@@ -135,26 +147,23 @@ static void require(const config *c, const char *key, bool typed) {
     if (!typed && !take(c->all, key)) usage_error("the configuration lacks %s", key);
 }
 
-/* Reads items of "[[PATTERN,...],COUNT]", or of bare names. Every layer has to have plain attention. */
-static void check_attention(const config *c) {
-    const entry *e = take(c->all, "attention_config");
-    const int64_t layers = (int64_t)number_at(c, "num_layers", (double)c->o->num_layers);
-    double total = 0, pattern = 0, tiled = 0;
-    if (!e) return;
-    for (const char *at = e->value; *(at += strspn(at, "[],")); at += strcspn(at, "[],")) {
-        const char *word = formatted("%.*s", (int)strcspn(at, "[],"), at);
-        double count;
-        if (strcmp(word, "all") == 0) {
-            tiled = pattern, pattern = 0;
-        } else if (parse_real(word, &count)) {
-            total += pattern * count, pattern = 0;
-        } else if (pattern++, place_of_word("global|flash", word) < 0) {
-            usage_error("%s: %s attention is not supported; global and flash are", e->origin, word);
-        }
+/* Plain attention needs no flag, so it suits a --num_layers that is not the files'. */
+static void apply_attention(const config *c) {
+    const entry *e = take(c->all, "attention_config"), *globals = take(c->all, "sparsity_config.global_block_indices");
+    if (globals) offer(c, "global_block_indices", globals->key, *globals->value ? globals->value : "none");
+    for (const entry *key = c->all.list; key < c->all.list + c->all.count; key++)
+        if (key != globals && !*key->value && fnmatch("sparsity_config.*", key->key, 0) == 0)
+            usage_error("%s is empty", key->origin);
+    if (e) {
+        const layer_kinds kinds =
+            read_layer_kinds(e->value, (int64_t)number_at(c, "num_layers", (double)c->o->num_layers), e->origin);
+        if (!is_standard(&kinds) || kinds.discarded) offer(c, "attention_config", e->key, e->value);
     }
-    if (tiled > 0 ? fmod((double)layers, tiled) != 0 : total + pattern != (double)layers)
-        usage_error("%s covers %.0f layers, but there are %lld", e->origin, tiled > 0 ? tiled : total + pattern,
-                    (long long)layers);
+    if (!c->o->attention_config) return;
+    const layer_kinds kinds =
+        read_layer_kinds(c->o->attention_config, c->o->num_layers, flag_label(c->o->table, &c->o->attention_config));
+    if (has_gmlp(&kinds) && switch_at(c, "partition_activations", false))
+        usage_error("%s is not for gmlp and amlp layers", take(c->all, "partition_activations")->origin);
 }
 
 static void apply_mlp(const config *c, bool *gated) {
@@ -191,7 +200,7 @@ static void apply_model(const config *c) {
     offer(c, "tie_word_embeddings", "no_weight_tying", switch_at(c, "no_weight_tying", false) ? "0" : "1");
     bool gated;
     apply_mlp(c, &gated);
-    check_attention(c);
+    apply_attention(c);
     /* With every option set, the family decides only what the model is exported as. */
     const char *family = positions == LEARNED   ? "gpt2"
                          : !rms || !gated       ? "gpt_neox"
@@ -200,9 +209,25 @@ static void apply_model(const config *c) {
     if (!c->o->hf_pretrained_model_name_or_dir) offer(c, "model_type", "family", family);
 }
 
+/* 1-bit Adam brings DeepSpeed's WarmupDecayLR, which has to be offered before the files' own schedule. */
+static void apply_optimizer_type(const config *c) {
+    enum { CPU_TORCH_ADAM = 3, ONEBIT_ADAM };
+    const char *const key = "optimizer.type";
+    const int type = choice_at(c, key, "adam|adamw|cpu_adam|cpu_torch_adam|onebitadam");
+    if (type == ONEBIT_ADAM) offer(c, "optimizer", key, "onebit_adam");
+    if (c->o->optimizer == OPTIMIZER_ADAM) {
+        offer(c, "use_adamw", key, type == CPU_TORCH_ADAM ? "0" : "1"); /* the others decay as AdamW does */
+        return;
+    }
+    pass_on(c, "freeze_step", "optimizer.params.freeze_step", NULL);
+    offer(c, "lr_compat", key, "deepspeed");
+    if (c->o->lr_compat != TK_LR_DEEPSPEED) return;
+    offer(c, "lr_decay_style", key, "linear"), offer(c, "min_lr", key, "0");
+    if (strcmp(text_at(c, "lr_decay_style", "linear"), "linear") != 0 || number_at(c, "min_lr", 0) != 0)
+        notice("lr_decay_style and min_lr have no effect with OneBitAdam, whose rate falls to 0 in a line");
+}
+
 static void apply_optimizer(const config *c) {
-    const int type = choice_at(c, "optimizer.type", "adam|adamw|cpu_adam|cpu_torch_adam");
-    offer(c, "use_adamw", "optimizer.type", type == 3 ? "0" : "1"); /* the others decay as AdamW does */
     const char *betas = text_at(c, "optimizer.params.betas", "0.9,0.999"), *comma = strchr(betas, ',');
     offer(c, "beta1", "optimizer.params.betas", formatted("%.*s", (int)strcspn(betas, ","), betas));
     offer(c, "beta2", "optimizer.params.betas", comma ? comma + 1 : "");
@@ -211,6 +236,10 @@ static void apply_optimizer(const config *c) {
     if (!c->o->dry_run) require(c, "train_iters", by_epochs || TYPED(epochs) || TYPED(max_steps));
     if (!TYPED(epochs)) pass_on(c, "max_steps", "train_iters", NULL);
     pass_on(c, "epochs", "train_epochs", NULL);
+    const options *o = c->o; /* WarmupDecayLR's warm-up is a share of the run, and not of the decay */
+    if (o->optimizer == OPTIMIZER_ONEBIT_ADAM && o->lr_compat == TK_LR_DEEPSPEED && o->lr_decay_iters &&
+        !TYPED(warmup) && flag_given(o->table, &o->max_steps))
+        offer(c, "warmup_steps", "warmup", formatted("%.0f", trunc((double)o->max_steps * o->warmup)));
 }
 
 static void apply_precision(const config *c) {
@@ -376,6 +405,7 @@ static void check_the_rest(const config *c) {
 
 void apply_neox_config(options *o) {
     const config c = {o, read_entries(o->config)};
+    apply_optimizer_type(&c);
     for (size_t i = 0; i < sizeof plain_keys / sizeof *plain_keys; i++)
         pass_on(&c, plain_keys[i].flag, plain_keys[i].key, plain_keys[i].standard);
     check_synonyms(&c);

@@ -5,6 +5,8 @@
 
 enum { DEVICE_AUTO, DEVICE_CPU, DEVICE_CUDA };
 enum { PRECISION_AUTO, PRECISION_FP32, PRECISION_BF16, PRECISION_FP16, PRECISION_FP8 /* becomes `fp8` */ };
+enum { OPTIMIZER_ADAM, OPTIMIZER_ONEBIT_ADAM };
+enum { DATA_GPT, DATA_BERT };
 enum { AMAX_LARGEST, AMAX_MOST_RECENT };
 enum { RECOMPUTE_UNIFORM, RECOMPUTE_BLOCK };
 enum { NO_SHARD, SHARD_GRAD_OP, FULL_SHARD, HYBRID_SHARD, HYBRID_SHARD_ZERO2 };
@@ -36,6 +38,11 @@ typedef struct options {
     int rope_scaling_type;
     bool rotary_interleaved;
 
+    const char *attention_config, *local_window_blocks, *global_block_indices, *global_block_end_indices;
+    int64_t sparsity_block, num_local_blocks, num_sliding_window_blocks, num_global_blocks, num_random_blocks;
+    bool different_layout_per_head;
+    int64_t gmlp_attn_dim;
+
     bool moe;
     int64_t num_local_experts, num_experts_per_tok;
     int moe_load_balancing;
@@ -63,6 +70,8 @@ typedef struct options {
     double lr, min_lr, warmup, plateau, lr_power;
     int lr_decay_style, lr_compat, lr_scheduler_type;
     int64_t lr_decay_iters, warmup_steps;
+    int optimizer;
+    int64_t freeze_step;
     bool use_adamw;
     double weight_decay, beta1, beta2, adam_epsilon, grad_clip, grad_norm_type;
     const char *freeze, *lr_scales, *weight_decays;

@@ -28,7 +28,8 @@ static tk_work rehearse(const options *o, learner l, int64_t length) {
     int32_t *ids = calloc((size_t)(trained > validated ? trained : validated) + 1, (size_t)length * sizeof *ids);
     if (!ids) tk_fail(l.tk, "out of memory: not even the ids of a few micro-batches fit");
     tk_batch batch = {.tokens = ids, .targets = ids, .samples = validated * o->data_ranks, .length = length};
-    if (o->freeze || o->lora_rank) rehearse_step(o, l, batch, played); /* only the first step gathers frozen weights */
+    /* Only the first step gathers frozen weights, and it stands for 1-bit Adam's warm-up. */
+    if (o->freeze || o->lora_rank || o->optimizer == OPTIMIZER_ONEBIT_ADAM) rehearse_step(o, l, batch, played);
     tk_work work = rehearse_step(o, l, batch, played);
     if (played < rounds)
         work = add_work(work, add_work(rehearse_step(o, l, batch, played + turn), work, -1), (rounds - played) / turn);
@@ -51,13 +52,16 @@ plan make_plan(const options *o, tk_context *tk, tk_gpt_desc gpt, int stage) {
     if (!tk_ok(tk)) return p;
     tk_context_desc desc = context_of(o);
     desc.backend = tk_shapes_only(), desc.ranks.count = o->world.size, desc.ranks.rank = first_rank_of(o, stage);
-    const learner l = make_learner(o, tk_open(desc), gpt);
+    options brief = *o;
+    brief.freeze_step = 1;
+    const learner l = make_learner(&brief, tk_open(desc), gpt);
     tk_unwatch(l.model);
     tk_check_finite(l.model, false);
     if (tk_ok(l.tk)) p.work = rehearse(o, l, sample_length(o, &gpt));
     p.parameters = tk_params_count(tk_params_of(l.model)), p.trained = trained_count(l);
     for (int kind = 0; kind <= TK_MEMORY_HOST; kind++) p.peaks[kind] = tk_memory_of(l.tk, (tk_memory_kind)kind).peak;
     if (!tk_ok(l.tk)) tk_fail(tk, tk_error(l.tk));
+    close_learner(l);
     tk_close(l.tk);
     return p;
 }

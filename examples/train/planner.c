@@ -83,10 +83,11 @@ static void try_degrees(search *s, int tensor, int pipeline, int context, int ex
     l->tensor = tensor, l->pipeline = pipeline, l->context = context, l->expert = expert,
     l->sequence_parallel = tensor > 1;
     l->virtual_stages = l->shard_degree = 0, l->partition = NULL, l->balanced = false;
-    for (int way = 0; way < (middle > 1 ? 6 : 2); way++) {
-        l->zero_stage = middle > 1 ? 1 + way / 2 : 0, o.activation_checkpointing = way % 2;
+    const bool sharded = middle > 1 && o.optimizer == OPTIMIZER_ADAM;
+    for (int way = 0; way < (sharded ? 6 : 2); way++) {
+        l->zero_stage = sharded ? 1 + way / 2 : 0, o.activation_checkpointing = way % 2;
         candidate c;
-        if (least_state(s, &o) > (double)s->limit || !fits(s, &o, &c)) continue;
+        if (layout_problem(&o, &s->gpt) || least_state(s, &o) > (double)s->limit || !fits(s, &o, &c)) continue;
         s->found = needed(realloc(s->found, (size_t)(s->count + 1) * sizeof c));
         s->found[s->count++] = c;
         return;

@@ -160,7 +160,7 @@ static void begin(trainer *t, tk_gpt_desc gpt) {
     t->steps = steps_of(o, data.samples, progress_of(&t->saves)), t->schedule = schedule_of(o, t->steps);
     plan_validation(t);
     add_end_token(&gpt, data.end_token);
-    t->l = make_learner(o, tk, gpt), t->flops = flop_rule_of(t->l, gpt);
+    t->l = make_learner(o, tk, gpt), t->flops = flop_rule_of(o, t->l, gpt);
     if (o->hf_pretrained_model_name_or_dir && !t->saves.resumed)
         tk_hf_load(t->l.model, o->hf_pretrained_model_name_or_dir);
     resume(&t->saves, t->l, t->feeds.train.loader, t->schedule);
@@ -214,5 +214,6 @@ int train(const options *o, tk_context *tk, tk_gpt_desc gpt) {
     if (!cut_short) finish(&t, seconds_now() - t.r.started);
     close_report(&t.r);
     close_feeds(t.feeds);
+    close_learner(t.l);
     return cut_short ? t.stop : 0;
 }

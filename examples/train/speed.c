@@ -1,6 +1,9 @@
 #define _POSIX_C_SOURCE 200809L
 #include "speed.h"
 
+#include "model.h"
+
+#include <stdlib.h>
 #include <string.h>
 #include <time.h>
 
@@ -38,19 +41,24 @@ void spread_of(tk_context *tk, timers own, timers *least, timers *most) {
 
 /* A multiply-add is 2. The backward pass adds a product for a weight that is trained, and one for the input if anything
  * before it is. */
-flop_rule flop_rule_of(learner l, tk_gpt_desc gpt) {
+flop_rule flop_rule_of(const options *o, learner l, tk_gpt_desc gpt) {
     const int64_t channels = gpt.head_size ? gpt.head_size * gpt.heads : gpt.width;
     flop_rule rule = {.window = gpt.window};
     bool reached = false; /* by the backward pass */
     tk_param_info param;
     for (int64_t i = 0; (param = tk_param_at(tk_params_of(l.model), i)).name; i++) {
-        const bool looked_up =
-            strcmp(param.name, "positions.weight") == 0 || (!gpt.tied && strcmp(param.name, "tokens.weight") == 0);
+        const bool tokens = strcmp(param.name, "tokens.weight") == 0;
+        const bool looked_up = strcmp(param.name, "positions.weight") == 0 || (tokens && !gpt.tied);
         const double share = param.shape.rank == 3 ? (double)gpt.mixture.active / (double)gpt.mixture.experts : 1;
-        const bool tied_head = strcmp(param.name, "tokens.weight") == 0;
-        const int products = 1 + !param.frozen + (reached || tied_head);
-        if (param.shape.rank > 1 && !looked_up) rule.per_token += 2 * products * share * (double)param.count;
-        if (strstr(param.name, ".out.weight")) rule.per_pair += (reached ? 6 : 2) * 2 * (double)channels;
+        const double each = 2 * (1 + !param.frozen + (reached || tokens)), attending = 2 * (reached ? 6 : 2);
+        if (strstr(param.name, ".spatial.weight")) rule.per_pair += each * 4 * (double)gpt.width;
+        if (param.shape.rank > 1 && !looked_up && !strstr(param.name, ".spatial."))
+            rule.per_token += each * share * (double)param.count;
+        if (strstr(param.name, ".attn_out.weight")) rule.per_pair += attending * (double)o->gmlp_attn_dim;
+        if (strstr(param.name, ".out.weight")) {
+            const int64_t layer = strtol(param.name + strlen("block."), NULL, 10);
+            rule.per_pair += attending * (double)channels * seen_share(l.tk, &gpt, sample_length(o, &gpt), layer);
+        }
         reached |= !param.frozen;
     }
     return rule;

@@ -24,7 +24,7 @@ typedef struct flop_rule {
     int64_t window;
 } flop_rule;
 
-flop_rule flop_rule_of(learner l, tk_gpt_desc gpt);
+flop_rule flop_rule_of(const options *o, learner l, tk_gpt_desc gpt);
 double flops_of(flop_rule rule, int64_t length);
 /* Of all ranks' devices, for MFU; 0 if it is not known. */
 double peak_flops(const options *o, tk_context *tk);

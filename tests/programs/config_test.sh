@@ -154,6 +154,121 @@ test_a_mistake_in_a_configuration_is_named_with_its_place() {
     has err "lacks hidden_size"
 }
 
+# Trains on 8 blocks of 2 positions, and leaves the losses in $losses.
+layered() {
+    train --max_steps 2 --sparsity_block 2 --attention_config "$@"
+    losses=$(field loss)
+}
+
+# sees_all KIND FLAG..., and hides_some
+sees_all() { layered "$@" && near "$losses" "$dense" 1e-6; }
+hides_some() { layered "$@" && holds "($(pick "$losses" 2) - $(pick "$dense" 2)) ^ 2 > 1e-10"; }
+
+test_each_sparse_pattern_acts_unless_it_covers_the_context() {
+    layered global,flash
+    dense=$losses
+    sees_all local,all --num_local_blocks 14 --num_sliding_window_blocks 2
+    has err "--num_sliding_window_blocks has no effect"
+    hides_some local,all --num_sliding_window_blocks 13
+    sees_all sparse_fixed,2 --num_global_blocks 4
+    hides_some sparse_fixed,2
+    sees_all sparse_variable,all --local_window_blocks 1,7
+    hides_some sparse_variable,all --local_window_blocks 1,7 --global_block_indices none
+    sees_all bslongformer,all --global_block_indices 0,3 --global_block_end_indices 3,6
+    hides_some bslongformer,all --global_block_indices 0,3
+    sees_all bigbird,all --num_random_blocks 8
+    hides_some bigbird,all
+    shared=$losses
+    hides_some bigbird,all --different_layout_per_head 1
+    differ "$losses" "$shared"
+}
+
+test_attention_config_gives_each_layer_its_kind() {
+    configure "attention_config: [[[gmlp], 1], [[global, amlp], 1]]" "gmlp_attn_dim: 8" "train_iters: 1" "train_batch_size: 2"
+    sed -i 's/"num-layers": 2/"num-layers": 3/' model.yml
+    run 0 "$build/train" --config model.yml rest.yml --device cpu --use_synthetic_data 1 --checkpoint_dir saves
+    same "$(grep -o 'block.[0-9].[a-z_]*\(qkv\|spatial\).weight' saves/step-1/manifest.json | xargs)" \
+        "block.0.spatial.weight block.1.qkv.weight block.2.spatial.weight block.2.attn_qkv.weight"
+    has saves/step-1/manifest.json '"block.2.attn_qkv.weight": [24, 256]'
+
+    configure "attention_config: [[[global, sparse_variable], all]]" "train_iters: 2" "train_batch_size: 4" \
+        "sparsity_config: {block: 2, local_window_blocks: [1, 2], global_block_indices: [], num_random_blocks: 1}"
+    set -- "$build/train" --config model.yml rest.yml --device cpu --threads 1 --training_dir "$work/text" --metrics_file
+    run 0 "$@" configured
+    has out "--sparsity_block=2" "--local_window_blocks=1,2" "--global_block_indices=none" "--num_random_blocks=1"
+    run 0 "$@" typed --attention_config '[[["global"], 1], [["sparse_variable"], 1]]'
+    same "$(field loss typed)" "$(field loss configured)"
+    run 0 "$@" swapped --attention_config sparse_variable,global
+    differ "$(field loss swapped)" "$(field loss configured)"
+}
+
+test_other_kinds_of_layers_resume_on_any_layout_and_only_as_they_were() {
+    set -- --max_steps 4 --lr_decay_iters 4 --different_layout_per_head 1 --gmlp_attn_dim 8
+    layered bigbird,amlp "$@"
+    whole=$(pick "$losses" 3 4)
+    layered bigbird,amlp "$@" --max_steps 2 --checkpoint_dir saves
+    set -- "$@" --resume_from_checkpoint saves
+    layered '[[bigbird],1],[[amlp],1]' "$@"
+    same "$losses $(cat err)" "$whole "
+    layered bigbird,amlp "$@" --nproc 4 --tensor_parallel_degree 2 --pipeline_parallel_degree 2 --microbatches 2
+    near "$losses" "$whole" 1e-5
+    refused 1 "its layers are bigbird,amlp, but these are local,amlp" --attention_config local,amlp --resume_from_checkpoint saves
+    layered local,amlp "$@" --finetune 1
+    has err "layers were bigbird,amlp"
+    layered bigbird,amlp "$@" --finetune 1 --num_global_blocks 2
+    has err "--num_global_blocks is 2 and was 1"
+    layered local,all --checkpoint_dir sparse
+    refused 1 "but these are all global" --resume_from_checkpoint sparse
+    run 1 "$build/export" --checkpoint sparse --model_dir exported
+    has err "layers are local,all"
+    train --checkpoint_dir dense
+    refused 1 "its layers are all global" --attention_config local,all --resume_from_checkpoint dense
+}
+
+test_what_layers_and_optimizers_cannot_do_is_refused() {
+    config_refused "rest.yml:1: attention_config: rwkv is not supported" "attention_config: [[[rwkv], 2]]"
+    config_refused "a pattern of 3 does not divide 2 layers" "attention_config: [[[local, local, global], all]]"
+    config_refused "be a whole number" "attention_config: [[[local, global], 0.5], [[local], 1]]"
+    config_refused "lacks its count" "attention_config: [[[local]], [[global], 1]]"
+    config_refused "rest.yml:2: partition_activations is not for gmlp" "attention_config: [gmlp, global]" "partition_activations: true"
+    config_refused "sparsity_config.num_local_blocks, which is" "sparsity_config: {num_local_blocks: 0}"
+    config_refused "whole numbers from 1 up" "sparsity_config: {local_window_blocks: [2, 0]}"
+    config_refused "local_window_blocks is empty" "sparsity_config: {local_window_blocks: []}"
+    config_refused "one end above each" "sparsity_config: {global_block_indices: [0, 4], global_block_end_indices: [2]}"
+    config_refused "horizontal_global_attention: true is not supported" "sparsity_config: {horizontal_global_attention: true}"
+    config_refused "takes no sharding" "optimizer: {type: OneBitAdam}" "num_gpus: 2" "zero_optimization: {stage: 1}"
+    refused 2 "more than the 4 blocks" --attention_config sparse_fixed,all --num_global_blocks 5
+    refused 2 "no --context_parallel_degree" --attention_config gmlp,all --nproc 2 --context_parallel_degree 2
+    refused 2 "cannot hold sparse attention" --attention_config local,all --save_final_model 1 --model_dir model
+    refused 2 "examples/research/masked_lm.c, which build/research --idea masked_lm" --data_type BERT
+}
+
+test_one_bit_adam_follows_deepspeeds_schedule_and_resumes() {
+    configure "optimizer: {type: OneBitAdam, params: {lr: 0.001, freeze_step: 3}}" "train_iters: 8" "lr_decay_iters: 6" \
+        "warmup: 0.5" "lr_decay_style: cosine" "min_lr: 0.0001" "num_gpus: 2" "train_batch_size: 4" "checkpoint_factor: 5"
+    set -- "$build/train" --config model.yml rest.yml --device cpu --threads 1 --training_dir "$work/text"
+    run 0 "$@" --metrics_file metrics --enable_memory_profiling 1 --checkpoint_dir saves
+    has err "lr_decay_style and min_lr have no effect"
+    near "$(field lr)" "0 0 0.0005 0.000792481 0.001 0.001 0.0005 0" 1e-6
+    holds "$(pick "$(field all_to_all)" 3) == 0 && $(pick "$(field all_reduce)" 4) == 0"
+    holds "16 * $(pick "$(field all_to_all)" 4) < $(pick "$(field all_reduce)" 3)"
+    run 0 "$@" --dry_run 1
+    same "$(field all_to_all out)" "$(pick "$(field all_to_all)" 0)"
+    run 0 "$@" --metrics_file resumed --resume_from_checkpoint saves/step-5
+    same "$(field loss resumed)" "$(pick "$(field loss)" 6 7 8)"
+    run 1 "$@" --resume_from_checkpoint saves --optimizer adam
+    has err "another rule"
+}
+
+test_the_planner_offers_only_what_one_bit_adam_and_gmlp_take() {
+    set -- --nproc 2 --num_layers 2 --hidden_width 32 --memory_limit_gib 1
+    size_of "$@" --attention_config gmlp,local
+    same "$(field layouts_that_fit out) $(grep -c 'context_parallel_degree 2' out)" "3 0"
+    size_of "$@" --optimizer onebit_adam
+    same "$(field layouts_that_fit out) $(grep -c 'zero_stage 0' out)" "4 4"
+    refused 1 "a rank needs" --optimizer onebit_adam --nproc 2 --memory_limit_gib 1e-5
+}
+
 test_sagemakers_channels_give_the_data_unless_flags_do() {
     text 100 >held_out
     train --test_dir held_out
