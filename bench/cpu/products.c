@@ -5,8 +5,8 @@
 #define _POSIX_C_SOURCE 200809L
 #include "base/system.h"
 #include "device/shapes.h"
-#include "model/gpt.h"
 #include "ops/table.h"
+#include "shape.h"
 #include "train/step.h"
 
 #include <dlfcn.h>
@@ -32,22 +32,13 @@ static void note_product(tki_device *device, const tki_matmul_args *args) {
 }
 
 /* Runs a step on shapes alone. */
-static bool find_products(const char *shape) {
-    enum { LAYERS, WIDTH, HEADS, VOCAB, CONTEXT, BATCH, KV_HEADS, HIDDEN, EXPERTS, SIZES };
-    int64_t size[SIZES] = {0};
-    for (int i = 0; i < SIZES && *shape; i++) {
-        char *end;
-        size[i] = strtol(shape, &end, 10), shape = end + (*end == ',');
-    }
+static bool find_products(step_shape shape) {
     tk_backend noting = *tk_shapes_only();
     noting.matmul = note_product;
     tk_context *tk = tk_open((tk_context_desc){.backend = &noting});
-    const tk_family family = size[EXPERTS] ? TK_MIXTRAL : size[HIDDEN] ? TK_LLAMA : TK_GPT2;
-    tk_gpt_desc gpt = tk_gpt_preset(family, 1, size[WIDTH], size[HEADS], size[VOCAB]);
-    gpt.context = size[CONTEXT], gpt.mixture.experts = size[EXPERTS];
-    if (size[HIDDEN]) gpt.kv_heads = size[KV_HEADS], gpt.hidden = size[HIDDEN];
-    int32_t *ids = tki_alloc(&tk->env, size[BATCH] * size[CONTEXT], sizeof *ids, "a batch");
-    tk_forward_backward(tk_gpt(tk, gpt), (tk_batch){ids, ids, size[BATCH], size[CONTEXT], NULL, 0});
+    shape.gpt.layers = 1;
+    int32_t *ids = tki_alloc(&tk->env, shape.batch * shape.gpt.context, sizeof *ids, "a batch");
+    tk_forward_backward(tk_gpt(tk, shape.gpt), (tk_batch){ids, ids, shape.batch, shape.gpt.context, NULL, 0});
     tki_free(&tk->env, ids);
     if (!tk_ok(tk)) fprintf(stderr, "error: %s\n", tk_error(tk));
     return tk_close(tk) == 0;
@@ -99,7 +90,7 @@ int main(int argc, char **argv) {
         if (!symbol) return fprintf(stderr, "error: %s\n", dlerror()), 1;
         memcpy(&sides[i], &symbol, sizeof symbol);
     }
-    if (!find_products(argv[1])) return 1;
+    if (!find_products(parse_shape(argv[1]))) return 1;
     printf("| product | m, n, k | trainkit, GFLOP/s |");
     for (int i = 1; i < count; i++) printf(" %s |", argv[i + 1]);
     printf(" of the fastest |\n|---|---|");

@@ -1,0 +1,26 @@
+/* A model and its batch from the command line, as for step.py:
+ *     layers,width,heads,vocab,context,batch[,kv_heads,hidden[,experts]] */
+#pragma once
+#include "model/gpt.h"
+
+#include <stdlib.h>
+
+typedef struct step_shape {
+    tk_gpt_desc gpt;
+    int64_t batch;
+} step_shape;
+
+static inline step_shape parse_shape(const char *text) {
+    enum { LAYERS, WIDTH, HEADS, VOCAB, CONTEXT, BATCH, KV_HEADS, HIDDEN, EXPERTS, SIZES };
+    int64_t size[SIZES] = {0};
+    for (int i = 0; i < SIZES && *text; i++) {
+        char *end;
+        size[i] = strtol(text, &end, 10), text = end + (*end == ',');
+    }
+    const tk_family family = size[EXPERTS] ? TK_MIXTRAL : size[HIDDEN] ? TK_LLAMA : TK_GPT2;
+    tk_gpt_desc gpt = tk_gpt_preset(family, size[LAYERS], size[WIDTH], size[HEADS], size[VOCAB]);
+    gpt.context = size[CONTEXT], gpt.mixture.experts = size[EXPERTS];
+    gpt.embedding_dropout = gpt.attention_dropout = gpt.residual_dropout = 0;
+    if (size[HIDDEN]) gpt.kv_heads = size[KV_HEADS], gpt.hidden = size[HIDDEN];
+    return (step_shape){gpt, size[BATCH]};
+}
