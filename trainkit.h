@@ -20645,11 +20645,12 @@ TKV_FUNCTION void tkv_transpose(float *to, int64_t to_stride, tki_view from, int
 /* ======== cpu/vector/prefetch.inc ================================================================================= */
 
 /* Rows that are wanted soon. A few of their lines are prefetched beside each piece of the arithmetic before, so that no
- * copy waits for memory, and no burst of prefetches holds up the arithmetic's own loads. */
+ * copy waits for memory, and no burst of prefetches holds up the arithmetic's own loads. They are taken
+ * in stacks, one line from each of a tile's rows, which share the cost of the loop. */
 #define tkv_ahead TKV(ahead)
 typedef struct tkv_ahead {
     uintptr_t at, row_end;
-    int64_t stride, bytes, rows, lines_each;
+    int64_t stride, bytes, rows, stacks_each;
 } tkv_ahead;
 
 #define tkv_look_ahead TKV(look_ahead)
@@ -20663,7 +20664,7 @@ TKV_INLINE tkv_ahead tkv_look_ahead(tki_view view, int64_t row, int64_t column, 
                              view.stride * size,
                              bytes,
                              rows,
-                             tki_ceil_div(rows * tki_ceil_div(bytes, 64), pieces)};
+                             tki_ceil_div(tki_ceil_div(rows, TKV_TILE_ROWS) * tki_ceil_div(bytes, 64), pieces)};
     return ahead;
 }
 
@@ -20676,10 +20677,14 @@ TKV_INLINE void tkv_prefetch_line(uintptr_t address, bool to_write) {
 
 #define tkv_prefetch TKV(prefetch)
 TKV_INLINE void tkv_prefetch(tkv_ahead *ahead, bool to_write) {
-    for (int64_t i = 0; i < ahead->lines_each && ahead->rows > 0; i++) {
-        tkv_prefetch_line(ahead->at, to_write);
+    const uintptr_t stride = (uintptr_t)ahead->stride;
+    for (int64_t i = 0; i < ahead->stacks_each && ahead->rows > 0; i++) {
+        const uintptr_t at = ahead->at;
+        TKV_UNROLL
+        for (uintptr_t r = 0; r < TKV_TILE_ROWS; r++) tkv_prefetch_line(at + r * stride, to_write);
         if ((ahead->at += 64) < ahead->row_end) continue;
-        ahead->row_end += (uintptr_t)ahead->stride, ahead->at = ahead->row_end - (uintptr_t)ahead->bytes, ahead->rows--;
+        ahead->row_end += TKV_TILE_ROWS * stride, ahead->rows -= TKV_TILE_ROWS;
+        ahead->at = ahead->row_end - (uintptr_t)ahead->bytes;
     }
 }
 
@@ -20839,12 +20844,11 @@ typedef struct tkv_operands {
 
 /* c[i, j] (+)= sum over k of a[i a_row + k a_step] b[k b_step + j], for one tile, which stays in registers.
  * Every product of the backend, attention's too, is made of these. */
-#define tkv_tile TKV(tile)
-TKV_FUNCTION void tkv_tile(const tkv_operands *shape, const float *a, const float *b, float *c) {
+TKV_INLINE void TKV(tile_of)(int64_t rows, const tkv_operands *shape, const float *a, const float *b, float *c) {
     const int64_t a_row = shape->a_row, a_step = shape->a_step, b_step = shape->b_step, c_row = shape->c_row;
     tkv_float sums[TKV_TILE_ROWS][TKV_TILE_VECTORS], b_row[TKV_TILE_VECTORS];
     TKV_UNROLL
-    for (int64_t i = 0; i < TKV_TILE_ROWS; i++) {
+    for (int64_t i = 0; i < rows; i++) {
         TKV_UNROLL
         for (int64_t j = 0; j < TKV_TILE_VECTORS; j++) sums[i][j] = tkv_all(0);
     }
@@ -20852,7 +20856,7 @@ TKV_FUNCTION void tkv_tile(const tkv_operands *shape, const float *a, const floa
         TKV_UNROLL
         for (int64_t j = 0; j < TKV_TILE_VECTORS; j++) b_row[j] = tkv_load(b + j * TKV_LANES);
         TKV_UNROLL
-        for (int64_t i = 0; i < TKV_TILE_ROWS; i++) {
+        for (int64_t i = 0; i < rows; i++) {
             tkv_float a_all = tkv_all(a[i * a_row]);
             TKV_UNROLL
             for (int64_t j = 0; j < TKV_TILE_VECTORS; j++) sums[i][j] = tkv_fma(a_all, b_row[j], sums[i][j]);
@@ -20860,13 +20864,24 @@ TKV_FUNCTION void tkv_tile(const tkv_operands *shape, const float *a, const floa
     }
     const bool accumulate = shape->accumulate;
     TKV_UNROLL
-    for (int64_t i = 0; i < TKV_TILE_ROWS; i++) {
+    for (int64_t i = 0; i < rows; i++) {
         TKV_UNROLL
         for (int64_t j = 0; j < TKV_TILE_VECTORS; j++) {
             float *to = c + i * c_row + j * TKV_LANES;
             tkv_store(to, accumulate ? tkv_load(to) + sums[i][j] : sums[i][j]);
         }
     }
+}
+
+#define tkv_tile TKV(tile)
+TKV_FUNCTION void tkv_tile(const tkv_operands *shape, const float *a, const float *b, float *c) {
+    TKV(tile_of)(TKV_TILE_ROWS, shape, a, b, c);
+}
+
+/* For a block's last rows. With fewer sums than these, each would only wait for its own last product. */
+#define TKV_LOW_ROWS (8 / TKV_TILE_VECTORS)
+TKV_FUNCTION void TKV(low_tile)(const tkv_operands *shape, const float *a, const float *b, float *c) {
+    TKV(tile_of)(TKV_LOW_ROWS, shape, a, b, c);
 }
 
 /* Floats from one panel of b to the next. The odd row keeps the panels from sharing cache sets. */
@@ -20890,12 +20905,18 @@ TKV_FUNCTION void TKV(pack_b)(float *panels, const tki_matmul_args *args, tki_sh
 }
 
 #define TKV_BAND_ROW ((int64_t)TKI_GEMM_DEPTH + 16)
+#define TKV_TURNED_LEAD 16 /* rows */
 
 /* Copies a[depth, rows] to band[rows / tile, depth, tile]. */
 TKV_FUNCTION void TKV(pack_turned_a)(float *band, tki_view a, int64_t depth, int64_t rows) {
     const int64_t whole = rows - rows % TKV_TILE_ROWS;
+    const int64_t size = tki_type_size(a.type);
     float line[TKI_GEMM_BAND];
     for (int64_t k = 0; k < depth; k++, band += TKV_TILE_ROWS) {
+        const uintptr_t soon = (uintptr_t)a.data + (uintptr_t)((k + TKV_TURNED_LEAD) * a.stride * size);
+        TKV_UNROLL
+        for (int64_t i = 0; i <= TKI_GEMM_BAND; i += 16)
+            tkv_prefetch_line(soon + (uintptr_t)(tki_min(i, rows - 1) * size), false);
         const float *from = a.type == TK_F32 ? (const float *)a.data + k * a.stride : line;
         if (a.type != TK_F32) tkv_unpack(line, 0, tki_view_at(a, k, 0), 1, rows, 0);
         TKV_UNROLL
@@ -20923,6 +20944,7 @@ typedef struct tkv_sweep {
     const float *panels;
     int64_t tiles; /* across the block */
     bool last;
+    bool direct; /* whole strips need no scratch memory and no epilogue */
     tkv_ahead next_a, next_b;
 } tkv_sweep;
 
@@ -20936,22 +20958,34 @@ TKV_INLINE void TKV(multiply_strip)(tkv_sweep *s, const float *a, float *sums, i
     const int written = then->keep_z.data ? 2 : 1;
     for (int i = 0; s->last && i < TKI_COUNT(ends); i++)
         if (ends[i]->data) ahead[count++] = tkv_look_ahead(*ends[i], row, column, rows, columns, s->tiles);
-    const tkv_operands tile = s->tile;
+    tkv_operands tile = s->tile;
+    const bool direct = s->direct && rows == TKV_TILE_ROWS;
+    if (direct) {
+        sums = (float *)tki_view_at(then->out, row, column).data;
+        tile.c_row = then->out.stride, tile.accumulate = then->out.accumulate;
+    }
     const float *panel = s->panels;
     for (int64_t j = 0; j < columns; j += TKV_TILE_COLUMNS, panel += TKV_PANEL(tile.depth)) {
         tkv_prefetch(&s->next_a, false), tkv_prefetch(&s->next_b, false);
         for (int i = 0; i < count; i++) tkv_prefetch(&ahead[i], i < written);
-        tkv_tile(&tile, a, panel, sums + j);
+        (rows > TKV_LOW_ROWS ? tkv_tile : TKV(low_tile))(&tile, a, panel, sums + j);
     }
-    if (!s->last) return;
+    if (!s->last || direct) return;
     for (int64_t j = 0; tki_is_fp8(s->args->a.type) && j < TKV_TILE_ROWS * tile.c_row; j += TKV_LANES)
         tkv_store(sums + j, tkv_load(sums + j) * s->args->unscale);
     for (int64_t r = 0; r < rows; r++) tkv_finish(then, sums + r * tile.c_row, row + r, column, columns);
 }
 
+/* Whether the epilogue only stores or adds the sums as they are. */
+TKV_INLINE bool TKV(is_plain)(const tki_matmul_args *args) {
+    const tki_epilogue *then = &args->then;
+    return then->out.data && then->out.type == TK_F32 && !tki_is_fp8(args->a.type) && !then->bias.data &&
+           !then->keep_z.data && !then->activation && !then->dropout.threshold && !then->residual.data;
+}
+
 /* One block of the result. For each slice of k, b is packed and stays in the second-level cache while bands of a
- * pass over it. Sums gather in fp32 scratch memory, and leave through the epilogue while they are hot. Tiles are
- * always whole: what they compute beyond an edge is never read. */
+ * pass over it. Sums gather in fp32 scratch memory, and leave through the epilogue while they are hot. What a
+ * tile computes beyond an edge is never read. */
 TKV_FUNCTION void TKV(matmul)(const void *job, int64_t task, int thread) {
     const tki_matmul_args *args = (const tki_matmul_args *)tki_job_args(job);
     const tki_share part = tki_job_share(job, task);
@@ -20964,6 +20998,7 @@ TKV_FUNCTION void TKV(matmul)(const void *job, int64_t task, int thread) {
     s.args = args, s.part = part, s.panels = panels, s.tiles = tki_ceil_div(part.columns, TKV_TILE_COLUMNS);
     s.tile.a_step = turned ? TKV_TILE_ROWS : 1, s.tile.b_step = TKV_TILE_COLUMNS,
     s.tile.c_row = s.tiles * TKV_TILE_COLUMNS;
+    s.direct = slice == args->k && part.columns == s.tile.c_row && TKV(is_plain)(args);
     for (int64_t k = 0; k < args->k; k += slice) {
         const int64_t depth = tki_min(slice, args->k - k), next_depth = tki_min(slice, args->k - k - depth);
         s.tile.depth = depth, s.tile.accumulate = k > 0, s.last = !next_depth;

@@ -1,9 +1,10 @@
 /* Rows that are wanted soon. A few of their lines are prefetched beside each piece of the arithmetic before, so that no
- * copy waits for memory, and no burst of prefetches holds up the arithmetic's own loads. */
+ * copy waits for memory, and no burst of prefetches holds up the arithmetic's own loads. They are taken
+ * in stacks, one line from each of a tile's rows, which share the cost of the loop. */
 #define tkv_ahead TKV(ahead)
 typedef struct tkv_ahead {
     uintptr_t at, row_end;
-    int64_t stride, bytes, rows, lines_each;
+    int64_t stride, bytes, rows, stacks_each;
 } tkv_ahead;
 
 #define tkv_look_ahead TKV(look_ahead)
@@ -17,7 +18,7 @@ TKV_INLINE tkv_ahead tkv_look_ahead(tki_view view, int64_t row, int64_t column, 
                              view.stride * size,
                              bytes,
                              rows,
-                             tki_ceil_div(rows * tki_ceil_div(bytes, 64), pieces)};
+                             tki_ceil_div(tki_ceil_div(rows, TKV_TILE_ROWS) * tki_ceil_div(bytes, 64), pieces)};
     return ahead;
 }
 
@@ -30,9 +31,13 @@ TKV_INLINE void tkv_prefetch_line(uintptr_t address, bool to_write) {
 
 #define tkv_prefetch TKV(prefetch)
 TKV_INLINE void tkv_prefetch(tkv_ahead *ahead, bool to_write) {
-    for (int64_t i = 0; i < ahead->lines_each && ahead->rows > 0; i++) {
-        tkv_prefetch_line(ahead->at, to_write);
+    const uintptr_t stride = (uintptr_t)ahead->stride;
+    for (int64_t i = 0; i < ahead->stacks_each && ahead->rows > 0; i++) {
+        const uintptr_t at = ahead->at;
+        TKV_UNROLL
+        for (uintptr_t r = 0; r < TKV_TILE_ROWS; r++) tkv_prefetch_line(at + r * stride, to_write);
         if ((ahead->at += 64) < ahead->row_end) continue;
-        ahead->row_end += (uintptr_t)ahead->stride, ahead->at = ahead->row_end - (uintptr_t)ahead->bytes, ahead->rows--;
+        ahead->row_end += TKV_TILE_ROWS * stride, ahead->rows -= TKV_TILE_ROWS;
+        ahead->at = ahead->row_end - (uintptr_t)ahead->bytes;
     }
 }
