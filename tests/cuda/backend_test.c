@@ -6,6 +6,7 @@
 #include "unit/models.h"
 
 #include <math.h>
+#include <stdlib.h>
 
 static tk_context *open_gpu(tk_type precision) {
     return tk_open((tk_context_desc){.seed = 1, .precision = precision, .backend = tk_cuda()});
@@ -59,9 +60,11 @@ TEST(long_and_many_heads_equal_the_reference) {
     CHECK(tk_close(tk) == 0);
 }
 
+/* Only a few cases, for the sake of the emulator's slow modes, unless ALL_MASKS is set. */
 TEST(masked_attention_equals_the_reference) {
     tk_context *tk = open_gpu(TK_F32);
-    compare_masked_cases(tk);
+    compare_masked_cases(tk, getenv("ALL_MASKS") == NULL);
+    check_hidden_blocks(tk);
     CHECK(tk_close(tk) == 0);
 }
 

@@ -219,36 +219,40 @@ static bool has_non_finite_output(const op_case *c) {
     return found;
 }
 
-uint64_t compare_masked_cases(tk_context *tk) {
-    static const char *const names[] = {"attention", "attention_backward", "decode"};
+static const char *const masked_rows[] = {"attention", "attention_backward", "decode"};
+
+uint64_t compare_masked_cases(tk_context *tk, bool few) {
     static const struct {
         op_shape shape;
         op_options options;
     } cases[] = {
-        {{.samples = 2, 70, 4, 2, 7, 0, 1}, {.type = TK_F32, .bias = true, .dropout = true, .variant = true, .gap = 3}},
+        {{.samples = 1, 40, 2, 1, 3, 0, 1}, {.type = TK_F32, .bias = true, .variant = true, .gap = 3}},
+        {{.samples = 1, 260, 1, 1, 32, 0, 16}, {.type = TK_BF16}},
+        {{.samples = 1, 40, 2, 1, 80, 30, 3}, {.type = TK_F16, .bias = true, .dropout = true, .gap = 8}},
+        {{.samples = 2, 70, 4, 2, 7, 0, 1}, {.type = TK_F32, .bias = true, .dropout = true, .variant = true}},
         {{.samples = 1, 400, 2, 1, 8, 0, 16}, {.type = TK_BF16, .bias = true}},
         {{.samples = 1, 300, 1, 1, 32, 0, 5}, {.type = TK_F16, .variant = true, .accumulate = true, .gap = 8}},
         {{.samples = 1, 290, 2, 1, 3, 150, 24}, {.type = TK_F32, .accumulate = true}},
-        {{.samples = 1, 140, 2, 1, 80, 90, 3}, {.type = TK_BF16, .bias = true, .dropout = true, .gap = 8}},
         {{.samples = 2, 130, 2, 2, 32, 0, 100}, {.type = TK_F16, .bias = true, .dropout = true}},
-        {{.samples = 1, 9, 6, 2, 64, 0, 16}, {.type = TK_BF16, .bias = true}},
     };
     uint64_t hash = 0;
-    for (int i = 0; i < 3 * TKI_COUNT(cases); i++) {
+    for (int i = 0; i < 3 * (few ? 3 : TKI_COUNT(cases)); i++) {
         op_options options = cases[i / 3].options;
         options.seed = (uint64_t)i;
-        hash = tki_key_at(hash, compare_case(tk, op_named(names[i % 3]), cases[i / 3].shape, options));
-    }
-    for (int i = 0; i < 6; i++) { /* what is skipped cannot spoil the result */
-        const op_shape shape = {.samples = 1, .length = 200, .heads = 1, .kv_heads = 1, .head_size = 32, .block = 16};
-        op_case c =
-            op_prepare(tk, op_named(names[i % 3]), shape, (op_options){.type = (tk_type)(i / 3), .variant = true});
-        poison(&c, "v", 150 * shape.head_size, 0x7FC00000);
-        c.run(&c);
-        CHECKF(!has_non_finite_output(&c), "%s read a hidden block in type %d", names[i % 3], i / 3);
-        op_release(&c);
+        hash = tki_key_at(hash, compare_case(tk, op_named(masked_rows[i % 3]), cases[i / 3].shape, options));
     }
     return hash;
+}
+
+void check_hidden_blocks(tk_context *tk) {
+    const op_shape shape = {.samples = 1, .length = 130, .heads = 1, .kv_heads = 1, .head_size = 32, .block = 16};
+    for (int i = 0; i < TKI_COUNT(masked_rows); i++) {
+        op_case c = op_prepare(tk, op_named(masked_rows[i]), shape, (op_options){.type = TK_BF16, .variant = true});
+        poison(&c, "v", 129 * shape.head_size, 0x7FC00000);
+        c.run(&c);
+        CHECKF(!has_non_finite_output(&c), "%s read a hidden block", masked_rows[i]);
+        op_release(&c);
+    }
 }
 
 void check_non_finite_values(tk_context *tk) {

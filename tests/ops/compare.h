@@ -14,4 +14,7 @@ uint64_t compare_row(tk_context *tk, const op_row *row, int count);
 /* An infinity or a NaN anywhere in a gradient, or among a product's or a norm's inputs, shows in the result. */
 void check_non_finite_values(tk_context *tk);
 /* Attention, its gradients and decoding under block masks. Returns a hash of the results. */
-uint64_t compare_masked_cases(tk_context *tk);
+uint64_t compare_masked_cases(tk_context *tk, bool few);
+
+/* They skip what is hidden: a NaN there does not show in the result. */
+void check_hidden_blocks(tk_context *tk);

@@ -77,7 +77,7 @@ static void check_large_cases(tk_context *tk) { compare_large_cases(tk); }
 
 TEST(kernels_equal_the_reference_across_their_blocks) { for_each_isa(check_large_cases); }
 
-static void check_masked_cases(tk_context *tk) { compare_masked_cases(tk); }
+static void check_masked_cases(tk_context *tk) { compare_masked_cases(tk, false), check_hidden_blocks(tk); }
 
 TEST(masked_attention_equals_the_reference) { for_each_isa(check_masked_cases); }
 
@@ -90,7 +90,7 @@ TEST(a_vocabulary_may_be_larger_than_the_scratch_memory) { for_each_isa(check_hu
 TEST(kernels_give_the_same_bits_on_any_number_of_threads) {
     tk_context *one = tk_open((tk_context_desc){.threads = 1}), *five = tk_open((tk_context_desc){.threads = 5});
     CHECK(compare_large_cases(one) == compare_large_cases(five));
-    CHECK(compare_masked_cases(one) == compare_masked_cases(five));
+    CHECK(compare_masked_cases(one, false) == compare_masked_cases(five, false));
     const op_shape both_ways = {.samples = 1, .length = TKI_QUERY_BLOCK + 9, .heads = 1, .kv_heads = 1, .head_size = 8};
     const op_options options = {.type = TK_BF16, .accumulate = true, .variant = true};
     CHECK(compare_case(one, op_named("attention_backward"), both_ways, options) ==
