@@ -1,7 +1,5 @@
 #include "tensor/arrange.h"
 
-#include "device/shapes.h"
-
 typedef enum tki_way { TKI_SLICED, TKI_SWAPPED, TKI_RESHAPED } tki_way;
 
 typedef struct tki_arrangement {
@@ -152,11 +150,12 @@ tk_tensor tk_all_to_all(tk_context *tk, tk_tensor input, tk_group group) {
     tki_value *x = tki_use_real(tk, name, input);
     if (x && (tk->graph->scope.frame || (x->needs_gradient && tk->graph->scope.tape)))
         tki_fail(&tk->env, "%s: it has no gradient, and cannot be called in a model", name);
+    if (x && (unsigned)group > TK_GROUP_PIPELINE) tki_fail(&tk->env, "%s: there is no group %d", name, (int)group);
     if (x && x->shape.size[0] != ranks)
         tki_fail(&tk->env, "%s: %s does not start with the group's size, %d", name, tki_describe(x->shape).text, (int)ranks);
     tki_value *y = (x = tki_dense(tk, x)) ? tki_value_new(tk, x->type, x->shape) : NULL;
     if (!y) return tki_conclude(tk, mark, NULL, NULL);
     const tk_exchange exchange = tki_exchange_of(TK_ALL_TO_ALL, x->data, y->data, tki_elements(x->shape) / ranks, x->type);
-    tk_exchange_wait(tk, tk_exchange_start(tk, group, &exchange, tk->device->backend != tk_shapes_only()));
+    tki_exchange_now(tki_comm_of(tk, group), exchange);
     return tki_conclude(tk, mark, NULL, y);
 }
