@@ -296,8 +296,8 @@ TK_API void tk_wait(tk_context *tk);
 /* The device memory that this context holds. */
 TK_API tk_memory tk_memory_of(const tk_context *tk, tk_memory_kind kind);
 
-/* Draw number `index` of a named sequence, uniform on [0, 1). It depends on the seed, the name and the two numbers alone,
- * so every rank draws the same. */
+/* Draw number `index` of a named sequence, uniform on [0, 1). It depends on the seed, the name and the two numbers
+ * alone, so every rank draws the same. */
 TK_API double tk_uniform(const tk_context *tk, const char *name, uint64_t sequence, uint64_t index);
 
 /* What this rank has done since the context was opened. */
@@ -349,9 +349,9 @@ TK_API tk_ticket tk_exchange_start(tk_context *tk, tk_group group, const tk_exch
 /* The device's later work comes after those exchanges, and after the group's earlier ones. */
 TK_API void tk_exchange_wait(tk_context *tk, tk_ticket ticket);
 /* Replaces numbers in host memory by their sums over a group, taken in the ranks' order. */
-TK_API void tk_sum(tk_context *tk, tk_group group, double *values, int64_t count);
+TK_API void tk_sum_over(tk_context *tk, tk_group group, double *values, int64_t count);
 /* The same with their largest. */
-TK_API void tk_largest(tk_context *tk, tk_group group, double *values, int64_t count);
+TK_API void tk_largest_over(tk_context *tk, tk_group group, double *values, int64_t count);
 
 /* ======== 4. Tensors, tapes and blocks ============================================================================ */
 
@@ -374,7 +374,7 @@ typedef struct tk_tensor_desc {
     tk_shape shape;
     const float *values; /* row-major; they are copied, and rounded to the context's precision */
     const int32_t *ids;  /* instead of values, for a TK_I32 tensor */
-    bool needs_gradient; /* see tk_gradient */
+    bool needs_gradient; /* see tk_gradient_of */
     void *memory;        /* instead of either: device memory of yours in the context's precision, used in place */
 } tk_tensor_desc;
 
@@ -422,7 +422,7 @@ TK_API void tk_backward(tk_tape *tape, tk_tensor output, tk_tensor gradient);
 /* Frees a tape without running it. tk_head has added to its weight's gradient by then. */
 TK_API void tk_tape_free(tk_tape *tape);
 /* A new handle to the gradient so far of a tensor that was made with needs_gradient; zeros if nothing reached it. */
-TK_API tk_tensor tk_gradient(tk_context *tk, tk_tensor x);
+TK_API tk_tensor tk_gradient_of(tk_context *tk, tk_tensor x);
 
 /* A block's body. It sees no tensors but its inputs and those that it makes, and sets every output. It may be run
  * again in the backward pass, so it should have no effect but its ops. */
@@ -485,8 +485,8 @@ TK_API tk_tensor tk_activate(tk_context *tk, tk_tensor x, tk_activation activati
 TK_API tk_tensor tk_dropout(tk_context *tk, const char *name, tk_tensor x, double probability);
 
 /* The general ops. Each is one pass in fp32, with its result rounded to the context's precision. A negative axis counts
- * from the end. In a model, one that works along an activation's first two axes, or spreads a parameter over them, turns
- * generation's cache off and is refused under context parallelism. */
+ * from the end. In a model, one that works along an activation's first two axes, or spreads a parameter over them,
+ * turns generation's cache off and is refused under context parallelism. */
 
 /* A tensor whose elements are all that value. */
 TK_API tk_tensor tk_filled(tk_context *tk, tk_shape shape, double value);
@@ -652,7 +652,7 @@ typedef struct tk_param_info {
 /* Parameter number `index`, from 0 and in the order of first use. */
 TK_API tk_param_info tk_param_at(const tk_params *params, int64_t index);
 /* The number of elements on all ranks, with copies and tied tensors counted once and padding never. */
-TK_API int64_t tk_params_count(const tk_params *params);
+TK_API int64_t tk_weight_count(const tk_params *params);
 
 /* Stops training the matching parameters, for good. Done before the first tk_adam and the first backward pass, it
  * saves their gradients' and their optimizer state's memory too. */
@@ -725,10 +725,11 @@ typedef tk_tensor (*tk_model_fn)(tk_context *tk, tk_inputs inputs, const void *a
 /* Low-rank adapters. A chosen linear adds alpha / rank x dropout(x) a^T b^T to its product, with the parameters
  * "name.lora_a" [rank, in] and "name.lora_b" [out, rank], which starts as 0. All others are frozen. */
 typedef struct tk_lora {
-    int64_t rank;       /* 0 for none */
-    double alpha;       /* default: the rank */
+    int64_t rank; /* 0 for none */
+    double alpha; /* default: the rank */
     double dropout;
-    const char *layers;  /* a pattern of the names of tk_linear and tk_qkv_project, such as "*.qkv|*.out"; default: all */
+    const char
+        *layers; /* a pattern of the names of tk_linear and tk_qkv_project, such as "*.qkv|*.out"; default: all */
     const char *trained; /* optional: a pattern of parameters that are not to be frozen */
 } tk_lora;
 
@@ -879,23 +880,25 @@ TK_API tk_tensor tk_experts(tk_context *tk, const char *name, tk_tensor x, tk_ex
 typedef struct tk_layer {
     int64_t index, count;  /* its place among the model's layers */
     int64_t width, hidden; /* of the residual stream, and inside the MLP */
+    int64_t context;       /* the most positions in a sample */
+
     int64_t heads, head_size;
-    int64_t kv_heads;   /* each serves heads / kv_heads query heads; default: heads */
-    int64_t window;     /* query i sees only the keys after i - window; 0 for all */
-    bool bidirectional; /* it sees later keys too, padding among them, which depends on the micro-batch */
-    bool no_bias;       /* on the linears of attention */
-    tk_activation activation;
-    double attention_dropout, residual_dropout;
-    tk_init output_init;                             /* for the linears that write to the residual stream, */
-    tk_init init;                                    /* and for the others */
-    bool no_mlp_bias, gated, rms, parallel_residual; /* as in tk_gpt_desc */
-    bool rotary;
+    int64_t kv_heads;       /* each serves heads / kv_heads query heads; default: heads */
+    int64_t window;         /* query i sees only the keys after i - window; 0 for all */
+    bool bidirectional;     /* it sees later keys too, padding among them, which depends on the micro-batch */
+    const tk_mask *mask;    /* optional: it sees only these blocks of keys */
+    double attention_scale; /* of the scores; default 1 / sqrt(head_size) */
+    bool rotary;            /* tk_gpt_block turns q and k */
     tk_rope_desc rope;
-    tk_mixture mixture;         /* with no experts, the MLP is dense */
-    const struct tk_mask *mask; /* optional: attention sees only these blocks of keys */
-    double attention_scale;     /* of the scores; default 1 / sqrt(head_size) */
-    int64_t context; /* the most positions in a sample */
-    const void *user;           /* as in tk_gpt_desc */
+
+    /* The rest is as in tk_gpt_desc. */
+    tk_activation activation;
+    bool gated;
+    tk_mixture mixture;
+    bool rms, parallel_residual, no_bias, no_mlp_bias;
+    double attention_dropout, residual_dropout;
+    tk_init init, output_init;
+    const void *user;
 } tk_layer;
 
 /* Each is [sample, position, heads, head_size], or has those two as one axis. */
@@ -942,8 +945,9 @@ typedef enum tk_init_method {
 /* One layer: from the residual stream x[sample, position, width] to the next. It runs as the block "block.N". */
 typedef tk_tensor (*tk_layer_fn)(tk_context *tk, tk_tensor x, const tk_layer *layer);
 
+#define TK_MAX_END_TOKENS 16
+
 /* The tokens at which generation stops. */
-enum { TK_MAX_END_TOKENS = 16 };
 typedef struct tk_end_tokens {
     int64_t count;
     int64_t ids[TK_MAX_END_TOKENS];
@@ -954,27 +958,32 @@ typedef struct tk_gpt_desc {
     tk_family family;
     int64_t layers, width, heads, vocab;
     int64_t context;
-    int64_t hidden; /* default: 4 width or, if gated, 8/3 width rounded up to a multiple of 64 */
-    tk_activation activation;
-    bool tied; /* the head shares the token embedding's weight */
-    double embedding_dropout, attention_dropout, residual_dropout;
-    double init_deviation, norm_epsilon; /* as in tk_model_desc, */
-    int64_t vocab_multiple;              /* and so is this */
-    tk_init_method init, output_init;    /* the second is for the linears that write to the residual stream */
-    int64_t begin_token, pad_token;      /* only carried between folders; -1 for none */
-    tk_end_tokens end_tokens;            /* likewise */
-    tk_layer_fn block;                   /* default: tk_gpt_block */
-    int64_t kv_heads, head_size;         /* default: heads, and width / heads */
-    int64_t window;                      /* as in tk_layer */
+    int64_t hidden;              /* default: 4 width or, if gated, 8/3 width rounded up to a multiple of 64 */
+    int64_t kv_heads, head_size; /* default: heads, and width / heads */
+    int64_t window;              /* as in tk_layer */
     tk_positions positions;
     tk_rope_desc rope;
+
+    tk_activation activation;
+    bool gated;                /* as in tk_linear_desc: SwiGLU is this with TK_SILU */
+    tk_mixture mixture;        /* with no experts, the MLP is dense */
     bool rms;                  /* RMSNorm in place of LayerNorm */
     bool parallel_residual;    /* x + attention(norm1(x)) + MLP(norm2(x)) */
-    bool gated;                /* as in tk_linear_desc: SwiGLU is this with TK_SILU */
     bool no_bias, no_mlp_bias; /* on the linears of attention, and of the MLP */
-    tk_mixture mixture;        /* with no experts, the MLP is dense */
-    const void *user;          /* for a block of yours, as layer->user; it has to outlive the model */
+    bool tied;                 /* the head shares the token embedding's weight */
+    double embedding_dropout, attention_dropout, residual_dropout;
+    tk_init_method init, output_init; /* the second is for the linears that write to the residual stream */
+
+    /* These four are as in tk_model_desc. */
+    double init_deviation, norm_epsilon;
+    int64_t vocab_multiple;
     tk_lora lora;
+
+    int64_t begin_token, pad_token; /* only carried between folders; -1 for none */
+    tk_end_tokens end_tokens;       /* likewise */
+
+    tk_layer_fn block; /* default: tk_gpt_block */
+    const void *user;  /* for a block of yours, as layer->user; it has to outlive the model */
 } tk_gpt_desc;
 
 /* A family's published choices, its context among them, at the given size. Only GPT-2 has dropout, of 0.1. */
@@ -1206,7 +1215,7 @@ typedef struct tk_generate_desc {
     uint64_t draw;      /* another number gives another sample under the same seed */
     int64_t top_k;      /* samples among only this many of the likeliest, and any that tie with them; 0 is all */
     double top_p;       /* and then among the fewest whose probabilities make up this share; 0 is all */
-    bool (*go_on)(int32_t token, void *user); /* optional: is shown each new token, and returns whether to go on */
+    bool (*go_on)(void *user, int32_t token); /* optional: is shown each new token, and returns whether to go on */
     void *user;
 } tk_generate_desc;
 
@@ -1226,7 +1235,7 @@ typedef struct tk_array {
 } tk_array;
 
 /* The array is valid during the call, which should make no trainkit call but tk_fail. */
-typedef void (*tk_watch_fn)(tk_array array, void *user);
+typedef void (*tk_watch_fn)(void *user, tk_array array);
 
 /* Calls `see`, unless it is NULL, with each matching activation and its gradient as they are formed, once for each
  * micro-batch even if they are recomputed, and with each matching parameter and its gradient at the end of
@@ -1239,7 +1248,7 @@ TK_API void tk_unwatch(tk_model *model);
 TK_API tk_array tk_fetch(tk_model *model, const char *name, bool gradient);
 /* While on, the first op to produce an infinity or a NaN, forward or backward, sets an error that names it. That
  * includes the overflows that a dynamic loss scale would recover from. Every result is copied to the host. */
-TK_API void tk_check_finite(tk_model *model, bool on);
+TK_API void tk_watch_finite(tk_model *model, bool on);
 
 typedef struct tk_timing_desc {
     void (*run)(void *user, int64_t copy); /* does the work once, on set number `copy` of its operands */
@@ -1294,6 +1303,7 @@ typedef struct tk_bytes {
 /* `path` is a tokenizer.json, a vocab.json with its merges.txt beside it, or their folder. NULL gives one token a byte.
  * Byte-level and byte-fallback BPE are implemented; anything else is an error that names it. NULL on failure. */
 TK_API tk_tokenizer *tk_tokenizer_load(tk_context *tk, const char *path);
+/* A vocabulary of 0 for NULL. */
 TK_API tk_tokenizer_info tk_tokenizer_info_of(const tk_tokenizer *tokenizer);
 
 /* Adds no special tokens, but finds those that the text spells out. Any bytes will do, NUL and bad UTF-8 too. A long
@@ -1417,6 +1427,7 @@ TK_API tk_loader *tk_load(tk_context *tk, tk_loader_desc desc);
  * and at least 1; the others are padded with token 0 and target TK_IGNORE. It is all zero after an error, and once a
  * single pass is over. Only this rank's share is read, and other samples have a length of 0. Allocates nothing. */
 TK_API tk_batch tk_next(tk_loader *loader);
+/* Counts of 0 for NULL. */
 TK_API tk_loader_info tk_loader_info_of(const tk_loader *loader);
 /* Goes on as if `consumed` samples had been handed out, in constant time. 0 starts a single pass again. */
 TK_API void tk_seek(tk_loader *loader, int64_t consumed);
@@ -1563,8 +1574,6 @@ TK_API void tk_saver_free(tk_saver *saver);
 #else
 #define TKI_INLINE static inline
 #endif
-
-#define TKI_ZERO TK_ZERO
 
 #define TKI_COUNT(array) ((int)(sizeof(array) / sizeof((array)[0])))
 #define TKI_PRINTF(string, first) __attribute__((format(printf, string, first)))
@@ -3134,7 +3143,8 @@ bool tki_matches(const char *pattern, const char *name) {
 bool tki_names_match(const tki_names *names, const char *pattern) {
     for (const char *end;; pattern = end + 1) {
         int64_t i = 0;
-        for (end = pattern + strcspn(pattern, "|"); i < names->count && !tki_matches_one(pattern, end, names->text[i]);) i++;
+        for (end = pattern + strcspn(pattern, "|"); i < names->count && !tki_matches_one(pattern, end, names->text[i]);)
+            i++;
         if (i == names->count || !*end) return i < names->count;
     }
 }
@@ -5863,7 +5873,7 @@ void tki_sum_terms(void *to, const tk_exchange *terms, int term_count, int64_t f
     const int64_t size = tki_type_size(type);
     for (int64_t done = 0; done < count; done += TKI_SUM_BLOCK) {
         const int64_t piece = tki_min(TKI_SUM_BLOCK, count - done);
-        tki_sum_block sum = TKI_ZERO, term = TKI_ZERO;
+        tki_sum_block sum = TK_ZERO, term = TK_ZERO;
         for (int t = 0; t < term_count; t++) {
             tki_widen(term.reals, (const char *)terms[t].from + (first + done) * size, type, piece);
             for (int i = 0; integers && i < TKI_SUM_BLOCK; i++) sum.integers[i] += term.integers[i];
@@ -6400,10 +6410,10 @@ static char *tki_letter_path(tki_env *env, const char *folder, int rank, const c
 
 /* All zero if the file is missing or is no letter. */
 static tki_letter tki_read_letter(const tki_env *env, const char *path) {
-    tki_letter letter = TKI_ZERO;
+    tki_letter letter = TK_ZERO;
     tki_env quiet;
     tki_env_init(&quiet, env->allocator);
-    tki_file file = TKI_ZERO;
+    tki_file file = TK_ZERO;
     if (!path || !tki_file_open(&quiet, &file, path) || !tki_file_read(&quiet, &file, 0, &letter, sizeof letter))
         letter.nonce = 0;
     tki_file_close(&quiet, &file);
@@ -6421,7 +6431,7 @@ static void tki_ask_for_id(const tki_channel *world, const char *folder, tki_mee
     tki_env *env = world->device->env;
     char *question = tki_letter_path(env, folder, world->rank, "question");
     char *answer = tki_letter_path(env, folder, world->rank, "answer");
-    tki_letter asked = TKI_ZERO, heard = TKI_ZERO;
+    tki_letter asked = TK_ZERO, heard = TK_ZERO;
     asked.nonce = tki_nonce() | 1;
     const double began = tki_seconds();
     if (!env->failed) tki_write_file(env, question, &asked, sizeof asked);
@@ -6527,7 +6537,7 @@ static int tki_middle_size(const tki_mesh *mesh) {
 }
 
 static tki_coordinates tki_coordinates_of(const tki_mesh *mesh, int rank) {
-    tki_coordinates at = TKI_ZERO;
+    tki_coordinates at = TK_ZERO;
     for (int i = 2; i >= 0; i--) {
         const char axis = mesh->placement[i];
         const int size = axis == 'T'   ? mesh->layout.tensor
@@ -6820,7 +6830,7 @@ static bool tki_pass_id(tki_mesh *mesh, const char *folder, tki_meeting_id *id) 
 static void tki_connect_devices(tki_mesh *mesh, tk_ranks ranks) {
     tki_channel *world = &mesh->own_comms[TK_GROUP_WORLD].channel;
     const tki_transport *transport = world->device->backend->transport;
-    tki_meeting_id id = TKI_ZERO;
+    tki_meeting_id id = TK_ZERO;
     if (!ranks.nccl_comm && world->rank == 0) transport->identify(world->device, &id);
     if (!ranks.nccl_comm && !tki_pass_id(mesh, ranks.folder, &id)) return;
     world->transport = transport, world->alarm = mesh->side.channel.alarm;
@@ -6992,13 +7002,13 @@ void tk_wait(tk_context *tk) {
 }
 
 tk_memory tk_memory_of(const tk_context *tk, tk_memory_kind kind) {
-    const tk_memory none = TKI_ZERO;
+    const tk_memory none = TK_ZERO;
     if (tk && kind == TK_MEMORY_HOST) return tk->host_pool.accounts[TK_MEMORY_TOTAL];
     return tk && (unsigned)kind <= TK_MEMORY_TOTAL ? tk->own_pool.accounts[kind] : none;
 }
 
 tk_work tk_work_of(const tk_context *tk) {
-    tk_work work = TKI_ZERO;
+    tk_work work = TK_ZERO;
     if (tk) work.flops = tk->own_device.flops, work.calls = tk->own_device.calls, work.traffic = tk->own_device.traffic;
     for (int group = 0; tk && group < TKI_GROUPS; group++)
         for (int kind = 0; kind <= TK_SEND; kind++) work.bytes[kind] += tk->mesh.own_comms[group].sent[kind];
@@ -7027,7 +7037,8 @@ void tki_object_free(tki_object *object) {
 }
 
 double tk_uniform(const tk_context *tk, const char *name, uint64_t sequence, uint64_t index) {
-    return tki_uniform(tki_key_at(tki_key_named(tki_key_named(tk ? tk->seed : 0, "uniform"), name ? name : ""), sequence), index);
+    return tki_uniform(
+        tki_key_at(tki_key_named(tki_key_named(tk ? tk->seed : 0, "uniform"), name ? name : ""), sequence), index);
 }
 
 /* ======== context/ranks =========================================================================================== */
@@ -7070,7 +7081,7 @@ static void *tki_rank_main(void *argument) {
 int tk_run_ranks(tk_context_desc desc, void (*run)(tk_context *tk, void *user), void *user) {
     if (!run) return 1;
     const int count = desc.ranks.count;
-    tki_rank first = {TKI_ZERO, desc, NULL, run, user, NULL, 0}, *others = NULL;
+    tki_rank first = {TK_ZERO, desc, NULL, run, user, NULL, 0}, *others = NULL;
     tki_env env;
     tki_env_init(&env, desc.allocator);
     if (count > TKI_MOST_TEAM) tki_fail(&env, "a process runs at most %d ranks, not %d", TKI_MOST_TEAM, count);
@@ -7159,7 +7170,7 @@ void tk_exchange_wait(tk_context *tk, tk_ticket ticket) {
 }
 
 static void tki_reduce_numbers(tk_context *tk, tk_group group, double *values, int64_t count, bool largest) {
-    if (!tki_callers_comm(tk, largest ? "tk_largest" : "tk_sum", group, values, count) || !count) return;
+    if (!tki_callers_comm(tk, largest ? "tk_largest_over" : "tk_sum_over", group, values, count) || !count) return;
     const double *all = (const double *)tki_gather(&tk->mesh, group, values, tki_size_mul(count, sizeof *values));
     for (int64_t i = 0; all && i < count; i++) {
         double result = all[i];
@@ -7169,10 +7180,10 @@ static void tki_reduce_numbers(tk_context *tk, tk_group group, double *values, i
     }
 }
 
-void tk_sum(tk_context *tk, tk_group group, double *values, int64_t count) {
+void tk_sum_over(tk_context *tk, tk_group group, double *values, int64_t count) {
     tki_reduce_numbers(tk, group, values, count, false);
 }
-void tk_largest(tk_context *tk, tk_group group, double *values, int64_t count) {
+void tk_largest_over(tk_context *tk, tk_group group, double *values, int64_t count) {
     tki_reduce_numbers(tk, group, values, count, true);
 }
 
@@ -7497,7 +7508,7 @@ tki_value *tki_use(tk_context *tk, const char *op, tk_tensor x) {
 }
 
 tk_tensor tki_handle(tk_context *tk, tki_value *x) {
-    tk_tensor handle = TKI_ZERO;
+    tk_tensor handle = TK_ZERO;
     tki_graph *graph = tki_graph_of(tk);
     if (!graph || !x) return handle;
     const int64_t index = graph->slot_count;
@@ -7571,7 +7582,7 @@ void tki_copy(tk_context *tk, const tki_value *to, const tki_value *from, bool a
 }
 
 void tki_copy_rows(tk_context *tk, tki_view to, tki_view from, int64_t rows, int64_t columns) {
-    tki_map_args map = TKI_ZERO;
+    tki_map_args map = TK_ZERO;
     map.rows = rows, map.columns = columns, map.scale = 1, map.x = from, map.then.out = to;
     if (to.data) tki_run_map(tk->device, &map);
 }
@@ -7618,7 +7629,7 @@ static void tki_write_ids(tk_context *tk, tki_value *x, const int32_t *ids) {
 }
 
 tk_tensor tk_tensor_new(tk_context *tk, tk_tensor_desc desc) {
-    tk_tensor handle = TKI_ZERO;
+    tk_tensor handle = TK_ZERO;
     if (!tki_check_shape(tk, "tk_tensor_new", desc.shape)) return handle;
     if (!desc.values + !desc.ids + !desc.memory != 2)
         tki_fail(&tk->env, "tk_tensor_new: give one of memory, values or ids");
@@ -7651,7 +7662,7 @@ void tk_drop(tk_context *tk, tk_tensor x) {
 }
 
 tk_shape tk_shape_of(tk_context *tk, tk_tensor x) {
-    const tk_shape none = TKI_ZERO;
+    const tk_shape none = TK_ZERO;
     const tki_value *value = tki_use(tk, "tk_shape_of", x);
     return value ? tki_whole_shape(value) : none;
 }
@@ -7955,11 +7966,11 @@ void tk_backward(tk_tape *tape, tk_tensor output, tk_tensor gradient) {
     tk_tape_free(tape);
 }
 
-tk_tensor tk_gradient(tk_context *tk, tk_tensor x) {
+tk_tensor tk_gradient_of(tk_context *tk, tk_tensor x) {
     const int64_t mark = tki_mark(tk);
-    const tki_value *value = tki_use(tk, "tk_gradient", x);
+    const tki_value *value = tki_use(tk, "tk_gradient_of", x);
     if (value && !(value->leaf && value->needs_gradient))
-        tki_fail(&tk->env, "tk_gradient: the tensor was not made with needs_gradient");
+        tki_fail(&tk->env, "tk_gradient_of: the tensor was not made with needs_gradient");
     tki_value *copy = value ? tki_value_new(tk, value->type, value->shape) : NULL;
     if (copy) tki_copy(tk, copy, value->gradient, false);
     return tki_conclude(tk, mark, NULL, copy);
@@ -8019,7 +8030,7 @@ static tki_slab tki_slab_of(const tki_cut *cut) {
 
 tki_cut tki_cut_padded(tk_context *tk, tk_shape whole, int axis, int64_t multiple) {
     const tk_place place = tk_place_in(tk, TK_GROUP_TENSOR);
-    tki_cut cut = TKI_ZERO;
+    tki_cut cut = TK_ZERO;
     if (place.size == 1 || !tki_check_shape(tk, "a tensor to be cut", whole)) return cut;
     cut.ranks = place.size, cut.rank = place.rank, cut.axis = axis, cut.whole = whole;
     cut.pieces[0] = tki_slab_of(&cut).length;
@@ -8086,7 +8097,7 @@ static void tki_copy_part(tk_context *tk, const tki_cut *cut, int rank, tki_view
     part.stride = slab.part_length * slab.inner, whole.stride = slab.length * slab.inner;
     for (int i = 0; i < TKI_MOST_PIECES; i++) {
         const tk_range range = tki_share_of_piece(cut, i, rank);
-        tki_map_args map = TKI_ZERO;
+        tki_map_args map = TK_ZERO;
         map.rows = slab.outer, map.columns = range.count * slab.inner, map.scale = 1;
         *(to_whole ? &map.x : &map.then.out) = part;
         *(to_whole ? &map.then.out : &map.x) = tki_view_at(whole, 0, range.count ? range.first * slab.inner : 0);
@@ -8168,12 +8179,12 @@ tki_value *tki_recut(tk_context *tk, const char *name, tki_value *x, tki_cut cut
 }
 
 tki_value *tki_whole(tk_context *tk, const char *name, tki_value *x) {
-    const tki_cut none = TKI_ZERO;
+    const tki_cut none = TK_ZERO;
     return tki_recut(tk, name, x, none);
 }
 
 tki_value *tki_summed(tk_context *tk, const char *name, tki_value *term) {
-    tki_cut cut = TKI_ZERO;
+    tki_cut cut = TK_ZERO;
     if (term && tk->mesh.layout.sequence_parallel) cut = tki_cut_padded(tk, term->shape, TKI_TOKENS, 1);
     tki_value *sum = tki_start_sum(tk, term, cut);
     tki_end_sum(tk);
@@ -8587,7 +8598,7 @@ typedef struct __attribute__((aligned(16))) tki_replay {
  * gradients are summed in the same order as with no recomputation. */
 static void tki_replay_forward(tk_context *tk, tki_node *node) {
     tki_replay *replay = (tki_replay *)node->state;
-    tki_scope scope = TKI_ZERO;
+    tki_scope scope = TK_ZERO;
     scope.depth = 1;
     scope.frame = node->frame;
     scope.tape = replay->tape = tki_tape_new(tk, replay->tape_desc);
@@ -8882,7 +8893,7 @@ void tki_run_product(tk_context *tk, tki_matmul_args args, tki_factor a, tki_fac
 
 void tki_multiply_factors(tk_context *tk, tki_view out, tki_factor a, tki_factor b, tki_transposed transposed,
                           int64_t m, int64_t n, int64_t k) {
-    tki_matmul_args args = TKI_ZERO;
+    tki_matmul_args args = TK_ZERO;
     args.m = m, args.n = n, args.k = k, args.then.out = out;
     args.a_transposed = transposed == TKI_A_TRANSPOSED, args.b_transposed = transposed == TKI_B_TRANSPOSED;
     if (out.data) tki_run_product(tk, args, a, b);
@@ -8959,7 +8970,7 @@ tki_value *tki_use_table(tk_context *tk, const char *op, tk_tensor x) {
 }
 
 tki_dropout tki_dropout_for(tk_context *tk, const char *name, double probability, int64_t positions) {
-    tki_dropout dropout = TKI_ZERO;
+    tki_dropout dropout = TK_ZERO;
     if (!tki_is_within(probability, 0, 1) || probability == 1)
         tki_fail(&tk->env, "%s: a dropout probability is at least 0 and below 1, not %g", name, probability);
     const tk_tape *tape = tk_ok(tk) ? tk->graph->scope.tape : NULL;
@@ -9015,7 +9026,7 @@ TKI_API tki_norm_plan tki_plan_norm(tk_context *tk, tki_value *x, const tki_norm
 TKI_API void tki_record_norm(tk_context *tk, const tki_norm_plan *plan);
 
 tki_norm_plan tki_plan_norm(tk_context *tk, tki_value *x, const tki_norm_desc *desc) {
-    tki_norm_plan plan = TKI_ZERO;
+    tki_norm_plan plan = TK_ZERO;
     if (!x) return plan;
     tki_norm_args *args = &plan.args;
     plan.name = desc->name;
@@ -9129,7 +9140,7 @@ static void tki_ending_operands(tk_context *tk, const char *name, tki_value *ope
 
 tki_begun tki_begin(tk_context *tk, const tki_op *op, const char *name, tki_value *operands[TKI_OPERANDS],
                     tk_shape shape, tki_cut cut, tki_ending ending) {
-    tki_begun begun = TKI_ZERO;
+    tki_begun begun = TK_ZERO;
     if (!tki_check_shape(tk, name, shape)) return begun;
     tki_ending_operands(tk, name, operands, shape, cut, ending);
     if (!tki_is_activation(ending.activation))
@@ -9159,7 +9170,7 @@ tki_value *tki_ending_backward(tk_context *tk, const tki_node *node) {
     const tki_ending_state *state = (const tki_ending_state *)node->state;
     tki_value *dy = node->outputs[0].value->gradient, *dz = dy;
     tki_add_gradient(tk, node->inputs[TKI_RESIDUAL].value, dy);
-    tki_map_args map = TKI_ZERO;
+    tki_map_args map = TK_ZERO;
     map.rows = tki_rows(dy), map.columns = tki_columns(dy);
     map.x = tki_matrix(dy);
     map.scale = state->scale;
@@ -9193,7 +9204,7 @@ static tki_value *tki_mapped(tk_context *tk, const char *name, tki_value *x, dou
     if (!x || !begun.y) return NULL;
     begun.y->tokenless = tki_is_tokenless(x) && !ending.residual.id;
     if (begun.node) ((tki_ending_state *)begun.node->state)->scale = (float)scale;
-    tki_map_args map = TKI_ZERO;
+    tki_map_args map = TK_ZERO;
     map.rows = tki_rows(x), map.columns = tki_columns(x);
     map.x = tki_matrix(x);
     map.scale = (float)scale;
@@ -9215,18 +9226,18 @@ static tk_tensor tki_map(tk_context *tk, const char *name, tk_tensor x, double s
 }
 
 tk_tensor tk_scale(tk_context *tk, tk_tensor x, double factor) {
-    const tki_ending ending = TKI_ZERO;
+    const tki_ending ending = TK_ZERO;
     return tki_map(tk, "scale", x, factor, ending);
 }
 
 tk_tensor tk_activate(tk_context *tk, tk_tensor x, tk_activation activation) {
-    tki_ending ending = TKI_ZERO;
+    tki_ending ending = TK_ZERO;
     ending.activation = activation;
     return tki_map(tk, "activate", x, 1, ending);
 }
 
 tk_tensor tk_dropout(tk_context *tk, const char *name, tk_tensor x, double probability) {
-    tki_ending ending = TKI_ZERO;
+    tki_ending ending = TK_ZERO;
     ending.dropout = probability;
     return tki_map(tk, name, x, 1, ending);
 }
@@ -9258,24 +9269,26 @@ TKI_API void tki_note_broadcast(tk_context *tk, const char *name, const tki_valu
 TKI_API int tki_use_axis(tk_context *tk, const char *name, tki_value **x, int axis);
 /* Gathers the operands of an elementwise op, unless they can all have one cut with no padding. Returns their cut. */
 TKI_API tki_cut tki_share_elements(tk_context *tk, const char *name, tki_value **operands, int count);
-/* The shape to which both stretch in their axes up to the last `kept`, which are left as a's; no axes if they do not. */
+/* The shape to which both stretch in their axes up to the last `kept`, which are left as a's; no axes if they do not.
+ */
 TKI_API tk_shape tki_broadcast(tk_shape a, tk_shape b, int kept);
 
 #include <stdio.h>
 
 tki_strided tki_strided_constant(double constant) {
-    tki_strided x = TKI_ZERO;
+    tki_strided x = TK_ZERO;
     x.constant = (float)constant;
     return x;
 }
 
 tki_strided tki_strided_of(const tki_value *x) {
-    tki_strided strided = TKI_ZERO;
+    tki_strided strided = TK_ZERO;
     if (!x) return strided;
     strided.data = x->data, strided.type = x->type;
     for (int64_t i = x->shape.rank - 1, inner = 1; i >= 0; inner *= x->shape.size[i--])
         if (x->shape.size[i] > 1)
-            strided.step[TK_MAX_RANK - x->shape.rank + i] = x->run && inner >= x->run ? inner / x->run * x->stride : inner;
+            strided.step[TK_MAX_RANK - x->shape.rank + i] =
+                x->run && inner >= x->run ? inner / x->run * x->stride : inner;
     return strided;
 }
 
@@ -9285,8 +9298,9 @@ tki_strided tki_strided_from(tki_strided x, int rank, int axis, int64_t first) {
 }
 
 tki_each_args tki_formula_of(int formula, tk_shape shape, tki_strided a, tki_strided b) {
-    tki_each_args args = TKI_ZERO;
-    for (int i = 0; i < TK_MAX_RANK; i++) args.size[TK_MAX_RANK - 1 - i] = i < shape.rank ? shape.size[shape.rank - 1 - i] : 1;
+    tki_each_args args = TK_ZERO;
+    for (int i = 0; i < TK_MAX_RANK; i++)
+        args.size[TK_MAX_RANK - 1 - i] = i < shape.rank ? shape.size[shape.rank - 1 - i] : 1;
     args.formula = formula, args.in[0] = a, args.in[1] = b, args.in[2] = tki_strided_constant(1);
     return args;
 }
@@ -9344,7 +9358,7 @@ int tki_use_axis(tk_context *tk, const char *name, tki_value **x, int axis) {
 
 /* Padding is left out because a formula could make it infinite, which a later product would spread. */
 tki_cut tki_share_elements(tk_context *tk, const char *name, tki_value **operands, int count) {
-    const tki_cut none = TKI_ZERO;
+    const tki_cut none = TK_ZERO;
     tki_cut cut = none;
     for (int i = 0; i < count; i++) cut = cut.ranks ? cut : operands[i]->cut;
     bool shared = cut.shares[0] * cut.ranks == cut.pieces[0];
@@ -9359,7 +9373,7 @@ tki_cut tki_share_elements(tk_context *tk, const char *name, tki_value **operand
 
 tk_shape tki_broadcast(tk_shape a, tk_shape b, int kept) {
     tk_shape both = {(int)tki_max(a.rank, b.rank), {0}};
-    const tk_shape none = TKI_ZERO;
+    const tk_shape none = TK_ZERO;
     for (int i = 1; i <= both.rank; i++) {
         const int64_t x = i <= a.rank ? a.size[a.rank - i] : 1, y = i <= b.rank && i > kept ? b.size[b.rank - i] : 1;
         if (x != y && x != 1 && y != 1) return none;
@@ -9381,7 +9395,8 @@ typedef struct tki_arithmetic {
 enum { TKI_SAVES_INPUTS = 1, TKI_SAVES_OUTPUT = 2 };
 static tk_tensor tki_end_arithmetic(tk_context *tk, int64_t mark, tki_node_desc desc, tki_arithmetic state, int saves) {
     if (!tk_ok(tk)) return tki_conclude(tk, mark, NULL, NULL);
-    desc.outputs[0]->tokenless = tki_is_tokenless(desc.inputs[0]) && tki_is_tokenless(desc.inputs[desc.input_count - 1]);
+    desc.outputs[0]->tokenless =
+        tki_is_tokenless(desc.inputs[0]) && tki_is_tokenless(desc.inputs[desc.input_count - 1]);
     desc.state_bytes = sizeof state;
     tki_node *node = desc.op ? tki_record(tk, desc) : NULL;
     if (node) *(tki_arithmetic *)node->state = state;
@@ -9426,10 +9441,13 @@ static tk_tensor tki_elementwise(tk_context *tk, const char *name, int formula, 
         tki_note_broadcast(tk, name, x[i], shape.rank);
     const tki_cut cut = tki_share_elements(tk, name, x, count);
     tki_value *y = tki_check_shape(tk, name, shape) ? tki_part_new(tk, tk->precision, shape, cut) : NULL;
-    if (y) tki_compute(tk, tki_strided_of(y), tki_formula_of(formula, y->shape, tki_term_of(x[0]), tki_term_of(count == 2 ? x[1] : NULL)));
+    if (y)
+        tki_compute(tk, tki_strided_of(y),
+                    tki_formula_of(formula, y->shape, tki_term_of(x[0]), tki_term_of(count == 2 ? x[1] : NULL)));
     const tki_node_desc node = {formula == TKI_COPY ? NULL : &op, name, x, &y, count, 1, 0, 0};
     const tki_arithmetic state = {formula, 0};
-    return tki_end_arithmetic(tk, mark, node, state, formula == TKI_ADD || formula == TKI_SUBTRACT ? 0 : TKI_SAVES_INPUTS);
+    return tki_end_arithmetic(tk, mark, node, state,
+                              formula == TKI_ADD || formula == TKI_SUBTRACT ? 0 : TKI_SAVES_INPUTS);
 }
 
 tk_tensor tk_filled(tk_context *tk, tk_shape shape, double value) {
@@ -9437,7 +9455,8 @@ tk_tensor tk_filled(tk_context *tk, tk_shape shape, double value) {
     tki_value *y = tki_check_shape(tk, "tk_filled", shape) ? tki_value_new(tk, tk->precision, shape) : NULL;
     if (!y) return tki_conclude(tk, mark, NULL, NULL);
     y->tokenless = true, y->constant = shape.rank == 1 && shape.size[0] == 1, y->number = (float)value;
-    tki_compute(tk, tki_strided_of(y), tki_formula_of(TKI_COPY, shape, tki_strided_constant(value), tki_strided_of(NULL)));
+    tki_compute(tk, tki_strided_of(y),
+                tki_formula_of(TKI_COPY, shape, tki_strided_constant(value), tki_strided_of(NULL)));
     return tki_conclude(tk, mark, NULL, y);
 }
 
@@ -9463,12 +9482,22 @@ tk_tensor tk_add(tk_context *tk, tk_tensor a, tk_tensor b) {
     return tki_conclude(tk, mark, name, tki_ended(tk, name, x, ending));
 }
 
-tk_tensor tk_subtract(tk_context *tk, tk_tensor a, tk_tensor b) { return tki_elementwise(tk, "subtract", TKI_SUBTRACT, a, b); }
-tk_tensor tk_multiply(tk_context *tk, tk_tensor a, tk_tensor b) { return tki_elementwise(tk, "multiply", TKI_MULTIPLY, a, b); }
-tk_tensor tk_divide(tk_context *tk, tk_tensor a, tk_tensor b) { return tki_elementwise(tk, "divide", TKI_DIVIDE, a, b); }
+tk_tensor tk_subtract(tk_context *tk, tk_tensor a, tk_tensor b) {
+    return tki_elementwise(tk, "subtract", TKI_SUBTRACT, a, b);
+}
+tk_tensor tk_multiply(tk_context *tk, tk_tensor a, tk_tensor b) {
+    return tki_elementwise(tk, "multiply", TKI_MULTIPLY, a, b);
+}
+tk_tensor tk_divide(tk_context *tk, tk_tensor a, tk_tensor b) {
+    return tki_elementwise(tk, "divide", TKI_DIVIDE, a, b);
+}
 tk_tensor tk_power(tk_context *tk, tk_tensor a, tk_tensor b) { return tki_elementwise(tk, "power", TKI_POWER, a, b); }
-tk_tensor tk_maximum(tk_context *tk, tk_tensor a, tk_tensor b) { return tki_elementwise(tk, "maximum", TKI_MAXIMUM, a, b); }
-tk_tensor tk_at_least(tk_context *tk, tk_tensor a, tk_tensor b) { return tki_elementwise(tk, "at_least", TKI_AT_LEAST, a, b); }
+tk_tensor tk_maximum(tk_context *tk, tk_tensor a, tk_tensor b) {
+    return tki_elementwise(tk, "maximum", TKI_MAXIMUM, a, b);
+}
+tk_tensor tk_at_least(tk_context *tk, tk_tensor a, tk_tensor b) {
+    return tki_elementwise(tk, "at_least", TKI_AT_LEAST, a, b);
+}
 tk_tensor tk_detach(tk_context *tk, tk_tensor x) { return tki_elementwise(tk, "detach", TKI_COPY, x, x); }
 
 /* ---- Along an axis ---- */
@@ -9493,7 +9522,8 @@ static void tki_reduce_backward(tk_context *tk, tki_node *node) {
     if (state.kind == TK_MAX) {
         args = tki_formula_of(TKI_SHARE, x->shape, tki_strided_of(x), tki_saved(node->outputs[0]));
         args.in[2] = tki_strided_of(tki_folded(tk, x, state.axis, TK_F32, args));
-        tki_compute(tk, args.in[2], tki_formula_of(TKI_DIVIDE, node->outputs[0].value->shape, tki_incoming(node), args.in[2]));
+        tki_compute(tk, args.in[2],
+                    tki_formula_of(TKI_DIVIDE, node->outputs[0].value->shape, tki_incoming(node), args.in[2]));
     }
     tki_compute_gradient(tk, x, args);
 }
@@ -9604,7 +9634,8 @@ static void tki_arranged_backward(tk_context *tk, tki_node *node) {
 static tk_tensor tki_arranged(tk_context *tk, int64_t mark, const char *name, tki_value *x, tk_shape shape,
                               tki_arrangement how) {
     static const tki_op op = {tki_arranged_backward, NULL, false};
-    if (x && tki_max(x->highest_id, -(int64_t)x->lowest_id) > 1 << 24) tki_fail(&tk->env, "%s: an id is past 2^24", name);
+    if (x && tki_max(x->highest_id, -(int64_t)x->lowest_id) > 1 << 24)
+        tki_fail(&tk->env, "%s: an id is past 2^24", name);
     tki_value *y = x ? tki_value_new(tk, x->type, shape) : NULL;
     if (!y) return tki_conclude(tk, mark, name, NULL);
     y->tokenless = tki_is_tokenless(x);
@@ -9659,7 +9690,8 @@ tk_tensor tk_reshape(tk_context *tk, tk_tensor input, tk_shape shape) {
     if (open) *open = count % given ? -1 : count / given;
     if (open ? count % given : count != given)
         tki_fail(&tk->env, "%s: %s cannot become %s", name, tki_describe(x->shape).text, tki_describe(shape).text);
-    if (!tki_is_tokenless(x) && (shape.rank < 2 || shape.size[0] != x->shape.size[0] || shape.size[1] != x->shape.size[1]))
+    if (!tki_is_tokenless(x) &&
+        (shape.rank < 2 || shape.size[0] != x->shape.size[0] || shape.size[1] != x->shape.size[1]))
         tki_mix_tokens(tk, name);
     const tki_arrangement how = {TKI_RESHAPED, 0, 0, 0};
     return tki_arranged(tk, mark, name, x, shape, how);
@@ -9720,10 +9752,12 @@ tk_tensor tk_all_to_all(tk_context *tk, tk_tensor input, tk_group group) {
         tki_fail(&tk->env, "%s: it has no gradient, and cannot be called in a model", name);
     if (x && (unsigned)group > TK_GROUP_PIPELINE) tki_fail(&tk->env, "%s: there is no group %d", name, (int)group);
     if (x && x->shape.size[0] != ranks)
-        tki_fail(&tk->env, "%s: %s does not start with the group's size, %d", name, tki_describe(x->shape).text, (int)ranks);
+        tki_fail(&tk->env, "%s: %s does not start with the group's size, %d", name, tki_describe(x->shape).text,
+                 (int)ranks);
     tki_value *y = (x = tki_dense(tk, x)) ? tki_value_new(tk, x->type, x->shape) : NULL;
     if (!y) return tki_conclude(tk, mark, NULL, NULL);
-    const tk_exchange exchange = tki_exchange_of(TK_ALL_TO_ALL, x->data, y->data, tki_elements(x->shape) / ranks, x->type);
+    const tk_exchange exchange =
+        tki_exchange_of(TK_ALL_TO_ALL, x->data, y->data, tki_elements(x->shape) / ranks, x->type);
     tki_exchange_now(tki_comm_of(tk, group), exchange);
     return tki_conclude(tk, mark, NULL, y);
 }
@@ -9811,7 +9845,7 @@ typedef struct __attribute__((aligned(16))) tki_custom {
 } tki_custom;
 
 static tk_buffer tki_buffer_of(const tki_value *x) {
-    tk_buffer buffer = TKI_ZERO;
+    tk_buffer buffer = TK_ZERO;
     if (x) buffer.data = x->data, buffer.type = x->type, buffer.shape = x->shape, buffer.count = tki_elements(x->shape);
     return buffer;
 }
@@ -9842,7 +9876,7 @@ static void tki_custom_backward(tk_context *tk, tki_node *node) {
     const tki_custom *custom = (const tki_custom *)node->state;
     const tk_type type = tki_kernels_type(tk, custom);
     tki_value *gradients[TK_MAX_OPERANDS] = {NULL};
-    tk_op_call call = TKI_ZERO;
+    tk_op_call call = TK_ZERO;
     for (int i = 0; i < node->input_count; i++) {
         tki_value *x = node->inputs[i].value;
         if (x->needs_gradient) gradients[i] = tki_converted(tk, NULL, x->loan ? TK_F32 : type, x->shape);
@@ -9857,7 +9891,8 @@ static void tki_custom_backward(tk_context *tk, tki_node *node) {
     tki_call_kernel(tk, node->name, custom, &call, true);
     for (int i = 0; i < node->input_count && tk_ok(tk); i++) {
         tki_value *x = node->inputs[i].value;
-        if (gradients[i]) tki_add_gradient(tk, x, x->loan ? gradients[i] : tki_converted(tk, gradients[i], x->type, x->shape));
+        if (gradients[i])
+            tki_add_gradient(tk, x, x->loan ? gradients[i] : tki_converted(tk, gradients[i], x->type, x->shape));
     }
 }
 
@@ -9887,7 +9922,7 @@ tk_tensor tk_op(tk_context *tk, const char *name, tk_op_desc desc) {
     if (tk && ((unsigned)desc.reach > TK_REACH_ELEMENT || (desc.args_size && !desc.args)))
         tki_fail(&tk->env, "%s: no reach is numbered %d, or the args are missing", name, desc.reach);
     tki_value *x[TK_MAX_OPERANDS] = {NULL}, *y[TK_MAX_OPERANDS] = {NULL}, *results[TK_MAX_OPERANDS] = {NULL};
-    tki_cut cut = TKI_ZERO;
+    tki_cut cut = TK_ZERO;
     const int inputs = tki_custom_inputs(tk, name, &desc, x, &cut);
     int outputs = 1;
     while (outputs < TK_MAX_OPERANDS && desc.shapes[outputs].rank) outputs++;
@@ -9895,7 +9930,7 @@ tk_tensor tk_op(tk_context *tk, const char *name, tk_op_desc desc) {
     if (!inputs) return tki_conclude(tk, mark, name, NULL);
     if (!desc.shapes[0].rank) desc.shapes[0] = tki_whole_shape(x[0]);
     tki_custom custom = {tk->own_device.backend->devices ? desc.cuda : desc.cpu, desc.args, desc.native};
-    tk_op_call call = TKI_ZERO;
+    tk_op_call call = TK_ZERO;
     bool tokenless = true;
     for (int i = 0; i < inputs; i++) {
         tokenless &= tki_is_tokenless(x[i]);
@@ -9928,8 +9963,8 @@ tk_tensor tk_op(tk_context *tk, const char *name, tk_op_desc desc) {
 /* Runs the block and returns the weighted sum of its outputs. With `back`, those weights go back along the tape. */
 static double tki_weighted_sum(tk_context *tk, tk_block_desc block, bool back) {
     const int64_t mark = tki_mark(tk);
-    const tk_tape_desc plain = TKI_ZERO;
-    const tk_tensor none = TKI_ZERO;
+    const tk_tape_desc plain = TK_ZERO;
+    const tk_tensor none = TK_ZERO;
     tk_tape *tape = tk_record(tk, plain);
     tk_block(tk, "check", block);
     double sum = 0;
@@ -9992,13 +10027,15 @@ tk_check_result tk_check_gradients(tk_context *tk, tk_check_desc desc) {
     if (tk->precision != TK_F32) tki_fail(&tk->env, "tk_check_gradients: differences need a context in fp32");
     if (!tki_is_positive(desc.step) || desc.probes < 0 || !desc.block.inputs || desc.block.output_count < 1 ||
         tki_max(desc.block.input_count, desc.block.output_count) > TK_MAX_OPERANDS)
-        tki_fail(&tk->env, "tk_check_gradients: needs a positive step and probes, and 1 to %d inputs and outputs", TK_MAX_OPERANDS);
+        tki_fail(&tk->env, "tk_check_gradients: needs a positive step and probes, and 1 to %d inputs and outputs",
+                 TK_MAX_OPERANDS);
     const int64_t mark = tki_mark(tk);
     tk_tape *const callers = tk->graph->scope.tape;
     tk_tensor inputs[TK_MAX_OPERANDS], outputs[TK_MAX_OPERANDS];
     tki_value *copies[TK_MAX_OPERANDS] = {NULL};
     for (int i = 0; tk_ok(tk) && i < desc.block.input_count; i++) {
-        const tki_value *x = (inputs[i] = desc.block.inputs[i]).id ? tki_use(tk, "tk_check_gradients", inputs[i]) : NULL;
+        const tki_value *x =
+            (inputs[i] = desc.block.inputs[i]).id ? tki_use(tk, "tk_check_gradients", inputs[i]) : NULL;
         if (!tki_wants_gradient(x) || !(copies[i] = tki_value_new(tk, x->type, x->shape))) continue;
         tki_copy(tk, copies[i], x, false);
         copies[i]->needs_gradient = copies[i]->leaf = true, inputs[i] = tki_handle(tk, copies[i]);
@@ -10032,7 +10069,8 @@ static tki_each_args tki_where_counted(tk_shape shape, tki_strided x, const tki_
 
 static void tki_objective_backward(tk_context *tk, tki_node *node) {
     tki_value *x = node->inputs[0].value;
-    tki_compute_gradient(tk, x, tki_where_counted(x->shape, tki_strided_constant(*(const double *)node->state), node->extras[0].value));
+    tki_compute_gradient(
+        tk, x, tki_where_counted(x->shape, tki_strided_constant(*(const double *)node->state), node->extras[0].value));
 }
 
 /* The fp32 losses. Their gradient is the tape's weight, whatever becomes of them. */
@@ -10082,7 +10120,7 @@ TKI_API void tki_run_gate_backward(tk_context *tk, tki_gate_args args, tki_view 
 TKI_API tki_value *tki_gated(tk_context *tk, const char *name, tki_value *z, tk_activation activation);
 
 tki_gate_args tki_gate_of(const tki_value *z, tk_activation activation, bool gated) {
-    tki_gate_args args = TKI_ZERO;
+    tki_gate_args args = TK_ZERO;
     if (!z) return args;
     args.rows = tki_rows(z), args.columns = tki_columns(z) / (gated ? 2 : 1), args.activation = activation;
     args.z = tki_matrix(z);
@@ -10164,7 +10202,7 @@ static void tki_linear_backward(tk_context *tk, tki_node *node) {
 static tki_cut tki_fit_product(tk_context *tk, const char *name, tki_value **x, tki_value **weight, tk_shape result,
                                tki_ending ending) {
     const int last = result.rank - 1;
-    const tki_cut none = TKI_ZERO;
+    const tki_cut none = TK_ZERO;
     tki_cut input = (*x)->cut, output = none;
     if (tki_is_cut_along(*weight, 1)) {
         input = tki_cut_like((*weight)->cut, tki_whole_shape(*x), last);
@@ -10218,13 +10256,13 @@ tk_tensor tki_linear(tk_context *tk, const char *name, tk_tensor input, tk_tenso
     const tki_scaling *scalings = tki_scalings_of(tk, weight);
     const tki_cut cut = tki_fit_product(tk, name, &x, &weight, shape, ending);
     const bool in_terms = tki_is_cut_along(weight, 1), fused = norm && !gated && weight && !weight->cut.ranks;
-    const tki_ending nothing = TKI_ZERO;
+    const tki_ending nothing = TK_ZERO;
     tki_value *operands[TKI_OPERANDS] = {x, weight};
     const tki_begun begun = tki_begin(tk, &op, name, operands, shape, cut, in_terms ? nothing : ending);
     const tki_value *rows = tki_is_cut_along(weight, 0) ? tki_gathered(tk, x) : x;
     if (!begun.y || !rows || !weight) return tki_conclude(tk, mark, name, NULL);
     const tki_norm_plan plan = tki_plan_norm(tk, fused ? begun.y : NULL, norm);
-    tki_matmul_args product = TKI_ZERO;
+    tki_matmul_args product = TK_ZERO;
     product.m = tki_rows(rows), product.n = weight->shape.size[0], product.k = tki_columns(rows);
     product.b_transposed = true, product.then = begun.then, product.norm = fused ? &plan.args : NULL;
     tki_run_product(tk, product, tki_save_factors(tk, begun.node, rows, scalings),
@@ -10249,7 +10287,7 @@ static tki_embed_args tki_embed_shape(const tk_context *tk, const tki_value *ids
                                tki_cut_range(&table->cut).first,
                                table->shape.size[0],
                                tki_spread_of(tk, positions)};
-    tki_embed_args args = TKI_ZERO;
+    tki_embed_args args = TK_ZERO;
     args.rows = tki_rows(y), args.columns = tki_columns(y), args.lookup = lookup;
     return args;
 }
@@ -10282,12 +10320,12 @@ tk_tensor tki_embed(tk_context *tk, const char *name, tk_tensor input, tk_tensor
     shape.rank = 3;
     shape.size[2] = tki_columns(table);
     const bool in_terms = table->cut.ranks;
-    tki_cut cut = TKI_ZERO;
+    tki_cut cut = TK_ZERO;
     if (!in_terms && table->leaf && residual && tki_is_cut_along(residual, TKI_TOKENS)) {
         cut = residual->cut;
         table = tki_applied_to(tk, name, table, &cut);
     }
-    const tki_ending nothing = TKI_ZERO;
+    const tki_ending nothing = TK_ZERO;
     tki_value *operands[TKI_OPERANDS] = {ids, table};
     const tki_begun begun = tki_begin(tk, &op, name, operands, shape, cut, in_terms ? nothing : ending);
     if (!begun.y || !table) return tki_conclude(tk, mark, name, NULL);
@@ -10470,7 +10508,7 @@ static void tki_travel(tk_context *tk, const tki_mixture_state *state, tki_view 
 
 static tki_view tki_sorted_rows(tk_context *tk, const tki_route_args *route, const tki_value *x) {
     const tki_lookup lookup = {route->sources, 1, 0, 0, route->tokens, {0, 0, 0}};
-    tki_embed_args args = TKI_ZERO;
+    tki_embed_args args = TK_ZERO;
     args.rows = route->tokens * route->active, args.columns = tki_columns(x), args.lookup = lookup;
     args.table = tki_matrix(x), args.then.out = tki_matrix(tki_rows_by_slot(tk, route, args.columns));
     tki_run_embed(tk->device, &args);
@@ -10485,7 +10523,7 @@ static tki_view tki_hidden_rows(tk_context *tk, const tki_mixture_state *state, 
 }
 
 static tki_combine_args tki_combine_of(const tki_route_args *route, tki_view rows, int64_t columns) {
-    tki_combine_args args = TKI_ZERO;
+    tki_combine_args args = TK_ZERO;
     args.tokens = route->tokens, args.active = route->active, args.columns = columns;
     args.slots = route->slots, args.weights = route->weights, args.x = rows;
     return args;
@@ -10610,7 +10648,7 @@ static tki_value *tki_mix(tk_context *tk, const char *name, tki_value *inputs[TK
     const tki_value *x = tki_gathered(tk, inputs[TKI_MIXED]), *up = inputs[TKI_UP], *down = inputs[TKI_DOWN];
     if (!x || !up || !down) return NULL;
     const tki_scope *scope = &tk->graph->scope;
-    tki_mixture_state state = TKI_ZERO;
+    tki_mixture_state state = TK_ZERO;
     tki_route_args *route = &state.route;
     state.activation = desc->activation, state.gated = desc->gated,
     state.in_fp8 = tki_scalings_of(tk, up) || tki_scalings_of(tk, down);
@@ -10758,7 +10796,7 @@ tk_tensor tki_rope(tk_context *tk, tk_tensor input, int64_t head_size, tk_rope_d
     const bool by_heads = tki_is_cut_along(x, 2) && !x->cut.pieces[1] && tk_ok(tk) &&
                           (shape.rank == 4 || x->cut.shares[0] % head_size == 0);
     if (!by_heads) x = tki_whole(tk, name, x);
-    tki_rope_args args = TKI_ZERO;
+    tki_rope_args args = TK_ZERO;
     args.head_size = head_size;
     if (!x || !tki_set_turns(tk, name, desc, &args)) return tki_conclude(tk, mark, name, NULL);
     args.positions = shape.size[1], args.spread = tki_spread_of(tk, args.positions);
@@ -10882,7 +10920,7 @@ static double tki_hidden_share(const tki_mask_side *by_query, tki_mask_use use) 
     for (int64_t head = use.first_head; head < use.first_head + layouts; head++) {
         for (int64_t query = 0; query < use.length; query += block) {
             const tki_stretch queries = tki_stretch_of(query, tki_min(query + block, use.length));
-            for (tki_stretch keys = TKI_ZERO; keys.end < all.end; seen += tki_pairs_within(use, queries, keys))
+            for (tki_stretch keys = TK_ZERO; keys.end < all.end; seen += tki_pairs_within(use, queries, keys))
                 keys = tki_next_met(by_query, head, queries, tki_stretch_of(keys.end, all.end));
         }
     }
@@ -10968,7 +11006,7 @@ static int64_t tki_pass_on(const tki_ring *ring, tki_view from, tki_view to) {
 }
 
 static tki_ring tki_ring_open(tk_context *tk, const tki_attention_args *args) {
-    tki_ring ring = TKI_ZERO;
+    tki_ring ring = TK_ZERO;
     ring.tk = tk, ring.comm = tki_comm_of(tk, TK_GROUP_CONTEXT), ring.place = tk_place_in(tk, TK_GROUP_CONTEXT);
     ring.args = *args, ring.rows = args->samples * args->length, ring.width = args->kv_heads * args->head_size;
     ring.gathered = tk->mesh.layout.context_gathers;
@@ -11175,7 +11213,7 @@ static bool tki_attention_shape(tk_context *tk, const char *name, const tk_shape
 static tki_cut tki_share_heads(tk_context *tk, const char *name, tki_value *qkv[3], tk_shape result,
                                tki_attention_args *args) {
     const tk_place place = tk_place_in(tk, TK_GROUP_TENSOR);
-    const tki_cut none = TKI_ZERO;
+    const tki_cut none = TK_ZERO;
     const bool shared =
         (qkv[0]->cut.ranks || qkv[1]->cut.ranks || qkv[2]->cut.ranks) && args->kv_heads % place.size == 0;
     for (int i = 0; i < 3; i++)
@@ -11231,7 +11269,7 @@ tk_tensor tki_attention(tk_context *tk, const char *name, const tk_tensor qkv[3]
     tki_value *operands[3];
     tk_shape shapes[3];
     for (int i = 0; i < 3; i++) operands[i] = tki_use_real(tk, name, qkv[i]), shapes[i] = tk_shape_of(tk, qkv[i]);
-    tki_attention_args args = TKI_ZERO;
+    tki_attention_args args = TK_ZERO;
     if (!tk_ok(tk) || !tki_attention_shape(tk, name, shapes, desc, &args)) return tki_conclude(tk, mark, name, NULL);
     const tk_shape shape = {3, {args.samples, args.length, args.heads * args.head_size}};
     tki_value *y = tki_part_new(tk, tk->precision, shape, tki_share_heads(tk, name, operands, shape, &args));
@@ -11354,7 +11392,7 @@ static tki_value *tki_losses(tk_context *tk, const char *name, tki_value *const 
     if (!losses || !tk_ok(tk)) return NULL;
     losses->terminal = true;
 
-    tki_cross_entropy_args entropy = TKI_ZERO;
+    tki_cross_entropy_args entropy = TK_ZERO;
     entropy.vocab = vocab, entropy.padded = padded, entropy.logits = logits;
     entropy.gradient = node != NULL, entropy.weight = node ? (float)tk->graph->scope.tape->desc.loss_weight : 0;
     const int64_t chunk = tki_ceil_div(rows, tki_ceil_div(rows, most));
@@ -11933,7 +11971,7 @@ static void tki_append_cluster(const tki_unicode *unicode, tki_scratch *scratch,
 void tki_append_nfc(const tki_unicode *unicode, tki_scratch *scratch, const char *at, const char *end) {
     const char *done = at, *cluster = at;
     for (bool unstable = false;;) {
-        const tki_char none = TKI_ZERO, next = at < end ? tki_char_at(at, end) : none;
+        const tki_char none = TK_ZERO, next = at < end ? tki_char_at(at, end) : none;
         const bool stable = !(unicode->kinds[next.code] & TKI_CHAR_UNSTABLE);
         if (stable && unstable) {
             tki_buffer_add(scratch, &scratch->normal, done, cluster - done);
@@ -12346,7 +12384,7 @@ static void tki_normalize(const tki_encoding *encoding, tki_scratch *scratch, co
 void tki_match_added(tki_env *env, tki_encoding *encoding, const char *content, int32_t id, int options) {
     const bool normalized = options & TKI_ADDED_NORMALIZED;
     const char *at = content, *end = content + strlen(content);
-    tki_scratch scratch = TKI_ZERO;
+    tki_scratch scratch = TK_ZERO;
     scratch.env = env;
     if (normalized) tki_normalize(encoding, &scratch, at, end, TKI_AT_START);
     if (normalized) tki_buffer_add(&scratch, &scratch.normal, "", 1);
@@ -12767,7 +12805,7 @@ static void tki_define_spaced_merge(tki_tokenizer_files *files, tki_json place, 
 
 static void tki_read_merges(tki_tokenizer_files *files, tki_json merges) {
     tki_env *env = merges.env;
-    tki_text pair = TKI_ZERO;
+    tki_text pair = TK_ZERO;
     int32_t rank = 0;
     tki_json_expect(merges, TKI_JSON_ARRAY);
     for (tki_json item = tki_json_first(merges); item.kind; tki_json_next(&item), rank++) {
@@ -12797,7 +12835,7 @@ static void tki_read_merges_file(tki_env *env, tki_tokenizer_files *files, const
     if (env->failed) return;
     const char *text = file->bytes + tki_bom_size(file->bytes, file->size), *end = file->bytes + file->size;
     tki_json place = {env, file->path, text, end, text, "", 0, false, TKI_JSON_ABSENT};
-    tki_text line = TKI_ZERO;
+    tki_text line = TK_ZERO;
     for (int32_t rank = 0; place.at < end && !env->failed;) {
         const char *stop = place.at;
         while (stop < end && *stop != '\n' && *stop != '\r') stop++;
@@ -12904,7 +12942,7 @@ enum { TKI_FILE_MAIN, TKI_FILE_MERGES, TKI_FILE_CONFIG, TKI_FILE_SPECIAL, TKI_FI
 
 /* Maps the file whose path is the first `size` bytes of `stem`, then `name`. */
 static void tki_map_beside(tki_env *env, tki_file *file, const char *stem, size_t size, const char *name, bool needed) {
-    tki_text path = TKI_ZERO;
+    tki_text path = TK_ZERO;
     tki_text_add(env, &path, "%.*s%s", (int)size, stem, name);
     if (path.size && (needed || tki_path_kind_of(path.bytes))) tki_file_map(env, file, path.bytes);
     tki_text_close(env, &path);
@@ -13215,13 +13253,13 @@ static tk_tokens tki_encode_texts(tk_tokenizer *tokenizer, const tk_bytes *texts
         counts[span->text] += (own->ids.size - before) / (int64_t)sizeof(int32_t);
     }
     tki_buffer_room(own, &own->ids, 0); /* so that no ids are not NULL */
-    const tk_tokens none = TKI_ZERO,
+    const tk_tokens none = TK_ZERO,
                     tokens = {(const int32_t *)own->ids.bytes, own->ids.size / (int64_t)sizeof(int32_t)};
     return own->env->failed ? none : tokens;
 }
 
 tk_tokens tk_encode(tk_tokenizer *tokenizer, const char *text, int64_t bytes) {
-    const tk_tokens none = TKI_ZERO;
+    const tk_tokens none = TK_ZERO;
     const tk_bytes whole = {text, bytes};
     int64_t count;
     return tki_begin_call(tokenizer, "tk_encode", text, bytes) ? tki_encode_texts(tokenizer, &whole, 1, &count, false)
@@ -13229,7 +13267,7 @@ tk_tokens tk_encode(tk_tokenizer *tokenizer, const char *text, int64_t bytes) {
 }
 
 tk_tokens tk_encode_many(tk_tokenizer *tokenizer, const tk_bytes *texts, int64_t count, int64_t *counts) {
-    const tk_tokens none = TKI_ZERO;
+    const tk_tokens none = TK_ZERO;
     bool ok = tki_begin_call(tokenizer, "tk_encode_many", counts ? texts : NULL, count);
     for (int64_t i = 0; ok && i < count; i++)
         ok = tki_begin_call(tokenizer, "tk_encode_many", texts[i].bytes, texts[i].count);
@@ -13239,7 +13277,7 @@ tk_tokens tk_encode_many(tk_tokenizer *tokenizer, const tk_bytes *texts, int64_t
 }
 
 tk_tokens tk_encode_piece(tk_tokenizer *tokenizer, const char *text, int64_t bytes, bool last) {
-    tk_tokens tokens = TKI_ZERO;
+    tk_tokens tokens = TK_ZERO;
     if (!tokenizer) return tokens;
     tki_buffer *held = &tokenizer->held;
     const int64_t searched = tki_max(held->size - TKI_CUT_SIGHT, 0);
@@ -13298,7 +13336,7 @@ static tk_bytes tki_decode(tk_tokenizer *tokenizer, tki_decoding *state, const i
     const int64_t vocab = tk_tokenizer_info_of(tokenizer).vocab;
     tki_scratch *own = &tokenizer->own;
     tki_buffer *text = &tokenizer->decoded;
-    tk_bytes result = TKI_ZERO;
+    tk_bytes result = TK_ZERO;
     text->size = 0;
     if (tki_begin_call(tokenizer, "tk_decode", ids, count)) tki_buffer_add(own, text, state->tail, state->held);
     for (int64_t i = 0; i < count && !own->env->failed; i++) {
@@ -13323,13 +13361,13 @@ static tk_bytes tki_decode(tk_tokenizer *tokenizer, tki_decoding *state, const i
 }
 
 tk_bytes tk_decode(tk_tokenizer *tokenizer, const int32_t *ids, int64_t count) {
-    const tk_bytes none = TKI_ZERO;
-    tki_decoding fresh = TKI_ZERO;
+    const tk_bytes none = TK_ZERO;
+    tki_decoding fresh = TK_ZERO;
     return tokenizer ? tki_decode(tokenizer, &fresh, ids, count, true) : none;
 }
 
 tk_bytes tk_decode_piece(tk_tokenizer *tokenizer, const int32_t *ids, int64_t count, bool last) {
-    const tk_bytes none = TKI_ZERO;
+    const tk_bytes none = TK_ZERO;
     return tokenizer ? tki_decode(tokenizer, &tokenizer->decoding, ids, count, last) : none;
 }
 
@@ -13428,7 +13466,7 @@ int64_t tki_integer_at(const char *at, int width) {
 }
 
 static bool tki_is_json(const char *at, const char *end) {
-    tki_env scratch = TKI_ZERO;
+    tki_env scratch = TK_ZERO;
     return tki_json_parse_part(&scratch, "", at, at, end).kind >= TKI_JSON_ARRAY;
 }
 
@@ -13503,7 +13541,7 @@ static void tki_check_bare_ids(tki_env *env, const tki_file *file) {
 }
 
 char *tki_megatron_path(tki_env *env, const char *path, const char *ending) {
-    tki_text text = TKI_ZERO;
+    tki_text text = TK_ZERO;
     const bool replaced = tki_matches("*.bin", path) || tki_matches("*.idx", path);
     tki_text_add(env, &text, "%.*s%s", (int)strlen(path) - 4 * replaced, path, ending);
     return text.bytes;
@@ -13829,7 +13867,7 @@ static tk_data_record tki_record_of_ids(const tki_jsonl *jsonl, const tki_json f
             tki_json_fail(fields[i], "\"%.*s\" has %lld entries, and \"input_ids\" has %lld", fields[i].name_size,
                           fields[i].name, (long long)size, (long long)count);
     }
-    tk_data_record record = TKI_ZERO;
+    tk_data_record record = TK_ZERO;
     if (jsonl->env.failed) return record;
     record.ids = ids + span.first;
     record.labels = tki_json_given(fields[1]) ? record.ids + count : NULL;
@@ -13869,7 +13907,7 @@ tk_data_record tki_jsonl_record(tki_jsonl *jsonl, const char *line, const char *
                       "the row has no \"input_ids\", \"text\", or \"prompt\" and \"completion\"; name its text column");
     /* A number takes two bytes of the line or more. */
     jsonl->room = (char *)tki_grow(&jsonl->env, jsonl->room, &jsonl->capacity, 2 * (end - line), 1, "a row");
-    tk_data_record record = TKI_ZERO;
+    tk_data_record record = TK_ZERO;
     if (jsonl->env.failed) {
         record.error = jsonl->env.message;
         return record;
@@ -14026,7 +14064,7 @@ tk_data_record tki_shard_row(void *shard, int64_t number) {
     const int64_t size = self->end.size, pages = size - tki_ceil_div(self->end.count, TKI_PAGE_ROWS) * 8;
     int64_t page;
     tki_row_place place;
-    tk_data_record row = TKI_ZERO;
+    tk_data_record row = TK_ZERO;
     if (!tki_shard_get(self, pages + number / TKI_PAGE_ROWS * 8, &page, 8) || page < 0 || page > size ||
         !tki_shard_get(self, page + number % TKI_PAGE_ROWS * (int64_t)sizeof place, &place, sizeof place) ||
         place.count < 0 || (uint32_t)place.has_labels > 1 || place.offset < 0 || place.offset % 4 ||
@@ -14135,7 +14173,7 @@ static void tki_add_encoded(tki_converter *c, int64_t number, tk_tokens prompt, 
     int64_t shared = 0;
     while (shared < tki_min(prompt.count, whole.count) && prompt.ids[shared] == whole.ids[shared]) shared++;
     for (int64_t i = 0; i < count; i++) labels[i] = i < first + shared ? TK_IGNORE : ids[i];
-    tk_data_record row = TKI_ZERO;
+    tk_data_record row = TK_ZERO;
     row.ids = ids, row.labels = labels, row.count = count;
     tki_shard_add_row(c->env, c->shard, row);
 }
@@ -14236,7 +14274,7 @@ static void tki_convert_text(tki_converter *c, tki_input *input) {
 }
 
 static void tki_convert_files(tki_converter *c, const tki_corpus *corpus, const char *text_column) {
-    tki_jsonl jsonl = TKI_ZERO;
+    tki_jsonl jsonl = TK_ZERO;
     tki_env_init(&jsonl.env, c->env->allocator);
     jsonl.text_column = text_column, jsonl.vocab = c->desc->vocab;
     for (int64_t i = 0; i < corpus->count; i++) c->total += (double)corpus->parts[i].file.size;
@@ -14254,7 +14292,7 @@ static void tki_convert_files(tki_converter *c, const tki_corpus *corpus, const 
 
 static void tki_convert_callback(tki_converter *c, const tk_dataset *source) {
     c->path = source->path, c->unit = "record";
-    tk_data_record first = TKI_ZERO;
+    tk_data_record first = TK_ZERO;
     for (int64_t i = 0; i < source->records && !c->env->failed; i++) {
         tk_data_record record = source->read(source->user, i);
         if (i == 0) first = record;
@@ -14267,7 +14305,7 @@ static void tki_convert_callback(tki_converter *c, const tk_dataset *source) {
 
 void tki_convert(const tki_conversion *conversion, tki_shard_writer *shard, void (*beat)(void *listener, double share),
                  void *listener) {
-    tki_converter c = TKI_ZERO;
+    tki_converter c = TK_ZERO;
     c.env = &conversion->tk->env, c.desc = conversion->desc, c.shard = shard;
     c.beat = beat, c.listener = listener, c.total = 1;
     c.tokenizer = c.desc->tokenizer ? c.desc->tokenizer : tk_tokenizer_load(conversion->tk, NULL);
@@ -14315,7 +14353,7 @@ typedef struct tki_build {
 static void tki_meet(tki_build *build, bool building, double share) {
     const tki_conversion *c = build->conversion;
     double sums[] = {(double)!build->cached->shard.bytes, (double)building, share};
-    tk_sum(c->tk, TK_GROUP_WORLD, sums, TKI_COUNT(sums));
+    tk_sum_over(c->tk, TK_GROUP_WORLD, sums, TKI_COUNT(sums));
     build->lacking = sums[0] > 0, build->building = sums[1] > 0;
     build->reported |= build->lacking;
     share = !build->lacking ? 1 : build->building ? 0.999 * sums[2] / sums[1] : 0;
@@ -14343,7 +14381,7 @@ static bool tki_find_shard(tki_env *env, const tki_build *build) {
 }
 
 static void tki_make_shard(tki_env *env, tki_build *build) {
-    tki_shard_writer writer = TKI_ZERO;
+    tki_shard_writer writer = TK_ZERO;
     if (build->path) tki_remove_abandoned(env, build->folder, TKI_PATIENCE_SECONDS);
     if (build->path) tki_writer_open(env, &writer.file, build->path);
     tki_convert(build->conversion, &writer, tki_beat, build);
@@ -14363,7 +14401,7 @@ static void tki_make_shard(tki_env *env, tki_build *build) {
 
 /* Builds unless another has the lock, or does so anyway once that has taken too long. */
 static void tki_try_building(tki_env *env, tki_build *build, bool impatient) {
-    tki_file lock = TKI_ZERO;
+    tki_file lock = TK_ZERO;
     tki_env own;
     tki_env_init(&own, env->allocator);
     const bool chosen = !build->path || (tki_make_folders(&own, build->folder) &&
@@ -14384,7 +14422,7 @@ static bool tki_fits_memory(const tki_conversion *c) {
 
 bool tki_cached_open(const tki_conversion *conversion, tki_cached *cached) {
     tki_env *env = &conversion->tk->env;
-    tki_build build = TKI_ZERO;
+    tki_build build = TK_ZERO;
     build.conversion = conversion, build.cached = cached, build.key = tki_conversion_key(conversion);
     build.met = tki_seconds(), build.lacking = true;
     if (!tki_fits_memory(conversion)) {
@@ -14466,7 +14504,7 @@ static int64_t tki_read_window(tki_env *env, const tki_dataset *dataset, int64_t
 }
 
 static int64_t tki_read_row(tki_env *env, const tki_dataset *dataset, int64_t sample, int32_t *ids, int32_t *targets) {
-    const tk_data_record row = dataset->row(dataset->user, sample), of_ids = TKI_ZERO;
+    const tk_data_record row = dataset->row(dataset->user, sample), of_ids = TK_ZERO;
     const char *problem = tki_record_problem(row, of_ids);
     const char *name = dataset->cached.file.path ? dataset->cached.file.path : dataset->name;
     if (problem) return tki_fail(env, "%s, record %lld: %s", name, (long long)sample, problem);
@@ -14813,7 +14851,7 @@ static void tki_open_datasets(tk_context *tk, tk_loader *loader) {
 }
 
 tk_loader *tk_load(tk_context *tk, tk_loader_desc desc) {
-    tk_dataset only = TKI_ZERO;
+    tk_dataset only = TK_ZERO;
     if (!desc.datasets && !desc.dataset_count) {
         only.path = desc.path;
         desc.path = NULL, desc.datasets = &only, desc.dataset_count = 1;
@@ -14846,7 +14884,7 @@ tk_loader *tk_load(tk_context *tk, tk_loader_desc desc) {
 }
 
 tk_batch tk_next(tk_loader *loader) {
-    const tk_batch none = TKI_ZERO;
+    const tk_batch none = TK_ZERO;
     if (!loader || !tk_ok(loader->object.tk)) return none;
     tki_env *env = &loader->object.tk->env;
     tki_await_reading(loader, false);
@@ -14870,7 +14908,7 @@ tk_batch tk_next(tk_loader *loader) {
 }
 
 tk_loader_info tk_loader_info_of(const tk_loader *loader) {
-    tk_loader_info none = TKI_ZERO;
+    tk_loader_info none = TK_ZERO;
     none.end_token = -1;
     return loader ? loader->info : none;
 }
@@ -14902,7 +14940,7 @@ void tk_loader_free(tk_loader *loader) { tki_object_free((tki_object *)loader); 
 #include <float.h>
 
 tk_scaler tk_static_scaler(double scale) {
-    tk_scaler scaler = TKI_ZERO;
+    tk_scaler scaler = TK_ZERO;
     scaler.scale = scale;
     scaler.patience = 20;
     return scaler;
@@ -15019,7 +15057,7 @@ struct tk_params {
     struct tki_fp8 *fp8; /* optional; an object of its own */
     int stage;
     bool local; /* gradients are not summed over the replicas, as the optimizer's rule does that */
-    bool lent; /* weights are kept as slices, and are whole only while their unit is in use */
+    bool lent;  /* weights are kept as slices, and are whole only while their unit is in use */
     tki_unit *units;
     int64_t unit_count;
     tki_kept_unit current, next;
@@ -15145,11 +15183,11 @@ void tk_params_free(tk_params *params) {
 }
 
 tk_param_info tk_param_at(const tk_params *params, int64_t index) {
-    const tk_param_info none = TKI_ZERO;
+    const tk_param_info none = TK_ZERO;
     return params && index >= 0 && index < params->count ? params->list[index].info : none;
 }
 
-int64_t tk_params_count(const tk_params *params) { return params ? params->total : 0; }
+int64_t tk_weight_count(const tk_params *params) { return params ? params->total : 0; }
 
 bool tki_params_match(const tk_params *params, const char *call, const char *pattern) {
     if (!tk_ok(tki_params_context(params))) return false;
@@ -15279,7 +15317,7 @@ void tk_set_fp8(tk_params *params, tk_fp8 desc) {
 }
 
 tk_fp8_scales tk_fp8_scales_of(const tk_params *params, const char *name) {
-    tk_fp8_scales scales = TKI_ZERO;
+    tk_fp8_scales scales = TK_ZERO;
     const tki_param *param = params ? tki_params_find(params, name) : NULL;
     if (params && !param) tki_fail(&params->object.tk->env, "no parameter is named %s", name ? name : "");
     const tki_scaling *of = param ? param->loan.scalings : NULL;
@@ -15324,7 +15362,7 @@ bool tki_fp8_update(tk_params *params) {
         memcpy(&bits, (const char *)fp8->gathered + i * (int64_t)sizeof bits, sizeof bits);
         fp8->gathered[i] = bits;
     }
-    tk_largest(tk, TK_GROUP_WORLD, fp8->gathered, fp8->count);
+    tk_largest_over(tk, TK_GROUP_WORLD, fp8->gathered, fp8->count);
     bool finite = true;
     for (int64_t i = 0; i < fp8->count && tk_ok(tk); i++) {
         const uint32_t bits = (uint32_t)fp8->gathered[i];
@@ -15366,7 +15404,8 @@ static int tki_summing_group(const tk_params *params, int kind) {
 static tk_place tki_copies_of(const tki_param *param) {
     const tk_place alone = {0, 1};
     const tk_place *places = param->owner->object.tk->mesh.places;
-    return param->owner->local && param->cut.ranks ? alone : places[tki_summing_group(param->owner, tki_kind_of_copies(param))];
+    return param->owner->local && param->cut.ranks ? alone
+                                                   : places[tki_summing_group(param->owner, tki_kind_of_copies(param))];
 }
 
 static void tki_post_bucket(tk_params *params, int kind) {
@@ -15846,14 +15885,14 @@ tk_params *tk_params_wrap(tk_context *tk, const tk_segment *segments, int64_t co
     if (tk_ok(tk)) tki_params_add_masters(params);
     for (int64_t i = 0; i < params->count && tk_ok(tk); i++) {
         const tki_param *p = &params->list[i];
-        tki_map_args widen = TKI_ZERO;
+        tki_map_args widen = TK_ZERO;
         widen.rows = 1, widen.columns = p->info.count, widen.scale = 1;
         widen.x = tki_view_of(p->weights.data, TK_F16, 0);
         widen.then.out = tki_view_of(p->weights.master, TK_F32, 0);
         if (p->weights.type == TK_F16) tki_run_map(tk->device, &widen); /* bf16's remainders are right as zeros */
     }
     double total = (double)params->total;
-    tk_sum(tk, TK_GROUP_WORLD, &total, 1);
+    tk_sum_over(tk, TK_GROUP_WORLD, &total, 1);
     params->total = (int64_t)total;
     if (tk_ok(tk)) return params;
     tki_object_free(&params->object);
@@ -16006,7 +16045,7 @@ static void tki_measure_params(const tk_params *params, bool weights, bool count
 
 static tki_totals tki_totals_of(tk_params *params, bool weights, double power, double unit) {
     tk_context *tk = params->object.tk;
-    tki_totals totals = TKI_ZERO, own[2] = {totals, totals}; /* of what this rank counts, and of its copies */
+    tki_totals totals = TK_ZERO, own[2] = {totals, totals}; /* of what this rank counts, and of its copies */
     tki_totals *running = (tki_totals *)params->totals->data;
     if (!weights) tki_settle_gradients(params);
     tki_zero(tk->device, running, sizeof own);
@@ -16025,7 +16064,7 @@ static tki_totals tki_totals_of(tk_params *params, bool weights, double power, d
 }
 
 tk_gradient_stats tki_measure_gradients(tk_params *params, double p, double *largest) {
-    tk_gradient_stats stats = TKI_ZERO;
+    tk_gradient_stats stats = TK_ZERO;
     if (!params) return stats;
     tk_context *tk = params->object.tk;
     const bool infinite = tki_is_infinity(p);
@@ -16065,7 +16104,7 @@ double tk_weight_norm(tk_params *params) {
 
 static void tki_multiply_gradients(tk_params *params, double factor) {
     for (const tki_param *p = params->list; factor != 1 && p < params->list + params->count; p++) {
-        tki_map_args map = TKI_ZERO;
+        tki_map_args map = TK_ZERO;
         map.rows = 1, map.columns = p->count, map.scale = (float)factor;
         map.x = map.then.out = tki_view_of(p->gradients, TK_F32, 0);
         if (tki_is_trained(p) && p->count) tki_run_map(params->object.tk->device, &map);
@@ -16099,7 +16138,7 @@ void tki_update_scaler(tk_context *tk, tk_scaler *scaler, bool overflow) {
 }
 
 tk_gradient_stats tk_unscale(tk_params *params, tk_scaler *scaler) {
-    const tk_gradient_stats none = TKI_ZERO;
+    const tk_gradient_stats none = TK_ZERO;
     if (!params) return none;
     tk_context *tk = params->object.tk;
     if (!scaler) tki_fail(&tk->env, "tk_unscale: there is no scaler");
@@ -16130,7 +16169,8 @@ static inline int tki_state_count(const tki_entry *entry) { return entry->rule ?
 
 TKI_API bool tki_check_rule(const tk_params *params, const char *pattern, const tk_rule *rule);
 /* Updates a parameter and zeroes its gradient. Every rank that has a slice of it has to call this. */
-TKI_API void tki_apply_rule(const tki_param *param, const tki_entry *entry, int64_t number, double lr, double gradient_scale);
+TKI_API void tki_apply_rule(const tki_param *param, const tki_entry *entry, int64_t number, double lr,
+                            double gradient_scale);
 
 bool tki_check_rule(const tk_params *params, const char *pattern, const tk_rule *rule) {
     tk_context *tk = params->object.tk;
@@ -16144,7 +16184,8 @@ bool tki_check_rule(const tk_params *params, const char *pattern, const tk_rule 
         tki_fail(&tk->env, "%s: local_after, which is not negative, and own_count are for a sliced rule", name);
     if (!rule->local_after) return tk_ok(tk);
     if (!params->units || params->stage || tk->mesh.layout.expert > 1)
-        tki_fail(&tk->env, "%s exchanges gradients itself, so it needs a model at ZeRO stage 0 with no expert group", name);
+        tki_fail(&tk->env, "%s exchanges gradients itself, so it needs a model at ZeRO stage 0 with no expert group",
+                 name);
     for (const tki_param *p = params->list; p < params->list + params->count; p++)
         if (tki_is_trained(p) && !tki_matches(pattern, p->info.name))
             tki_fail(&tk->env, "%s exchanges gradients itself, so it has to cover %s too", name, p->info.name);
@@ -16175,7 +16216,9 @@ static tki_strided tki_masters_of(tki_weights at) {
 
 static void tki_copy_flat(tk_context *tk, tki_strided to, tki_strided from, int64_t count, double scale) {
     const tk_shape shape = {1, {count}};
-    if (count) tki_compute(tk, to, tki_formula_of(scale == 1 ? TKI_COPY : TKI_MULTIPLY, shape, from, tki_strided_constant(scale)));
+    if (count)
+        tki_compute(tk, to,
+                    tki_formula_of(scale == 1 ? TKI_COPY : TKI_MULTIPLY, shape, from, tki_strided_constant(scale)));
 }
 
 /* The store as a tensor: its slice, or with those of the other ranks. */
@@ -16201,7 +16244,8 @@ static void tki_write_store(const tki_param *param, bool sliced, tki_store store
     const int64_t mark = tki_mark(tk);
     const tki_value *x = tki_dense(tk, tki_use(tk, param->info.name, result));
     if (!sliced) x = tki_recut(tk, param->info.name, (tki_value *)x, param->cut);
-    const tki_strided from = tki_flat(tki_view_at(tki_matrix(x), 0, sliced || !store.count ? 0 : param->first).data, TK_F32);
+    const tki_strided from =
+        tki_flat(tki_view_at(tki_matrix(x), 0, sliced || !store.count ? 0 : param->first).data, TK_F32);
     tki_copy_flat(tk, tki_masters_of(store.at), from, store.count, 1);
     if (store.at.type == TK_F16) tki_copy_flat(tk, tki_flat(store.at.data, TK_F16), from, store.count, 1);
     tki_unwind(tk, mark);
@@ -16217,7 +16261,8 @@ static void tki_run_rule(tk_context *tk, const tk_tensor *in, tk_tensor *out, co
     const tki_ruling *ruling = (const tki_ruling *)args;
     tk_update update = ruling->update;
     tk_tensor *fields[TK_MAX_STATES + 2] = {&update.weights};
-    for (int i = 1; i < ruling->count; i++) fields[i] = i <= ruling->rule->states ? &update.states[i - 1] : &update.own_state;
+    for (int i = 1; i < ruling->count; i++)
+        fields[i] = i <= ruling->rule->states ? &update.states[i - 1] : &update.own_state;
     for (int i = 0; i < ruling->count; i++) *fields[i] = in[i];
     update.gradient = in[ruling->count];
     tk_shape shapes[TK_MAX_STATES + 2];
@@ -16226,8 +16271,9 @@ static void tki_run_rule(tk_context *tk, const tk_tensor *in, tk_tensor *out, co
     for (int i = 0; i < ruling->count; i++) {
         const tki_value *x = tki_use_real(tk, ruling->rule->name, out[i] = *fields[i]);
         if (x && (!tki_same_shape(x->shape, shapes[i]) || x->type != TK_F32))
-            tki_fail(&tk->env, "%s turned %s %s from %s into %s", ruling->rule->name, i ? "a state of" : "the weights of",
-                     update.param.name, tki_describe(shapes[i]).text, tki_describe(x->shape).text);
+            tki_fail(&tk->env, "%s turned %s %s from %s into %s", ruling->rule->name,
+                     i ? "a state of" : "the weights of", update.param.name, tki_describe(shapes[i]).text,
+                     tki_describe(x->shape).text);
     }
 }
 
@@ -16236,7 +16282,7 @@ void tki_apply_rule(const tki_param *param, const tki_entry *entry, int64_t numb
     tki_graph *graph = tki_graph_of(tk);
     const tk_rule *rule = entry->rule;
     if (!graph || !(rule->sliced ? param->count : param->stored)) return;
-    tki_ruling ruling = TKI_ZERO;
+    tki_ruling ruling = TK_ZERO;
     ruling.rule = rule, ruling.count = 1;
     ruling.update.param = param->info, ruling.update.number = number, ruling.update.local = param->owner->local;
     ruling.update.lr = lr * entry->lr_scale, ruling.update.weight_decay = entry->weight_decay;
@@ -16298,7 +16344,8 @@ static void tki_adam_destroy(tki_object *object) {
     if (optimizer->rules) tki_set_updates(optimizer, 0);
     tki_pool_give(optimizer->params->master_pool, optimizer->moments);
     tki_free(&object->tk->env, optimizer->entries);
-    for (tki_kept_rule *rule; (rule = optimizer->rules); tki_free(&object->tk->env, rule)) optimizer->rules = rule->older;
+    for (tki_kept_rule *rule; (rule = optimizer->rules); tki_free(&object->tk->env, rule))
+        optimizer->rules = rule->older;
 }
 
 void tki_set_updates(tk_optimizer *optimizer, int64_t updates) {
@@ -16315,9 +16362,11 @@ static void tki_allocate_states(tk_optimizer *optimizer) {
         const tki_param *p = &params->list[i];
         tki_entry *entry = &optimizer->entries[i];
         const bool owns = tki_is_trained(p) && p->count && entry->rule && entry->rule->own_count;
-        entry->own_count = owns ? tki_max(0, tki_min(entry->rule->own_count(optimizer->object.tk, p->count), TKI_TOO_LARGE)) : 0;
+        entry->own_count =
+            owns ? tki_max(0, tki_min(entry->rule->own_count(optimizer->object.tk, p->count), TKI_TOO_LARGE)) : 0;
         if (tki_is_trained(p))
-            total = tki_size_add(total, tki_state_count(entry) * tki_flat_size(p->count) + tki_flat_size(entry->own_count));
+            total =
+                tki_size_add(total, tki_state_count(entry) * tki_flat_size(p->count) + tki_flat_size(entry->own_count));
     }
     tki_pool_give(params->master_pool, optimizer->moments);
     optimizer->moments = tki_take_zeros(params->master_pool, total, sizeof(float), TK_MEMORY_OPTIMIZER);
@@ -16326,7 +16375,8 @@ static void tki_allocate_states(tk_optimizer *optimizer) {
         tki_entry *entry = &optimizer->entries[i];
         memset(entry->states, 0, sizeof entry->states);
         if (!next || !tki_is_trained(&params->list[i])) continue;
-        for (int s = 0; s < tki_state_count(entry); s++) entry->states[s] = next, next += tki_flat_size(params->list[i].count);
+        for (int s = 0; s < tki_state_count(entry); s++)
+            entry->states[s] = next, next += tki_flat_size(params->list[i].count);
         entry->own = next, next += tki_flat_size(entry->own_count);
     }
 }
@@ -16370,11 +16420,13 @@ tk_optimizer *tk_adam(tk_params *params, tk_adam_desc desc) {
 void tk_set_rule(tk_optimizer *optimizer, const char *pattern, tk_rule rule) {
     if (!optimizer || !tki_params_match(optimizer->params, "tk_set_rule", pattern)) return;
     tki_env *env = &optimizer->object.tk->env;
-    if (optimizer->updates) tki_fail(env, "tk_set_rule: the optimizer has made updates or been resumed, and would lose its state");
+    if (optimizer->updates)
+        tki_fail(env, "tk_set_rule: the optimizer has made updates or been resumed, and would lose its state");
     if (optimizer->rules && optimizer->rules->rule.local_after)
         tki_fail(env, "tk_set_rule: %s has to cover every parameter", optimizer->rules->name);
     if (!tki_check_rule(optimizer->params, pattern, &rule)) return;
-    tki_kept_rule *kept = (tki_kept_rule *)tki_alloc(env, 1, tki_size_add(sizeof *kept, (int64_t)rule.args_size), "a rule");
+    tki_kept_rule *kept =
+        (tki_kept_rule *)tki_alloc(env, 1, tki_size_add(sizeof *kept, (int64_t)rule.args_size), "a rule");
     if (!kept) return;
     rule.name = (const char *)memcpy(kept->name, rule.name, strlen(rule.name) + 1);
     if (rule.args_size) rule.args = memcpy(kept + 1, rule.args, rule.args_size);
@@ -16403,7 +16455,7 @@ void tk_set_weight_decay(tk_optimizer *optimizer, const char *pattern, double de
 static void tki_adam_update(tk_optimizer *optimizer, double lr, double gradient_scale) {
     const tk_adam_desc desc = optimizer->desc;
     const double count = (double)optimizer->updates + 1, m_correction = 1 / (1 - pow(desc.beta1, count));
-    tki_adam_args args = TKI_ZERO;
+    tki_adam_args args = TK_ZERO;
     if (gradient_scale < FLT_MIN) tki_scale_gradients(optimizer->params, gradient_scale);
     args.gradient_scale = gradient_scale < FLT_MIN ? 1 : (float)gradient_scale;
     args.one_minus_beta1 = (float)(1 - desc.beta1);
@@ -16418,10 +16470,12 @@ static void tki_adam_update(tk_optimizer *optimizer, double lr, double gradient_
         for (; i < optimizer->params->count && listed < TKI_MOST_LISTED; i++) {
             const tki_param *p = &optimizer->params->list[i];
             const tki_entry *entry = &optimizer->entries[i];
-            if (tki_is_trained(p) && entry->rule) tki_apply_rule(p, entry, optimizer->updates + 1, lr, args.gradient_scale);
+            if (tki_is_trained(p) && entry->rule)
+                tki_apply_rule(p, entry, optimizer->updates + 1, lr, args.gradient_scale);
             if (!tki_is_trained(p) || entry->rule || !p->count) continue;
             args.count = p->count;
-            args.weights = p->weights, args.gradients = p->gradients, args.m = entry->states[0], args.v = entry->states[1];
+            args.weights = p->weights, args.gradients = p->gradients, args.m = entry->states[0],
+            args.v = entry->states[1];
             args.l2 = (float)(desc.l2 ? entry->weight_decay : 0);
             args.shrink = (float)(desc.l2 ? 1 : 1 - lr * entry->lr_scale * entry->weight_decay);
             args.rate = (float)(lr * entry->lr_scale * m_correction);
@@ -16633,7 +16687,7 @@ static void tki_make_room(tk_context *tk, tk_model *model, tk_tensor ids) {
 
 tk_tensor tki_forward(tk_model *model, tk_inputs inputs) {
     tk_context *tk = tki_model_context(model);
-    tk_tensor output = TKI_ZERO;
+    tk_tensor output = TK_ZERO;
     if (!tki_outside_blocks(tk, "tk_forward")) return output;
     if (!model->discovering) tki_make_room(tk, model, inputs.tokens);
     if (tk->graph->scope.tape) {
@@ -16683,9 +16737,9 @@ static void tki_note_activation(tki_frame *frame, tki_event event, const char *n
 /* Runs one sample of the full length with the context's device swapped for the shape-only one. Once that has told the
  * blocks and their costs, a second run finds the stages of a pipeline that use each parameter. */
 static void tki_discover(tk_context *tk, tk_model *model) {
-    tki_device device = TKI_ZERO;
+    tki_device device = TK_ZERO;
     device.backend = tk_shapes_only(), device.env = &tk->env;
-    tki_pool pool = TKI_ZERO;
+    tki_pool pool = TK_ZERO;
     pool.device = &device;
     tk_tape *const tape = tk->graph->scope.tape;
     tk->device = &device, tk->pool = &pool, tk->graph->scope.tape = NULL;
@@ -16743,7 +16797,8 @@ static const char *tki_kept_text(tk_context *tk, const char *text) {
 static void tki_freeze_all_but_adapters(tk_model *model) {
     const tk_lora *lora = &model->desc.lora;
     if (!tki_names_match(&model->adapted, lora->layers))
-        tki_fail(&model->object.tk->env, "LoRA: a choice of the pattern \"%s\" matches no linear; names look like block.0.qkv", lora->layers);
+        tki_fail(&model->object.tk->env,
+                 "LoRA: a choice of the pattern \"%s\" matches no linear; names look like block.0.qkv", lora->layers);
     if (lora->trained) tki_params_match(model->params, "LoRA", lora->trained);
     for (tki_param *p = model->params->list; p < model->params->list + model->params->count; p++)
         p->info.frozen = !p->adapter && !(lora->trained && tki_matches(lora->trained, p->info.name));
@@ -16866,7 +16921,7 @@ static tk_tensor tki_param_named(tk_context *tk, const char *name, tk_param_desc
 }
 
 tk_tensor tk_param(tk_context *tk, const char *name, tk_param_desc desc) {
-    const tki_keeping whole = TKI_ZERO;
+    const tki_keeping whole = TK_ZERO;
     return tki_param_named(tk, tki_full_name(tk, name), desc, whole);
 }
 
@@ -16922,10 +16977,12 @@ tk_tensor tki_adapted(tk_context *tk, const char *name, tk_tensor x, tk_tensor w
     tki_names_add(&tk->env, &model->adapted, name);
     const tk_shape shape = tk_shape_of(tk, weight);
     const char *parts[] = {"base", "lora_a", "lora_b"};
-    for (int i = 0; i < TKI_COUNT(parts); i++) parts[i] = tki_full_name(tk, tki_part_of_linear(name, strlen(name), parts[i]).text);
-    const tki_ending nothing = TKI_ZERO, biased = {bias, {0}, TK_IDENTITY, 0};
+    for (int i = 0; i < TKI_COUNT(parts); i++)
+        parts[i] = tki_full_name(tk, tki_part_of_linear(name, strlen(name), parts[i]).text);
+    const tki_ending nothing = TK_ZERO, biased = {bias, {0}, TK_IDENTITY, 0};
     const tki_ending added = {{0}, tki_linear(tk, parts[0], x, weight, biased, false, NULL, NULL), TK_IDENTITY, 0};
-    if (lora.dropout > 0) x = tk_dropout(tk, tki_part_of_linear(name, strlen(name), "lora_dropout").text, x, lora.dropout);
+    if (lora.dropout > 0)
+        x = tk_dropout(tk, tki_part_of_linear(name, strlen(name), "lora_dropout").text, x, lora.dropout);
     x = tki_linear(tk, parts[1], x, tki_adapter(tk, name, false, shape, keeping), nothing, false, NULL, NULL);
     x = tk_scale(tk, x, lora.alpha / (double)lora.rank);
     x = tki_linear(tk, parts[2], x, tki_adapter(tk, name, true, shape, keeping), added, false, NULL, NULL);
@@ -16966,7 +17023,7 @@ static int64_t tki_width_of(tk_context *tk, const char *name, tk_tensor x) {
     return value ? tki_whole_shape(value).size[tki_whole_shape(value).rank - 1] : 0;
 }
 
-static const tki_keeping tki_kept_whole = TKI_ZERO, tki_kept_as_vocabulary = {true, false, 0, NULL, false, false, false};
+static const tki_keeping tki_kept_whole = TK_ZERO, tki_kept_as_vocabulary = {true, false, 0, NULL, false, false, false};
 
 static const tk_init tki_standard_init = {false, 0, 0, false, false};
 
@@ -17007,9 +17064,11 @@ static tk_tensor tki_linear_layer(tk_context *tk, const char *name, tk_tensor x,
     const bool by_columns =
         desc.split == TK_COLUMNS && tki_is_cut_along(tki_use(tk, name, weight), 0); /* unless it is tied */
     if (!desc.no_bias) ending.bias = tki_vector(tk, name, rows, TK_ROLE_BIAS, by_columns ? keeping : tki_kept_whole);
-    tki_norm_desc norm = TKI_ZERO;
-    if (desc.normed) norm = tki_norm_params(tk, tki_full_name(tk, desc.norm), desc.width, !desc.rms), desc.normed->id = 0;
-    if (!tki_is_adapted(tk, name)) return tki_linear(tk, name, x, weight, ending, desc.gated, desc.normed ? &norm : NULL, desc.normed);
+    tki_norm_desc norm = TK_ZERO;
+    if (desc.normed)
+        norm = tki_norm_params(tk, tki_full_name(tk, desc.norm), desc.width, !desc.rms), desc.normed->id = 0;
+    if (!tki_is_adapted(tk, name))
+        return tki_linear(tk, name, x, weight, ending, desc.gated, desc.normed ? &norm : NULL, desc.normed);
     const int64_t mark = tki_mark(tk);
     tki_value *z = tki_use(tk, name, tki_adapted(tk, name, x, weight, ending.bias, keeping));
     ending.bias.id = 0;
@@ -17052,7 +17111,7 @@ tk_tensor tk_embedding(tk_context *tk, const char *name, tk_tensor ids, tk_embed
     name = tki_full_name(tk, name);
     const tk_model *model = tki_running_model(tk, name);
     const int64_t vocab = model ? model->desc.vocab : 0, count = desc.count ? desc.count : vocab;
-    const tki_ending nothing = TKI_ZERO;
+    const tki_ending nothing = TK_ZERO;
     const tki_keeping keeping = count == vocab ? tki_kept_as_vocabulary : tki_kept_whole;
     return tki_embed(tk, name, ids, tki_weight(tk, name, tki_shape_2d(count, desc.width), desc.init, keeping), nothing);
 }
@@ -17061,13 +17120,13 @@ tk_tensor tk_add_positions(tk_context *tk, const char *name, tk_tensor x) {
     name = tki_full_name(tk, name);
     const tk_model *model = tki_running_model(tk, name);
     const tk_shape shape = tki_shape_2d(model ? model->desc.context : 0, tki_width_of(tk, name, x));
-    const tk_tensor no_ids = TKI_ZERO;
+    const tk_tensor no_ids = TK_ZERO;
     const tki_ending ending = {{0}, x, TK_IDENTITY, 0};
     return tki_embed(tk, name, no_ids, tki_weight(tk, name, shape, tki_standard_init, tki_kept_whole), ending);
 }
 
 tk_qkv tk_qkv_project(tk_context *tk, const char *name, tk_tensor x, const tk_layer *layer) {
-    tk_qkv qkv = TKI_ZERO;
+    tk_qkv qkv = TK_ZERO;
     const char *full = tki_full_name(tk, name);
     if (tk && (!layer || layer->heads < 1 || layer->head_size < 1 || layer->kv_heads < 0))
         tki_fail(&tk->env, "%s: the layer has to give its heads and their size", full);
@@ -17078,7 +17137,7 @@ tk_qkv tk_qkv_project(tk_context *tk, const char *name, tk_tensor x, const tk_la
     if (layer->heads % ranks || kv_heads % ranks)
         tki_fail(&tk->env, "%s: the tensor degree, %d, does not divide %lld heads with %lld for keys and values", full,
                  ranks, (long long)layer->heads, (long long)kv_heads);
-    tk_linear_desc desc = TKI_ZERO;
+    tk_linear_desc desc = TK_ZERO;
     int64_t widths[3];
     for (int i = 0; i < 3; i++)
         desc.width = tki_size_add(desc.width, widths[i] = tki_size_mul(heads[i], layer->head_size));
@@ -17090,25 +17149,25 @@ tk_qkv tk_qkv_project(tk_context *tk, const char *name, tk_tensor x, const tk_la
 }
 
 tk_tensor tk_rope(tk_context *tk, tk_tensor x, const tk_layer *layer) {
-    const tk_layer missing = TKI_ZERO;
+    const tk_layer missing = TK_ZERO;
     if (!layer) layer = &missing;
     return tki_rope(tk, x, layer->head_size, layer->rope);
 }
 
 tk_tensor tk_attention(tk_context *tk, const char *name, tk_qkv qkv, const tk_layer *layer) {
-    const tk_layer missing = TKI_ZERO;
+    const tk_layer missing = TK_ZERO;
     if (!layer) layer = &missing;
     const int64_t mark = tki_mark(tk);
     tk_tensor operands[3] = {qkv.q, qkv.k, qkv.v};
     name = tki_full_name(tk, name);
     const tki_value *value = tki_use(tk, name, qkv.v);
-    const tk_shape none = TKI_ZERO, v = value ? tki_whole_shape(value) : none;
+    const tk_shape none = TK_ZERO, v = value ? tki_whole_shape(value) : none;
     const tki_attention_desc desc = {layer->head_size,         !layer->bidirectional,  layer->window,
                                      layer->attention_dropout, layer->attention_scale, layer->mask};
     if (v.rank < 4 || v.size[3] >= layer->head_size) return tki_attention(tk, name, operands, desc);
     /* The kernels take one size, so v is padded with zeros, which are then cut from the result. */
-    const tk_shape padding = {1, {layer->head_size - v.size[3]}}, heads = {4, {v.size[0], v.size[1], -1, layer->head_size}},
-                   joined = {3, {v.size[0], v.size[1], -1}};
+    const tk_shape padding = {1, {layer->head_size - v.size[3]}},
+                   heads = {4, {v.size[0], v.size[1], -1, layer->head_size}}, joined = {3, {v.size[0], v.size[1], -1}};
     operands[2] = tk_concat(tk, qkv.v, tk_filled(tk, padding, 0), 3);
     const tk_tensor y = tk_reshape(tk, tki_attention(tk, name, operands, desc), heads);
     return tki_conclude(tk, mark, NULL, tki_use(tk, name, tk_reshape(tk, tk_slice(tk, y, 3, 0, v.size[3]), joined)));
@@ -17132,7 +17191,7 @@ tk_tensor tk_head(tk_context *tk, const char *name, tk_tensor x, tk_tensor targe
     if (model && desc.tied_to && model->params->count > known)
         tki_fail(&tk->env, "%s is tied to %s, but no earlier layer has that name", name, owner);
     if (model && model->frame.cache && !targets.id) x = tki_last_position(tk, name, x);
-    const tki_ending nothing = TKI_ZERO;
+    const tki_ending nothing = TK_ZERO;
     return targets.id ? tki_head_loss(tk, name, x, table, targets, TKI_LOGITS_CHUNK)
                       : tki_linear(tk, name, x, table, nothing, false, NULL, NULL);
 }
@@ -17152,7 +17211,7 @@ TKI_API const tk_gpt_desc *tki_gpt_desc_of(const tk_model *model);
 enum { TKI_MAX_LAYERS = 1 << 14, TKI_MAX_WIDTH = TKI_MAX_NORM_WIDTH };
 
 tk_gpt_desc tk_gpt_preset(tk_family family, int64_t layers, int64_t width, int64_t heads, int64_t vocab) {
-    tk_gpt_desc gpt = TKI_ZERO;
+    tk_gpt_desc gpt = TK_ZERO;
     gpt.family = family;
     gpt.layers = layers, gpt.width = width, gpt.heads = heads, gpt.vocab = vocab;
     gpt.init_deviation = 0.02;
@@ -17185,13 +17244,13 @@ static tk_tensor tki_gpt_norm(tk_context *tk, const char *name, tk_tensor x, boo
 }
 
 tk_tensor tk_gpt_mlp(tk_context *tk, tk_tensor x, tk_tensor residual, const tk_layer *layer) {
-    const tk_layer missing = TKI_ZERO;
+    const tk_layer missing = TK_ZERO;
     if (!layer) layer = &missing;
     const tk_experts_desc experts = {layer->mixture,    layer->width, layer->hidden,
                                      layer->activation, layer->gated, layer->residual_dropout,
                                      residual,          layer->init,  layer->output_init};
     if (layer->mixture.experts) return tk_experts(tk, "experts", x, experts);
-    tk_linear_desc up = TKI_ZERO, down = TKI_ZERO;
+    tk_linear_desc up = TK_ZERO, down = TK_ZERO;
     up.width = layer->hidden, up.activation = layer->activation, up.gated = layer->gated, up.init = layer->init;
     down.width = layer->width, down.dropout = layer->residual_dropout, down.residual = residual,
     down.init = layer->output_init;
@@ -17204,8 +17263,8 @@ tk_tensor tk_gpt_block(tk_context *tk, tk_tensor x, const tk_layer *layer) {
     tk_qkv qkv = tk_qkv_project(tk, "qkv", tki_gpt_norm(tk, "norm1", x, layer && layer->rms), layer);
     if (!layer || !tk_ok(tk)) return qkv.q;
     if (layer->rotary) qkv.q = tk_rope(tk, qkv.q, layer), qkv.k = tk_rope(tk, qkv.k, layer);
-    tk_tensor normed = TKI_ZERO;
-    tk_linear_desc out = TKI_ZERO;
+    tk_tensor normed = TK_ZERO;
+    tk_linear_desc out = TK_ZERO;
     out.width = layer->width, out.no_bias = layer->no_bias, out.init = layer->output_init, out.split = TK_ROWS;
     out.dropout = layer->residual_dropout, out.residual = x;
     if (!layer->parallel_residual) out.norm = "norm2", out.rms = layer->rms, out.normed = &normed;
@@ -17234,7 +17293,7 @@ static void tki_gpt_run_layer(tk_context *tk, const tk_tensor *in, tk_tensor *ou
 }
 
 static tk_layer tki_gpt_layer_of(const tk_gpt_desc *gpt, int64_t index) {
-    tk_layer layer = TKI_ZERO;
+    tk_layer layer = TK_ZERO;
     layer.index = index, layer.count = gpt->layers;
     layer.width = gpt->width, layer.hidden = gpt->hidden;
     layer.heads = gpt->heads, layer.kv_heads = gpt->kv_heads, layer.head_size = gpt->head_size,
@@ -17283,7 +17342,7 @@ void tki_gpt_defaults(tk_gpt_desc *gpt) {
     if (!gpt->block) gpt->block = tk_gpt_block;
     if (tki_is_within(gpt->rope.share, 0, 0)) gpt->rope.share = 1;
     if (tki_is_within(gpt->rope.base, 0, 0)) gpt->rope.base = 1e4;
-    tk_model_desc model = TKI_ZERO;
+    tk_model_desc model = TK_ZERO;
     model.init_deviation = gpt->init_deviation, model.norm_epsilon = gpt->norm_epsilon;
     tki_model_defaults(&model);
     gpt->init_deviation = model.init_deviation, gpt->norm_epsilon = model.norm_epsilon;
@@ -17309,7 +17368,7 @@ tk_model *tk_gpt(tk_context *tk, tk_gpt_desc gpt) {
     tki_agree(&tk->mesh, (uint64_t)gpt.heads, "the number of heads"); /* which no parameter's shape shows */
     tki_gpt_defaults(&gpt);
     const tk_model_desc desc = {
-        tki_gpt_forward,   &gpt, sizeof gpt, gpt.vocab, gpt.context, gpt.init_deviation, gpt.norm_epsilon,
+        tki_gpt_forward,    &gpt,    sizeof gpt, gpt.vocab, gpt.context, gpt.init_deviation, gpt.norm_epsilon,
         gpt.vocab_multiple, gpt.lora};
     tk_model *model = tk_model_new(tk, desc);
     if (model) ((tk_gpt_desc *)model->own_args)->lora = model->desc.lora; /* with its defaults, and its own strings */
@@ -17397,7 +17456,7 @@ int64_t tk_generate(tk_model *model, tk_generate_desc desc) {
     tk_tape *const tape = tk->graph->scope.tape;
     const uint64_t key = tki_key_at(tki_key_named(tk->seed, "generate"), desc.draw);
     float *logits = (float *)tki_alloc(&tk->env, model->desc.vocab, sizeof(float), "logits");
-    tki_cache cache = TKI_ZERO;
+    tki_cache cache = TK_ZERO;
     cache.room = tki_min(tki_size_add(desc.prompt, tki_min(desc.count, TKI_TOO_LARGE)), model->desc.context);
     int64_t at = desc.prompt;
     for (bool go_on = true; go_on && at - desc.prompt < desc.count && tk_ok(tk);) {
@@ -17408,7 +17467,7 @@ int64_t tk_generate(tk_model *model, tk_generate_desc desc) {
         if (token < 0) tki_fail(&tk->env, "tk_generate: a logit for position %lld is not finite", (long long)at);
         if (!tk_ok(tk)) break;
         desc.tokens[at++] = token;
-        go_on = !desc.go_on || desc.go_on(token, desc.user);
+        go_on = !desc.go_on || desc.go_on(desc.user, token);
     }
     while (cache.count) tki_release(tk, cache.layers[--cache.count]);
     tki_free(&tk->env, cache.layers);
@@ -17490,7 +17549,7 @@ static bool tki_is_watched(const tki_watcher *watcher, const char *name) {
 static void tki_show(const tki_watcher *watcher, tk_array array) {
     for (int64_t i = 0; array.values && i < watcher->count && tk_ok(watcher->object.tk); i++) {
         const tki_watch *watch = &watcher->watches[i];
-        if (watch->see && tki_matches(watch->pattern, array.name)) watch->see(array, watch->user);
+        if (watch->see && tki_matches(watch->pattern, array.name)) watch->see(watch->user, array);
     }
 }
 
@@ -17542,14 +17601,14 @@ void tk_unwatch(tk_model *model) {
     tki_watcher_attach(model);
 }
 
-void tk_check_finite(tk_model *model, bool on) {
-    if (!tki_outside_blocks(tki_model_context(model), "tk_check_finite") || !tki_watcher_of(model)) return;
+void tk_watch_finite(tk_model *model, bool on) {
+    if (!tki_outside_blocks(tki_model_context(model), "tk_watch_finite") || !tki_watcher_of(model)) return;
     model->watcher->checks_finite = on;
     tki_watcher_attach(model);
 }
 
 tk_array tk_fetch(tk_model *model, const char *name, bool gradient) {
-    const tk_array none = TKI_ZERO;
+    const tk_array none = TK_ZERO;
     tki_watcher *watcher = tki_watcher_of(model);
     if (!watcher) return none;
     tk_context *tk = model->object.tk;
@@ -17693,7 +17752,7 @@ tki_actions tki_actions_of(tki_env *env, const tk_layout *layout, int stage, int
     tki_play play = {
         layout, rounds, stages * each, tki_size_mul(each > 1 ? tki_round_up(rounds, stages) : rounds, each),
         NULL,   NULL,   NULL};
-    tki_actions actions = TKI_ZERO;
+    tki_actions actions = TK_ZERO;
     play.done = (int64_t *)tki_alloc(env, tki_size_add(tki_size_mul(rounds, play.chunks), stages), 2 * sizeof(int64_t),
                                      "the pipeline's schedule");
     actions.list = (tki_action *)tki_alloc(env, play.passes + 1, 6 * sizeof(tki_action), "the pipeline's schedule");
@@ -17718,7 +17777,7 @@ static double tki_step_duration(tki_env *env, const tk_layout *layout, int64_t m
 
 /* Each further micro-batch in a full pipeline adds the same time, so two shorter steps stand for a very long one. */
 double tk_pipeline_bubble(tk_layout layout, int64_t micro_batches) {
-    const tk_allocator standard = TKI_ZERO;
+    const tk_allocator standard = TK_ZERO;
     tki_env env;
     tki_env_init(&env, standard);
     if (micro_batches < 1 || !tki_settle_pipeline(&env, &layout)) return tki_nan();
@@ -17828,7 +17887,7 @@ static void tki_run_forward(tki_pipeline *p, tki_round_fn forward, void *user) {
 
 static void tki_run_backward(tki_pipeline *p) {
     tki_flight *flight = tki_flight_of(p, p->running);
-    const tk_tensor none = TKI_ZERO;
+    const tk_tensor none = TK_ZERO;
     tki_exchange_due(p);
     for (int i = 0; i < flight->out.count; i++)
         if (flight->out.gradients[i]) tki_add_gradient(p->tk, flight->out.records[i], flight->out.gradients[i]);
@@ -17990,7 +18049,7 @@ static tk_batch tki_micro_batch(const tki_rounds *rounds, int64_t round) {
 static tki_rounds tki_plan_rounds(tk_model *model, const tk_batch *batch) {
     tk_context *tk = model->object.tk;
     const int64_t most = tki_ceil_div(batch->samples, tk_place_in(tk, TK_GROUP_DATA).size);
-    tki_rounds rounds = TKI_ZERO;
+    tki_rounds rounds = TK_ZERO;
     rounds.model = model, rounds.batch = batch, rounds.share = tk_share_of(tk, batch->samples);
     rounds.micro_batch = batch->micro_batch ? tki_min(batch->micro_batch, most) : most;
     const int64_t all = tki_ceil_div(most, rounds.micro_batch);
@@ -18000,7 +18059,7 @@ static tki_rounds tki_plan_rounds(tk_model *model, const tk_batch *batch) {
         const tk_batch micro = tki_micro_batch(&rounds, i);
         targets[i] = (double)tki_count_targets(&micro);
     }
-    tk_sum(tk, TK_GROUP_DATA, targets, all);
+    tk_sum_over(tk, TK_GROUP_DATA, targets, all);
     for (int64_t i = 0; i < all && tk_ok(tk); i++)
         if (targets[i] > 0) rounds.targets += targets[i], model->rounds[rounds.count++] = (double)i;
     return rounds;
@@ -18033,14 +18092,14 @@ static double tki_run_rounds(tki_rounds *rounds, bool training) {
     tki_download(tk->device, totals, model->totals->data, sizeof totals);
     double sums[TKI_COUNT(totals)];
     for (int i = 0; i < TKI_COUNT(totals); i++) sums[i] = totals[i].sum;
-    for (int i = 0; i < TKI_COUNT(adding); i++) tk_sum(tk, adding[i], sums, TKI_COUNT(sums));
+    for (int i = 0; i < TKI_COUNT(adding); i++) tk_sum_over(tk, adding[i], sums, TKI_COUNT(sums));
     for (int i = 0; training && i < TKI_MOST_LOSS_TERMS; i++)
         model->terms[i] = rounds->targets > 0 ? sums[1 + i] / rounds->targets : tki_nan();
     return sums[0];
 }
 
 tk_loss_term tk_loss_term_at(const tk_model *model, int64_t index) {
-    tk_loss_term term = TKI_ZERO;
+    tk_loss_term term = TK_ZERO;
     if (model && index >= 0 && index < tki_min(model->frame.terms.count, TKI_MOST_LOSS_TERMS))
         term.name = model->frame.terms.text[index], term.value = model->terms[index];
     return term;
@@ -18166,7 +18225,7 @@ static double tki_time_runs(tk_context *tk, const tk_timing_desc *desc, int64_t 
 }
 
 tk_timing tk_time(tk_context *tk, tk_timing_desc desc) {
-    tk_timing timing = TKI_ZERO;
+    tk_timing timing = TK_ZERO;
     if (tk && (!desc.run || desc.copies < 0 || desc.warmups < 0 || desc.samples < 0 || desc.samples > TKI_MOST_SAMPLES))
         tki_fail(&tk->env, "tk_time needs a function, no negative count, and at most %d samples", TKI_MOST_SAMPLES);
     if (!tk || !tk_ok(tk)) return timing;
@@ -18210,7 +18269,7 @@ static void tki_ceiling_product(void *user, int64_t copy) {
 }
 
 tk_ceilings tk_measure_ceilings(tk_context *tk) {
-    tk_ceilings ceilings = TKI_ZERO;
+    tk_ceilings ceilings = TK_ZERO;
     if (!tk_ok(tk)) return ceilings;
     tki_span *memory = tki_pool_take(tk->pool, (int64_t)2 * TKI_PAST_CACHES, TK_MEMORY_WEIGHTS);
     if (!memory) return ceilings;
@@ -18505,7 +18564,7 @@ tk_gpt_desc tk_hf_config(tk_context *tk, const char *folder) {
         return gpt;
     }
     char *path = tki_join_path(&tk->env, folder, "config.json");
-    tki_file file = TKI_ZERO;
+    tki_file file = TK_ZERO;
     if (path && tki_file_map(&tk->env, &file, path)) gpt = tki_hf_parse_config(&tk->env, path, file.bytes, file.size);
     tki_file_close(&tk->env, &file);
     tki_free(&tk->env, path);
@@ -18565,7 +18624,7 @@ static const char *tki_hf_difference(const tk_gpt_desc *a, const tk_gpt_desc *b)
 tki_text tki_hf_config_text(tk_context *tk, tk_gpt_desc gpt, tk_type type) {
     static const char *const types[] = {"float32", "bfloat16", "float16"};
     tki_env *env = &tk->env;
-    tki_text text = TKI_ZERO;
+    tki_text text = TK_ZERO;
     if ((unsigned)gpt.family > TK_MIXTRAL || !tki_is_activation(gpt.activation) || !tki_is_real_type(type) ||
         gpt.heads < 1)
         tki_fail(env, "cannot export family %d with activation %d and %lld heads as type %d", gpt.family,
@@ -18721,7 +18780,7 @@ tk_range tki_hf_run(const tki_hf_tensor *tensor, int64_t at) {
 
 float *tki_hf_buffer(tk_model *model) {
     int64_t most = TKI_HF_PIECE;
-    for (tki_hf_tensor tensor = TKI_ZERO; tki_hf_next(model, false, &tensor);)
+    for (tki_hf_tensor tensor = TK_ZERO; tki_hf_next(model, false, &tensor);)
         most = tki_max(most, tki_hf_run(&tensor, 0).count);
     return (float *)tki_alloc_raw(&model->object.tk->env, tki_size_mul(most, 2 * sizeof(float)), "converting weights");
 }
@@ -18776,7 +18835,7 @@ static bool tki_hf_try(tki_hf_import *import, const char *folder, const char *na
 }
 
 static void tki_hf_read_index(tki_hf_import *import) {
-    tki_file index = TKI_ZERO;
+    tki_file index = TK_ZERO;
     if (tki_file_map(import->env, &index, import->path)) {
         const tki_json map =
             tki_json_get(tki_json_parse(import->env, import->path, index.bytes, index.size), "weight_map");
@@ -18854,7 +18913,7 @@ static const tki_hf_stored *tki_hf_find(const tki_hf_import *import, const tki_h
 
 /* A file may store a tied head a second time. */
 static void tki_hf_check_tied_head(const tki_hf_import *import, const char *name) {
-    tki_hf_tensor tensor = TKI_ZERO;
+    tki_hf_tensor tensor = TK_ZERO;
     if (tki_names_find(&import->names, name) < 0 || !tki_hf_next(import->model, import->bare, &tensor)) return;
     const tki_hf_stored *tokens = tki_hf_find(import, &tensor);
     snprintf(tensor.name, sizeof tensor.name, "%s", name);
@@ -18871,10 +18930,10 @@ static void tki_hf_check_tied_head(const tki_hf_import *import, const char *name
 static void tki_hf_check_all(tki_hf_import *import, const tk_gpt_desc *gpt) {
     static const char *const buffers[] = {"*.attn.bias", "*.attn.masked_bias", "*.attention.bias",
                                           "*.attention.masked_bias", "*rotary_emb.inv_freq"};
-    tki_hf_tensor first = TKI_ZERO;
+    tki_hf_tensor first = TK_ZERO;
     import->bare = tki_hf_next(import->model, true, &first) && tki_names_find(&import->names, first.name) >= 0;
     tki_hf_check_layers(import, gpt->layers);
-    for (tki_hf_tensor tensor = TKI_ZERO; tki_hf_next(import->model, import->bare, &tensor);)
+    for (tki_hf_tensor tensor = TK_ZERO; tki_hf_next(import->model, import->bare, &tensor);)
         tki_hf_find(import, &tensor);
     if (gpt->tied) tki_hf_check_tied_head(import, gpt->family == TK_GPT_NEOX ? "embed_out.weight" : "lm_head.weight");
     for (int64_t i = 0; i < import->names.count; i++) {
@@ -18901,7 +18960,7 @@ static void tki_hf_load_tensor(const tki_hf_import *import, const tki_hf_tensor 
 void tk_hf_load(tk_model *model, const char *folder) {
     const tk_gpt_desc *gpt = tki_hf_model(model, "tk_hf_load", folder);
     if (!gpt) return;
-    tki_hf_import import = TKI_ZERO;
+    tki_hf_import import = TK_ZERO;
     tki_env *env = import.env = &model->object.tk->env;
     import.model = model;
     tki_hf_list_files(&import, folder);
@@ -18912,7 +18971,7 @@ void tk_hf_load(tk_model *model, const char *folder) {
         tki_free(env, path);
     }
     if ((import.buffer = tki_hf_buffer(model))) tki_hf_check_all(&import, gpt);
-    for (tki_hf_tensor tensor = TKI_ZERO; tki_hf_next(model, import.bare, &tensor);)
+    for (tki_hf_tensor tensor = TK_ZERO; tki_hf_next(model, import.bare, &tensor);)
         tki_hf_load_tensor(&import, &tensor);
     for (int64_t i = 0; import.files && i < import.file_names.count; i++) tki_safetensors_close(env, &import.files[i]);
     void *const memory[] = {import.files, import.stored, import.buffer, import.path};
@@ -18949,14 +19008,14 @@ static bool tki_hf_map_companion(tki_env *env, tki_file *file, const char *folde
 }
 
 static void tki_hf_copy_file(tki_env *env, const char *path, const char *folder, int which) {
-    tki_file file = TKI_ZERO;
+    tki_file file = TK_ZERO;
     if (tki_file_map(env, &file, path)) tki_write_into(env, folder, tki_hf_companions[which], file.bytes, file.size);
     tki_file_close(env, &file);
 }
 
 /* Writes the text, which is a JSON object's members with a comma in front of each, and those of `old` that it lacks. */
 static void tki_hf_write_amended(tki_env *env, tki_text *text, tki_json old, const char *folder, int which) {
-    tki_text whole = TKI_ZERO;
+    tki_text whole = TK_ZERO;
     if (text->size) tki_text_add(env, &whole, "{%s\n}", text->bytes + 1);
     const tki_json ours = tki_json_parse(env, "", whole.bytes, whole.size);
     for (tki_json item = old.kind ? tki_json_first(old) : old; item.kind; tki_json_next(&item)) {
@@ -18975,8 +19034,8 @@ static void tki_hf_write_amended(tki_env *env, tki_text *text, tki_json old, con
 
 /* Where no class is named, transformers takes that of the model's family, which splits texts in its own way. */
 static void tki_hf_name_class(tki_env *env, const char *folder, const tk_gpt_desc *gpt) {
-    tki_file config = TKI_ZERO, tokenizer = TKI_ZERO;
-    tki_json old = TKI_ZERO, added = TKI_ZERO;
+    tki_file config = TK_ZERO, tokenizer = TK_ZERO;
+    tki_json old = TK_ZERO, added = TK_ZERO;
     if (tki_hf_map_companion(env, &config, folder, TKI_HF_TOKENIZER_CONFIG))
         old = tki_json_parse(env, tki_hf_companions[TKI_HF_TOKENIZER_CONFIG], config.bytes, config.size);
     const bool named = old.kind && tki_json_given(tki_json_get(old, "tokenizer_class"));
@@ -18986,7 +19045,7 @@ static void tki_hf_name_class(tki_env *env, const char *folder, const tk_gpt_des
                              "added_tokens");
     char *merges = tki_join_path(env, folder, "merges.txt");
     if (!named && merges && (whole || tki_path_kind_of(merges))) {
-        tki_text text = TKI_ZERO;
+        tki_text text = TK_ZERO;
         tki_text_add(env, &text, ",\n  \"tokenizer_class\": \"%s\"",
                      whole ? "PreTrainedTokenizerFast" : "GPT2Tokenizer");
         const char *const keys[] = {"bos_token", "eos_token"};
@@ -19006,7 +19065,7 @@ static void tki_hf_name_class(tki_env *env, const char *folder, const tk_gpt_des
 }
 
 void tki_hf_copy_tokenizer(tki_env *env, const char *source, const char *folder, const tk_gpt_desc *gpt) {
-    tki_text path = TKI_ZERO;
+    tki_text path = TK_ZERO;
     const bool is_folder = tki_path_kind_of(source) == TKI_PATH_FOLDER;
     const size_t ending = tki_matches("*tokenizer.json", source) ? strlen("tokenizer.json")
                           : tki_matches("*vocab.json", source)   ? strlen("vocab.json")
@@ -19022,9 +19081,9 @@ void tki_hf_copy_tokenizer(tki_env *env, const char *source, const char *folder,
 }
 
 void tki_hf_copy_settings(tki_env *env, const char *source, const char *folder, const tk_gpt_desc *gpt) {
-    tki_file file = TKI_ZERO;
+    tki_file file = TK_ZERO;
     if (tki_hf_map_companion(env, &file, source, TKI_HF_SETTINGS)) {
-        tki_text text = TKI_ZERO;
+        tki_text text = TK_ZERO;
         tki_hf_write_end_tokens(env, &text, &gpt->end_tokens);
         tki_hf_write_amended(env, &text, tki_json_parse(env, file.path, file.bytes, file.size), folder,
                              TKI_HF_SETTINGS);
@@ -19036,7 +19095,7 @@ void tki_hf_set_aside(tki_env *env, const char *folder, const char *fresh, bool 
     for (int i = with_tokenizer ? 0 : TKI_HF_SETTINGS; i < TKI_HF_COMPANIONS; i++) {
         char *old = tki_join_path(env, folder, tki_hf_companions[i]);
         char *successor = tki_join_path(env, fresh, tki_hf_companions[i]);
-        tki_text aside = TKI_ZERO;
+        tki_text aside = TK_ZERO;
         if (successor && tki_path_kind_of(old) && !tki_path_kind_of(successor))
             tki_text_add(env, &aside, "%s.old", old);
         if (aside.size) tki_rename(env, old, aside.bytes);
@@ -19093,7 +19152,7 @@ static void tki_hf_save_tensor(const tki_hf_export *job, const tki_hf_tensor *te
 /* The `count` tensors that follow `before`. */
 static void tki_hf_save_shard(tki_hf_export *job, const char *name, tki_hf_tensor before, int64_t count) {
     char *path = tki_join_path(job->env, job->stage, name);
-    tki_safetensors_writer writer = TKI_ZERO;
+    tki_safetensors_writer writer = TK_ZERO;
     tki_hf_tensor tensor = before;
     if (path && job->writes) tki_safetensors_create(job->env, &writer, path);
     for (int64_t i = 0; i < count && job->writes && tki_hf_next(job->model, false, &tensor); i++) {
@@ -19109,8 +19168,8 @@ static void tki_hf_save_shard(tki_hf_export *job, const char *name, tki_hf_tenso
 
 static void tki_hf_save_weights(tki_hf_export *job) {
     int shards = 0;
-    for (tki_hf_tensor last = TKI_ZERO; tki_hf_skip_shard(job, &last);) shards++;
-    tki_hf_tensor last = TKI_ZERO;
+    for (tki_hf_tensor last = TK_ZERO; tki_hf_skip_shard(job, &last);) shards++;
+    tki_hf_tensor last = TK_ZERO;
     for (int shard = 1; shard <= shards; shard++) {
         char name[64];
         snprintf(name, sizeof name, "model-%05d-of-%05d.safetensors", shard, shards);
@@ -19118,7 +19177,7 @@ static void tki_hf_save_weights(tki_hf_export *job) {
         tki_hf_save_shard(job, shards > 1 ? name : TKI_HF_SINGLE, before, tki_hf_skip_shard(job, &last));
     }
     if (!job->writes || job->env->failed) return;
-    tki_text text = TKI_ZERO;
+    tki_text text = TK_ZERO;
     tki_text_add(job->env, &text, "{\n  \"metadata\": {\"total_size\": %lld},\n  \"weight_map\": {%s\n  }\n}\n",
                  (long long)job->bytes, job->index.bytes);
     if (shards > 1) tki_write_into(job->env, job->stage, TKI_HF_INDEX, text.bytes, text.size);
@@ -19175,7 +19234,7 @@ void tk_hf_save(tk_model *model, const char *folder, tk_hf_desc desc) {
     if (desc.shard_bytes < 0) tki_fail(env, "tk_hf_save: a shard cannot have %lld bytes", (long long)desc.shard_bytes);
     if (!desc.shard_bytes) desc.shard_bytes = 5000000000;
     tki_text config = tki_hf_config_text(tk, *gpt, desc.type);
-    tki_hf_export job = TKI_ZERO;
+    tki_hf_export job = TK_ZERO;
     job.env = env, job.model = model, job.desc = desc, job.writes = tk->mesh.world.rank == 0;
     job.buffer = tki_hf_buffer(model), job.stage = tki_join_path(env, folder, ".trainkit-export");
     const bool stages = job.writes && job.stage;
@@ -19230,7 +19289,13 @@ TKI_API bool tki_manifest_fits(const tki_manifest *manifest, const tk_model *mod
 #include <stdlib.h>
 
 /* Structs are written and read through one table of their fields. A field that a manifest lacks stays zero. */
-typedef enum tki_field_kind { TKI_FIELD_INTEGER, TKI_FIELD_REAL, TKI_FIELD_BOOL, TKI_FIELD_TEXT, TKI_FIELD_WORD } tki_field_kind;
+typedef enum tki_field_kind {
+    TKI_FIELD_INTEGER,
+    TKI_FIELD_REAL,
+    TKI_FIELD_BOOL,
+    TKI_FIELD_TEXT,
+    TKI_FIELD_WORD
+} tki_field_kind;
 
 typedef struct tki_field {
     const char *name;
@@ -19300,7 +19365,8 @@ static void tki_write_field(tki_env *env, tki_text *text, const tki_field *field
     if (field->kind == TKI_FIELD_INTEGER) tki_text_add(env, text, "%lld", (long long)*(const int64_t *)value);
     if (field->kind == TKI_FIELD_REAL) tki_text_number(env, text, *(const double *)value);
     if (field->kind == TKI_FIELD_BOOL) tki_text_add(env, text, *(const bool *)value ? "true" : "false");
-    if (field->kind == TKI_FIELD_TEXT && *(const char *const *)value) tki_text_string(env, text, *(const char *const *)value);
+    if (field->kind == TKI_FIELD_TEXT && *(const char *const *)value)
+        tki_text_string(env, text, *(const char *const *)value);
     if (field->kind == TKI_FIELD_TEXT && !*(const char *const *)value) tki_text_add(env, text, "null");
     if (field->kind != TKI_FIELD_WORD) return;
     memcpy(&number, value, sizeof number);
@@ -19331,7 +19397,7 @@ tki_file_name tki_rank_file(int64_t rank, const char *ending) {
 static tk_checkpoint_info tki_info_of_run(tk_run run) {
     const tk_context *tk = run.model->object.tk;
     const tk_gpt_desc *gpt = tki_gpt_desc_of(run.model);
-    tk_checkpoint_info info = TKI_ZERO;
+    tk_checkpoint_info info = TK_ZERO;
     info.step = run.step, info.seed = tk->seed, info.precision = tk->precision, info.ranks = tk->mesh.world.size;
     if (gpt) info.gpt = *gpt, info.own_block = gpt->block != tk_gpt_block;
     info.iteration = run.model->iteration, info.scaler = run.model->params->scaler, info.schedule = run.schedule;
@@ -19384,7 +19450,7 @@ void tki_manifest_add_file(tki_env *env, tki_text *text, int64_t rank, const tki
 
 /* The last two lines of every version: the checksum of all that comes before them. */
 static tki_file_name tki_seal_of(const char *text, int64_t size) {
-    tki_checksum sum = TKI_ZERO;
+    tki_checksum sum = TK_ZERO;
     tki_checksum_add(&sum, text, size);
     tki_file_name seal;
     snprintf(seal.text, sizeof seal.text, "  \"xxh64\": \"%s\"\n}\n", tki_checksum_digest(&sum).text);
@@ -19465,11 +19531,11 @@ void tki_manifest_close(tki_env *env, tki_manifest *manifest) {
 }
 
 static void tki_compare_gpts(tki_env *env, const tki_manifest *manifest, const tk_gpt_desc *gpt) {
-    tk_checkpoint_info own = TKI_ZERO;
+    tk_checkpoint_info own = TK_ZERO;
     own.gpt = *gpt;
     for (const tki_field *field = tki_fields; field < tki_fields + TKI_COUNT(tki_fields); field++) {
         if (!field->fixed) continue;
-        tki_text saved = TKI_ZERO, wanted = TKI_ZERO;
+        tki_text saved = TK_ZERO, wanted = TK_ZERO;
         tki_write_field(env, &saved, field, &manifest->info), tki_write_field(env, &wanted, field, &own);
         if (saved.bytes && wanted.bytes && strcmp(saved.bytes, wanted.bytes) != 0)
             tki_fail(env, "%s: the checkpoint's model has %s %s, but this one has %s", manifest->path,
@@ -19488,7 +19554,7 @@ bool tki_manifest_fits(const tki_manifest *manifest, const tk_model *model) {
     for (tki_json item = tki_json_first(all); item.kind; tki_json_next(&item)) {
         char *name = tki_json_string(tki_json_key(item));
         const tki_param *param = name ? tki_params_find(params, name) : NULL;
-        tk_shape shape = TKI_ZERO;
+        tk_shape shape = TK_ZERO;
         for (tki_json size = tki_json_first(item); size.kind && shape.rank < TK_MAX_RANK;)
             shape.size[shape.rank++] = tki_json_take_integer(&size);
         if (name && !param) tki_fail(env, "%s: the checkpoint has %s, but this model does not", manifest->path, name);
@@ -19511,7 +19577,13 @@ bool tki_manifest_fits(const tki_manifest *manifest, const tk_model *model) {
 /* A rank's file of a checkpoint: its slices of the masters and of the moments, and where each lies in its parameter. */
 
 /* The optimizer's states follow the masters. The last two kinds are not slices of the parameter. */
-enum { TKI_MASTERS, TKI_SLICE_KINDS = 1 + TK_MAX_STATES, TKI_FP8_RECORDS = TKI_SLICE_KINDS, TKI_OWN_STATE, TKI_KINDS_IN_FILE };
+enum {
+    TKI_MASTERS,
+    TKI_SLICE_KINDS = 1 + TK_MAX_STATES,
+    TKI_FP8_RECORDS = TKI_SLICE_KINDS,
+    TKI_OWN_STATE,
+    TKI_KINDS_IN_FILE
+};
 
 /* A tensor on its way to a file. */
 typedef struct tki_slice {
@@ -19562,7 +19634,11 @@ static tki_tensor_name tki_slice_name(int kind, const tki_param *param, const tk
     const tk_rule *rule = optimizer ? optimizer->entries[param - param->owner->list].rule : NULL;
     const char *owner = kind == TKI_MASTERS ? "weights" : kind == TKI_FP8_RECORDS ? "fp8" : rule ? rule->name : "adam";
     tki_tensor_name name;
-    snprintf(name.text, sizeof name.text, "%s%s/%s", owner, rule || !*states[kind] ? states[kind] : kind == 1 ? ".m" : ".v", param->info.name);
+    snprintf(name.text, sizeof name.text, "%s%s/%s", owner,
+             rule || !*states[kind] ? states[kind]
+             : kind == 1            ? ".m"
+                                    : ".v",
+             param->info.name);
     return name;
 }
 
@@ -19576,7 +19652,7 @@ tki_weights tki_slice_of(tk_run run, int64_t index, int kind) {
 
 /* A rule's own state, which every rank saves. */
 static tki_slice tki_own_state_of(tk_run run, int64_t index) {
-    tki_slice slice = TKI_ZERO;
+    tki_slice slice = TK_ZERO;
     if (run.optimizer && tki_is_trained(&run.model->params->list[index]))
         slice.from.data = run.optimizer->entries[index].own, slice.count = run.optimizer->entries[index].own_count;
     return slice;
@@ -19584,7 +19660,7 @@ static tki_slice tki_own_state_of(tk_run run, int64_t index) {
 
 /* A file's own states are for the rank that would write the same here. */
 static tki_tensor_name tki_seat_of(const tki_mesh *mesh) {
-    tki_tensor_name seat = TKI_ZERO;
+    tki_tensor_name seat = TK_ZERO;
     for (int group = TK_GROUP_TENSOR, used = 0; group <= TK_GROUP_PIPELINE; group++)
         used += snprintf(seat.text + used, sizeof seat.text - (size_t)used, "%s%d/%d", used ? " " : "",
                          mesh->places[group].rank, mesh->places[group].size);
@@ -19613,7 +19689,7 @@ static void tki_note_placing(tki_env *env, tki_safetensors_writer *writer, const
     const long long row = cut->ranks ? cut->whole.size[cut->axis] * inner : param->info.count;
     /* The experts in front of this rank's are whole rows, and its cut would take as much of each as of its own. */
     const int64_t first = param->first + (param->expert ? param->held.first / param->held.count * param->stored : 0);
-    tki_text text = TKI_ZERO;
+    tki_text text = TK_ZERO;
     tki_text_add(env, &text, "{\"row\": %lld, \"first\": %lld, \"runs\": [", row, (long long)first);
     if (!cut->ranks) tki_text_add(env, &text, "[0, %lld]", row);
     for (int i = 0; cut->ranks && i < TKI_MOST_PIECES && cut->pieces[i]; before += cut->pieces[i++]) {
@@ -19640,11 +19716,14 @@ void tki_slices_begin(tki_env *env, tki_slices *slices, const char *path, tk_run
         const tki_param *param = &params->list[i];
         const tki_slice records = tki_records_to_save(param);
         const int64_t shape[2] = {TKI_SCALINGS, records.count / TKI_SCALINGS};
-        if (records.count && tki_safetensors_declare(env, &slices->writer, tki_slice_name(TKI_FP8_RECORDS, param, NULL).text,
-                                                     TK_F32, 2, shape))
+        if (records.count &&
+            tki_safetensors_declare(env, &slices->writer, tki_slice_name(TKI_FP8_RECORDS, param, NULL).text, TK_F32, 2,
+                                    shape))
             slices->list[slices->count++] = records;
         const tki_slice own = tki_own_state_of(run, i);
-        if (own.count && tki_safetensors_declare(env, &slices->writer, tki_slice_name(TKI_OWN_STATE, param, run.optimizer).text, TK_F32, 1, &own.count))
+        if (own.count &&
+            tki_safetensors_declare(env, &slices->writer, tki_slice_name(TKI_OWN_STATE, param, run.optimizer).text,
+                                    TK_F32, 1, &own.count))
             slices->list[slices->count++] = own;
         if (!param->counted || !param->count) continue;
         tki_note_placing(env, &slices->writer, param);
@@ -19652,8 +19731,9 @@ void tki_slices_begin(tki_env *env, tki_slices *slices, const char *path, tk_run
             tki_slice slice = {tki_slice_of(run, i, kind), param->count, false};
             if (slice.from.type == TK_F16)
                 slice.from.data = slice.from.master, slice.from.master = NULL, slice.from.type = TK_F32;
-            if (slice.from.data && tki_safetensors_declare(env, &slices->writer, tki_slice_name(kind, param, run.optimizer).text,
-                                                           TK_F32, 1, &slice.count))
+            if (slice.from.data &&
+                tki_safetensors_declare(env, &slices->writer, tki_slice_name(kind, param, run.optimizer).text, TK_F32,
+                                        1, &slice.count))
                 slices->list[slices->count++] = slice;
         }
     }
@@ -19714,7 +19794,7 @@ bool tki_slices_write(tki_env *env, tki_slices *slices) {
 
 static tki_placing tki_read_placing(tki_json note, const tki_param *param, int64_t count) {
     char *text = tki_json_string(note);
-    tki_placing placing = TKI_ZERO;
+    tki_placing placing = TK_ZERO;
     if (!text) return placing;
     const tki_json all = tki_json_parse(note.env, note.path, text, (int64_t)strlen(text));
     placing.row = tki_json_integer(tki_json_get(all, "row")),
@@ -19773,7 +19853,8 @@ static int64_t tki_load_slice(const tki_safetensors *file, const tki_stored *ten
 static void tki_load_records(const tki_safetensors *file, const tki_param *param, double growth) {
     tki_env *env = &param->owner->object.tk->env;
     float *record = tki_fp8_records(param);
-    const tki_stored *tensor = record ? tki_safetensors_find(file, tki_slice_name(TKI_FP8_RECORDS, param, NULL).text) : NULL;
+    const tki_stored *tensor =
+        record ? tki_safetensors_find(file, tki_slice_name(TKI_FP8_RECORDS, param, NULL).text) : NULL;
     if (!tensor) return;
     const int64_t room = 1 + param->owner->fp8->desc.history, saved = tensor->count / TKI_SCALINGS;
     for (int i = 0; i < TKI_SCALINGS && !env->failed; i++, record += room) {
@@ -19789,7 +19870,8 @@ static void tki_load_records(const tki_safetensors *file, const tki_param *param
 static void tki_load_own_state(const tki_safetensors *file, tk_run run, int64_t index, float *room) {
     tk_context *tk = run.model->object.tk;
     const tki_slice own = tki_own_state_of(run, index);
-    const tki_stored *tensor = tki_safetensors_find(file, tki_slice_name(TKI_OWN_STATE, &run.model->params->list[index], run.optimizer).text);
+    const tki_stored *tensor =
+        tki_safetensors_find(file, tki_slice_name(TKI_OWN_STATE, &run.model->params->list[index], run.optimizer).text);
     for (int64_t done = 0; tensor && tensor->count == own.count && done < own.count; done += TKI_SLICE_CHUNK) {
         const int64_t count = tki_min(TKI_SLICE_CHUNK, own.count - done);
         if (tki_safetensors_read(&tk->env, file, tensor, done, count, room))
@@ -19808,7 +19890,8 @@ void tki_slices_read(const char *path, tk_run run, bool load, double growth, int
         char *name = tki_json_string(tki_json_key(note));
         const tki_param *param =
             name && tki_starts_with(name, "weights/") ? tki_params_find(params, name + strlen("weights/")) : NULL;
-        const bool seated = name && strcmp(name, "seat") == 0 && tki_json_is(note, tki_seat_of(&params->object.tk->mesh).text);
+        const bool seated =
+            name && strcmp(name, "seat") == 0 && tki_json_is(note, tki_seat_of(&params->object.tk->mesh).text);
         tki_free(env, name);
         for (int64_t i = 0; seated && room && i < params->count; i++) tki_load_own_state(&file, run, i, room);
         for (int kind = 0; param && kind < TKI_SLICE_KINDS; kind++) {
@@ -19899,7 +19982,7 @@ int64_t tk_latest_step(tk_context *tk, const char *folder) {
 static void tki_check_file(tki_env *env, const char *folder, int64_t rank, tki_json entry, char *room) {
     char *path = tki_join_path(env, folder, tki_rank_file(rank, ".safetensors").text);
     const int64_t bytes = tki_json_integer(tki_json_get(entry, "bytes"));
-    tki_checksum sum = TKI_ZERO;
+    tki_checksum sum = TK_ZERO;
     tki_file file;
     if (tki_file_open(env, &file, path) && file.size != bytes)
         tki_fail(env, "%s: is damaged: it has %lld bytes, and was written with %lld", path, (long long)file.size,
@@ -19975,7 +20058,7 @@ tk_checkpoint *tk_checkpoint_open(tk_context *tk, const char *path) {
 }
 
 tk_checkpoint_info tk_checkpoint_info_of(const tk_checkpoint *checkpoint) {
-    tk_checkpoint_info info = TKI_ZERO;
+    tk_checkpoint_info info = TK_ZERO;
     if (!checkpoint) return info;
     info = checkpoint->manifest.info;
     info.path = checkpoint->folder, info.passed_over = checkpoint->passed_over, info.damage = checkpoint->damage;
@@ -20019,10 +20102,11 @@ static void tki_visit_files(const tk_checkpoint *checkpoint, tk_run run, bool lo
         const tki_param *p = &params->list[i / TKI_SLICE_KINDS];
         const bool masters = i % TKI_SLICE_KINDS == TKI_MASTERS;
         if (found[i] == p->count || !tki_slice_of(run, i / TKI_SLICE_KINDS, (int)(i % TKI_SLICE_KINDS)).data) continue;
-        tki_fail(env,
-                 masters ? "%s: its files do not hold all of %s"
-                         : "%s: has no optimizer state for %s, which was frozen or had another rule; load the weights alone",
-                 checkpoint->folder, p->info.name);
+        tki_fail(
+            env,
+            masters ? "%s: its files do not hold all of %s"
+                    : "%s: has no optimizer state for %s, which was frozen or had another rule; load the weights alone",
+            checkpoint->folder, p->info.name);
     }
     tki_free(env, found);
 }
@@ -20040,7 +20124,8 @@ int64_t tk_resume(const tk_checkpoint *checkpoint, tk_run run) {
     tk_zero_gradients(params);
     for (int64_t i = 0; i < params->count && tk_ok(tk); i++) tki_weights_will_change(params, &params->list[i]);
     for (int64_t i = 0; run.optimizer && i < params->count; i++)
-        tki_zero(tk->device, run.optimizer->entries[i].own, run.optimizer->entries[i].own_count * (int64_t)sizeof(float));
+        tki_zero(tk->device, run.optimizer->entries[i].own,
+                 run.optimizer->entries[i].own_count * (int64_t)sizeof(float));
     tki_visit_files(checkpoint, run, true);
     tk_seek(run.loader, info->consumed);
     if (run.optimizer && tk_ok(tk)) {
@@ -20264,7 +20349,7 @@ tk_saver *tk_saver_open(tk_context *tk, tk_saver_desc desc) {
     tk_saver *saver = (tk_saver *)tki_object_new(tk, sizeof *saver, tki_saver_destroy, "a saver");
     if (!tk || !saver) return NULL;
     tki_env *env = &tk->env;
-    const tk_allocator standard = TKI_ZERO;
+    const tk_allocator standard = TK_ZERO;
     tki_env_init(&saver->env, desc.background ? standard : env->allocator);
     saver->desc = desc, saver->saved = -1, saver->world = tk->mesh.world;
     saver->timeout = tk->mesh.comms[TK_GROUP_WORLD]->channel.timeout;
@@ -20995,7 +21080,7 @@ TKV_FUNCTION void TKV(matmul)(const void *job, int64_t task, int thread) {
     const int64_t band_rows = turned ? TKI_GEMM_BAND : TKV_TILE_ROWS;
     float *band = tki_job_scratch(job, thread), *panels = band + (int64_t)TKI_GEMM_BAND * TKV_BAND_ROW;
     float *sums = panels + TKI_GEMM_COLUMNS / TKV_TILE_COLUMNS * TKV_PANEL(TKI_GEMM_DEPTH);
-    tkv_sweep s = TKI_ZERO;
+    tkv_sweep s = TK_ZERO;
     s.args = args, s.part = part, s.panels = panels, s.tiles = tki_ceil_div(part.columns, TKV_TILE_COLUMNS);
     s.tile.a_step = turned ? TKV_TILE_ROWS : 1, s.tile.b_step = TKV_TILE_COLUMNS,
     s.tile.c_row = s.tiles * TKV_TILE_COLUMNS;
@@ -21122,7 +21207,7 @@ TKV_FUNCTION void TKV(transpose_strips)(const tkv_head *h, float *to, tki_view f
 
 TKV_FUNCTION tkv_head TKV(open_queries)(const tki_attention_args *args, float *scratch, int64_t sample_head,
                                         int64_t first_query, int64_t end) {
-    tkv_head h = TKI_ZERO;
+    tkv_head h = TK_ZERO;
     h.args = args;
     h.sample = sample_head / args->heads;
     h.head = sample_head % args->heads;
@@ -21290,7 +21375,7 @@ TKV_FUNCTION void TKV(attention)(const void *job, int64_t task, int thread) {
                                    (blocks - 1 - task % blocks) * TKI_QUERY_BLOCK, args->length);
     for (int64_t i = 0; i < tki_round_up(h.queries, TKV_STRIP); i++) h.shift[i] = TKV_MASKED / 2, h.total[i] = 0;
     while (TKV(next_keys)(&h)) {
-        for (tkv_meeting m = TKI_ZERO; TKV(meet)(&h, &m);) {
+        for (tkv_meeting m = TK_ZERO; TKV(meet)(&h, &m);) {
             tkv_prefetch(&h.next_k, false);
             TKV(masked_scores)(&h, m);
             tkv_prefetch(&h.next_v, false);
@@ -21340,7 +21425,7 @@ TKV_FUNCTION void TKV(queries_backward)(tkv_head *h, tki_view dq, float *dk, flo
         if (h->shift[i] <= TKI_LOG_OF_NOTHING) h->shift[i] = 0; /* or it would cancel TKV_MASKED */
     }
     while (TKV(next_keys)(h)) {
-        for (tkv_meeting m = TKI_ZERO; TKV(meet)(h, &m);) {
+        for (tkv_meeting m = TK_ZERO; TKV(meet)(h, &m);) {
             tkv_prefetch(&h->next_k, false);
             TKV(masked_scores)(h, m);
             tkv_prefetch(&h->next_v, false);
@@ -21488,7 +21573,7 @@ TKV_FUNCTION void TKV(decode)(const void *job, int64_t head, int thread) {
     float top = -FLT_MAX;
     tkv_unpack(q, 0, tki_view_at(args->q, 0, head * size), 1, size, 0);
     int64_t seen = 0;
-    for (tki_stretch keys = TKI_ZERO; TKV(next_key)(args, head, &keys); seen++) {
+    for (tki_stretch keys = TK_ZERO; TKV(next_key)(args, head, &keys); seen++) {
         const tki_view k = tki_view_at(args->k, keys.begin, column);
         tkv_float dot = tkv_all(0);
         for (int64_t c = 0; c < size; c += TKV_LANES) dot = tkv_fma(tkv_load(q + c), tkv_get(k, c, size), dot);
@@ -21503,7 +21588,7 @@ TKV_FUNCTION void TKV(decode)(const void *job, int64_t head, int thread) {
     }
     const float inverse = 1 / tkv_total(total);
     memset(y, 0, TKI_MAX_HEAD_SIZE * sizeof *y);
-    for (tki_stretch keys = TKI_ZERO; TKV(next_key)(args, head, &keys); scores++) {
+    for (tki_stretch keys = TK_ZERO; TKV(next_key)(args, head, &keys); scores++) {
         const tki_view v = tki_view_at(args->v, keys.begin, column);
         for (int64_t c = 0; c < size; c += TKV_LANES)
             tkv_store(y + c, tkv_fma(tkv_all(*scores * inverse), tkv_get(v, c, size), tkv_load(y + c)));
@@ -21668,7 +21753,7 @@ TKV_FUNCTION void TKV(cross_entropy)(const void *job, int64_t task, int thread) 
         const tki_view row = tki_view_at(args->logits, r, 0);
         const bool counts = args->targets[r] != TK_IGNORE;
         const int64_t target = args->targets[r] - args->first_id;
-        tki_survey all = TKI_ZERO;
+        tki_survey all = TK_ZERO;
         if (counts) all = args->surveys ? tki_merge_surveys(args, r) : TKV(survey)(row, vocab, target, kept);
         if (args->survey) {
             args->survey[r] = all;
@@ -21700,7 +21785,7 @@ TKV_FUNCTION void TKV(measure)(const void *job, int64_t task, int thread) {
     const tki_measure_args *args = (const tki_measure_args *)tki_job_args(job);
     const tki_share part = tki_job_share(job, task);
     float widened[4096]; /* as many as have their squares summed in fp32 */
-    tki_totals totals = TKI_ZERO;
+    tki_totals totals = TK_ZERO;
     (void)thread;
     for (int64_t start = 0; start < part.columns; start += TKI_COUNT(widened)) {
         const int64_t count = tki_min(TKI_COUNT(widened), part.columns - start);

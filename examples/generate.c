@@ -56,7 +56,7 @@ static void print_text(tk_bytes text) {
         fwrite(text.bytes, 1, (size_t)text.count, stdout);
 }
 
-static bool print_token(int32_t token, void *user) {
+static bool print_token(void *user, int32_t token) {
     const printer *p = user;
     const tk_tokenizer_info info = tk_tokenizer_info_of(p->tokenizer);
     bool ends = token == info.end_token;

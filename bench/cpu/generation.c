@@ -22,7 +22,7 @@ static void read_task(const void *memory, int64_t task, int thread) {
 
 static void race(tk_context *tk, tk_model *model, tki_threads *threads, const tk_gpt_desc *gpt) {
     const tk_params *params = tk_params_of(model);
-    const int64_t bytes = (tk_params_count(params) - gpt->context * gpt->width) * tki_type_size(tk->precision);
+    const int64_t bytes = (tk_weight_count(params) - gpt->context * gpt->width) * tki_type_size(tk->precision);
     const int64_t tasks = bytes / TASK_BYTES;
     double token_seconds = 1e30, bytes_per_second = 0;
     for (int round = 0; round < ROUNDS; round++) {

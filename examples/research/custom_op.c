@@ -19,9 +19,14 @@ typedef struct snake_args {
 } snake_args;
 
 static snake_args args_of(const tk_op_call *call) {
-    const snake_args s = {call->inputs[0].count / call->inputs[1].count, call->inputs[1].count,
-                          (float *)call->inputs[0].data, (float *)call->inputs[1].data, (float *)call->output_gradients[0].data,
-                          (float *)call->outputs[0].data, (float *)call->input_gradients[0].data, (float *)call->input_gradients[1].data};
+    const snake_args s = {call->inputs[0].count / call->inputs[1].count,
+                          call->inputs[1].count,
+                          (float *)call->inputs[0].data,
+                          (float *)call->inputs[1].data,
+                          (float *)call->output_gradients[0].data,
+                          (float *)call->outputs[0].data,
+                          (float *)call->input_gradients[0].data,
+                          (float *)call->input_gradients[1].data};
     return s;
 }
 
@@ -60,14 +65,20 @@ template <void (*STEP)(const snake_args *, int64_t)> static __global__ void kern
     if (i < count) STEP(&s, i);
 }
 
-template <void (*STEP)(const snake_args *, int64_t)> static void launch(tk_context *tk, const tk_op_call *call, int64_t count) {
-    const cudaLaunchConfig_t config = {dim3((unsigned)((count + 127) / 128)), dim3(128), 0, (cudaStream_t)call->stream, NULL, 0};
+template <void (*STEP)(const snake_args *, int64_t)>
+static void launch(tk_context *tk, const tk_op_call *call, int64_t count) {
+    const cudaLaunchConfig_t config = {
+        dim3((unsigned)((count + 127) / 128)), dim3(128), 0, (cudaStream_t)call->stream, NULL, 0};
     const cudaError_t status = cudaLaunchKernelEx(&config, kernel<STEP>, args_of(call), count);
     if (status != cudaSuccess) tk_fail(tk, cudaGetErrorString(status));
 }
 
-static void cuda_forward(tk_context *tk, const tk_op_call *call) { launch<forward_element>(tk, call, call->inputs[0].count); }
-static void cuda_backward(tk_context *tk, const tk_op_call *call) { launch<backward_channel>(tk, call, call->inputs[1].count); }
+static void cuda_forward(tk_context *tk, const tk_op_call *call) {
+    launch<forward_element>(tk, call, call->inputs[0].count);
+}
+static void cuda_backward(tk_context *tk, const tk_op_call *call) {
+    launch<backward_channel>(tk, call, call->inputs[1].count);
+}
 static const tk_kernels on_cuda = {cuda_forward, cuda_backward};
 #else
 static const tk_kernels on_cuda = {NULL, NULL};

@@ -19,9 +19,11 @@ static tk_tensor cross_attention(tk_context *tk, tk_tensor x, tk_tensor source, 
     const tk_tensor q = heads_of(tk, "cross_q", tk_rmsnorm(tk, "cross_norm", x), layer);
     const tk_tensor k = heads_of(tk, "cross_k", source, layer);
     const tk_tensor v = heads_of(tk, "cross_v", source, layer);
-    const tk_tensor scores = tk_scale(tk, tk_matmul(tk, q, tk_transpose(tk, k, 2, 3)), 1 / sqrt((double)layer->head_size));
+    const tk_tensor scores =
+        tk_scale(tk, tk_matmul(tk, q, tk_transpose(tk, k, 2, 3)), 1 / sqrt((double)layer->head_size));
     const tk_tensor y = tk_transpose(tk, tk_matmul(tk, tk_softmax(tk, scores, -1), v), 1, 2);
-    return tk_linear(tk, "cross_out", tk_reshape(tk, y, tk_shape_of(tk, x)), (tk_linear_desc){.width = layer->width, .no_bias = true, .residual = x});
+    return tk_linear(tk, "cross_out", tk_reshape(tk, y, tk_shape_of(tk, x)),
+                     (tk_linear_desc){.width = layer->width, .no_bias = true, .residual = x});
 }
 
 /* Both streams pass through every block, so that a pipeline can cut the model between any two. */
@@ -39,7 +41,8 @@ static void decode(tk_context *tk, const tk_tensor *in, tk_tensor *out, const vo
 }
 
 static tk_tensor embed(tk_context *tk, tk_tensor ids, int64_t first, int64_t count, int64_t width) {
-    const tk_tensor x = tk_embedding(tk, "tokens", tk_slice(tk, ids, 1, first, count), (tk_embedding_desc){.width = width});
+    const tk_tensor x =
+        tk_embedding(tk, "tokens", tk_slice(tk, ids, 1, first, count), (tk_embedding_desc){.width = width});
     return tk_add_positions(tk, "positions", x);
 }
 
@@ -55,15 +58,22 @@ static tk_tensor forward(tk_context *tk, tk_inputs inputs, const void *args) {
         layer.index = i % layer.count, layer.bidirectional = i < layer.count;
         char name[32];
         snprintf(name, sizeof name, "%s.%d", layer.bidirectional ? "encoder" : "decoder", (int)layer.index);
-        tk_block(tk, name, (tk_block_desc){layer.bidirectional ? encode : decode, x, STREAMS, x, STREAMS, &layer, sizeof layer});
+        tk_block(tk, name,
+                 (tk_block_desc){layer.bidirectional ? encode : decode, x, STREAMS, x, STREAMS, &layer, sizeof layer});
     }
     if (inputs.targets.id) inputs.targets = tk_slice(tk, inputs.targets, 1, first, length - first);
     return tk_head(tk, "head", tk_rmsnorm(tk, "norm", x[TARGET]), inputs.targets, (tk_head_desc){0});
 }
 
 static tk_model *model(tk_context *tk, tk_gpt_desc gpt, const char *name) {
-    const tk_layer layer = {.count = (gpt.layers + 1) / 2, .width = gpt.width, .hidden = 4 * gpt.width, .heads = gpt.heads,
-                            .head_size = gpt.width / gpt.heads, .activation = TK_GELU, .rms = true, .context = gpt.context};
+    const tk_layer layer = {.count = (gpt.layers + 1) / 2,
+                            .width = gpt.width,
+                            .hidden = 4 * gpt.width,
+                            .heads = gpt.heads,
+                            .head_size = gpt.width / gpt.heads,
+                            .activation = TK_GELU,
+                            .rms = true,
+                            .context = gpt.context};
     (void)name;
     return tk_model_new(tk, (tk_model_desc){forward, &layer, sizeof layer, .vocab = START + 1, .context = gpt.context});
 }

@@ -9,7 +9,8 @@ static tk_tensor norm(tk_context *tk, const char *name, tk_tensor x, const tk_la
 /* g'[t] = bias[t] + the sum over s <= t of weight[t, s] g[s]. It starts as all ones. */
 static tk_tensor mix_positions(tk_context *tk, tk_tensor g, int64_t context) {
     const int64_t length = tk_shape_of(tk, g).size[1];
-    tk_tensor weight = tk_param(tk, "spatial.weight", (tk_param_desc){{2, {context, context}}, TK_ROLE_WEIGHT, tk_normal(0, 0)});
+    tk_tensor weight =
+        tk_param(tk, "spatial.weight", (tk_param_desc){{2, {context, context}}, TK_ROLE_WEIGHT, tk_normal(0, 0)});
     tk_tensor bias = tk_param(tk, "spatial.bias", (tk_param_desc){{2, {context, 1}}, TK_ROLE_BIAS, tk_normal(1, 0)});
     weight = tk_lower_triangle(tk, tk_slice(tk, tk_slice(tk, weight, 0, 0, length), 1, 0, length), 0);
     g = tk_matmul(tk, weight, g);
@@ -27,12 +28,16 @@ static tk_tensor tiny_attention(tk_context *tk, tk_tensor z, int64_t width) {
 tk_tensor gmlp_layer(tk_context *tk, tk_tensor x, const tk_layer *layer, int64_t attention_width) {
     const int64_t hidden = 4 * layer->width;
     const tk_tensor z = tk_linear(tk, "up", norm(tk, "norm1", x, layer),
-                                  (tk_linear_desc){2 * hidden, .no_bias = true, .activation = layer->activation, .init = layer->init, .split = TK_COLUMNS});
-    tk_tensor gate = mix_positions(tk, norm(tk, "gate_norm", tk_slice(tk, z, -1, hidden, hidden), layer), layer->context);
+                                  (tk_linear_desc){2 * hidden, .no_bias = true, .activation = layer->activation,
+                                                   .init = layer->init, .split = TK_COLUMNS});
+    tk_tensor gate =
+        mix_positions(tk, norm(tk, "gate_norm", tk_slice(tk, z, -1, hidden, hidden), layer), layer->context);
     if (attention_width)
-        gate = tk_linear(tk, "attn_out", tiny_attention(tk, z, attention_width), (tk_linear_desc){.width = hidden, .residual = gate});
-    return tk_linear(tk, "down", tk_multiply(tk, tk_slice(tk, z, -1, 0, hidden), gate),
-                     (tk_linear_desc){layer->width, .no_bias = true, .residual = x, .init = layer->output_init, .split = TK_ROWS});
+        gate = tk_linear(tk, "attn_out", tiny_attention(tk, z, attention_width),
+                         (tk_linear_desc){.width = hidden, .residual = gate});
+    return tk_linear(
+        tk, "down", tk_multiply(tk, tk_slice(tk, z, -1, 0, hidden), gate),
+        (tk_linear_desc){layer->width, .no_bias = true, .residual = x, .init = layer->output_init, .split = TK_ROWS});
 }
 
 static tk_tensor gmlp_block(tk_context *tk, tk_tensor x, const tk_layer *layer) { return gmlp_layer(tk, x, layer, 0); }

@@ -19,10 +19,13 @@ static double lr, beta1, clip;
 static bool shuffle, recompute;
 static int device, precision;
 
-#define TEXT(name, shape, help) { FLAG_TEXT, #name, &(name), NULL, help, 0, 0, shape, NULL }
-#define NUMBER(kind, name, standard, least, most, help) { kind, #name, &(name), standard, help, least, most, NULL, NULL }
+#define TEXT(name, shape, help) \
+    { FLAG_TEXT, #name, &(name), NULL, help, 0, 0, shape, NULL }
+#define NUMBER(kind, name, standard, least, most, help) \
+    { kind, #name, &(name), standard, help, least, most, NULL, NULL }
 #define COUNT(name, standard, least, help) NUMBER(FLAG_COUNT, name, standard, least, INT32_MAX, help)
-#define CHOICE(name, standard, choices, help) { FLAG_CHOICE, #name, &(name), standard, help, 0, 0, choices, NULL }
+#define CHOICE(name, standard, choices, help) \
+    { FLAG_CHOICE, #name, &(name), standard, help, 0, 0, choices, NULL }
 
 static flag flags[] = {
     TEXT(idea, "NAME", "the experiment; leave it out for a list"),
@@ -65,7 +68,8 @@ static tk_batch next_batch(tk_context *tk, const experiment *e, tk_loader *loade
     b.targets = memcpy(room + count, b.targets, count * sizeof *room);
     const tk_range share = tk_share_of(tk, b.samples);
     for (int64_t i = share.first; i < share.first + share.count; i++)
-        e->sample(tk, consumed + i, room + i * b.length, room + count + i * b.length, b.lengths ? b.lengths[i] : b.length);
+        e->sample(tk, consumed + i, room + i * b.length, room + count + i * b.length,
+                  b.lengths ? b.lengths[i] : b.length);
     return b;
 }
 
@@ -84,7 +88,9 @@ static void train(tk_context *tk, void *user) {
     tk_set_recompute(run.model, (tk_recompute){.group = recompute});
     run.optimizer = tk_adam(tk_params_of(run.model), adam);
     if (e->optimizer) e->optimizer(run.optimizer, adam, steps);
-    run.loader = tk_load(tk, (tk_loader_desc){.path = text, .batch = batch, .length = context, .micro_batch = micro_batch, .in_order = !shuffle});
+    run.loader = tk_load(
+        tk, (tk_loader_desc){
+                .path = text, .batch = batch, .length = context, .micro_batch = micro_batch, .in_order = !shuffle});
     run.schedule = (tk_schedule){.style = TK_COSINE, .peak = lr, .warmup = 0.05 * (double)steps, .steps = steps};
     tk_saver *saver = checkpoint_dir ? tk_saver_open(tk, (tk_saver_desc){.folder = checkpoint_dir}) : NULL;
     if (saver) run.step = tk_resume(tk_checkpoint_open(tk, checkpoint_dir), run);
@@ -99,7 +105,8 @@ static void train(tk_context *tk, void *user) {
         const tk_step_desc step = {.lr = tk_lr(run.schedule, tk_updates(run.optimizer)), .clip = clip};
         const double norm = tk_step(run.optimizer, step).gradients.norm;
         if ((++run.step == first || run.step == last || run.step % logging_freq == 0) && speaks && tk_ok(tk))
-            printf("step %lld loss %.9g norm %.9g sent %lld\n", (long long)run.step, loss, norm, (long long)(bytes_sent(tk) - before));
+            printf("step %lld loss %.9g norm %.9g sent %lld\n", (long long)run.step, loss, norm,
+                   (long long)(bytes_sent(tk) - before));
     }
     free(room);
     tk_save(saver, run);
@@ -122,8 +129,12 @@ int main(int argc, char **argv) {
     if (!flag_given(table, &stop_after)) stop_after = -1;
     const experiment *e = chosen();
     if (!text) usage_error("--text is needed");
-    tk_context_desc desc = {.seed = (uint64_t)seed, .precision = (tk_type)precision, .threads = (int)threads, .ranks.count = (int)nproc,
-                            .layout = {.tensor = (int)tensor, .pipeline = (int)pipeline, .zero_stage = (int)zero_stage}};
+    tk_context_desc desc = {
+        .seed = (uint64_t)seed,
+        .precision = (tk_type)precision,
+        .threads = (int)threads,
+        .ranks.count = (int)nproc,
+        .layout = {.tensor = (int)tensor, .pipeline = (int)pipeline, .zero_stage = (int)zero_stage}};
     const char *why_not = NULL;
     if (device == CUDA && !(desc.backend = find_gpu(&why_not))) usage_error("--device cuda: %s", why_not);
     return tk_run_ranks(desc, train, (void *)e);

@@ -20,7 +20,8 @@ static void sample(tk_context *tk, int64_t number, int32_t *tokens, int32_t *tar
     for (int64_t i = 0; i < length; i++) {
         const double draw = tk_uniform(tk, "hidden", (uint64_t)number, (uint64_t)i) / 0.15;
         targets[i] = draw < 1 ? tokens[i] : TK_IGNORE;
-        if (draw < 0.9) tokens[i] = draw < 0.8 ? MASK : (int32_t)(tk_uniform(tk, "other", (uint64_t)number, (uint64_t)i) * MASK);
+        if (draw < 0.9)
+            tokens[i] = draw < 0.8 ? MASK : (int32_t)(tk_uniform(tk, "other", (uint64_t)number, (uint64_t)i) * MASK);
     }
 }
 

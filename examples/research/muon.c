@@ -1,5 +1,5 @@
-/* Muon (Jordan and others, 2024): a matrix moves along its momentum with the singular values brought near 1. The step is
- * scaled to the size of AdamW's (Liu and others, 2025), so one learning rate serves the other parameters too. */
+/* Muon (Jordan and others, 2024): a matrix moves along its momentum with the singular values brought near 1. The step
+ * is scaled to the size of AdamW's (Liu and others, 2025), so one learning rate serves the other parameters too. */
 #include "research.h"
 
 #include <math.h>
@@ -18,10 +18,12 @@ static tk_tensor orthogonalize(tk_context *tk, tk_tensor x) {
 
 static void update(tk_context *tk, tk_update *u, const void *args) {
     const double momentum = *(const double *)args;
-    const int64_t rows = u->param.shape.size[u->param.shape.rank - 2], columns = u->param.shape.size[u->param.shape.rank - 1];
+    const int64_t rows = u->param.shape.size[u->param.shape.rank - 2],
+                  columns = u->param.shape.size[u->param.shape.rank - 1];
     u->states[0] = tk_add(tk, tk_scale(tk, u->states[0], momentum), u->gradient);
     tk_tensor step = tk_add(tk, tk_scale(tk, u->states[0], momentum), u->gradient); /* Nesterov's */
-    step = rows <= columns ? orthogonalize(tk, step) : tk_transpose(tk, orthogonalize(tk, tk_transpose(tk, step, -1, -2)), -1, -2);
+    step = rows <= columns ? orthogonalize(tk, step)
+                           : tk_transpose(tk, orthogonalize(tk, tk_transpose(tk, step, -1, -2)), -1, -2);
     const double rate = u->lr * 0.2 * sqrt((double)(rows > columns ? rows : columns));
     u->weights = tk_add(tk, tk_scale(tk, u->weights, 1 - u->lr * u->weight_decay), tk_scale(tk, step, -rate));
 }
@@ -30,7 +32,8 @@ static void update(tk_context *tk, tk_update *u, const void *args) {
 static void optimizer(tk_optimizer *optimizer, tk_adam_desc adam, int64_t steps) {
     static const double momentum = 0.95;
     (void)adam, (void)steps;
-    tk_set_rule(optimizer, "*.qkv.weight|*.out.weight|*.up.weight|*.down.weight", (tk_rule){"muon", update, &momentum, .states = 1});
+    tk_set_rule(optimizer, "*.qkv.weight|*.out.weight|*.up.weight|*.down.weight",
+                (tk_rule){"muon", update, &momentum, .states = 1});
 }
 
 const experiment muon[] = {{"muon", .optimizer = optimizer}, {0}};

@@ -21,7 +21,9 @@ static int64_t error_count(const tk_context *tk, int64_t count) {
     return replicas > 1 ? (replicas + 1) * chunk_of(count, replicas) : 0;
 }
 
-static tk_tensor rows_of(tk_context *tk, tk_tensor x, int64_t rows) { return tk_reshape(tk, x, (tk_shape){2, {rows, -1}}); }
+static tk_tensor rows_of(tk_context *tk, tk_tensor x, int64_t rows) {
+    return tk_reshape(tk, x, (tk_shape){2, {rows, -1}});
+}
 static tk_tensor flat(tk_context *tk, tk_tensor x) { return tk_reshape(tk, x, (tk_shape){1, {-1}}); }
 
 static tk_tensor padded(tk_context *tk, tk_tensor x, int64_t more) {
@@ -87,7 +89,9 @@ static void update(tk_context *tk, tk_update *u, const void *args) {
 
 void use_onebit_adam(tk_optimizer *optimizer, tk_adam_desc adam, int64_t freeze_step) {
     const onebit o = {adam, freeze_step};
-    tk_set_rule(optimizer, "*", (tk_rule){"onebit_adam", update, &o, sizeof o, .states = 2, .sliced = true, .local_after = freeze_step, .own_count = error_count});
+    tk_set_rule(optimizer, "*",
+                (tk_rule){"onebit_adam", update, &o, sizeof o, .states = 2, .sliced = true, .local_after = freeze_step,
+                          .own_count = error_count});
 }
 
 static void optimizer(tk_optimizer *optimizer, tk_adam_desc adam, int64_t steps) {

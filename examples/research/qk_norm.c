@@ -10,7 +10,7 @@ static tk_tensor block(tk_context *tk, tk_tensor x, const tk_layer *layer) {
     x = tk_linear(tk, "out", tk_attention(tk, "attn", a, layer),
                   (tk_linear_desc){.width = layer->width, .split = TK_ROWS, .residual = x});
     tk_tensor h = tk_linear(tk, "up", tk_rmsnorm(tk, "norm2", x),
-                  (tk_linear_desc){.width = 4 * layer->width, .split = TK_COLUMNS, .activation = TK_RELU2});
+                            (tk_linear_desc){.width = 4 * layer->width, .split = TK_COLUMNS, .activation = TK_RELU2});
     return tk_linear(tk, "down", h, (tk_linear_desc){.width = layer->width, .split = TK_ROWS, .residual = x});
 }
 

@@ -22,7 +22,14 @@ extern const experiment qk_norm[], custom_op[], sparse_attention[], gmlp[], oneb
 
 /* ---- The trainer uses the rest too, for GPT-NeoX's configuration files. ---- */
 
-typedef enum sparse_pattern { LOCAL, SPARSE_FIXED, SPARSE_VARIABLE, BIGBIRD, BSLONGFORMER, SPARSE_PATTERNS } sparse_pattern;
+typedef enum sparse_pattern {
+    LOCAL,
+    SPARSE_FIXED,
+    SPARSE_VARIABLE,
+    BIGBIRD,
+    BSLONGFORMER,
+    SPARSE_PATTERNS
+} sparse_pattern;
 
 enum { MOST_LISTED_BLOCKS = 64 };
 

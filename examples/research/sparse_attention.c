@@ -5,13 +5,19 @@
 #include <string.h>
 
 sparsity sparsity_defaults(sparse_pattern pattern) {
-    return (sparsity){pattern, .block = 16, .window = pattern <= SPARSE_FIXED ? 4 : 3, .global_count = 1,
-                      .random_count = pattern == BIGBIRD, .groups = {1, {4}}, .globals = {1, {0}}};
+    return (sparsity){pattern,
+                      .block = 16,
+                      .window = pattern <= SPARSE_FIXED ? 4 : 3,
+                      .global_count = 1,
+                      .random_count = pattern == BIGBIRD,
+                      .groups = {1, {4}},
+                      .globals = {1, {0}}};
 }
 
 static bool is_global(const sparsity *s, int64_t block) {
     for (int64_t n = 0; n < s->globals.count; n++)
-        if (block >= s->globals.at[n] && block < (s->globals_ends.count ? s->globals_ends.at[n] : s->globals.at[n] + 1)) return true;
+        if (block >= s->globals.at[n] && block < (s->globals_ends.count ? s->globals_ends.at[n] : s->globals.at[n] + 1))
+            return true;
     return false;
 }
 
@@ -46,7 +52,8 @@ static bool sees(const void *user, int64_t head, int64_t i, int64_t j) {
     const bool near = j >= i - s->window / 2;
     switch (s->pattern) {
     case SPARSE_FIXED: return j / s->window == i / s->window || j % s->window >= s->window - s->global_count;
-    case SPARSE_VARIABLE: return group_of(&s->groups, j) == group_of(&s->groups, i) || is_global(s, j) || is_drawn(l, head, i, j);
+    case SPARSE_VARIABLE:
+        return group_of(&s->groups, j) == group_of(&s->groups, i) || is_global(s, j) || is_drawn(l, head, i, j);
     case BIGBIRD: return near || j < s->global_count || is_drawn(l, head, i, j);
     case BSLONGFORMER: return near || is_global(s, j) || is_global(s, i);
     default: return near;
@@ -86,5 +93,6 @@ static tk_model *model(tk_context *tk, tk_gpt_desc gpt, const char *name) {
 }
 
 const experiment sparse_attention[] = {
-    {"local", block, .model = model}, {"sparse_fixed", block, .model = model}, {"sparse_variable", block, .model = model},
-    {"bigbird", block, .model = model}, {"bslongformer", block, .model = model}, {0}};
+    {"local", block, .model = model},           {"sparse_fixed", block, .model = model},
+    {"sparse_variable", block, .model = model}, {"bigbird", block, .model = model},
+    {"bslongformer", block, .model = model},    {0}};

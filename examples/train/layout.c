@@ -224,7 +224,7 @@ static uint64_t digest_of(const options *o) {
 void check_same_flags(const options *o, tk_context *tk) {
     const double own = (uint32_t)digest_of(o);
     double sum = own;
-    tk_sum(tk, TK_GROUP_WORLD, &sum, 1);
+    tk_sum_over(tk, TK_GROUP_WORLD, &sum, 1);
     if (sum != own * tk_world_of(tk).size) tk_fail(tk, "the ranks were started with different flags");
 }
 

@@ -105,7 +105,7 @@ learner make_learner(const options *o, tk_context *tk, tk_gpt_desc gpt) {
         tk_watch(l.model, next.text, prints ? report_array : NULL, tk);
         check_matched(l, "watch", next.text);
     }
-    tk_check_finite(l.model, o->check_finite);
+    tk_watch_finite(l.model, o->check_finite);
     return l;
 }
 

@@ -56,9 +56,9 @@ plan make_plan(const options *o, tk_context *tk, tk_gpt_desc gpt, int stage) {
     brief.freeze_step = 1;
     const learner l = make_learner(&brief, tk_open(desc), gpt);
     tk_unwatch(l.model);
-    tk_check_finite(l.model, false);
+    tk_watch_finite(l.model, false);
     if (tk_ok(l.tk)) p.work = rehearse(o, l, sample_length(o, &gpt));
-    p.parameters = tk_params_count(tk_params_of(l.model)), p.trained = trained_count(l);
+    p.parameters = tk_weight_count(tk_params_of(l.model)), p.trained = trained_count(l);
     for (int kind = 0; kind <= TK_MEMORY_HOST; kind++) p.peaks[kind] = tk_memory_of(l.tk, (tk_memory_kind)kind).peak;
     if (!tk_ok(l.tk)) tk_fail(tk, tk_error(l.tk));
     close_learner(l);

@@ -212,7 +212,7 @@ void report_error(const options *o, const char *message) {
         print_error("%s", message);
 }
 
-void report_array(tk_array array, void *user) {
+void report_array(void *user, tk_array array) {
     double sum = 0, squares = 0, largest = 0;
     int64_t finite = 0;
     const char *leaf = strrchr(array.name, '.');

@@ -40,7 +40,7 @@ void close_report(report *r);
 void report_error(const options *o, const char *message);
 
 /* A tk_watch_fn that prints the array's statistics. `user` is the context. */
-void report_array(tk_array array, void *user);
+void report_array(void *user, tk_array array);
 
 typedef struct short_text {
     char text[32];

@@ -70,7 +70,8 @@ static void plan_validation(trainer *t) {
 /* The ranks learn whether any of them has been told to stop. */
 static bool is_stopped(trainer *t) {
     double signal_number = caught_signal();
-    if (t->saves.saver && !t->stop) tk_largest(t->tk, TK_GROUP_WORLD, &signal_number, 1), t->stop = (int)signal_number;
+    if (t->saves.saver && !t->stop)
+        tk_largest_over(t->tk, TK_GROUP_WORLD, &signal_number, 1), t->stop = (int)signal_number;
     return t->stop;
 }
 
@@ -91,7 +92,7 @@ static void count_work(trainer *t, tk_batch batch, step_record *record) {
     double counts[] = {0, 0};
     for (int64_t i = 0; i < batch.samples; i++)
         counts[0] += (double)batch.lengths[i], counts[1] += flops_of(t->flops, batch.lengths[i]);
-    tk_sum(t->tk, TK_GROUP_DATA, counts, sizeof counts / sizeof *counts);
+    tk_sum_over(t->tk, TK_GROUP_DATA, counts, sizeof counts / sizeof *counts);
     record->samples = (double)batch.samples, record->tokens = counts[0], record->flops = counts[1];
 }
 
@@ -170,9 +171,9 @@ static void begin(trainer *t, tk_gpt_desc gpt) {
     print_layout(o, tk);
     note_layers_without_fp8(o, t->l);
     report_line(&t->r, "%lld parameters in %s on %s\nsteps: %lld, samples in a step: %lld, in an epoch: %lld",
-                (long long)tk_params_count(tk_params_of(t->l.model)), precision_name(o), tk_device_name(tk),
+                (long long)tk_weight_count(tk_params_of(t->l.model)), precision_name(o), tk_device_name(tk),
                 (long long)t->steps, (long long)o->global_batch_size, (long long)data.samples);
-    const int64_t trained = trained_count(t->l), all = tk_params_count(tk_params_of(t->l.model));
+    const int64_t trained = trained_count(t->l), all = tk_weight_count(tk_params_of(t->l.model));
     if (trained < all)
         report_line(&t->r, "%lld of the parameters are trained (%.3g%%)", (long long)trained,
                     100 * (double)trained / (double)all);

@@ -35,7 +35,7 @@ void end_phase(const options *o, tk_context *tk, timers *t, phase p, double *sin
 void spread_of(tk_context *tk, timers own, timers *least, timers *most) {
     double both[2][PHASES];
     for (int p = 0; p < PHASES; p++) both[0][p] = -own.spent[p], both[1][p] = own.spent[p];
-    tk_largest(tk, TK_GROUP_WORLD, (double *)both, sizeof both / sizeof(double));
+    tk_largest_over(tk, TK_GROUP_WORLD, (double *)both, sizeof both / sizeof(double));
     for (int p = 0; p < PHASES; p++) least->spent[p] = -both[0][p], most->spent[p] = both[1][p];
 }
 

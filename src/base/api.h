@@ -51,8 +51,6 @@
 #define TKI_INLINE static inline
 #endif
 
-#define TKI_ZERO TK_ZERO
-
 #define TKI_COUNT(array) ((int)(sizeof(array) / sizeof((array)[0])))
 #define TKI_PRINTF(string, first) __attribute__((format(printf, string, first)))
 

@@ -74,7 +74,8 @@ bool tki_matches(const char *pattern, const char *name) {
 bool tki_names_match(const tki_names *names, const char *pattern) {
     for (const char *end;; pattern = end + 1) {
         int64_t i = 0;
-        for (end = pattern + strcspn(pattern, "|"); i < names->count && !tki_matches_one(pattern, end, names->text[i]);) i++;
+        for (end = pattern + strcspn(pattern, "|"); i < names->count && !tki_matches_one(pattern, end, names->text[i]);)
+            i++;
         if (i == names->count || !*end) return i < names->count;
     }
 }

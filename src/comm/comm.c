@@ -95,7 +95,7 @@ void tki_sum_terms(void *to, const tk_exchange *terms, int term_count, int64_t f
     const int64_t size = tki_type_size(type);
     for (int64_t done = 0; done < count; done += TKI_SUM_BLOCK) {
         const int64_t piece = tki_min(TKI_SUM_BLOCK, count - done);
-        tki_sum_block sum = TKI_ZERO, term = TKI_ZERO;
+        tki_sum_block sum = TK_ZERO, term = TK_ZERO;
         for (int t = 0; t < term_count; t++) {
             tki_widen(term.reals, (const char *)terms[t].from + (first + done) * size, type, piece);
             for (int i = 0; integers && i < TKI_SUM_BLOCK; i++) sum.integers[i] += term.integers[i];

@@ -76,7 +76,7 @@ static bool tki_pass_id(tki_mesh *mesh, const char *folder, tki_meeting_id *id) 
 static void tki_connect_devices(tki_mesh *mesh, tk_ranks ranks) {
     tki_channel *world = &mesh->own_comms[TK_GROUP_WORLD].channel;
     const tki_transport *transport = world->device->backend->transport;
-    tki_meeting_id id = TKI_ZERO;
+    tki_meeting_id id = TK_ZERO;
     if (!ranks.nccl_comm && world->rank == 0) transport->identify(world->device, &id);
     if (!ranks.nccl_comm && !tki_pass_id(mesh, ranks.folder, &id)) return;
     world->transport = transport, world->alarm = mesh->side.channel.alarm;

@@ -24,10 +24,10 @@ static char *tki_letter_path(tki_env *env, const char *folder, int rank, const c
 
 /* All zero if the file is missing or is no letter. */
 static tki_letter tki_read_letter(const tki_env *env, const char *path) {
-    tki_letter letter = TKI_ZERO;
+    tki_letter letter = TK_ZERO;
     tki_env quiet;
     tki_env_init(&quiet, env->allocator);
-    tki_file file = TKI_ZERO;
+    tki_file file = TK_ZERO;
     if (!path || !tki_file_open(&quiet, &file, path) || !tki_file_read(&quiet, &file, 0, &letter, sizeof letter))
         letter.nonce = 0;
     tki_file_close(&quiet, &file);
@@ -45,7 +45,7 @@ static void tki_ask_for_id(const tki_channel *world, const char *folder, tki_mee
     tki_env *env = world->device->env;
     char *question = tki_letter_path(env, folder, world->rank, "question");
     char *answer = tki_letter_path(env, folder, world->rank, "answer");
-    tki_letter asked = TKI_ZERO, heard = TKI_ZERO;
+    tki_letter asked = TK_ZERO, heard = TK_ZERO;
     asked.nonce = tki_nonce() | 1;
     const double began = tki_seconds();
     if (!env->failed) tki_write_file(env, question, &asked, sizeof asked);

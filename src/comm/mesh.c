@@ -17,7 +17,7 @@ static int tki_middle_size(const tki_mesh *mesh) {
 }
 
 static tki_coordinates tki_coordinates_of(const tki_mesh *mesh, int rank) {
-    tki_coordinates at = TKI_ZERO;
+    tki_coordinates at = TK_ZERO;
     for (int i = 2; i >= 0; i--) {
         const char axis = mesh->placement[i];
         const int size = axis == 'T'   ? mesh->layout.tensor

@@ -111,13 +111,13 @@ void tk_wait(tk_context *tk) {
 }
 
 tk_memory tk_memory_of(const tk_context *tk, tk_memory_kind kind) {
-    const tk_memory none = TKI_ZERO;
+    const tk_memory none = TK_ZERO;
     if (tk && kind == TK_MEMORY_HOST) return tk->host_pool.accounts[TK_MEMORY_TOTAL];
     return tk && (unsigned)kind <= TK_MEMORY_TOTAL ? tk->own_pool.accounts[kind] : none;
 }
 
 tk_work tk_work_of(const tk_context *tk) {
-    tk_work work = TKI_ZERO;
+    tk_work work = TK_ZERO;
     if (tk) work.flops = tk->own_device.flops, work.calls = tk->own_device.calls, work.traffic = tk->own_device.traffic;
     for (int group = 0; tk && group < TKI_GROUPS; group++)
         for (int kind = 0; kind <= TK_SEND; kind++) work.bytes[kind] += tk->mesh.own_comms[group].sent[kind];
@@ -146,5 +146,6 @@ void tki_object_free(tki_object *object) {
 }
 
 double tk_uniform(const tk_context *tk, const char *name, uint64_t sequence, uint64_t index) {
-    return tki_uniform(tki_key_at(tki_key_named(tki_key_named(tk ? tk->seed : 0, "uniform"), name ? name : ""), sequence), index);
+    return tki_uniform(
+        tki_key_at(tki_key_named(tki_key_named(tk ? tk->seed : 0, "uniform"), name ? name : ""), sequence), index);
 }

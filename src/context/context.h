@@ -45,8 +45,8 @@ TK_API void tk_wait(tk_context *tk);
 /* The device memory that this context holds. */
 TK_API tk_memory tk_memory_of(const tk_context *tk, tk_memory_kind kind);
 
-/* Draw number `index` of a named sequence, uniform on [0, 1). It depends on the seed, the name and the two numbers alone,
- * so every rank draws the same. */
+/* Draw number `index` of a named sequence, uniform on [0, 1). It depends on the seed, the name and the two numbers
+ * alone, so every rank draws the same. */
 TK_API double tk_uniform(const tk_context *tk, const char *name, uint64_t sequence, uint64_t index);
 
 /* What this rank has done since the context was opened. */

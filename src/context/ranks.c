@@ -27,7 +27,7 @@ static void *tki_rank_main(void *argument) {
 int tk_run_ranks(tk_context_desc desc, void (*run)(tk_context *tk, void *user), void *user) {
     if (!run) return 1;
     const int count = desc.ranks.count;
-    tki_rank first = {TKI_ZERO, desc, NULL, run, user, NULL, 0}, *others = NULL;
+    tki_rank first = {TK_ZERO, desc, NULL, run, user, NULL, 0}, *others = NULL;
     tki_env env;
     tki_env_init(&env, desc.allocator);
     if (count > TKI_MOST_TEAM) tki_fail(&env, "a process runs at most %d ranks, not %d", TKI_MOST_TEAM, count);
@@ -116,7 +116,7 @@ void tk_exchange_wait(tk_context *tk, tk_ticket ticket) {
 }
 
 static void tki_reduce_numbers(tk_context *tk, tk_group group, double *values, int64_t count, bool largest) {
-    if (!tki_callers_comm(tk, largest ? "tk_largest" : "tk_sum", group, values, count) || !count) return;
+    if (!tki_callers_comm(tk, largest ? "tk_largest_over" : "tk_sum_over", group, values, count) || !count) return;
     const double *all = (const double *)tki_gather(&tk->mesh, group, values, tki_size_mul(count, sizeof *values));
     for (int64_t i = 0; all && i < count; i++) {
         double result = all[i];
@@ -126,9 +126,9 @@ static void tki_reduce_numbers(tk_context *tk, tk_group group, double *values, i
     }
 }
 
-void tk_sum(tk_context *tk, tk_group group, double *values, int64_t count) {
+void tk_sum_over(tk_context *tk, tk_group group, double *values, int64_t count) {
     tki_reduce_numbers(tk, group, values, count, false);
 }
-void tk_largest(tk_context *tk, tk_group group, double *values, int64_t count) {
+void tk_largest_over(tk_context *tk, tk_group group, double *values, int64_t count) {
     tki_reduce_numbers(tk, group, values, count, true);
 }

@@ -36,9 +36,9 @@ TK_API tk_ticket tk_exchange_start(tk_context *tk, tk_group group, const tk_exch
 /* The device's later work comes after those exchanges, and after the group's earlier ones. */
 TK_API void tk_exchange_wait(tk_context *tk, tk_ticket ticket);
 /* Replaces numbers in host memory by their sums over a group, taken in the ranks' order. */
-TK_API void tk_sum(tk_context *tk, tk_group group, double *values, int64_t count);
+TK_API void tk_sum_over(tk_context *tk, tk_group group, double *values, int64_t count);
 /* The same with their largest. */
-TK_API void tk_largest(tk_context *tk, tk_group group, double *values, int64_t count);
+TK_API void tk_largest_over(tk_context *tk, tk_group group, double *values, int64_t count);
 /* END PUBLIC */
 
 /* NULL after an error, and while ops run on shapes alone: to find a model's parameters, or in another stage's blocks.

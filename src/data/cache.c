@@ -25,7 +25,7 @@ typedef struct tki_build {
 static void tki_meet(tki_build *build, bool building, double share) {
     const tki_conversion *c = build->conversion;
     double sums[] = {(double)!build->cached->shard.bytes, (double)building, share};
-    tk_sum(c->tk, TK_GROUP_WORLD, sums, TKI_COUNT(sums));
+    tk_sum_over(c->tk, TK_GROUP_WORLD, sums, TKI_COUNT(sums));
     build->lacking = sums[0] > 0, build->building = sums[1] > 0;
     build->reported |= build->lacking;
     share = !build->lacking ? 1 : build->building ? 0.999 * sums[2] / sums[1] : 0;
@@ -53,7 +53,7 @@ static bool tki_find_shard(tki_env *env, const tki_build *build) {
 }
 
 static void tki_make_shard(tki_env *env, tki_build *build) {
-    tki_shard_writer writer = TKI_ZERO;
+    tki_shard_writer writer = TK_ZERO;
     if (build->path) tki_remove_abandoned(env, build->folder, TKI_PATIENCE_SECONDS);
     if (build->path) tki_writer_open(env, &writer.file, build->path);
     tki_convert(build->conversion, &writer, tki_beat, build);
@@ -73,7 +73,7 @@ static void tki_make_shard(tki_env *env, tki_build *build) {
 
 /* Builds unless another has the lock, or does so anyway once that has taken too long. */
 static void tki_try_building(tki_env *env, tki_build *build, bool impatient) {
-    tki_file lock = TKI_ZERO;
+    tki_file lock = TK_ZERO;
     tki_env own;
     tki_env_init(&own, env->allocator);
     const bool chosen = !build->path || (tki_make_folders(&own, build->folder) &&
@@ -94,7 +94,7 @@ static bool tki_fits_memory(const tki_conversion *c) {
 
 bool tki_cached_open(const tki_conversion *conversion, tki_cached *cached) {
     tki_env *env = &conversion->tk->env;
-    tki_build build = TKI_ZERO;
+    tki_build build = TK_ZERO;
     build.conversion = conversion, build.cached = cached, build.key = tki_conversion_key(conversion);
     build.met = tki_seconds(), build.lacking = true;
     if (!tki_fits_memory(conversion)) {

@@ -82,7 +82,7 @@ static void tki_add_encoded(tki_converter *c, int64_t number, tk_tokens prompt, 
     int64_t shared = 0;
     while (shared < tki_min(prompt.count, whole.count) && prompt.ids[shared] == whole.ids[shared]) shared++;
     for (int64_t i = 0; i < count; i++) labels[i] = i < first + shared ? TK_IGNORE : ids[i];
-    tk_data_record row = TKI_ZERO;
+    tk_data_record row = TK_ZERO;
     row.ids = ids, row.labels = labels, row.count = count;
     tki_shard_add_row(c->env, c->shard, row);
 }
@@ -183,7 +183,7 @@ static void tki_convert_text(tki_converter *c, tki_input *input) {
 }
 
 static void tki_convert_files(tki_converter *c, const tki_corpus *corpus, const char *text_column) {
-    tki_jsonl jsonl = TKI_ZERO;
+    tki_jsonl jsonl = TK_ZERO;
     tki_env_init(&jsonl.env, c->env->allocator);
     jsonl.text_column = text_column, jsonl.vocab = c->desc->vocab;
     for (int64_t i = 0; i < corpus->count; i++) c->total += (double)corpus->parts[i].file.size;
@@ -201,7 +201,7 @@ static void tki_convert_files(tki_converter *c, const tki_corpus *corpus, const 
 
 static void tki_convert_callback(tki_converter *c, const tk_dataset *source) {
     c->path = source->path, c->unit = "record";
-    tk_data_record first = TKI_ZERO;
+    tk_data_record first = TK_ZERO;
     for (int64_t i = 0; i < source->records && !c->env->failed; i++) {
         tk_data_record record = source->read(source->user, i);
         if (i == 0) first = record;
@@ -214,7 +214,7 @@ static void tki_convert_callback(tki_converter *c, const tk_dataset *source) {
 
 void tki_convert(const tki_conversion *conversion, tki_shard_writer *shard, void (*beat)(void *listener, double share),
                  void *listener) {
-    tki_converter c = TKI_ZERO;
+    tki_converter c = TK_ZERO;
     c.env = &conversion->tk->env, c.desc = conversion->desc, c.shard = shard;
     c.beat = beat, c.listener = listener, c.total = 1;
     c.tokenizer = c.desc->tokenizer ? c.desc->tokenizer : tk_tokenizer_load(conversion->tk, NULL);

@@ -24,7 +24,7 @@ int64_t tki_integer_at(const char *at, int width) {
 }
 
 static bool tki_is_json(const char *at, const char *end) {
-    tki_env scratch = TKI_ZERO;
+    tki_env scratch = TK_ZERO;
     return tki_json_parse_part(&scratch, "", at, at, end).kind >= TKI_JSON_ARRAY;
 }
 
@@ -99,7 +99,7 @@ static void tki_check_bare_ids(tki_env *env, const tki_file *file) {
 }
 
 char *tki_megatron_path(tki_env *env, const char *path, const char *ending) {
-    tki_text text = TKI_ZERO;
+    tki_text text = TK_ZERO;
     const bool replaced = tki_matches("*.bin", path) || tki_matches("*.idx", path);
     tki_text_add(env, &text, "%.*s%s", (int)strlen(path) - 4 * replaced, path, ending);
     return text.bytes;

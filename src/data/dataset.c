@@ -25,7 +25,7 @@ static int64_t tki_read_window(tki_env *env, const tki_dataset *dataset, int64_t
 }
 
 static int64_t tki_read_row(tki_env *env, const tki_dataset *dataset, int64_t sample, int32_t *ids, int32_t *targets) {
-    const tk_data_record row = dataset->row(dataset->user, sample), of_ids = TKI_ZERO;
+    const tk_data_record row = dataset->row(dataset->user, sample), of_ids = TK_ZERO;
     const char *problem = tki_record_problem(row, of_ids);
     const char *name = dataset->cached.file.path ? dataset->cached.file.path : dataset->name;
     if (problem) return tki_fail(env, "%s, record %lld: %s", name, (long long)sample, problem);

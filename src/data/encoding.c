@@ -142,7 +142,7 @@ static void tki_normalize(const tki_encoding *encoding, tki_scratch *scratch, co
 void tki_match_added(tki_env *env, tki_encoding *encoding, const char *content, int32_t id, int options) {
     const bool normalized = options & TKI_ADDED_NORMALIZED;
     const char *at = content, *end = content + strlen(content);
-    tki_scratch scratch = TKI_ZERO;
+    tki_scratch scratch = TK_ZERO;
     scratch.env = env;
     if (normalized) tki_normalize(encoding, &scratch, at, end, TKI_AT_START);
     if (normalized) tki_buffer_add(&scratch, &scratch.normal, "", 1);

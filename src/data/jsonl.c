@@ -55,7 +55,7 @@ static tk_data_record tki_record_of_ids(const tki_jsonl *jsonl, const tki_json f
             tki_json_fail(fields[i], "\"%.*s\" has %lld entries, and \"input_ids\" has %lld", fields[i].name_size,
                           fields[i].name, (long long)size, (long long)count);
     }
-    tk_data_record record = TKI_ZERO;
+    tk_data_record record = TK_ZERO;
     if (jsonl->env.failed) return record;
     record.ids = ids + span.first;
     record.labels = tki_json_given(fields[1]) ? record.ids + count : NULL;
@@ -95,7 +95,7 @@ tk_data_record tki_jsonl_record(tki_jsonl *jsonl, const char *line, const char *
                       "the row has no \"input_ids\", \"text\", or \"prompt\" and \"completion\"; name its text column");
     /* A number takes two bytes of the line or more. */
     jsonl->room = (char *)tki_grow(&jsonl->env, jsonl->room, &jsonl->capacity, 2 * (end - line), 1, "a row");
-    tk_data_record record = TKI_ZERO;
+    tk_data_record record = TK_ZERO;
     if (jsonl->env.failed) {
         record.error = jsonl->env.message;
         return record;

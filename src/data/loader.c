@@ -199,7 +199,7 @@ static void tki_open_datasets(tk_context *tk, tk_loader *loader) {
 }
 
 tk_loader *tk_load(tk_context *tk, tk_loader_desc desc) {
-    tk_dataset only = TKI_ZERO;
+    tk_dataset only = TK_ZERO;
     if (!desc.datasets && !desc.dataset_count) {
         only.path = desc.path;
         desc.path = NULL, desc.datasets = &only, desc.dataset_count = 1;
@@ -232,7 +232,7 @@ tk_loader *tk_load(tk_context *tk, tk_loader_desc desc) {
 }
 
 tk_batch tk_next(tk_loader *loader) {
-    const tk_batch none = TKI_ZERO;
+    const tk_batch none = TK_ZERO;
     if (!loader || !tk_ok(loader->object.tk)) return none;
     tki_env *env = &loader->object.tk->env;
     tki_await_reading(loader, false);
@@ -256,7 +256,7 @@ tk_batch tk_next(tk_loader *loader) {
 }
 
 tk_loader_info tk_loader_info_of(const tk_loader *loader) {
-    tk_loader_info none = TKI_ZERO;
+    tk_loader_info none = TK_ZERO;
     none.end_token = -1;
     return loader ? loader->info : none;
 }

@@ -30,6 +30,7 @@ TK_API tk_loader *tk_load(tk_context *tk, tk_loader_desc desc);
  * and at least 1; the others are padded with token 0 and target TK_IGNORE. It is all zero after an error, and once a
  * single pass is over. Only this rank's share is read, and other samples have a length of 0. Allocates nothing. */
 TK_API tk_batch tk_next(tk_loader *loader);
+/* Counts of 0 for NULL. */
 TK_API tk_loader_info tk_loader_info_of(const tk_loader *loader);
 /* Goes on as if `consumed` samples had been handed out, in constant time. 0 starts a single pass again. */
 TK_API void tk_seek(tk_loader *loader, int64_t consumed);

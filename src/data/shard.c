@@ -93,7 +93,7 @@ tk_data_record tki_shard_row(void *shard, int64_t number) {
     const int64_t size = self->end.size, pages = size - tki_ceil_div(self->end.count, TKI_PAGE_ROWS) * 8;
     int64_t page;
     tki_row_place place;
-    tk_data_record row = TKI_ZERO;
+    tk_data_record row = TK_ZERO;
     if (!tki_shard_get(self, pages + number / TKI_PAGE_ROWS * 8, &page, 8) || page < 0 || page > size ||
         !tki_shard_get(self, page + number % TKI_PAGE_ROWS * (int64_t)sizeof place, &place, sizeof place) ||
         place.count < 0 || (uint32_t)place.has_labels > 1 || place.offset < 0 || place.offset % 4 ||

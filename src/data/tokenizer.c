@@ -173,13 +173,13 @@ static tk_tokens tki_encode_texts(tk_tokenizer *tokenizer, const tk_bytes *texts
         counts[span->text] += (own->ids.size - before) / (int64_t)sizeof(int32_t);
     }
     tki_buffer_room(own, &own->ids, 0); /* so that no ids are not NULL */
-    const tk_tokens none = TKI_ZERO,
+    const tk_tokens none = TK_ZERO,
                     tokens = {(const int32_t *)own->ids.bytes, own->ids.size / (int64_t)sizeof(int32_t)};
     return own->env->failed ? none : tokens;
 }
 
 tk_tokens tk_encode(tk_tokenizer *tokenizer, const char *text, int64_t bytes) {
-    const tk_tokens none = TKI_ZERO;
+    const tk_tokens none = TK_ZERO;
     const tk_bytes whole = {text, bytes};
     int64_t count;
     return tki_begin_call(tokenizer, "tk_encode", text, bytes) ? tki_encode_texts(tokenizer, &whole, 1, &count, false)
@@ -187,7 +187,7 @@ tk_tokens tk_encode(tk_tokenizer *tokenizer, const char *text, int64_t bytes) {
 }
 
 tk_tokens tk_encode_many(tk_tokenizer *tokenizer, const tk_bytes *texts, int64_t count, int64_t *counts) {
-    const tk_tokens none = TKI_ZERO;
+    const tk_tokens none = TK_ZERO;
     bool ok = tki_begin_call(tokenizer, "tk_encode_many", counts ? texts : NULL, count);
     for (int64_t i = 0; ok && i < count; i++)
         ok = tki_begin_call(tokenizer, "tk_encode_many", texts[i].bytes, texts[i].count);
@@ -197,7 +197,7 @@ tk_tokens tk_encode_many(tk_tokenizer *tokenizer, const tk_bytes *texts, int64_t
 }
 
 tk_tokens tk_encode_piece(tk_tokenizer *tokenizer, const char *text, int64_t bytes, bool last) {
-    tk_tokens tokens = TKI_ZERO;
+    tk_tokens tokens = TK_ZERO;
     if (!tokenizer) return tokens;
     tki_buffer *held = &tokenizer->held;
     const int64_t searched = tki_max(held->size - TKI_CUT_SIGHT, 0);
@@ -256,7 +256,7 @@ static tk_bytes tki_decode(tk_tokenizer *tokenizer, tki_decoding *state, const i
     const int64_t vocab = tk_tokenizer_info_of(tokenizer).vocab;
     tki_scratch *own = &tokenizer->own;
     tki_buffer *text = &tokenizer->decoded;
-    tk_bytes result = TKI_ZERO;
+    tk_bytes result = TK_ZERO;
     text->size = 0;
     if (tki_begin_call(tokenizer, "tk_decode", ids, count)) tki_buffer_add(own, text, state->tail, state->held);
     for (int64_t i = 0; i < count && !own->env->failed; i++) {
@@ -281,13 +281,13 @@ static tk_bytes tki_decode(tk_tokenizer *tokenizer, tki_decoding *state, const i
 }
 
 tk_bytes tk_decode(tk_tokenizer *tokenizer, const int32_t *ids, int64_t count) {
-    const tk_bytes none = TKI_ZERO;
-    tki_decoding fresh = TKI_ZERO;
+    const tk_bytes none = TK_ZERO;
+    tki_decoding fresh = TK_ZERO;
     return tokenizer ? tki_decode(tokenizer, &fresh, ids, count, true) : none;
 }
 
 tk_bytes tk_decode_piece(tk_tokenizer *tokenizer, const int32_t *ids, int64_t count, bool last) {
-    const tk_bytes none = TKI_ZERO;
+    const tk_bytes none = TK_ZERO;
     return tokenizer ? tki_decode(tokenizer, &tokenizer->decoding, ids, count, last) : none;
 }
 

@@ -27,6 +27,7 @@ typedef struct tk_bytes {
 /* `path` is a tokenizer.json, a vocab.json with its merges.txt beside it, or their folder. NULL gives one token a byte.
  * Byte-level and byte-fallback BPE are implemented; anything else is an error that names it. NULL on failure. */
 TK_API tk_tokenizer *tk_tokenizer_load(tk_context *tk, const char *path);
+/* A vocabulary of 0 for NULL. */
 TK_API tk_tokenizer_info tk_tokenizer_info_of(const tk_tokenizer *tokenizer);
 
 /* Adds no special tokens, but finds those that the text spells out. Any bytes will do, NUL and bad UTF-8 too. A long

@@ -90,7 +90,7 @@ static void tki_define_spaced_merge(tki_tokenizer_files *files, tki_json place, 
 
 static void tki_read_merges(tki_tokenizer_files *files, tki_json merges) {
     tki_env *env = merges.env;
-    tki_text pair = TKI_ZERO;
+    tki_text pair = TK_ZERO;
     int32_t rank = 0;
     tki_json_expect(merges, TKI_JSON_ARRAY);
     for (tki_json item = tki_json_first(merges); item.kind; tki_json_next(&item), rank++) {
@@ -120,7 +120,7 @@ static void tki_read_merges_file(tki_env *env, tki_tokenizer_files *files, const
     if (env->failed) return;
     const char *text = file->bytes + tki_bom_size(file->bytes, file->size), *end = file->bytes + file->size;
     tki_json place = {env, file->path, text, end, text, "", 0, false, TKI_JSON_ABSENT};
-    tki_text line = TKI_ZERO;
+    tki_text line = TK_ZERO;
     for (int32_t rank = 0; place.at < end && !env->failed;) {
         const char *stop = place.at;
         while (stop < end && *stop != '\n' && *stop != '\r') stop++;
@@ -227,7 +227,7 @@ enum { TKI_FILE_MAIN, TKI_FILE_MERGES, TKI_FILE_CONFIG, TKI_FILE_SPECIAL, TKI_FI
 
 /* Maps the file whose path is the first `size` bytes of `stem`, then `name`. */
 static void tki_map_beside(tki_env *env, tki_file *file, const char *stem, size_t size, const char *name, bool needed) {
-    tki_text path = TKI_ZERO;
+    tki_text path = TK_ZERO;
     tki_text_add(env, &path, "%.*s%s", (int)size, stem, name);
     if (path.size && (needed || tki_path_kind_of(path.bytes))) tki_file_map(env, file, path.bytes);
     tki_text_close(env, &path);

@@ -139,7 +139,7 @@ static void tki_append_cluster(const tki_unicode *unicode, tki_scratch *scratch,
 void tki_append_nfc(const tki_unicode *unicode, tki_scratch *scratch, const char *at, const char *end) {
     const char *done = at, *cluster = at;
     for (bool unstable = false;;) {
-        const tki_char none = TKI_ZERO, next = at < end ? tki_char_at(at, end) : none;
+        const tki_char none = TK_ZERO, next = at < end ? tki_char_at(at, end) : none;
         const bool stable = !(unicode->kinds[next.code] & TKI_CHAR_UNSTABLE);
         if (stable && unstable) {
             tki_buffer_add(scratch, &scratch->normal, done, cluster - done);

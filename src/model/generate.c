@@ -75,7 +75,7 @@ int64_t tk_generate(tk_model *model, tk_generate_desc desc) {
     tk_tape *const tape = tk->graph->scope.tape;
     const uint64_t key = tki_key_at(tki_key_named(tk->seed, "generate"), desc.draw);
     float *logits = (float *)tki_alloc(&tk->env, model->desc.vocab, sizeof(float), "logits");
-    tki_cache cache = TKI_ZERO;
+    tki_cache cache = TK_ZERO;
     cache.room = tki_min(tki_size_add(desc.prompt, tki_min(desc.count, TKI_TOO_LARGE)), model->desc.context);
     int64_t at = desc.prompt;
     for (bool go_on = true; go_on && at - desc.prompt < desc.count && tk_ok(tk);) {
@@ -86,7 +86,7 @@ int64_t tk_generate(tk_model *model, tk_generate_desc desc) {
         if (token < 0) tki_fail(&tk->env, "tk_generate: a logit for position %lld is not finite", (long long)at);
         if (!tk_ok(tk)) break;
         desc.tokens[at++] = token;
-        go_on = !desc.go_on || desc.go_on(token, desc.user);
+        go_on = !desc.go_on || desc.go_on(desc.user, token);
     }
     while (cache.count) tki_release(tk, cache.layers[--cache.count]);
     tki_free(&tk->env, cache.layers);

@@ -11,7 +11,7 @@ typedef struct tk_generate_desc {
     uint64_t draw;      /* another number gives another sample under the same seed */
     int64_t top_k;      /* samples among only this many of the likeliest, and any that tie with them; 0 is all */
     double top_p;       /* and then among the fewest whose probabilities make up this share; 0 is all */
-    bool (*go_on)(int32_t token, void *user); /* optional: is shown each new token, and returns whether to go on */
+    bool (*go_on)(void *user, int32_t token); /* optional: is shown each new token, and returns whether to go on */
     void *user;
 } tk_generate_desc;
 

@@ -6,7 +6,7 @@
 enum { TKI_MAX_LAYERS = 1 << 14, TKI_MAX_WIDTH = TKI_MAX_NORM_WIDTH };
 
 tk_gpt_desc tk_gpt_preset(tk_family family, int64_t layers, int64_t width, int64_t heads, int64_t vocab) {
-    tk_gpt_desc gpt = TKI_ZERO;
+    tk_gpt_desc gpt = TK_ZERO;
     gpt.family = family;
     gpt.layers = layers, gpt.width = width, gpt.heads = heads, gpt.vocab = vocab;
     gpt.init_deviation = 0.02;
@@ -39,13 +39,13 @@ static tk_tensor tki_gpt_norm(tk_context *tk, const char *name, tk_tensor x, boo
 }
 
 tk_tensor tk_gpt_mlp(tk_context *tk, tk_tensor x, tk_tensor residual, const tk_layer *layer) {
-    const tk_layer missing = TKI_ZERO;
+    const tk_layer missing = TK_ZERO;
     if (!layer) layer = &missing;
     const tk_experts_desc experts = {layer->mixture,    layer->width, layer->hidden,
                                      layer->activation, layer->gated, layer->residual_dropout,
                                      residual,          layer->init,  layer->output_init};
     if (layer->mixture.experts) return tk_experts(tk, "experts", x, experts);
-    tk_linear_desc up = TKI_ZERO, down = TKI_ZERO;
+    tk_linear_desc up = TK_ZERO, down = TK_ZERO;
     up.width = layer->hidden, up.activation = layer->activation, up.gated = layer->gated, up.init = layer->init;
     down.width = layer->width, down.dropout = layer->residual_dropout, down.residual = residual,
     down.init = layer->output_init;
@@ -58,8 +58,8 @@ tk_tensor tk_gpt_block(tk_context *tk, tk_tensor x, const tk_layer *layer) {
     tk_qkv qkv = tk_qkv_project(tk, "qkv", tki_gpt_norm(tk, "norm1", x, layer && layer->rms), layer);
     if (!layer || !tk_ok(tk)) return qkv.q;
     if (layer->rotary) qkv.q = tk_rope(tk, qkv.q, layer), qkv.k = tk_rope(tk, qkv.k, layer);
-    tk_tensor normed = TKI_ZERO;
-    tk_linear_desc out = TKI_ZERO;
+    tk_tensor normed = TK_ZERO;
+    tk_linear_desc out = TK_ZERO;
     out.width = layer->width, out.no_bias = layer->no_bias, out.init = layer->output_init, out.split = TK_ROWS;
     out.dropout = layer->residual_dropout, out.residual = x;
     if (!layer->parallel_residual) out.norm = "norm2", out.rms = layer->rms, out.normed = &normed;
@@ -88,7 +88,7 @@ static void tki_gpt_run_layer(tk_context *tk, const tk_tensor *in, tk_tensor *ou
 }
 
 static tk_layer tki_gpt_layer_of(const tk_gpt_desc *gpt, int64_t index) {
-    tk_layer layer = TKI_ZERO;
+    tk_layer layer = TK_ZERO;
     layer.index = index, layer.count = gpt->layers;
     layer.width = gpt->width, layer.hidden = gpt->hidden;
     layer.heads = gpt->heads, layer.kv_heads = gpt->kv_heads, layer.head_size = gpt->head_size,
@@ -137,7 +137,7 @@ void tki_gpt_defaults(tk_gpt_desc *gpt) {
     if (!gpt->block) gpt->block = tk_gpt_block;
     if (tki_is_within(gpt->rope.share, 0, 0)) gpt->rope.share = 1;
     if (tki_is_within(gpt->rope.base, 0, 0)) gpt->rope.base = 1e4;
-    tk_model_desc model = TKI_ZERO;
+    tk_model_desc model = TK_ZERO;
     model.init_deviation = gpt->init_deviation, model.norm_epsilon = gpt->norm_epsilon;
     tki_model_defaults(&model);
     gpt->init_deviation = model.init_deviation, gpt->norm_epsilon = model.norm_epsilon;
@@ -163,7 +163,7 @@ tk_model *tk_gpt(tk_context *tk, tk_gpt_desc gpt) {
     tki_agree(&tk->mesh, (uint64_t)gpt.heads, "the number of heads"); /* which no parameter's shape shows */
     tki_gpt_defaults(&gpt);
     const tk_model_desc desc = {
-        tki_gpt_forward,   &gpt, sizeof gpt, gpt.vocab, gpt.context, gpt.init_deviation, gpt.norm_epsilon,
+        tki_gpt_forward,    &gpt,    sizeof gpt, gpt.vocab, gpt.context, gpt.init_deviation, gpt.norm_epsilon,
         gpt.vocab_multiple, gpt.lora};
     tk_model *model = tk_model_new(tk, desc);
     if (model) ((tk_gpt_desc *)model->own_args)->lora = model->desc.lora; /* with its defaults, and its own strings */

@@ -22,8 +22,9 @@ typedef enum tk_init_method {
 /* One layer: from the residual stream x[sample, position, width] to the next. It runs as the block "block.N". */
 typedef tk_tensor (*tk_layer_fn)(tk_context *tk, tk_tensor x, const tk_layer *layer);
 
+#define TK_MAX_END_TOKENS 16
+
 /* The tokens at which generation stops. */
-enum { TK_MAX_END_TOKENS = 16 };
 typedef struct tk_end_tokens {
     int64_t count;
     int64_t ids[TK_MAX_END_TOKENS];
@@ -34,27 +35,32 @@ typedef struct tk_gpt_desc {
     tk_family family;
     int64_t layers, width, heads, vocab;
     int64_t context;
-    int64_t hidden; /* default: 4 width or, if gated, 8/3 width rounded up to a multiple of 64 */
-    tk_activation activation;
-    bool tied; /* the head shares the token embedding's weight */
-    double embedding_dropout, attention_dropout, residual_dropout;
-    double init_deviation, norm_epsilon; /* as in tk_model_desc, */
-    int64_t vocab_multiple;              /* and so is this */
-    tk_init_method init, output_init;    /* the second is for the linears that write to the residual stream */
-    int64_t begin_token, pad_token;      /* only carried between folders; -1 for none */
-    tk_end_tokens end_tokens;            /* likewise */
-    tk_layer_fn block;                   /* default: tk_gpt_block */
-    int64_t kv_heads, head_size;         /* default: heads, and width / heads */
-    int64_t window;                      /* as in tk_layer */
+    int64_t hidden;              /* default: 4 width or, if gated, 8/3 width rounded up to a multiple of 64 */
+    int64_t kv_heads, head_size; /* default: heads, and width / heads */
+    int64_t window;              /* as in tk_layer */
     tk_positions positions;
     tk_rope_desc rope;
+
+    tk_activation activation;
+    bool gated;                /* as in tk_linear_desc: SwiGLU is this with TK_SILU */
+    tk_mixture mixture;        /* with no experts, the MLP is dense */
     bool rms;                  /* RMSNorm in place of LayerNorm */
     bool parallel_residual;    /* x + attention(norm1(x)) + MLP(norm2(x)) */
-    bool gated;                /* as in tk_linear_desc: SwiGLU is this with TK_SILU */
     bool no_bias, no_mlp_bias; /* on the linears of attention, and of the MLP */
-    tk_mixture mixture;        /* with no experts, the MLP is dense */
-    const void *user;          /* for a block of yours, as layer->user; it has to outlive the model */
+    bool tied;                 /* the head shares the token embedding's weight */
+    double embedding_dropout, attention_dropout, residual_dropout;
+    tk_init_method init, output_init; /* the second is for the linears that write to the residual stream */
+
+    /* These four are as in tk_model_desc. */
+    double init_deviation, norm_epsilon;
+    int64_t vocab_multiple;
     tk_lora lora;
+
+    int64_t begin_token, pad_token; /* only carried between folders; -1 for none */
+    tk_end_tokens end_tokens;       /* likewise */
+
+    tk_layer_fn block; /* default: tk_gpt_block */
+    const void *user;  /* for a block of yours, as layer->user; it has to outlive the model */
 } tk_gpt_desc;
 
 /* A family's published choices, its context among them, at the given size. Only GPT-2 has dropout, of 0.1. */

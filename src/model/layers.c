@@ -10,7 +10,7 @@ static int64_t tki_width_of(tk_context *tk, const char *name, tk_tensor x) {
     return value ? tki_whole_shape(value).size[tki_whole_shape(value).rank - 1] : 0;
 }
 
-static const tki_keeping tki_kept_whole = TKI_ZERO, tki_kept_as_vocabulary = {true, false, 0, NULL, false, false, false};
+static const tki_keeping tki_kept_whole = TK_ZERO, tki_kept_as_vocabulary = {true, false, 0, NULL, false, false, false};
 
 static const tk_init tki_standard_init = {false, 0, 0, false, false};
 
@@ -51,9 +51,11 @@ static tk_tensor tki_linear_layer(tk_context *tk, const char *name, tk_tensor x,
     const bool by_columns =
         desc.split == TK_COLUMNS && tki_is_cut_along(tki_use(tk, name, weight), 0); /* unless it is tied */
     if (!desc.no_bias) ending.bias = tki_vector(tk, name, rows, TK_ROLE_BIAS, by_columns ? keeping : tki_kept_whole);
-    tki_norm_desc norm = TKI_ZERO;
-    if (desc.normed) norm = tki_norm_params(tk, tki_full_name(tk, desc.norm), desc.width, !desc.rms), desc.normed->id = 0;
-    if (!tki_is_adapted(tk, name)) return tki_linear(tk, name, x, weight, ending, desc.gated, desc.normed ? &norm : NULL, desc.normed);
+    tki_norm_desc norm = TK_ZERO;
+    if (desc.normed)
+        norm = tki_norm_params(tk, tki_full_name(tk, desc.norm), desc.width, !desc.rms), desc.normed->id = 0;
+    if (!tki_is_adapted(tk, name))
+        return tki_linear(tk, name, x, weight, ending, desc.gated, desc.normed ? &norm : NULL, desc.normed);
     const int64_t mark = tki_mark(tk);
     tki_value *z = tki_use(tk, name, tki_adapted(tk, name, x, weight, ending.bias, keeping));
     ending.bias.id = 0;
@@ -96,7 +98,7 @@ tk_tensor tk_embedding(tk_context *tk, const char *name, tk_tensor ids, tk_embed
     name = tki_full_name(tk, name);
     const tk_model *model = tki_running_model(tk, name);
     const int64_t vocab = model ? model->desc.vocab : 0, count = desc.count ? desc.count : vocab;
-    const tki_ending nothing = TKI_ZERO;
+    const tki_ending nothing = TK_ZERO;
     const tki_keeping keeping = count == vocab ? tki_kept_as_vocabulary : tki_kept_whole;
     return tki_embed(tk, name, ids, tki_weight(tk, name, tki_shape_2d(count, desc.width), desc.init, keeping), nothing);
 }
@@ -105,13 +107,13 @@ tk_tensor tk_add_positions(tk_context *tk, const char *name, tk_tensor x) {
     name = tki_full_name(tk, name);
     const tk_model *model = tki_running_model(tk, name);
     const tk_shape shape = tki_shape_2d(model ? model->desc.context : 0, tki_width_of(tk, name, x));
-    const tk_tensor no_ids = TKI_ZERO;
+    const tk_tensor no_ids = TK_ZERO;
     const tki_ending ending = {{0}, x, TK_IDENTITY, 0};
     return tki_embed(tk, name, no_ids, tki_weight(tk, name, shape, tki_standard_init, tki_kept_whole), ending);
 }
 
 tk_qkv tk_qkv_project(tk_context *tk, const char *name, tk_tensor x, const tk_layer *layer) {
-    tk_qkv qkv = TKI_ZERO;
+    tk_qkv qkv = TK_ZERO;
     const char *full = tki_full_name(tk, name);
     if (tk && (!layer || layer->heads < 1 || layer->head_size < 1 || layer->kv_heads < 0))
         tki_fail(&tk->env, "%s: the layer has to give its heads and their size", full);
@@ -122,7 +124,7 @@ tk_qkv tk_qkv_project(tk_context *tk, const char *name, tk_tensor x, const tk_la
     if (layer->heads % ranks || kv_heads % ranks)
         tki_fail(&tk->env, "%s: the tensor degree, %d, does not divide %lld heads with %lld for keys and values", full,
                  ranks, (long long)layer->heads, (long long)kv_heads);
-    tk_linear_desc desc = TKI_ZERO;
+    tk_linear_desc desc = TK_ZERO;
     int64_t widths[3];
     for (int i = 0; i < 3; i++)
         desc.width = tki_size_add(desc.width, widths[i] = tki_size_mul(heads[i], layer->head_size));
@@ -134,25 +136,25 @@ tk_qkv tk_qkv_project(tk_context *tk, const char *name, tk_tensor x, const tk_la
 }
 
 tk_tensor tk_rope(tk_context *tk, tk_tensor x, const tk_layer *layer) {
-    const tk_layer missing = TKI_ZERO;
+    const tk_layer missing = TK_ZERO;
     if (!layer) layer = &missing;
     return tki_rope(tk, x, layer->head_size, layer->rope);
 }
 
 tk_tensor tk_attention(tk_context *tk, const char *name, tk_qkv qkv, const tk_layer *layer) {
-    const tk_layer missing = TKI_ZERO;
+    const tk_layer missing = TK_ZERO;
     if (!layer) layer = &missing;
     const int64_t mark = tki_mark(tk);
     tk_tensor operands[3] = {qkv.q, qkv.k, qkv.v};
     name = tki_full_name(tk, name);
     const tki_value *value = tki_use(tk, name, qkv.v);
-    const tk_shape none = TKI_ZERO, v = value ? tki_whole_shape(value) : none;
+    const tk_shape none = TK_ZERO, v = value ? tki_whole_shape(value) : none;
     const tki_attention_desc desc = {layer->head_size,         !layer->bidirectional,  layer->window,
                                      layer->attention_dropout, layer->attention_scale, layer->mask};
     if (v.rank < 4 || v.size[3] >= layer->head_size) return tki_attention(tk, name, operands, desc);
     /* The kernels take one size, so v is padded with zeros, which are then cut from the result. */
-    const tk_shape padding = {1, {layer->head_size - v.size[3]}}, heads = {4, {v.size[0], v.size[1], -1, layer->head_size}},
-                   joined = {3, {v.size[0], v.size[1], -1}};
+    const tk_shape padding = {1, {layer->head_size - v.size[3]}},
+                   heads = {4, {v.size[0], v.size[1], -1, layer->head_size}}, joined = {3, {v.size[0], v.size[1], -1}};
     operands[2] = tk_concat(tk, qkv.v, tk_filled(tk, padding, 0), 3);
     const tk_tensor y = tk_reshape(tk, tki_attention(tk, name, operands, desc), heads);
     return tki_conclude(tk, mark, NULL, tki_use(tk, name, tk_reshape(tk, tk_slice(tk, y, 3, 0, v.size[3]), joined)));
@@ -176,7 +178,7 @@ tk_tensor tk_head(tk_context *tk, const char *name, tk_tensor x, tk_tensor targe
     if (model && desc.tied_to && model->params->count > known)
         tki_fail(&tk->env, "%s is tied to %s, but no earlier layer has that name", name, owner);
     if (model && model->frame.cache && !targets.id) x = tki_last_position(tk, name, x);
-    const tki_ending nothing = TKI_ZERO;
+    const tki_ending nothing = TK_ZERO;
     return targets.id ? tki_head_loss(tk, name, x, table, targets, TKI_LOGITS_CHUNK)
                       : tki_linear(tk, name, x, table, nothing, false, NULL, NULL);
 }

@@ -4,6 +4,7 @@
 #include "tensor/arithmetic.h"
 #include "tensor/arrange.h"
 #include "tensor/linear.h"
+#include "tensor/mask.h"
 #include "tensor/mixture.h"
 #include "tensor/rope.h"
 
@@ -68,23 +69,25 @@ TK_API tk_tensor tk_experts(tk_context *tk, const char *name, tk_tensor x, tk_ex
 typedef struct tk_layer {
     int64_t index, count;  /* its place among the model's layers */
     int64_t width, hidden; /* of the residual stream, and inside the MLP */
+    int64_t context;       /* the most positions in a sample */
+
     int64_t heads, head_size;
-    int64_t kv_heads;   /* each serves heads / kv_heads query heads; default: heads */
-    int64_t window;     /* query i sees only the keys after i - window; 0 for all */
-    bool bidirectional; /* it sees later keys too, padding among them, which depends on the micro-batch */
-    bool no_bias;       /* on the linears of attention */
-    tk_activation activation;
-    double attention_dropout, residual_dropout;
-    tk_init output_init;                             /* for the linears that write to the residual stream, */
-    tk_init init;                                    /* and for the others */
-    bool no_mlp_bias, gated, rms, parallel_residual; /* as in tk_gpt_desc */
-    bool rotary;
+    int64_t kv_heads;       /* each serves heads / kv_heads query heads; default: heads */
+    int64_t window;         /* query i sees only the keys after i - window; 0 for all */
+    bool bidirectional;     /* it sees later keys too, padding among them, which depends on the micro-batch */
+    const tk_mask *mask;    /* optional: it sees only these blocks of keys */
+    double attention_scale; /* of the scores; default 1 / sqrt(head_size) */
+    bool rotary;            /* tk_gpt_block turns q and k */
     tk_rope_desc rope;
-    tk_mixture mixture;         /* with no experts, the MLP is dense */
-    const struct tk_mask *mask; /* optional: attention sees only these blocks of keys */
-    double attention_scale;     /* of the scores; default 1 / sqrt(head_size) */
-    int64_t context; /* the most positions in a sample */
-    const void *user;           /* as in tk_gpt_desc */
+
+    /* The rest is as in tk_gpt_desc. */
+    tk_activation activation;
+    bool gated;
+    tk_mixture mixture;
+    bool rms, parallel_residual, no_bias, no_mlp_bias;
+    double attention_dropout, residual_dropout;
+    tk_init init, output_init;
+    const void *user;
 } tk_layer;
 
 /* Each is [sample, position, heads, head_size], or has those two as one axis. */

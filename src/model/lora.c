@@ -34,10 +34,12 @@ tk_tensor tki_adapted(tk_context *tk, const char *name, tk_tensor x, tk_tensor w
     tki_names_add(&tk->env, &model->adapted, name);
     const tk_shape shape = tk_shape_of(tk, weight);
     const char *parts[] = {"base", "lora_a", "lora_b"};
-    for (int i = 0; i < TKI_COUNT(parts); i++) parts[i] = tki_full_name(tk, tki_part_of_linear(name, strlen(name), parts[i]).text);
-    const tki_ending nothing = TKI_ZERO, biased = {bias, {0}, TK_IDENTITY, 0};
+    for (int i = 0; i < TKI_COUNT(parts); i++)
+        parts[i] = tki_full_name(tk, tki_part_of_linear(name, strlen(name), parts[i]).text);
+    const tki_ending nothing = TK_ZERO, biased = {bias, {0}, TK_IDENTITY, 0};
     const tki_ending added = {{0}, tki_linear(tk, parts[0], x, weight, biased, false, NULL, NULL), TK_IDENTITY, 0};
-    if (lora.dropout > 0) x = tk_dropout(tk, tki_part_of_linear(name, strlen(name), "lora_dropout").text, x, lora.dropout);
+    if (lora.dropout > 0)
+        x = tk_dropout(tk, tki_part_of_linear(name, strlen(name), "lora_dropout").text, x, lora.dropout);
     x = tki_linear(tk, parts[1], x, tki_adapter(tk, name, false, shape, keeping), nothing, false, NULL, NULL);
     x = tk_scale(tk, x, lora.alpha / (double)lora.rank);
     x = tki_linear(tk, parts[2], x, tki_adapter(tk, name, true, shape, keeping), added, false, NULL, NULL);

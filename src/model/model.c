@@ -35,7 +35,7 @@ static void tki_make_room(tk_context *tk, tk_model *model, tk_tensor ids) {
 
 tk_tensor tki_forward(tk_model *model, tk_inputs inputs) {
     tk_context *tk = tki_model_context(model);
-    tk_tensor output = TKI_ZERO;
+    tk_tensor output = TK_ZERO;
     if (!tki_outside_blocks(tk, "tk_forward")) return output;
     if (!model->discovering) tki_make_room(tk, model, inputs.tokens);
     if (tk->graph->scope.tape) {
@@ -85,9 +85,9 @@ static void tki_note_activation(tki_frame *frame, tki_event event, const char *n
 /* Runs one sample of the full length with the context's device swapped for the shape-only one. Once that has told the
  * blocks and their costs, a second run finds the stages of a pipeline that use each parameter. */
 static void tki_discover(tk_context *tk, tk_model *model) {
-    tki_device device = TKI_ZERO;
+    tki_device device = TK_ZERO;
     device.backend = tk_shapes_only(), device.env = &tk->env;
-    tki_pool pool = TKI_ZERO;
+    tki_pool pool = TK_ZERO;
     pool.device = &device;
     tk_tape *const tape = tk->graph->scope.tape;
     tk->device = &device, tk->pool = &pool, tk->graph->scope.tape = NULL;
@@ -145,7 +145,8 @@ static const char *tki_kept_text(tk_context *tk, const char *text) {
 static void tki_freeze_all_but_adapters(tk_model *model) {
     const tk_lora *lora = &model->desc.lora;
     if (!tki_names_match(&model->adapted, lora->layers))
-        tki_fail(&model->object.tk->env, "LoRA: a choice of the pattern \"%s\" matches no linear; names look like block.0.qkv", lora->layers);
+        tki_fail(&model->object.tk->env,
+                 "LoRA: a choice of the pattern \"%s\" matches no linear; names look like block.0.qkv", lora->layers);
     if (lora->trained) tki_params_match(model->params, "LoRA", lora->trained);
     for (tki_param *p = model->params->list; p < model->params->list + model->params->count; p++)
         p->info.frozen = !p->adapter && !(lora->trained && tki_matches(lora->trained, p->info.name));
@@ -268,7 +269,7 @@ static tk_tensor tki_param_named(tk_context *tk, const char *name, tk_param_desc
 }
 
 tk_tensor tk_param(tk_context *tk, const char *name, tk_param_desc desc) {
-    const tki_keeping whole = TKI_ZERO;
+    const tki_keeping whole = TK_ZERO;
     return tki_param_named(tk, tki_full_name(tk, name), desc, whole);
 }
 

@@ -18,10 +18,11 @@ typedef tk_tensor (*tk_model_fn)(tk_context *tk, tk_inputs inputs, const void *a
 /* Low-rank adapters. A chosen linear adds alpha / rank x dropout(x) a^T b^T to its product, with the parameters
  * "name.lora_a" [rank, in] and "name.lora_b" [out, rank], which starts as 0. All others are frozen. */
 typedef struct tk_lora {
-    int64_t rank;       /* 0 for none */
-    double alpha;       /* default: the rank */
+    int64_t rank; /* 0 for none */
+    double alpha; /* default: the rank */
     double dropout;
-    const char *layers;  /* a pattern of the names of tk_linear and tk_qkv_project, such as "*.qkv|*.out"; default: all */
+    const char
+        *layers; /* a pattern of the names of tk_linear and tk_qkv_project, such as "*.qkv|*.out"; default: all */
     const char *trained; /* optional: a pattern of parameters that are not to be frozen */
 } tk_lora;
 

@@ -69,7 +69,7 @@ static bool tki_is_watched(const tki_watcher *watcher, const char *name) {
 static void tki_show(const tki_watcher *watcher, tk_array array) {
     for (int64_t i = 0; array.values && i < watcher->count && tk_ok(watcher->object.tk); i++) {
         const tki_watch *watch = &watcher->watches[i];
-        if (watch->see && tki_matches(watch->pattern, array.name)) watch->see(array, watch->user);
+        if (watch->see && tki_matches(watch->pattern, array.name)) watch->see(watch->user, array);
     }
 }
 
@@ -121,14 +121,14 @@ void tk_unwatch(tk_model *model) {
     tki_watcher_attach(model);
 }
 
-void tk_check_finite(tk_model *model, bool on) {
-    if (!tki_outside_blocks(tki_model_context(model), "tk_check_finite") || !tki_watcher_of(model)) return;
+void tk_watch_finite(tk_model *model, bool on) {
+    if (!tki_outside_blocks(tki_model_context(model), "tk_watch_finite") || !tki_watcher_of(model)) return;
     model->watcher->checks_finite = on;
     tki_watcher_attach(model);
 }
 
 tk_array tk_fetch(tk_model *model, const char *name, bool gradient) {
-    const tk_array none = TKI_ZERO;
+    const tk_array none = TK_ZERO;
     tki_watcher *watcher = tki_watcher_of(model);
     if (!watcher) return none;
     tk_context *tk = model->object.tk;

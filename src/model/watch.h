@@ -14,7 +14,7 @@ typedef struct tk_array {
 } tk_array;
 
 /* The array is valid during the call, which should make no trainkit call but tk_fail. */
-typedef void (*tk_watch_fn)(tk_array array, void *user);
+typedef void (*tk_watch_fn)(void *user, tk_array array);
 
 /* Calls `see`, unless it is NULL, with each matching activation and its gradient as they are formed, once for each
  * micro-batch even if they are recomputed, and with each matching parameter and its gradient at the end of
@@ -27,7 +27,7 @@ TK_API void tk_unwatch(tk_model *model);
 TK_API tk_array tk_fetch(tk_model *model, const char *name, bool gradient);
 /* While on, the first op to produce an infinity or a NaN, forward or backward, sets an error that names it. That
  * includes the overflows that a dynamic loss scale would recover from. Every result is copied to the host. */
-TK_API void tk_check_finite(tk_model *model, bool on);
+TK_API void tk_watch_finite(tk_model *model, bool on);
 /* END PUBLIC */
 
 /* Shows the watched parameters. */

@@ -16,7 +16,8 @@ static void tki_adam_destroy(tki_object *object) {
     if (optimizer->rules) tki_set_updates(optimizer, 0);
     tki_pool_give(optimizer->params->master_pool, optimizer->moments);
     tki_free(&object->tk->env, optimizer->entries);
-    for (tki_kept_rule *rule; (rule = optimizer->rules); tki_free(&object->tk->env, rule)) optimizer->rules = rule->older;
+    for (tki_kept_rule *rule; (rule = optimizer->rules); tki_free(&object->tk->env, rule))
+        optimizer->rules = rule->older;
 }
 
 void tki_set_updates(tk_optimizer *optimizer, int64_t updates) {
@@ -33,9 +34,11 @@ static void tki_allocate_states(tk_optimizer *optimizer) {
         const tki_param *p = &params->list[i];
         tki_entry *entry = &optimizer->entries[i];
         const bool owns = tki_is_trained(p) && p->count && entry->rule && entry->rule->own_count;
-        entry->own_count = owns ? tki_max(0, tki_min(entry->rule->own_count(optimizer->object.tk, p->count), TKI_TOO_LARGE)) : 0;
+        entry->own_count =
+            owns ? tki_max(0, tki_min(entry->rule->own_count(optimizer->object.tk, p->count), TKI_TOO_LARGE)) : 0;
         if (tki_is_trained(p))
-            total = tki_size_add(total, tki_state_count(entry) * tki_flat_size(p->count) + tki_flat_size(entry->own_count));
+            total =
+                tki_size_add(total, tki_state_count(entry) * tki_flat_size(p->count) + tki_flat_size(entry->own_count));
     }
     tki_pool_give(params->master_pool, optimizer->moments);
     optimizer->moments = tki_take_zeros(params->master_pool, total, sizeof(float), TK_MEMORY_OPTIMIZER);
@@ -44,7 +47,8 @@ static void tki_allocate_states(tk_optimizer *optimizer) {
         tki_entry *entry = &optimizer->entries[i];
         memset(entry->states, 0, sizeof entry->states);
         if (!next || !tki_is_trained(&params->list[i])) continue;
-        for (int s = 0; s < tki_state_count(entry); s++) entry->states[s] = next, next += tki_flat_size(params->list[i].count);
+        for (int s = 0; s < tki_state_count(entry); s++)
+            entry->states[s] = next, next += tki_flat_size(params->list[i].count);
         entry->own = next, next += tki_flat_size(entry->own_count);
     }
 }
@@ -88,11 +92,13 @@ tk_optimizer *tk_adam(tk_params *params, tk_adam_desc desc) {
 void tk_set_rule(tk_optimizer *optimizer, const char *pattern, tk_rule rule) {
     if (!optimizer || !tki_params_match(optimizer->params, "tk_set_rule", pattern)) return;
     tki_env *env = &optimizer->object.tk->env;
-    if (optimizer->updates) tki_fail(env, "tk_set_rule: the optimizer has made updates or been resumed, and would lose its state");
+    if (optimizer->updates)
+        tki_fail(env, "tk_set_rule: the optimizer has made updates or been resumed, and would lose its state");
     if (optimizer->rules && optimizer->rules->rule.local_after)
         tki_fail(env, "tk_set_rule: %s has to cover every parameter", optimizer->rules->name);
     if (!tki_check_rule(optimizer->params, pattern, &rule)) return;
-    tki_kept_rule *kept = (tki_kept_rule *)tki_alloc(env, 1, tki_size_add(sizeof *kept, (int64_t)rule.args_size), "a rule");
+    tki_kept_rule *kept =
+        (tki_kept_rule *)tki_alloc(env, 1, tki_size_add(sizeof *kept, (int64_t)rule.args_size), "a rule");
     if (!kept) return;
     rule.name = (const char *)memcpy(kept->name, rule.name, strlen(rule.name) + 1);
     if (rule.args_size) rule.args = memcpy(kept + 1, rule.args, rule.args_size);
@@ -121,7 +127,7 @@ void tk_set_weight_decay(tk_optimizer *optimizer, const char *pattern, double de
 static void tki_adam_update(tk_optimizer *optimizer, double lr, double gradient_scale) {
     const tk_adam_desc desc = optimizer->desc;
     const double count = (double)optimizer->updates + 1, m_correction = 1 / (1 - pow(desc.beta1, count));
-    tki_adam_args args = TKI_ZERO;
+    tki_adam_args args = TK_ZERO;
     if (gradient_scale < FLT_MIN) tki_scale_gradients(optimizer->params, gradient_scale);
     args.gradient_scale = gradient_scale < FLT_MIN ? 1 : (float)gradient_scale;
     args.one_minus_beta1 = (float)(1 - desc.beta1);
@@ -136,10 +142,12 @@ static void tki_adam_update(tk_optimizer *optimizer, double lr, double gradient_
         for (; i < optimizer->params->count && listed < TKI_MOST_LISTED; i++) {
             const tki_param *p = &optimizer->params->list[i];
             const tki_entry *entry = &optimizer->entries[i];
-            if (tki_is_trained(p) && entry->rule) tki_apply_rule(p, entry, optimizer->updates + 1, lr, args.gradient_scale);
+            if (tki_is_trained(p) && entry->rule)
+                tki_apply_rule(p, entry, optimizer->updates + 1, lr, args.gradient_scale);
             if (!tki_is_trained(p) || entry->rule || !p->count) continue;
             args.count = p->count;
-            args.weights = p->weights, args.gradients = p->gradients, args.m = entry->states[0], args.v = entry->states[1];
+            args.weights = p->weights, args.gradients = p->gradients, args.m = entry->states[0],
+            args.v = entry->states[1];
             args.l2 = (float)(desc.l2 ? entry->weight_decay : 0);
             args.shrink = (float)(desc.l2 ? 1 : 1 - lr * entry->lr_scale * entry->weight_decay);
             args.rate = (float)(lr * entry->lr_scale * m_correction);

@@ -32,7 +32,7 @@ static void tki_measure_params(const tk_params *params, bool weights, bool count
 
 static tki_totals tki_totals_of(tk_params *params, bool weights, double power, double unit) {
     tk_context *tk = params->object.tk;
-    tki_totals totals = TKI_ZERO, own[2] = {totals, totals}; /* of what this rank counts, and of its copies */
+    tki_totals totals = TK_ZERO, own[2] = {totals, totals}; /* of what this rank counts, and of its copies */
     tki_totals *running = (tki_totals *)params->totals->data;
     if (!weights) tki_settle_gradients(params);
     tki_zero(tk->device, running, sizeof own);
@@ -51,7 +51,7 @@ static tki_totals tki_totals_of(tk_params *params, bool weights, double power, d
 }
 
 tk_gradient_stats tki_measure_gradients(tk_params *params, double p, double *largest) {
-    tk_gradient_stats stats = TKI_ZERO;
+    tk_gradient_stats stats = TK_ZERO;
     if (!params) return stats;
     tk_context *tk = params->object.tk;
     const bool infinite = tki_is_infinity(p);
@@ -91,7 +91,7 @@ double tk_weight_norm(tk_params *params) {
 
 static void tki_multiply_gradients(tk_params *params, double factor) {
     for (const tki_param *p = params->list; factor != 1 && p < params->list + params->count; p++) {
-        tki_map_args map = TKI_ZERO;
+        tki_map_args map = TK_ZERO;
         map.rows = 1, map.columns = p->count, map.scale = (float)factor;
         map.x = map.then.out = tki_view_of(p->gradients, TK_F32, 0);
         if (tki_is_trained(p) && p->count) tki_run_map(params->object.tk->device, &map);
@@ -125,7 +125,7 @@ void tki_update_scaler(tk_context *tk, tk_scaler *scaler, bool overflow) {
 }
 
 tk_gradient_stats tk_unscale(tk_params *params, tk_scaler *scaler) {
-    const tk_gradient_stats none = TKI_ZERO;
+    const tk_gradient_stats none = TK_ZERO;
     if (!params) return none;
     tk_context *tk = params->object.tk;
     if (!scaler) tki_fail(&tk->env, "tk_unscale: there is no scaler");

@@ -15,7 +15,8 @@ bool tki_check_rule(const tk_params *params, const char *pattern, const tk_rule 
         tki_fail(&tk->env, "%s: local_after, which is not negative, and own_count are for a sliced rule", name);
     if (!rule->local_after) return tk_ok(tk);
     if (!params->units || params->stage || tk->mesh.layout.expert > 1)
-        tki_fail(&tk->env, "%s exchanges gradients itself, so it needs a model at ZeRO stage 0 with no expert group", name);
+        tki_fail(&tk->env, "%s exchanges gradients itself, so it needs a model at ZeRO stage 0 with no expert group",
+                 name);
     for (const tki_param *p = params->list; p < params->list + params->count; p++)
         if (tki_is_trained(p) && !tki_matches(pattern, p->info.name))
             tki_fail(&tk->env, "%s exchanges gradients itself, so it has to cover %s too", name, p->info.name);
@@ -46,7 +47,9 @@ static tki_strided tki_masters_of(tki_weights at) {
 
 static void tki_copy_flat(tk_context *tk, tki_strided to, tki_strided from, int64_t count, double scale) {
     const tk_shape shape = {1, {count}};
-    if (count) tki_compute(tk, to, tki_formula_of(scale == 1 ? TKI_COPY : TKI_MULTIPLY, shape, from, tki_strided_constant(scale)));
+    if (count)
+        tki_compute(tk, to,
+                    tki_formula_of(scale == 1 ? TKI_COPY : TKI_MULTIPLY, shape, from, tki_strided_constant(scale)));
 }
 
 /* The store as a tensor: its slice, or with those of the other ranks. */
@@ -72,7 +75,8 @@ static void tki_write_store(const tki_param *param, bool sliced, tki_store store
     const int64_t mark = tki_mark(tk);
     const tki_value *x = tki_dense(tk, tki_use(tk, param->info.name, result));
     if (!sliced) x = tki_recut(tk, param->info.name, (tki_value *)x, param->cut);
-    const tki_strided from = tki_flat(tki_view_at(tki_matrix(x), 0, sliced || !store.count ? 0 : param->first).data, TK_F32);
+    const tki_strided from =
+        tki_flat(tki_view_at(tki_matrix(x), 0, sliced || !store.count ? 0 : param->first).data, TK_F32);
     tki_copy_flat(tk, tki_masters_of(store.at), from, store.count, 1);
     if (store.at.type == TK_F16) tki_copy_flat(tk, tki_flat(store.at.data, TK_F16), from, store.count, 1);
     tki_unwind(tk, mark);
@@ -88,7 +92,8 @@ static void tki_run_rule(tk_context *tk, const tk_tensor *in, tk_tensor *out, co
     const tki_ruling *ruling = (const tki_ruling *)args;
     tk_update update = ruling->update;
     tk_tensor *fields[TK_MAX_STATES + 2] = {&update.weights};
-    for (int i = 1; i < ruling->count; i++) fields[i] = i <= ruling->rule->states ? &update.states[i - 1] : &update.own_state;
+    for (int i = 1; i < ruling->count; i++)
+        fields[i] = i <= ruling->rule->states ? &update.states[i - 1] : &update.own_state;
     for (int i = 0; i < ruling->count; i++) *fields[i] = in[i];
     update.gradient = in[ruling->count];
     tk_shape shapes[TK_MAX_STATES + 2];
@@ -97,8 +102,9 @@ static void tki_run_rule(tk_context *tk, const tk_tensor *in, tk_tensor *out, co
     for (int i = 0; i < ruling->count; i++) {
         const tki_value *x = tki_use_real(tk, ruling->rule->name, out[i] = *fields[i]);
         if (x && (!tki_same_shape(x->shape, shapes[i]) || x->type != TK_F32))
-            tki_fail(&tk->env, "%s turned %s %s from %s into %s", ruling->rule->name, i ? "a state of" : "the weights of",
-                     update.param.name, tki_describe(shapes[i]).text, tki_describe(x->shape).text);
+            tki_fail(&tk->env, "%s turned %s %s from %s into %s", ruling->rule->name,
+                     i ? "a state of" : "the weights of", update.param.name, tki_describe(shapes[i]).text,
+                     tki_describe(x->shape).text);
     }
 }
 
@@ -107,7 +113,7 @@ void tki_apply_rule(const tki_param *param, const tki_entry *entry, int64_t numb
     tki_graph *graph = tki_graph_of(tk);
     const tk_rule *rule = entry->rule;
     if (!graph || !(rule->sliced ? param->count : param->stored)) return;
-    tki_ruling ruling = TKI_ZERO;
+    tki_ruling ruling = TK_ZERO;
     ruling.rule = rule, ruling.count = 1;
     ruling.update.param = param->info, ruling.update.number = number, ruling.update.local = param->owner->local;
     ruling.update.lr = lr * entry->lr_scale, ruling.update.weight_decay = entry->weight_decay;

@@ -48,4 +48,5 @@ static inline int tki_state_count(const tki_entry *entry) { return entry->rule ?
 
 TKI_API bool tki_check_rule(const tk_params *params, const char *pattern, const tk_rule *rule);
 /* Updates a parameter and zeroes its gradient. Every rank that has a slice of it has to call this. */
-TKI_API void tki_apply_rule(const tki_param *param, const tki_entry *entry, int64_t number, double lr, double gradient_scale);
+TKI_API void tki_apply_rule(const tki_param *param, const tki_entry *entry, int64_t number, double lr,
+                            double gradient_scale);

@@ -73,7 +73,7 @@ void tk_set_fp8(tk_params *params, tk_fp8 desc) {
 }
 
 tk_fp8_scales tk_fp8_scales_of(const tk_params *params, const char *name) {
-    tk_fp8_scales scales = TKI_ZERO;
+    tk_fp8_scales scales = TK_ZERO;
     const tki_param *param = params ? tki_params_find(params, name) : NULL;
     if (params && !param) tki_fail(&params->object.tk->env, "no parameter is named %s", name ? name : "");
     const tki_scaling *of = param ? param->loan.scalings : NULL;
@@ -118,7 +118,7 @@ bool tki_fp8_update(tk_params *params) {
         memcpy(&bits, (const char *)fp8->gathered + i * (int64_t)sizeof bits, sizeof bits);
         fp8->gathered[i] = bits;
     }
-    tk_largest(tk, TK_GROUP_WORLD, fp8->gathered, fp8->count);
+    tk_largest_over(tk, TK_GROUP_WORLD, fp8->gathered, fp8->count);
     bool finite = true;
     for (int64_t i = 0; i < fp8->count && tk_ok(tk); i++) {
         const uint32_t bits = (uint32_t)fp8->gathered[i];

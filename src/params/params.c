@@ -77,11 +77,11 @@ void tk_params_free(tk_params *params) {
 }
 
 tk_param_info tk_param_at(const tk_params *params, int64_t index) {
-    const tk_param_info none = TKI_ZERO;
+    const tk_param_info none = TK_ZERO;
     return params && index >= 0 && index < params->count ? params->list[index].info : none;
 }
 
-int64_t tk_params_count(const tk_params *params) { return params ? params->total : 0; }
+int64_t tk_weight_count(const tk_params *params) { return params ? params->total : 0; }
 
 bool tki_params_match(const tk_params *params, const char *call, const char *pattern) {
     if (!tk_ok(tki_params_context(params))) return false;

@@ -27,7 +27,7 @@ typedef struct tk_param_info {
 /* Parameter number `index`, from 0 and in the order of first use. */
 TK_API tk_param_info tk_param_at(const tk_params *params, int64_t index);
 /* The number of elements on all ranks, with copies and tied tensors counted once and padding never. */
-TK_API int64_t tk_params_count(const tk_params *params);
+TK_API int64_t tk_weight_count(const tk_params *params);
 
 /* Stops training the matching parameters, for good. Done before the first tk_adam and the first backward pass, it
  * saves their gradients' and their optimizer state's memory too. */
@@ -118,7 +118,7 @@ struct tk_params {
     struct tki_fp8 *fp8; /* optional; an object of its own */
     int stage;
     bool local; /* gradients are not summed over the replicas, as the optimizer's rule does that */
-    bool lent; /* weights are kept as slices, and are whole only while their unit is in use */
+    bool lent;  /* weights are kept as slices, and are whole only while their unit is in use */
     tki_unit *units;
     int64_t unit_count;
     tki_kept_unit current, next;

@@ -3,7 +3,7 @@
 #include <float.h>
 
 tk_scaler tk_static_scaler(double scale) {
-    tk_scaler scaler = TKI_ZERO;
+    tk_scaler scaler = TK_ZERO;
     scaler.scale = scale;
     scaler.patience = 20;
     return scaler;

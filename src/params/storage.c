@@ -137,14 +137,14 @@ tk_params *tk_params_wrap(tk_context *tk, const tk_segment *segments, int64_t co
     if (tk_ok(tk)) tki_params_add_masters(params);
     for (int64_t i = 0; i < params->count && tk_ok(tk); i++) {
         const tki_param *p = &params->list[i];
-        tki_map_args widen = TKI_ZERO;
+        tki_map_args widen = TK_ZERO;
         widen.rows = 1, widen.columns = p->info.count, widen.scale = 1;
         widen.x = tki_view_of(p->weights.data, TK_F16, 0);
         widen.then.out = tki_view_of(p->weights.master, TK_F32, 0);
         if (p->weights.type == TK_F16) tki_run_map(tk->device, &widen); /* bf16's remainders are right as zeros */
     }
     double total = (double)params->total;
-    tk_sum(tk, TK_GROUP_WORLD, &total, 1);
+    tk_sum_over(tk, TK_GROUP_WORLD, &total, 1);
     params->total = (int64_t)total;
     if (tk_ok(tk)) return params;
     tki_object_free(&params->object);

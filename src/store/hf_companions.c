@@ -19,14 +19,14 @@ static bool tki_hf_map_companion(tki_env *env, tki_file *file, const char *folde
 }
 
 static void tki_hf_copy_file(tki_env *env, const char *path, const char *folder, int which) {
-    tki_file file = TKI_ZERO;
+    tki_file file = TK_ZERO;
     if (tki_file_map(env, &file, path)) tki_write_into(env, folder, tki_hf_companions[which], file.bytes, file.size);
     tki_file_close(env, &file);
 }
 
 /* Writes the text, which is a JSON object's members with a comma in front of each, and those of `old` that it lacks. */
 static void tki_hf_write_amended(tki_env *env, tki_text *text, tki_json old, const char *folder, int which) {
-    tki_text whole = TKI_ZERO;
+    tki_text whole = TK_ZERO;
     if (text->size) tki_text_add(env, &whole, "{%s\n}", text->bytes + 1);
     const tki_json ours = tki_json_parse(env, "", whole.bytes, whole.size);
     for (tki_json item = old.kind ? tki_json_first(old) : old; item.kind; tki_json_next(&item)) {
@@ -45,8 +45,8 @@ static void tki_hf_write_amended(tki_env *env, tki_text *text, tki_json old, con
 
 /* Where no class is named, transformers takes that of the model's family, which splits texts in its own way. */
 static void tki_hf_name_class(tki_env *env, const char *folder, const tk_gpt_desc *gpt) {
-    tki_file config = TKI_ZERO, tokenizer = TKI_ZERO;
-    tki_json old = TKI_ZERO, added = TKI_ZERO;
+    tki_file config = TK_ZERO, tokenizer = TK_ZERO;
+    tki_json old = TK_ZERO, added = TK_ZERO;
     if (tki_hf_map_companion(env, &config, folder, TKI_HF_TOKENIZER_CONFIG))
         old = tki_json_parse(env, tki_hf_companions[TKI_HF_TOKENIZER_CONFIG], config.bytes, config.size);
     const bool named = old.kind && tki_json_given(tki_json_get(old, "tokenizer_class"));
@@ -56,7 +56,7 @@ static void tki_hf_name_class(tki_env *env, const char *folder, const tk_gpt_des
                              "added_tokens");
     char *merges = tki_join_path(env, folder, "merges.txt");
     if (!named && merges && (whole || tki_path_kind_of(merges))) {
-        tki_text text = TKI_ZERO;
+        tki_text text = TK_ZERO;
         tki_text_add(env, &text, ",\n  \"tokenizer_class\": \"%s\"",
                      whole ? "PreTrainedTokenizerFast" : "GPT2Tokenizer");
         const char *const keys[] = {"bos_token", "eos_token"};
@@ -76,7 +76,7 @@ static void tki_hf_name_class(tki_env *env, const char *folder, const tk_gpt_des
 }
 
 void tki_hf_copy_tokenizer(tki_env *env, const char *source, const char *folder, const tk_gpt_desc *gpt) {
-    tki_text path = TKI_ZERO;
+    tki_text path = TK_ZERO;
     const bool is_folder = tki_path_kind_of(source) == TKI_PATH_FOLDER;
     const size_t ending = tki_matches("*tokenizer.json", source) ? strlen("tokenizer.json")
                           : tki_matches("*vocab.json", source)   ? strlen("vocab.json")
@@ -92,9 +92,9 @@ void tki_hf_copy_tokenizer(tki_env *env, const char *source, const char *folder,
 }
 
 void tki_hf_copy_settings(tki_env *env, const char *source, const char *folder, const tk_gpt_desc *gpt) {
-    tki_file file = TKI_ZERO;
+    tki_file file = TK_ZERO;
     if (tki_hf_map_companion(env, &file, source, TKI_HF_SETTINGS)) {
-        tki_text text = TKI_ZERO;
+        tki_text text = TK_ZERO;
         tki_hf_write_end_tokens(env, &text, &gpt->end_tokens);
         tki_hf_write_amended(env, &text, tki_json_parse(env, file.path, file.bytes, file.size), folder,
                              TKI_HF_SETTINGS);
@@ -106,7 +106,7 @@ void tki_hf_set_aside(tki_env *env, const char *folder, const char *fresh, bool 
     for (int i = with_tokenizer ? 0 : TKI_HF_SETTINGS; i < TKI_HF_COMPANIONS; i++) {
         char *old = tki_join_path(env, folder, tki_hf_companions[i]);
         char *successor = tki_join_path(env, fresh, tki_hf_companions[i]);
-        tki_text aside = TKI_ZERO;
+        tki_text aside = TK_ZERO;
         if (successor && tki_path_kind_of(old) && !tki_path_kind_of(successor))
             tki_text_add(env, &aside, "%s.old", old);
         if (aside.size) tki_rename(env, old, aside.bytes);

@@ -261,7 +261,7 @@ tk_gpt_desc tk_hf_config(tk_context *tk, const char *folder) {
         return gpt;
     }
     char *path = tki_join_path(&tk->env, folder, "config.json");
-    tki_file file = TKI_ZERO;
+    tki_file file = TK_ZERO;
     if (path && tki_file_map(&tk->env, &file, path)) gpt = tki_hf_parse_config(&tk->env, path, file.bytes, file.size);
     tki_file_close(&tk->env, &file);
     tki_free(&tk->env, path);
@@ -321,7 +321,7 @@ static const char *tki_hf_difference(const tk_gpt_desc *a, const tk_gpt_desc *b)
 tki_text tki_hf_config_text(tk_context *tk, tk_gpt_desc gpt, tk_type type) {
     static const char *const types[] = {"float32", "bfloat16", "float16"};
     tki_env *env = &tk->env;
-    tki_text text = TKI_ZERO;
+    tki_text text = TK_ZERO;
     if ((unsigned)gpt.family > TK_MIXTRAL || !tki_is_activation(gpt.activation) || !tki_is_real_type(type) ||
         gpt.heads < 1)
         tki_fail(env, "cannot export family %d with activation %d and %lld heads as type %d", gpt.family,

@@ -49,7 +49,7 @@ static void tki_hf_save_tensor(const tki_hf_export *job, const tki_hf_tensor *te
 /* The `count` tensors that follow `before`. */
 static void tki_hf_save_shard(tki_hf_export *job, const char *name, tki_hf_tensor before, int64_t count) {
     char *path = tki_join_path(job->env, job->stage, name);
-    tki_safetensors_writer writer = TKI_ZERO;
+    tki_safetensors_writer writer = TK_ZERO;
     tki_hf_tensor tensor = before;
     if (path && job->writes) tki_safetensors_create(job->env, &writer, path);
     for (int64_t i = 0; i < count && job->writes && tki_hf_next(job->model, false, &tensor); i++) {
@@ -65,8 +65,8 @@ static void tki_hf_save_shard(tki_hf_export *job, const char *name, tki_hf_tenso
 
 static void tki_hf_save_weights(tki_hf_export *job) {
     int shards = 0;
-    for (tki_hf_tensor last = TKI_ZERO; tki_hf_skip_shard(job, &last);) shards++;
-    tki_hf_tensor last = TKI_ZERO;
+    for (tki_hf_tensor last = TK_ZERO; tki_hf_skip_shard(job, &last);) shards++;
+    tki_hf_tensor last = TK_ZERO;
     for (int shard = 1; shard <= shards; shard++) {
         char name[64];
         snprintf(name, sizeof name, "model-%05d-of-%05d.safetensors", shard, shards);
@@ -74,7 +74,7 @@ static void tki_hf_save_weights(tki_hf_export *job) {
         tki_hf_save_shard(job, shards > 1 ? name : TKI_HF_SINGLE, before, tki_hf_skip_shard(job, &last));
     }
     if (!job->writes || job->env->failed) return;
-    tki_text text = TKI_ZERO;
+    tki_text text = TK_ZERO;
     tki_text_add(job->env, &text, "{\n  \"metadata\": {\"total_size\": %lld},\n  \"weight_map\": {%s\n  }\n}\n",
                  (long long)job->bytes, job->index.bytes);
     if (shards > 1) tki_write_into(job->env, job->stage, TKI_HF_INDEX, text.bytes, text.size);
@@ -131,7 +131,7 @@ void tk_hf_save(tk_model *model, const char *folder, tk_hf_desc desc) {
     if (desc.shard_bytes < 0) tki_fail(env, "tk_hf_save: a shard cannot have %lld bytes", (long long)desc.shard_bytes);
     if (!desc.shard_bytes) desc.shard_bytes = 5000000000;
     tki_text config = tki_hf_config_text(tk, *gpt, desc.type);
-    tki_hf_export job = TKI_ZERO;
+    tki_hf_export job = TK_ZERO;
     job.env = env, job.model = model, job.desc = desc, job.writes = tk->mesh.world.rank == 0;
     job.buffer = tki_hf_buffer(model), job.stage = tki_join_path(env, folder, ".trainkit-export");
     const bool stages = job.writes && job.stage;

@@ -32,7 +32,7 @@ static bool tki_hf_try(tki_hf_import *import, const char *folder, const char *na
 }
 
 static void tki_hf_read_index(tki_hf_import *import) {
-    tki_file index = TKI_ZERO;
+    tki_file index = TK_ZERO;
     if (tki_file_map(import->env, &index, import->path)) {
         const tki_json map =
             tki_json_get(tki_json_parse(import->env, import->path, index.bytes, index.size), "weight_map");
@@ -110,7 +110,7 @@ static const tki_hf_stored *tki_hf_find(const tki_hf_import *import, const tki_h
 
 /* A file may store a tied head a second time. */
 static void tki_hf_check_tied_head(const tki_hf_import *import, const char *name) {
-    tki_hf_tensor tensor = TKI_ZERO;
+    tki_hf_tensor tensor = TK_ZERO;
     if (tki_names_find(&import->names, name) < 0 || !tki_hf_next(import->model, import->bare, &tensor)) return;
     const tki_hf_stored *tokens = tki_hf_find(import, &tensor);
     snprintf(tensor.name, sizeof tensor.name, "%s", name);
@@ -127,10 +127,10 @@ static void tki_hf_check_tied_head(const tki_hf_import *import, const char *name
 static void tki_hf_check_all(tki_hf_import *import, const tk_gpt_desc *gpt) {
     static const char *const buffers[] = {"*.attn.bias", "*.attn.masked_bias", "*.attention.bias",
                                           "*.attention.masked_bias", "*rotary_emb.inv_freq"};
-    tki_hf_tensor first = TKI_ZERO;
+    tki_hf_tensor first = TK_ZERO;
     import->bare = tki_hf_next(import->model, true, &first) && tki_names_find(&import->names, first.name) >= 0;
     tki_hf_check_layers(import, gpt->layers);
-    for (tki_hf_tensor tensor = TKI_ZERO; tki_hf_next(import->model, import->bare, &tensor);)
+    for (tki_hf_tensor tensor = TK_ZERO; tki_hf_next(import->model, import->bare, &tensor);)
         tki_hf_find(import, &tensor);
     if (gpt->tied) tki_hf_check_tied_head(import, gpt->family == TK_GPT_NEOX ? "embed_out.weight" : "lm_head.weight");
     for (int64_t i = 0; i < import->names.count; i++) {
@@ -157,7 +157,7 @@ static void tki_hf_load_tensor(const tki_hf_import *import, const tki_hf_tensor 
 void tk_hf_load(tk_model *model, const char *folder) {
     const tk_gpt_desc *gpt = tki_hf_model(model, "tk_hf_load", folder);
     if (!gpt) return;
-    tki_hf_import import = TKI_ZERO;
+    tki_hf_import import = TK_ZERO;
     tki_env *env = import.env = &model->object.tk->env;
     import.model = model;
     tki_hf_list_files(&import, folder);
@@ -168,7 +168,7 @@ void tk_hf_load(tk_model *model, const char *folder) {
         tki_free(env, path);
     }
     if ((import.buffer = tki_hf_buffer(model))) tki_hf_check_all(&import, gpt);
-    for (tki_hf_tensor tensor = TKI_ZERO; tki_hf_next(model, import.bare, &tensor);)
+    for (tki_hf_tensor tensor = TK_ZERO; tki_hf_next(model, import.bare, &tensor);)
         tki_hf_load_tensor(&import, &tensor);
     for (int64_t i = 0; import.files && i < import.file_names.count; i++) tki_safetensors_close(env, &import.files[i]);
     void *const memory[] = {import.files, import.stored, import.buffer, import.path};

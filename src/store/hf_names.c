@@ -78,7 +78,7 @@ tk_range tki_hf_run(const tki_hf_tensor *tensor, int64_t at) {
 
 float *tki_hf_buffer(tk_model *model) {
     int64_t most = TKI_HF_PIECE;
-    for (tki_hf_tensor tensor = TKI_ZERO; tki_hf_next(model, false, &tensor);)
+    for (tki_hf_tensor tensor = TK_ZERO; tki_hf_next(model, false, &tensor);)
         most = tki_max(most, tki_hf_run(&tensor, 0).count);
     return (float *)tki_alloc_raw(&model->object.tk->env, tki_size_mul(most, 2 * sizeof(float)), "converting weights");
 }

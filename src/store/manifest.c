@@ -7,7 +7,13 @@
 #include <stdlib.h>
 
 /* Structs are written and read through one table of their fields. A field that a manifest lacks stays zero. */
-typedef enum tki_field_kind { TKI_FIELD_INTEGER, TKI_FIELD_REAL, TKI_FIELD_BOOL, TKI_FIELD_TEXT, TKI_FIELD_WORD } tki_field_kind;
+typedef enum tki_field_kind {
+    TKI_FIELD_INTEGER,
+    TKI_FIELD_REAL,
+    TKI_FIELD_BOOL,
+    TKI_FIELD_TEXT,
+    TKI_FIELD_WORD
+} tki_field_kind;
 
 typedef struct tki_field {
     const char *name;
@@ -77,7 +83,8 @@ static void tki_write_field(tki_env *env, tki_text *text, const tki_field *field
     if (field->kind == TKI_FIELD_INTEGER) tki_text_add(env, text, "%lld", (long long)*(const int64_t *)value);
     if (field->kind == TKI_FIELD_REAL) tki_text_number(env, text, *(const double *)value);
     if (field->kind == TKI_FIELD_BOOL) tki_text_add(env, text, *(const bool *)value ? "true" : "false");
-    if (field->kind == TKI_FIELD_TEXT && *(const char *const *)value) tki_text_string(env, text, *(const char *const *)value);
+    if (field->kind == TKI_FIELD_TEXT && *(const char *const *)value)
+        tki_text_string(env, text, *(const char *const *)value);
     if (field->kind == TKI_FIELD_TEXT && !*(const char *const *)value) tki_text_add(env, text, "null");
     if (field->kind != TKI_FIELD_WORD) return;
     memcpy(&number, value, sizeof number);
@@ -108,7 +115,7 @@ tki_file_name tki_rank_file(int64_t rank, const char *ending) {
 static tk_checkpoint_info tki_info_of_run(tk_run run) {
     const tk_context *tk = run.model->object.tk;
     const tk_gpt_desc *gpt = tki_gpt_desc_of(run.model);
-    tk_checkpoint_info info = TKI_ZERO;
+    tk_checkpoint_info info = TK_ZERO;
     info.step = run.step, info.seed = tk->seed, info.precision = tk->precision, info.ranks = tk->mesh.world.size;
     if (gpt) info.gpt = *gpt, info.own_block = gpt->block != tk_gpt_block;
     info.iteration = run.model->iteration, info.scaler = run.model->params->scaler, info.schedule = run.schedule;
@@ -161,7 +168,7 @@ void tki_manifest_add_file(tki_env *env, tki_text *text, int64_t rank, const tki
 
 /* The last two lines of every version: the checksum of all that comes before them. */
 static tki_file_name tki_seal_of(const char *text, int64_t size) {
-    tki_checksum sum = TKI_ZERO;
+    tki_checksum sum = TK_ZERO;
     tki_checksum_add(&sum, text, size);
     tki_file_name seal;
     snprintf(seal.text, sizeof seal.text, "  \"xxh64\": \"%s\"\n}\n", tki_checksum_digest(&sum).text);
@@ -242,11 +249,11 @@ void tki_manifest_close(tki_env *env, tki_manifest *manifest) {
 }
 
 static void tki_compare_gpts(tki_env *env, const tki_manifest *manifest, const tk_gpt_desc *gpt) {
-    tk_checkpoint_info own = TKI_ZERO;
+    tk_checkpoint_info own = TK_ZERO;
     own.gpt = *gpt;
     for (const tki_field *field = tki_fields; field < tki_fields + TKI_COUNT(tki_fields); field++) {
         if (!field->fixed) continue;
-        tki_text saved = TKI_ZERO, wanted = TKI_ZERO;
+        tki_text saved = TK_ZERO, wanted = TK_ZERO;
         tki_write_field(env, &saved, field, &manifest->info), tki_write_field(env, &wanted, field, &own);
         if (saved.bytes && wanted.bytes && strcmp(saved.bytes, wanted.bytes) != 0)
             tki_fail(env, "%s: the checkpoint's model has %s %s, but this one has %s", manifest->path,
@@ -265,7 +272,7 @@ bool tki_manifest_fits(const tki_manifest *manifest, const tk_model *model) {
     for (tki_json item = tki_json_first(all); item.kind; tki_json_next(&item)) {
         char *name = tki_json_string(tki_json_key(item));
         const tki_param *param = name ? tki_params_find(params, name) : NULL;
-        tk_shape shape = TKI_ZERO;
+        tk_shape shape = TK_ZERO;
         for (tki_json size = tki_json_first(item); size.kind && shape.rank < TK_MAX_RANK;)
             shape.size[shape.rank++] = tki_json_take_integer(&size);
         if (name && !param) tki_fail(env, "%s: the checkpoint has %s, but this model does not", manifest->path, name);

@@ -65,7 +65,7 @@ int64_t tk_latest_step(tk_context *tk, const char *folder) {
 static void tki_check_file(tki_env *env, const char *folder, int64_t rank, tki_json entry, char *room) {
     char *path = tki_join_path(env, folder, tki_rank_file(rank, ".safetensors").text);
     const int64_t bytes = tki_json_integer(tki_json_get(entry, "bytes"));
-    tki_checksum sum = TKI_ZERO;
+    tki_checksum sum = TK_ZERO;
     tki_file file;
     if (tki_file_open(env, &file, path) && file.size != bytes)
         tki_fail(env, "%s: is damaged: it has %lld bytes, and was written with %lld", path, (long long)file.size,
@@ -141,7 +141,7 @@ tk_checkpoint *tk_checkpoint_open(tk_context *tk, const char *path) {
 }
 
 tk_checkpoint_info tk_checkpoint_info_of(const tk_checkpoint *checkpoint) {
-    tk_checkpoint_info info = TKI_ZERO;
+    tk_checkpoint_info info = TK_ZERO;
     if (!checkpoint) return info;
     info = checkpoint->manifest.info;
     info.path = checkpoint->folder, info.passed_over = checkpoint->passed_over, info.damage = checkpoint->damage;
@@ -185,10 +185,11 @@ static void tki_visit_files(const tk_checkpoint *checkpoint, tk_run run, bool lo
         const tki_param *p = &params->list[i / TKI_SLICE_KINDS];
         const bool masters = i % TKI_SLICE_KINDS == TKI_MASTERS;
         if (found[i] == p->count || !tki_slice_of(run, i / TKI_SLICE_KINDS, (int)(i % TKI_SLICE_KINDS)).data) continue;
-        tki_fail(env,
-                 masters ? "%s: its files do not hold all of %s"
-                         : "%s: has no optimizer state for %s, which was frozen or had another rule; load the weights alone",
-                 checkpoint->folder, p->info.name);
+        tki_fail(
+            env,
+            masters ? "%s: its files do not hold all of %s"
+                    : "%s: has no optimizer state for %s, which was frozen or had another rule; load the weights alone",
+            checkpoint->folder, p->info.name);
     }
     tki_free(env, found);
 }
@@ -206,7 +207,8 @@ int64_t tk_resume(const tk_checkpoint *checkpoint, tk_run run) {
     tk_zero_gradients(params);
     for (int64_t i = 0; i < params->count && tk_ok(tk); i++) tki_weights_will_change(params, &params->list[i]);
     for (int64_t i = 0; run.optimizer && i < params->count; i++)
-        tki_zero(tk->device, run.optimizer->entries[i].own, run.optimizer->entries[i].own_count * (int64_t)sizeof(float));
+        tki_zero(tk->device, run.optimizer->entries[i].own,
+                 run.optimizer->entries[i].own_count * (int64_t)sizeof(float));
     tki_visit_files(checkpoint, run, true);
     tk_seek(run.loader, info->consumed);
     if (run.optimizer && tk_ok(tk)) {

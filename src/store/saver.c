@@ -209,7 +209,7 @@ tk_saver *tk_saver_open(tk_context *tk, tk_saver_desc desc) {
     tk_saver *saver = (tk_saver *)tki_object_new(tk, sizeof *saver, tki_saver_destroy, "a saver");
     if (!tk || !saver) return NULL;
     tki_env *env = &tk->env;
-    const tk_allocator standard = TKI_ZERO;
+    const tk_allocator standard = TK_ZERO;
     tki_env_init(&saver->env, desc.background ? standard : env->allocator);
     saver->desc = desc, saver->saved = -1, saver->world = tk->mesh.world;
     saver->timeout = tk->mesh.comms[TK_GROUP_WORLD]->channel.timeout;

@@ -18,7 +18,11 @@ static tki_tensor_name tki_slice_name(int kind, const tki_param *param, const tk
     const tk_rule *rule = optimizer ? optimizer->entries[param - param->owner->list].rule : NULL;
     const char *owner = kind == TKI_MASTERS ? "weights" : kind == TKI_FP8_RECORDS ? "fp8" : rule ? rule->name : "adam";
     tki_tensor_name name;
-    snprintf(name.text, sizeof name.text, "%s%s/%s", owner, rule || !*states[kind] ? states[kind] : kind == 1 ? ".m" : ".v", param->info.name);
+    snprintf(name.text, sizeof name.text, "%s%s/%s", owner,
+             rule || !*states[kind] ? states[kind]
+             : kind == 1            ? ".m"
+                                    : ".v",
+             param->info.name);
     return name;
 }
 
@@ -32,7 +36,7 @@ tki_weights tki_slice_of(tk_run run, int64_t index, int kind) {
 
 /* A rule's own state, which every rank saves. */
 static tki_slice tki_own_state_of(tk_run run, int64_t index) {
-    tki_slice slice = TKI_ZERO;
+    tki_slice slice = TK_ZERO;
     if (run.optimizer && tki_is_trained(&run.model->params->list[index]))
         slice.from.data = run.optimizer->entries[index].own, slice.count = run.optimizer->entries[index].own_count;
     return slice;
@@ -40,7 +44,7 @@ static tki_slice tki_own_state_of(tk_run run, int64_t index) {
 
 /* A file's own states are for the rank that would write the same here. */
 static tki_tensor_name tki_seat_of(const tki_mesh *mesh) {
-    tki_tensor_name seat = TKI_ZERO;
+    tki_tensor_name seat = TK_ZERO;
     for (int group = TK_GROUP_TENSOR, used = 0; group <= TK_GROUP_PIPELINE; group++)
         used += snprintf(seat.text + used, sizeof seat.text - (size_t)used, "%s%d/%d", used ? " " : "",
                          mesh->places[group].rank, mesh->places[group].size);
@@ -69,7 +73,7 @@ static void tki_note_placing(tki_env *env, tki_safetensors_writer *writer, const
     const long long row = cut->ranks ? cut->whole.size[cut->axis] * inner : param->info.count;
     /* The experts in front of this rank's are whole rows, and its cut would take as much of each as of its own. */
     const int64_t first = param->first + (param->expert ? param->held.first / param->held.count * param->stored : 0);
-    tki_text text = TKI_ZERO;
+    tki_text text = TK_ZERO;
     tki_text_add(env, &text, "{\"row\": %lld, \"first\": %lld, \"runs\": [", row, (long long)first);
     if (!cut->ranks) tki_text_add(env, &text, "[0, %lld]", row);
     for (int i = 0; cut->ranks && i < TKI_MOST_PIECES && cut->pieces[i]; before += cut->pieces[i++]) {
@@ -96,11 +100,14 @@ void tki_slices_begin(tki_env *env, tki_slices *slices, const char *path, tk_run
         const tki_param *param = &params->list[i];
         const tki_slice records = tki_records_to_save(param);
         const int64_t shape[2] = {TKI_SCALINGS, records.count / TKI_SCALINGS};
-        if (records.count && tki_safetensors_declare(env, &slices->writer, tki_slice_name(TKI_FP8_RECORDS, param, NULL).text,
-                                                     TK_F32, 2, shape))
+        if (records.count &&
+            tki_safetensors_declare(env, &slices->writer, tki_slice_name(TKI_FP8_RECORDS, param, NULL).text, TK_F32, 2,
+                                    shape))
             slices->list[slices->count++] = records;
         const tki_slice own = tki_own_state_of(run, i);
-        if (own.count && tki_safetensors_declare(env, &slices->writer, tki_slice_name(TKI_OWN_STATE, param, run.optimizer).text, TK_F32, 1, &own.count))
+        if (own.count &&
+            tki_safetensors_declare(env, &slices->writer, tki_slice_name(TKI_OWN_STATE, param, run.optimizer).text,
+                                    TK_F32, 1, &own.count))
             slices->list[slices->count++] = own;
         if (!param->counted || !param->count) continue;
         tki_note_placing(env, &slices->writer, param);
@@ -108,8 +115,9 @@ void tki_slices_begin(tki_env *env, tki_slices *slices, const char *path, tk_run
             tki_slice slice = {tki_slice_of(run, i, kind), param->count, false};
             if (slice.from.type == TK_F16)
                 slice.from.data = slice.from.master, slice.from.master = NULL, slice.from.type = TK_F32;
-            if (slice.from.data && tki_safetensors_declare(env, &slices->writer, tki_slice_name(kind, param, run.optimizer).text,
-                                                           TK_F32, 1, &slice.count))
+            if (slice.from.data &&
+                tki_safetensors_declare(env, &slices->writer, tki_slice_name(kind, param, run.optimizer).text, TK_F32,
+                                        1, &slice.count))
                 slices->list[slices->count++] = slice;
         }
     }
@@ -170,7 +178,7 @@ bool tki_slices_write(tki_env *env, tki_slices *slices) {
 
 static tki_placing tki_read_placing(tki_json note, const tki_param *param, int64_t count) {
     char *text = tki_json_string(note);
-    tki_placing placing = TKI_ZERO;
+    tki_placing placing = TK_ZERO;
     if (!text) return placing;
     const tki_json all = tki_json_parse(note.env, note.path, text, (int64_t)strlen(text));
     placing.row = tki_json_integer(tki_json_get(all, "row")),
@@ -229,7 +237,8 @@ static int64_t tki_load_slice(const tki_safetensors *file, const tki_stored *ten
 static void tki_load_records(const tki_safetensors *file, const tki_param *param, double growth) {
     tki_env *env = &param->owner->object.tk->env;
     float *record = tki_fp8_records(param);
-    const tki_stored *tensor = record ? tki_safetensors_find(file, tki_slice_name(TKI_FP8_RECORDS, param, NULL).text) : NULL;
+    const tki_stored *tensor =
+        record ? tki_safetensors_find(file, tki_slice_name(TKI_FP8_RECORDS, param, NULL).text) : NULL;
     if (!tensor) return;
     const int64_t room = 1 + param->owner->fp8->desc.history, saved = tensor->count / TKI_SCALINGS;
     for (int i = 0; i < TKI_SCALINGS && !env->failed; i++, record += room) {
@@ -245,7 +254,8 @@ static void tki_load_records(const tki_safetensors *file, const tki_param *param
 static void tki_load_own_state(const tki_safetensors *file, tk_run run, int64_t index, float *room) {
     tk_context *tk = run.model->object.tk;
     const tki_slice own = tki_own_state_of(run, index);
-    const tki_stored *tensor = tki_safetensors_find(file, tki_slice_name(TKI_OWN_STATE, &run.model->params->list[index], run.optimizer).text);
+    const tki_stored *tensor =
+        tki_safetensors_find(file, tki_slice_name(TKI_OWN_STATE, &run.model->params->list[index], run.optimizer).text);
     for (int64_t done = 0; tensor && tensor->count == own.count && done < own.count; done += TKI_SLICE_CHUNK) {
         const int64_t count = tki_min(TKI_SLICE_CHUNK, own.count - done);
         if (tki_safetensors_read(&tk->env, file, tensor, done, count, room))
@@ -264,7 +274,8 @@ void tki_slices_read(const char *path, tk_run run, bool load, double growth, int
         char *name = tki_json_string(tki_json_key(note));
         const tki_param *param =
             name && tki_starts_with(name, "weights/") ? tki_params_find(params, name + strlen("weights/")) : NULL;
-        const bool seated = name && strcmp(name, "seat") == 0 && tki_json_is(note, tki_seat_of(&params->object.tk->mesh).text);
+        const bool seated =
+            name && strcmp(name, "seat") == 0 && tki_json_is(note, tki_seat_of(&params->object.tk->mesh).text);
         tki_free(env, name);
         for (int64_t i = 0; seated && room && i < params->count; i++) tki_load_own_state(&file, run, i, room);
         for (int kind = 0; param && kind < TKI_SLICE_KINDS; kind++) {

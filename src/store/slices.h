@@ -4,7 +4,13 @@
 #include "store/manifest.h"
 
 /* The optimizer's states follow the masters. The last two kinds are not slices of the parameter. */
-enum { TKI_MASTERS, TKI_SLICE_KINDS = 1 + TK_MAX_STATES, TKI_FP8_RECORDS = TKI_SLICE_KINDS, TKI_OWN_STATE, TKI_KINDS_IN_FILE };
+enum {
+    TKI_MASTERS,
+    TKI_SLICE_KINDS = 1 + TK_MAX_STATES,
+    TKI_FP8_RECORDS = TKI_SLICE_KINDS,
+    TKI_OWN_STATE,
+    TKI_KINDS_IN_FILE
+};
 
 /* A tensor on its way to a file. */
 typedef struct tki_slice {

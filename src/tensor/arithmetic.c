@@ -9,7 +9,8 @@ typedef struct tki_arithmetic {
 enum { TKI_SAVES_INPUTS = 1, TKI_SAVES_OUTPUT = 2 };
 static tk_tensor tki_end_arithmetic(tk_context *tk, int64_t mark, tki_node_desc desc, tki_arithmetic state, int saves) {
     if (!tk_ok(tk)) return tki_conclude(tk, mark, NULL, NULL);
-    desc.outputs[0]->tokenless = tki_is_tokenless(desc.inputs[0]) && tki_is_tokenless(desc.inputs[desc.input_count - 1]);
+    desc.outputs[0]->tokenless =
+        tki_is_tokenless(desc.inputs[0]) && tki_is_tokenless(desc.inputs[desc.input_count - 1]);
     desc.state_bytes = sizeof state;
     tki_node *node = desc.op ? tki_record(tk, desc) : NULL;
     if (node) *(tki_arithmetic *)node->state = state;
@@ -54,10 +55,13 @@ static tk_tensor tki_elementwise(tk_context *tk, const char *name, int formula, 
         tki_note_broadcast(tk, name, x[i], shape.rank);
     const tki_cut cut = tki_share_elements(tk, name, x, count);
     tki_value *y = tki_check_shape(tk, name, shape) ? tki_part_new(tk, tk->precision, shape, cut) : NULL;
-    if (y) tki_compute(tk, tki_strided_of(y), tki_formula_of(formula, y->shape, tki_term_of(x[0]), tki_term_of(count == 2 ? x[1] : NULL)));
+    if (y)
+        tki_compute(tk, tki_strided_of(y),
+                    tki_formula_of(formula, y->shape, tki_term_of(x[0]), tki_term_of(count == 2 ? x[1] : NULL)));
     const tki_node_desc node = {formula == TKI_COPY ? NULL : &op, name, x, &y, count, 1, 0, 0};
     const tki_arithmetic state = {formula, 0};
-    return tki_end_arithmetic(tk, mark, node, state, formula == TKI_ADD || formula == TKI_SUBTRACT ? 0 : TKI_SAVES_INPUTS);
+    return tki_end_arithmetic(tk, mark, node, state,
+                              formula == TKI_ADD || formula == TKI_SUBTRACT ? 0 : TKI_SAVES_INPUTS);
 }
 
 tk_tensor tk_filled(tk_context *tk, tk_shape shape, double value) {
@@ -65,7 +69,8 @@ tk_tensor tk_filled(tk_context *tk, tk_shape shape, double value) {
     tki_value *y = tki_check_shape(tk, "tk_filled", shape) ? tki_value_new(tk, tk->precision, shape) : NULL;
     if (!y) return tki_conclude(tk, mark, NULL, NULL);
     y->tokenless = true, y->constant = shape.rank == 1 && shape.size[0] == 1, y->number = (float)value;
-    tki_compute(tk, tki_strided_of(y), tki_formula_of(TKI_COPY, shape, tki_strided_constant(value), tki_strided_of(NULL)));
+    tki_compute(tk, tki_strided_of(y),
+                tki_formula_of(TKI_COPY, shape, tki_strided_constant(value), tki_strided_of(NULL)));
     return tki_conclude(tk, mark, NULL, y);
 }
 
@@ -91,12 +96,22 @@ tk_tensor tk_add(tk_context *tk, tk_tensor a, tk_tensor b) {
     return tki_conclude(tk, mark, name, tki_ended(tk, name, x, ending));
 }
 
-tk_tensor tk_subtract(tk_context *tk, tk_tensor a, tk_tensor b) { return tki_elementwise(tk, "subtract", TKI_SUBTRACT, a, b); }
-tk_tensor tk_multiply(tk_context *tk, tk_tensor a, tk_tensor b) { return tki_elementwise(tk, "multiply", TKI_MULTIPLY, a, b); }
-tk_tensor tk_divide(tk_context *tk, tk_tensor a, tk_tensor b) { return tki_elementwise(tk, "divide", TKI_DIVIDE, a, b); }
+tk_tensor tk_subtract(tk_context *tk, tk_tensor a, tk_tensor b) {
+    return tki_elementwise(tk, "subtract", TKI_SUBTRACT, a, b);
+}
+tk_tensor tk_multiply(tk_context *tk, tk_tensor a, tk_tensor b) {
+    return tki_elementwise(tk, "multiply", TKI_MULTIPLY, a, b);
+}
+tk_tensor tk_divide(tk_context *tk, tk_tensor a, tk_tensor b) {
+    return tki_elementwise(tk, "divide", TKI_DIVIDE, a, b);
+}
 tk_tensor tk_power(tk_context *tk, tk_tensor a, tk_tensor b) { return tki_elementwise(tk, "power", TKI_POWER, a, b); }
-tk_tensor tk_maximum(tk_context *tk, tk_tensor a, tk_tensor b) { return tki_elementwise(tk, "maximum", TKI_MAXIMUM, a, b); }
-tk_tensor tk_at_least(tk_context *tk, tk_tensor a, tk_tensor b) { return tki_elementwise(tk, "at_least", TKI_AT_LEAST, a, b); }
+tk_tensor tk_maximum(tk_context *tk, tk_tensor a, tk_tensor b) {
+    return tki_elementwise(tk, "maximum", TKI_MAXIMUM, a, b);
+}
+tk_tensor tk_at_least(tk_context *tk, tk_tensor a, tk_tensor b) {
+    return tki_elementwise(tk, "at_least", TKI_AT_LEAST, a, b);
+}
 tk_tensor tk_detach(tk_context *tk, tk_tensor x) { return tki_elementwise(tk, "detach", TKI_COPY, x, x); }
 
 /* ---- Along an axis ---- */
@@ -121,7 +136,8 @@ static void tki_reduce_backward(tk_context *tk, tki_node *node) {
     if (state.kind == TK_MAX) {
         args = tki_formula_of(TKI_SHARE, x->shape, tki_strided_of(x), tki_saved(node->outputs[0]));
         args.in[2] = tki_strided_of(tki_folded(tk, x, state.axis, TK_F32, args));
-        tki_compute(tk, args.in[2], tki_formula_of(TKI_DIVIDE, node->outputs[0].value->shape, tki_incoming(node), args.in[2]));
+        tki_compute(tk, args.in[2],
+                    tki_formula_of(TKI_DIVIDE, node->outputs[0].value->shape, tki_incoming(node), args.in[2]));
     }
     tki_compute_gradient(tk, x, args);
 }

@@ -5,8 +5,8 @@
 
 /* BEGIN PUBLIC */
 /* The general ops. Each is one pass in fp32, with its result rounded to the context's precision. A negative axis counts
- * from the end. In a model, one that works along an activation's first two axes, or spreads a parameter over them, turns
- * generation's cache off and is refused under context parallelism. */
+ * from the end. In a model, one that works along an activation's first two axes, or spreads a parameter over them,
+ * turns generation's cache off and is refused under context parallelism. */
 
 /* A tensor whose elements are all that value. */
 TK_API tk_tensor tk_filled(tk_context *tk, tk_shape shape, double value);

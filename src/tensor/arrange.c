@@ -36,7 +36,8 @@ static void tki_arranged_backward(tk_context *tk, tki_node *node) {
 static tk_tensor tki_arranged(tk_context *tk, int64_t mark, const char *name, tki_value *x, tk_shape shape,
                               tki_arrangement how) {
     static const tki_op op = {tki_arranged_backward, NULL, false};
-    if (x && tki_max(x->highest_id, -(int64_t)x->lowest_id) > 1 << 24) tki_fail(&tk->env, "%s: an id is past 2^24", name);
+    if (x && tki_max(x->highest_id, -(int64_t)x->lowest_id) > 1 << 24)
+        tki_fail(&tk->env, "%s: an id is past 2^24", name);
     tki_value *y = x ? tki_value_new(tk, x->type, shape) : NULL;
     if (!y) return tki_conclude(tk, mark, name, NULL);
     y->tokenless = tki_is_tokenless(x);
@@ -91,7 +92,8 @@ tk_tensor tk_reshape(tk_context *tk, tk_tensor input, tk_shape shape) {
     if (open) *open = count % given ? -1 : count / given;
     if (open ? count % given : count != given)
         tki_fail(&tk->env, "%s: %s cannot become %s", name, tki_describe(x->shape).text, tki_describe(shape).text);
-    if (!tki_is_tokenless(x) && (shape.rank < 2 || shape.size[0] != x->shape.size[0] || shape.size[1] != x->shape.size[1]))
+    if (!tki_is_tokenless(x) &&
+        (shape.rank < 2 || shape.size[0] != x->shape.size[0] || shape.size[1] != x->shape.size[1]))
         tki_mix_tokens(tk, name);
     const tki_arrangement how = {TKI_RESHAPED, 0, 0, 0};
     return tki_arranged(tk, mark, name, x, shape, how);
@@ -152,10 +154,12 @@ tk_tensor tk_all_to_all(tk_context *tk, tk_tensor input, tk_group group) {
         tki_fail(&tk->env, "%s: it has no gradient, and cannot be called in a model", name);
     if (x && (unsigned)group > TK_GROUP_PIPELINE) tki_fail(&tk->env, "%s: there is no group %d", name, (int)group);
     if (x && x->shape.size[0] != ranks)
-        tki_fail(&tk->env, "%s: %s does not start with the group's size, %d", name, tki_describe(x->shape).text, (int)ranks);
+        tki_fail(&tk->env, "%s: %s does not start with the group's size, %d", name, tki_describe(x->shape).text,
+                 (int)ranks);
     tki_value *y = (x = tki_dense(tk, x)) ? tki_value_new(tk, x->type, x->shape) : NULL;
     if (!y) return tki_conclude(tk, mark, NULL, NULL);
-    const tk_exchange exchange = tki_exchange_of(TK_ALL_TO_ALL, x->data, y->data, tki_elements(x->shape) / ranks, x->type);
+    const tk_exchange exchange =
+        tki_exchange_of(TK_ALL_TO_ALL, x->data, y->data, tki_elements(x->shape) / ranks, x->type);
     tki_exchange_now(tki_comm_of(tk, group), exchange);
     return tki_conclude(tk, mark, NULL, y);
 }

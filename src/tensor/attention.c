@@ -67,7 +67,7 @@ static bool tki_attention_shape(tk_context *tk, const char *name, const tk_shape
 static tki_cut tki_share_heads(tk_context *tk, const char *name, tki_value *qkv[3], tk_shape result,
                                tki_attention_args *args) {
     const tk_place place = tk_place_in(tk, TK_GROUP_TENSOR);
-    const tki_cut none = TKI_ZERO;
+    const tki_cut none = TK_ZERO;
     const bool shared =
         (qkv[0]->cut.ranks || qkv[1]->cut.ranks || qkv[2]->cut.ranks) && args->kv_heads % place.size == 0;
     for (int i = 0; i < 3; i++)
@@ -123,7 +123,7 @@ tk_tensor tki_attention(tk_context *tk, const char *name, const tk_tensor qkv[3]
     tki_value *operands[3];
     tk_shape shapes[3];
     for (int i = 0; i < 3; i++) operands[i] = tki_use_real(tk, name, qkv[i]), shapes[i] = tk_shape_of(tk, qkv[i]);
-    tki_attention_args args = TKI_ZERO;
+    tki_attention_args args = TK_ZERO;
     if (!tk_ok(tk) || !tki_attention_shape(tk, name, shapes, desc, &args)) return tki_conclude(tk, mark, name, NULL);
     const tk_shape shape = {3, {args.samples, args.length, args.heads * args.head_size}};
     tki_value *y = tki_part_new(tk, tk->precision, shape, tki_share_heads(tk, name, operands, shape, &args));

@@ -67,7 +67,7 @@ typedef struct __attribute__((aligned(16))) tki_replay {
  * gradients are summed in the same order as with no recomputation. */
 static void tki_replay_forward(tk_context *tk, tki_node *node) {
     tki_replay *replay = (tki_replay *)node->state;
-    tki_scope scope = TKI_ZERO;
+    tki_scope scope = TK_ZERO;
     scope.depth = 1;
     scope.frame = node->frame;
     scope.tape = replay->tape = tki_tape_new(tk, replay->tape_desc);

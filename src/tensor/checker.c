@@ -6,8 +6,8 @@
 /* Runs the block and returns the weighted sum of its outputs. With `back`, those weights go back along the tape. */
 static double tki_weighted_sum(tk_context *tk, tk_block_desc block, bool back) {
     const int64_t mark = tki_mark(tk);
-    const tk_tape_desc plain = TKI_ZERO;
-    const tk_tensor none = TKI_ZERO;
+    const tk_tape_desc plain = TK_ZERO;
+    const tk_tensor none = TK_ZERO;
     tk_tape *tape = tk_record(tk, plain);
     tk_block(tk, "check", block);
     double sum = 0;
@@ -70,13 +70,15 @@ tk_check_result tk_check_gradients(tk_context *tk, tk_check_desc desc) {
     if (tk->precision != TK_F32) tki_fail(&tk->env, "tk_check_gradients: differences need a context in fp32");
     if (!tki_is_positive(desc.step) || desc.probes < 0 || !desc.block.inputs || desc.block.output_count < 1 ||
         tki_max(desc.block.input_count, desc.block.output_count) > TK_MAX_OPERANDS)
-        tki_fail(&tk->env, "tk_check_gradients: needs a positive step and probes, and 1 to %d inputs and outputs", TK_MAX_OPERANDS);
+        tki_fail(&tk->env, "tk_check_gradients: needs a positive step and probes, and 1 to %d inputs and outputs",
+                 TK_MAX_OPERANDS);
     const int64_t mark = tki_mark(tk);
     tk_tape *const callers = tk->graph->scope.tape;
     tk_tensor inputs[TK_MAX_OPERANDS], outputs[TK_MAX_OPERANDS];
     tki_value *copies[TK_MAX_OPERANDS] = {NULL};
     for (int i = 0; tk_ok(tk) && i < desc.block.input_count; i++) {
-        const tki_value *x = (inputs[i] = desc.block.inputs[i]).id ? tki_use(tk, "tk_check_gradients", inputs[i]) : NULL;
+        const tki_value *x =
+            (inputs[i] = desc.block.inputs[i]).id ? tki_use(tk, "tk_check_gradients", inputs[i]) : NULL;
         if (!tki_wants_gradient(x) || !(copies[i] = tki_value_new(tk, x->type, x->shape))) continue;
         tki_copy(tk, copies[i], x, false);
         copies[i]->needs_gradient = copies[i]->leaf = true, inputs[i] = tki_handle(tk, copies[i]);

@@ -10,7 +10,7 @@ typedef struct __attribute__((aligned(16))) tki_custom {
 } tki_custom;
 
 static tk_buffer tki_buffer_of(const tki_value *x) {
-    tk_buffer buffer = TKI_ZERO;
+    tk_buffer buffer = TK_ZERO;
     if (x) buffer.data = x->data, buffer.type = x->type, buffer.shape = x->shape, buffer.count = tki_elements(x->shape);
     return buffer;
 }
@@ -41,7 +41,7 @@ static void tki_custom_backward(tk_context *tk, tki_node *node) {
     const tki_custom *custom = (const tki_custom *)node->state;
     const tk_type type = tki_kernels_type(tk, custom);
     tki_value *gradients[TK_MAX_OPERANDS] = {NULL};
-    tk_op_call call = TKI_ZERO;
+    tk_op_call call = TK_ZERO;
     for (int i = 0; i < node->input_count; i++) {
         tki_value *x = node->inputs[i].value;
         if (x->needs_gradient) gradients[i] = tki_converted(tk, NULL, x->loan ? TK_F32 : type, x->shape);
@@ -56,7 +56,8 @@ static void tki_custom_backward(tk_context *tk, tki_node *node) {
     tki_call_kernel(tk, node->name, custom, &call, true);
     for (int i = 0; i < node->input_count && tk_ok(tk); i++) {
         tki_value *x = node->inputs[i].value;
-        if (gradients[i]) tki_add_gradient(tk, x, x->loan ? gradients[i] : tki_converted(tk, gradients[i], x->type, x->shape));
+        if (gradients[i])
+            tki_add_gradient(tk, x, x->loan ? gradients[i] : tki_converted(tk, gradients[i], x->type, x->shape));
     }
 }
 
@@ -86,7 +87,7 @@ tk_tensor tk_op(tk_context *tk, const char *name, tk_op_desc desc) {
     if (tk && ((unsigned)desc.reach > TK_REACH_ELEMENT || (desc.args_size && !desc.args)))
         tki_fail(&tk->env, "%s: no reach is numbered %d, or the args are missing", name, desc.reach);
     tki_value *x[TK_MAX_OPERANDS] = {NULL}, *y[TK_MAX_OPERANDS] = {NULL}, *results[TK_MAX_OPERANDS] = {NULL};
-    tki_cut cut = TKI_ZERO;
+    tki_cut cut = TK_ZERO;
     const int inputs = tki_custom_inputs(tk, name, &desc, x, &cut);
     int outputs = 1;
     while (outputs < TK_MAX_OPERANDS && desc.shapes[outputs].rank) outputs++;
@@ -94,7 +95,7 @@ tk_tensor tk_op(tk_context *tk, const char *name, tk_op_desc desc) {
     if (!inputs) return tki_conclude(tk, mark, name, NULL);
     if (!desc.shapes[0].rank) desc.shapes[0] = tki_whole_shape(x[0]);
     tki_custom custom = {tk->own_device.backend->devices ? desc.cuda : desc.cpu, desc.args, desc.native};
-    tk_op_call call = TKI_ZERO;
+    tk_op_call call = TK_ZERO;
     bool tokenless = true;
     for (int i = 0; i < inputs; i++) {
         tokenless &= tki_is_tokenless(x[i]);

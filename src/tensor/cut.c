@@ -18,7 +18,7 @@ static tki_slab tki_slab_of(const tki_cut *cut) {
 
 tki_cut tki_cut_padded(tk_context *tk, tk_shape whole, int axis, int64_t multiple) {
     const tk_place place = tk_place_in(tk, TK_GROUP_TENSOR);
-    tki_cut cut = TKI_ZERO;
+    tki_cut cut = TK_ZERO;
     if (place.size == 1 || !tki_check_shape(tk, "a tensor to be cut", whole)) return cut;
     cut.ranks = place.size, cut.rank = place.rank, cut.axis = axis, cut.whole = whole;
     cut.pieces[0] = tki_slab_of(&cut).length;
@@ -85,7 +85,7 @@ static void tki_copy_part(tk_context *tk, const tki_cut *cut, int rank, tki_view
     part.stride = slab.part_length * slab.inner, whole.stride = slab.length * slab.inner;
     for (int i = 0; i < TKI_MOST_PIECES; i++) {
         const tk_range range = tki_share_of_piece(cut, i, rank);
-        tki_map_args map = TKI_ZERO;
+        tki_map_args map = TK_ZERO;
         map.rows = slab.outer, map.columns = range.count * slab.inner, map.scale = 1;
         *(to_whole ? &map.x : &map.then.out) = part;
         *(to_whole ? &map.then.out : &map.x) = tki_view_at(whole, 0, range.count ? range.first * slab.inner : 0);
@@ -167,12 +167,12 @@ tki_value *tki_recut(tk_context *tk, const char *name, tki_value *x, tki_cut cut
 }
 
 tki_value *tki_whole(tk_context *tk, const char *name, tki_value *x) {
-    const tki_cut none = TKI_ZERO;
+    const tki_cut none = TK_ZERO;
     return tki_recut(tk, name, x, none);
 }
 
 tki_value *tki_summed(tk_context *tk, const char *name, tki_value *term) {
-    tki_cut cut = TKI_ZERO;
+    tki_cut cut = TK_ZERO;
     if (term && tk->mesh.layout.sequence_parallel) cut = tki_cut_padded(tk, term->shape, TKI_TOKENS, 1);
     tki_value *sum = tki_start_sum(tk, term, cut);
     tki_end_sum(tk);

@@ -1,7 +1,7 @@
 #include "tensor/gate.h"
 
 tki_gate_args tki_gate_of(const tki_value *z, tk_activation activation, bool gated) {
-    tki_gate_args args = TKI_ZERO;
+    tki_gate_args args = TK_ZERO;
     if (!z) return args;
     args.rows = tki_rows(z), args.columns = tki_columns(z) / (gated ? 2 : 1), args.activation = activation;
     args.z = tki_matrix(z);

@@ -27,7 +27,7 @@ static void tki_linear_backward(tk_context *tk, tki_node *node) {
 static tki_cut tki_fit_product(tk_context *tk, const char *name, tki_value **x, tki_value **weight, tk_shape result,
                                tki_ending ending) {
     const int last = result.rank - 1;
-    const tki_cut none = TKI_ZERO;
+    const tki_cut none = TK_ZERO;
     tki_cut input = (*x)->cut, output = none;
     if (tki_is_cut_along(*weight, 1)) {
         input = tki_cut_like((*weight)->cut, tki_whole_shape(*x), last);
@@ -81,13 +81,13 @@ tk_tensor tki_linear(tk_context *tk, const char *name, tk_tensor input, tk_tenso
     const tki_scaling *scalings = tki_scalings_of(tk, weight);
     const tki_cut cut = tki_fit_product(tk, name, &x, &weight, shape, ending);
     const bool in_terms = tki_is_cut_along(weight, 1), fused = norm && !gated && weight && !weight->cut.ranks;
-    const tki_ending nothing = TKI_ZERO;
+    const tki_ending nothing = TK_ZERO;
     tki_value *operands[TKI_OPERANDS] = {x, weight};
     const tki_begun begun = tki_begin(tk, &op, name, operands, shape, cut, in_terms ? nothing : ending);
     const tki_value *rows = tki_is_cut_along(weight, 0) ? tki_gathered(tk, x) : x;
     if (!begun.y || !rows || !weight) return tki_conclude(tk, mark, name, NULL);
     const tki_norm_plan plan = tki_plan_norm(tk, fused ? begun.y : NULL, norm);
-    tki_matmul_args product = TKI_ZERO;
+    tki_matmul_args product = TK_ZERO;
     product.m = tki_rows(rows), product.n = weight->shape.size[0], product.k = tki_columns(rows);
     product.b_transposed = true, product.then = begun.then, product.norm = fused ? &plan.args : NULL;
     tki_run_product(tk, product, tki_save_factors(tk, begun.node, rows, scalings),
@@ -112,7 +112,7 @@ static tki_embed_args tki_embed_shape(const tk_context *tk, const tki_value *ids
                                tki_cut_range(&table->cut).first,
                                table->shape.size[0],
                                tki_spread_of(tk, positions)};
-    tki_embed_args args = TKI_ZERO;
+    tki_embed_args args = TK_ZERO;
     args.rows = tki_rows(y), args.columns = tki_columns(y), args.lookup = lookup;
     return args;
 }
@@ -145,12 +145,12 @@ tk_tensor tki_embed(tk_context *tk, const char *name, tk_tensor input, tk_tensor
     shape.rank = 3;
     shape.size[2] = tki_columns(table);
     const bool in_terms = table->cut.ranks;
-    tki_cut cut = TKI_ZERO;
+    tki_cut cut = TK_ZERO;
     if (!in_terms && table->leaf && residual && tki_is_cut_along(residual, TKI_TOKENS)) {
         cut = residual->cut;
         table = tki_applied_to(tk, name, table, &cut);
     }
-    const tki_ending nothing = TKI_ZERO;
+    const tki_ending nothing = TK_ZERO;
     tki_value *operands[TKI_OPERANDS] = {ids, table};
     const tki_begun begun = tki_begin(tk, &op, name, operands, shape, cut, in_terms ? nothing : ending);
     if (!begun.y || !table) return tki_conclude(tk, mark, name, NULL);

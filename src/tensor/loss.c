@@ -37,7 +37,7 @@ static tki_value *tki_losses(tk_context *tk, const char *name, tki_value *const 
     if (!losses || !tk_ok(tk)) return NULL;
     losses->terminal = true;
 
-    tki_cross_entropy_args entropy = TKI_ZERO;
+    tki_cross_entropy_args entropy = TK_ZERO;
     entropy.vocab = vocab, entropy.padded = padded, entropy.logits = logits;
     entropy.gradient = node != NULL, entropy.weight = node ? (float)tk->graph->scope.tape->desc.loss_weight : 0;
     const int64_t chunk = tki_ceil_div(rows, tki_ceil_div(rows, most));

@@ -102,7 +102,7 @@ static double tki_hidden_share(const tki_mask_side *by_query, tki_mask_use use) 
     for (int64_t head = use.first_head; head < use.first_head + layouts; head++) {
         for (int64_t query = 0; query < use.length; query += block) {
             const tki_stretch queries = tki_stretch_of(query, tki_min(query + block, use.length));
-            for (tki_stretch keys = TKI_ZERO; keys.end < all.end; seen += tki_pairs_within(use, queries, keys))
+            for (tki_stretch keys = TK_ZERO; keys.end < all.end; seen += tki_pairs_within(use, queries, keys))
                 keys = tki_next_met(by_query, head, queries, tki_stretch_of(keys.end, all.end));
         }
     }

@@ -56,7 +56,7 @@ static void tki_travel(tk_context *tk, const tki_mixture_state *state, tki_view 
 
 static tki_view tki_sorted_rows(tk_context *tk, const tki_route_args *route, const tki_value *x) {
     const tki_lookup lookup = {route->sources, 1, 0, 0, route->tokens, {0, 0, 0}};
-    tki_embed_args args = TKI_ZERO;
+    tki_embed_args args = TK_ZERO;
     args.rows = route->tokens * route->active, args.columns = tki_columns(x), args.lookup = lookup;
     args.table = tki_matrix(x), args.then.out = tki_matrix(tki_rows_by_slot(tk, route, args.columns));
     tki_run_embed(tk->device, &args);
@@ -71,7 +71,7 @@ static tki_view tki_hidden_rows(tk_context *tk, const tki_mixture_state *state, 
 }
 
 static tki_combine_args tki_combine_of(const tki_route_args *route, tki_view rows, int64_t columns) {
-    tki_combine_args args = TKI_ZERO;
+    tki_combine_args args = TK_ZERO;
     args.tokens = route->tokens, args.active = route->active, args.columns = columns;
     args.slots = route->slots, args.weights = route->weights, args.x = rows;
     return args;
@@ -196,7 +196,7 @@ static tki_value *tki_mix(tk_context *tk, const char *name, tki_value *inputs[TK
     const tki_value *x = tki_gathered(tk, inputs[TKI_MIXED]), *up = inputs[TKI_UP], *down = inputs[TKI_DOWN];
     if (!x || !up || !down) return NULL;
     const tki_scope *scope = &tk->graph->scope;
-    tki_mixture_state state = TKI_ZERO;
+    tki_mixture_state state = TK_ZERO;
     tki_route_args *route = &state.route;
     state.activation = desc->activation, state.gated = desc->gated,
     state.in_fp8 = tki_scalings_of(tk, up) || tki_scalings_of(tk, down);

@@ -1,7 +1,7 @@
 #include "tensor/norm.h"
 
 tki_norm_plan tki_plan_norm(tk_context *tk, tki_value *x, const tki_norm_desc *desc) {
-    tki_norm_plan plan = TKI_ZERO;
+    tki_norm_plan plan = TK_ZERO;
     if (!x) return plan;
     tki_norm_args *args = &plan.args;
     plan.name = desc->name;

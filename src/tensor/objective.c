@@ -11,7 +11,8 @@ static tki_each_args tki_where_counted(tk_shape shape, tki_strided x, const tki_
 
 static void tki_objective_backward(tk_context *tk, tki_node *node) {
     tki_value *x = node->inputs[0].value;
-    tki_compute_gradient(tk, x, tki_where_counted(x->shape, tki_strided_constant(*(const double *)node->state), node->extras[0].value));
+    tki_compute_gradient(
+        tk, x, tki_where_counted(x->shape, tki_strided_constant(*(const double *)node->state), node->extras[0].value));
 }
 
 /* The fp32 losses. Their gradient is the tape's weight, whatever becomes of them. */

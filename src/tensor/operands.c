@@ -43,7 +43,7 @@ tki_value *tki_use_table(tk_context *tk, const char *op, tk_tensor x) {
 }
 
 tki_dropout tki_dropout_for(tk_context *tk, const char *name, double probability, int64_t positions) {
-    tki_dropout dropout = TKI_ZERO;
+    tki_dropout dropout = TK_ZERO;
     if (!tki_is_within(probability, 0, 1) || probability == 1)
         tki_fail(&tk->env, "%s: a dropout probability is at least 0 and below 1, not %g", name, probability);
     const tk_tape *tape = tk_ok(tk) ? tk->graph->scope.tape : NULL;

@@ -24,7 +24,7 @@ static void tki_ending_operands(tk_context *tk, const char *name, tki_value *ope
 
 tki_begun tki_begin(tk_context *tk, const tki_op *op, const char *name, tki_value *operands[TKI_OPERANDS],
                     tk_shape shape, tki_cut cut, tki_ending ending) {
-    tki_begun begun = TKI_ZERO;
+    tki_begun begun = TK_ZERO;
     if (!tki_check_shape(tk, name, shape)) return begun;
     tki_ending_operands(tk, name, operands, shape, cut, ending);
     if (!tki_is_activation(ending.activation))
@@ -54,7 +54,7 @@ tki_value *tki_ending_backward(tk_context *tk, const tki_node *node) {
     const tki_ending_state *state = (const tki_ending_state *)node->state;
     tki_value *dy = node->outputs[0].value->gradient, *dz = dy;
     tki_add_gradient(tk, node->inputs[TKI_RESIDUAL].value, dy);
-    tki_map_args map = TKI_ZERO;
+    tki_map_args map = TK_ZERO;
     map.rows = tki_rows(dy), map.columns = tki_columns(dy);
     map.x = tki_matrix(dy);
     map.scale = state->scale;
@@ -88,7 +88,7 @@ static tki_value *tki_mapped(tk_context *tk, const char *name, tki_value *x, dou
     if (!x || !begun.y) return NULL;
     begun.y->tokenless = tki_is_tokenless(x) && !ending.residual.id;
     if (begun.node) ((tki_ending_state *)begun.node->state)->scale = (float)scale;
-    tki_map_args map = TKI_ZERO;
+    tki_map_args map = TK_ZERO;
     map.rows = tki_rows(x), map.columns = tki_columns(x);
     map.x = tki_matrix(x);
     map.scale = (float)scale;
@@ -110,18 +110,18 @@ static tk_tensor tki_map(tk_context *tk, const char *name, tk_tensor x, double s
 }
 
 tk_tensor tk_scale(tk_context *tk, tk_tensor x, double factor) {
-    const tki_ending ending = TKI_ZERO;
+    const tki_ending ending = TK_ZERO;
     return tki_map(tk, "scale", x, factor, ending);
 }
 
 tk_tensor tk_activate(tk_context *tk, tk_tensor x, tk_activation activation) {
-    tki_ending ending = TKI_ZERO;
+    tki_ending ending = TK_ZERO;
     ending.activation = activation;
     return tki_map(tk, "activate", x, 1, ending);
 }
 
 tk_tensor tk_dropout(tk_context *tk, const char *name, tk_tensor x, double probability) {
-    tki_ending ending = TKI_ZERO;
+    tki_ending ending = TK_ZERO;
     ending.dropout = probability;
     return tki_map(tk, name, x, 1, ending);
 }

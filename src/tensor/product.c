@@ -44,7 +44,7 @@ void tki_run_product(tk_context *tk, tki_matmul_args args, tki_factor a, tki_fac
 
 void tki_multiply_factors(tk_context *tk, tki_view out, tki_factor a, tki_factor b, tki_transposed transposed,
                           int64_t m, int64_t n, int64_t k) {
-    tki_matmul_args args = TKI_ZERO;
+    tki_matmul_args args = TK_ZERO;
     args.m = m, args.n = n, args.k = k, args.then.out = out;
     args.a_transposed = transposed == TKI_A_TRANSPOSED, args.b_transposed = transposed == TKI_B_TRANSPOSED;
     if (out.data) tki_run_product(tk, args, a, b);

@@ -42,7 +42,7 @@ static int64_t tki_pass_on(const tki_ring *ring, tki_view from, tki_view to) {
 }
 
 static tki_ring tki_ring_open(tk_context *tk, const tki_attention_args *args) {
-    tki_ring ring = TKI_ZERO;
+    tki_ring ring = TK_ZERO;
     ring.tk = tk, ring.comm = tki_comm_of(tk, TK_GROUP_CONTEXT), ring.place = tk_place_in(tk, TK_GROUP_CONTEXT);
     ring.args = *args, ring.rows = args->samples * args->length, ring.width = args->kv_heads * args->head_size;
     ring.gathered = tk->mesh.layout.context_gathers;

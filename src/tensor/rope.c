@@ -53,7 +53,7 @@ tk_tensor tki_rope(tk_context *tk, tk_tensor input, int64_t head_size, tk_rope_d
     const bool by_heads = tki_is_cut_along(x, 2) && !x->cut.pieces[1] && tk_ok(tk) &&
                           (shape.rank == 4 || x->cut.shares[0] % head_size == 0);
     if (!by_heads) x = tki_whole(tk, name, x);
-    tki_rope_args args = TKI_ZERO;
+    tki_rope_args args = TK_ZERO;
     args.head_size = head_size;
     if (!x || !tki_set_turns(tk, name, desc, &args)) return tki_conclude(tk, mark, name, NULL);
     args.positions = shape.size[1], args.spread = tki_spread_of(tk, args.positions);

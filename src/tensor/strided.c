@@ -3,18 +3,19 @@
 #include <stdio.h>
 
 tki_strided tki_strided_constant(double constant) {
-    tki_strided x = TKI_ZERO;
+    tki_strided x = TK_ZERO;
     x.constant = (float)constant;
     return x;
 }
 
 tki_strided tki_strided_of(const tki_value *x) {
-    tki_strided strided = TKI_ZERO;
+    tki_strided strided = TK_ZERO;
     if (!x) return strided;
     strided.data = x->data, strided.type = x->type;
     for (int64_t i = x->shape.rank - 1, inner = 1; i >= 0; inner *= x->shape.size[i--])
         if (x->shape.size[i] > 1)
-            strided.step[TK_MAX_RANK - x->shape.rank + i] = x->run && inner >= x->run ? inner / x->run * x->stride : inner;
+            strided.step[TK_MAX_RANK - x->shape.rank + i] =
+                x->run && inner >= x->run ? inner / x->run * x->stride : inner;
     return strided;
 }
 
@@ -24,8 +25,9 @@ tki_strided tki_strided_from(tki_strided x, int rank, int axis, int64_t first) {
 }
 
 tki_each_args tki_formula_of(int formula, tk_shape shape, tki_strided a, tki_strided b) {
-    tki_each_args args = TKI_ZERO;
-    for (int i = 0; i < TK_MAX_RANK; i++) args.size[TK_MAX_RANK - 1 - i] = i < shape.rank ? shape.size[shape.rank - 1 - i] : 1;
+    tki_each_args args = TK_ZERO;
+    for (int i = 0; i < TK_MAX_RANK; i++)
+        args.size[TK_MAX_RANK - 1 - i] = i < shape.rank ? shape.size[shape.rank - 1 - i] : 1;
     args.formula = formula, args.in[0] = a, args.in[1] = b, args.in[2] = tki_strided_constant(1);
     return args;
 }
@@ -83,7 +85,7 @@ int tki_use_axis(tk_context *tk, const char *name, tki_value **x, int axis) {
 
 /* Padding is left out because a formula could make it infinite, which a later product would spread. */
 tki_cut tki_share_elements(tk_context *tk, const char *name, tki_value **operands, int count) {
-    const tki_cut none = TKI_ZERO;
+    const tki_cut none = TK_ZERO;
     tki_cut cut = none;
     for (int i = 0; i < count; i++) cut = cut.ranks ? cut : operands[i]->cut;
     bool shared = cut.shares[0] * cut.ranks == cut.pieces[0];
@@ -98,7 +100,7 @@ tki_cut tki_share_elements(tk_context *tk, const char *name, tki_value **operand
 
 tk_shape tki_broadcast(tk_shape a, tk_shape b, int kept) {
     tk_shape both = {(int)tki_max(a.rank, b.rank), {0}};
-    const tk_shape none = TKI_ZERO;
+    const tk_shape none = TK_ZERO;
     for (int i = 1; i <= both.rank; i++) {
         const int64_t x = i <= a.rank ? a.size[a.rank - i] : 1, y = i <= b.rank && i > kept ? b.size[b.rank - i] : 1;
         if (x != y && x != 1 && y != 1) return none;

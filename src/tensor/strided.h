@@ -25,5 +25,6 @@ TKI_API void tki_note_broadcast(tk_context *tk, const char *name, const tki_valu
 TKI_API int tki_use_axis(tk_context *tk, const char *name, tki_value **x, int axis);
 /* Gathers the operands of an elementwise op, unless they can all have one cut with no padding. Returns their cut. */
 TKI_API tki_cut tki_share_elements(tk_context *tk, const char *name, tki_value **operands, int count);
-/* The shape to which both stretch in their axes up to the last `kept`, which are left as a's; no axes if they do not. */
+/* The shape to which both stretch in their axes up to the last `kept`, which are left as a's; no axes if they do not.
+ */
 TKI_API tk_shape tki_broadcast(tk_shape a, tk_shape b, int kept);

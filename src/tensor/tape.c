@@ -222,11 +222,11 @@ void tk_backward(tk_tape *tape, tk_tensor output, tk_tensor gradient) {
     tk_tape_free(tape);
 }
 
-tk_tensor tk_gradient(tk_context *tk, tk_tensor x) {
+tk_tensor tk_gradient_of(tk_context *tk, tk_tensor x) {
     const int64_t mark = tki_mark(tk);
-    const tki_value *value = tki_use(tk, "tk_gradient", x);
+    const tki_value *value = tki_use(tk, "tk_gradient_of", x);
     if (value && !(value->leaf && value->needs_gradient))
-        tki_fail(&tk->env, "tk_gradient: the tensor was not made with needs_gradient");
+        tki_fail(&tk->env, "tk_gradient_of: the tensor was not made with needs_gradient");
     tki_value *copy = value ? tki_value_new(tk, value->type, value->shape) : NULL;
     if (copy) tki_copy(tk, copy, value->gradient, false);
     return tki_conclude(tk, mark, NULL, copy);

@@ -24,7 +24,7 @@ TK_API void tk_backward(tk_tape *tape, tk_tensor output, tk_tensor gradient);
 /* Frees a tape without running it. tk_head has added to its weight's gradient by then. */
 TK_API void tk_tape_free(tk_tape *tape);
 /* A new handle to the gradient so far of a tensor that was made with needs_gradient; zeros if nothing reached it. */
-TK_API tk_tensor tk_gradient(tk_context *tk, tk_tensor x);
+TK_API tk_tensor tk_gradient_of(tk_context *tk, tk_tensor x);
 /* END PUBLIC */
 
 typedef struct tki_edge {

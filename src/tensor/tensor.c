@@ -122,7 +122,7 @@ tki_value *tki_use(tk_context *tk, const char *op, tk_tensor x) {
 }
 
 tk_tensor tki_handle(tk_context *tk, tki_value *x) {
-    tk_tensor handle = TKI_ZERO;
+    tk_tensor handle = TK_ZERO;
     tki_graph *graph = tki_graph_of(tk);
     if (!graph || !x) return handle;
     const int64_t index = graph->slot_count;
@@ -196,7 +196,7 @@ void tki_copy(tk_context *tk, const tki_value *to, const tki_value *from, bool a
 }
 
 void tki_copy_rows(tk_context *tk, tki_view to, tki_view from, int64_t rows, int64_t columns) {
-    tki_map_args map = TKI_ZERO;
+    tki_map_args map = TK_ZERO;
     map.rows = rows, map.columns = columns, map.scale = 1, map.x = from, map.then.out = to;
     if (to.data) tki_run_map(tk->device, &map);
 }
@@ -243,7 +243,7 @@ static void tki_write_ids(tk_context *tk, tki_value *x, const int32_t *ids) {
 }
 
 tk_tensor tk_tensor_new(tk_context *tk, tk_tensor_desc desc) {
-    tk_tensor handle = TKI_ZERO;
+    tk_tensor handle = TK_ZERO;
     if (!tki_check_shape(tk, "tk_tensor_new", desc.shape)) return handle;
     if (!desc.values + !desc.ids + !desc.memory != 2)
         tki_fail(&tk->env, "tk_tensor_new: give one of memory, values or ids");
@@ -276,7 +276,7 @@ void tk_drop(tk_context *tk, tk_tensor x) {
 }
 
 tk_shape tk_shape_of(tk_context *tk, tk_tensor x) {
-    const tk_shape none = TKI_ZERO;
+    const tk_shape none = TK_ZERO;
     const tki_value *value = tki_use(tk, "tk_shape_of", x);
     return value ? tki_whole_shape(value) : none;
 }

@@ -23,7 +23,7 @@ typedef struct tk_tensor_desc {
     tk_shape shape;
     const float *values; /* row-major; they are copied, and rounded to the context's precision */
     const int32_t *ids;  /* instead of values, for a TK_I32 tensor */
-    bool needs_gradient; /* see tk_gradient */
+    bool needs_gradient; /* see tk_gradient_of */
     void *memory;        /* instead of either: device memory of yours in the context's precision, used in place */
 } tk_tensor_desc;
 

@@ -87,7 +87,7 @@ tki_actions tki_actions_of(tki_env *env, const tk_layout *layout, int stage, int
     tki_play play = {
         layout, rounds, stages * each, tki_size_mul(each > 1 ? tki_round_up(rounds, stages) : rounds, each),
         NULL,   NULL,   NULL};
-    tki_actions actions = TKI_ZERO;
+    tki_actions actions = TK_ZERO;
     play.done = (int64_t *)tki_alloc(env, tki_size_add(tki_size_mul(rounds, play.chunks), stages), 2 * sizeof(int64_t),
                                      "the pipeline's schedule");
     actions.list = (tki_action *)tki_alloc(env, play.passes + 1, 6 * sizeof(tki_action), "the pipeline's schedule");
@@ -112,7 +112,7 @@ static double tki_step_duration(tki_env *env, const tk_layout *layout, int64_t m
 
 /* Each further micro-batch in a full pipeline adds the same time, so two shorter steps stand for a very long one. */
 double tk_pipeline_bubble(tk_layout layout, int64_t micro_batches) {
-    const tk_allocator standard = TKI_ZERO;
+    const tk_allocator standard = TK_ZERO;
     tki_env env;
     tki_env_init(&env, standard);
     if (micro_batches < 1 || !tki_settle_pipeline(&env, &layout)) return tki_nan();

@@ -87,7 +87,7 @@ static void tki_run_forward(tki_pipeline *p, tki_round_fn forward, void *user) {
 
 static void tki_run_backward(tki_pipeline *p) {
     tki_flight *flight = tki_flight_of(p, p->running);
-    const tk_tensor none = TKI_ZERO;
+    const tk_tensor none = TK_ZERO;
     tki_exchange_due(p);
     for (int i = 0; i < flight->out.count; i++)
         if (flight->out.gradients[i]) tki_add_gradient(p->tk, flight->out.records[i], flight->out.gradients[i]);

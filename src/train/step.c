@@ -117,7 +117,7 @@ static tk_batch tki_micro_batch(const tki_rounds *rounds, int64_t round) {
 static tki_rounds tki_plan_rounds(tk_model *model, const tk_batch *batch) {
     tk_context *tk = model->object.tk;
     const int64_t most = tki_ceil_div(batch->samples, tk_place_in(tk, TK_GROUP_DATA).size);
-    tki_rounds rounds = TKI_ZERO;
+    tki_rounds rounds = TK_ZERO;
     rounds.model = model, rounds.batch = batch, rounds.share = tk_share_of(tk, batch->samples);
     rounds.micro_batch = batch->micro_batch ? tki_min(batch->micro_batch, most) : most;
     const int64_t all = tki_ceil_div(most, rounds.micro_batch);
@@ -127,7 +127,7 @@ static tki_rounds tki_plan_rounds(tk_model *model, const tk_batch *batch) {
         const tk_batch micro = tki_micro_batch(&rounds, i);
         targets[i] = (double)tki_count_targets(&micro);
     }
-    tk_sum(tk, TK_GROUP_DATA, targets, all);
+    tk_sum_over(tk, TK_GROUP_DATA, targets, all);
     for (int64_t i = 0; i < all && tk_ok(tk); i++)
         if (targets[i] > 0) rounds.targets += targets[i], model->rounds[rounds.count++] = (double)i;
     return rounds;
@@ -160,14 +160,14 @@ static double tki_run_rounds(tki_rounds *rounds, bool training) {
     tki_download(tk->device, totals, model->totals->data, sizeof totals);
     double sums[TKI_COUNT(totals)];
     for (int i = 0; i < TKI_COUNT(totals); i++) sums[i] = totals[i].sum;
-    for (int i = 0; i < TKI_COUNT(adding); i++) tk_sum(tk, adding[i], sums, TKI_COUNT(sums));
+    for (int i = 0; i < TKI_COUNT(adding); i++) tk_sum_over(tk, adding[i], sums, TKI_COUNT(sums));
     for (int i = 0; training && i < TKI_MOST_LOSS_TERMS; i++)
         model->terms[i] = rounds->targets > 0 ? sums[1 + i] / rounds->targets : tki_nan();
     return sums[0];
 }
 
 tk_loss_term tk_loss_term_at(const tk_model *model, int64_t index) {
-    tk_loss_term term = TKI_ZERO;
+    tk_loss_term term = TK_ZERO;
     if (model && index >= 0 && index < tki_min(model->frame.terms.count, TKI_MOST_LOSS_TERMS))
         term.name = model->frame.terms.text[index], term.value = model->terms[index];
     return term;

@@ -12,7 +12,7 @@ static double tki_time_runs(tk_context *tk, const tk_timing_desc *desc, int64_t 
 }
 
 tk_timing tk_time(tk_context *tk, tk_timing_desc desc) {
-    tk_timing timing = TKI_ZERO;
+    tk_timing timing = TK_ZERO;
     if (tk && (!desc.run || desc.copies < 0 || desc.warmups < 0 || desc.samples < 0 || desc.samples > TKI_MOST_SAMPLES))
         tki_fail(&tk->env, "tk_time needs a function, no negative count, and at most %d samples", TKI_MOST_SAMPLES);
     if (!tk || !tk_ok(tk)) return timing;
@@ -56,7 +56,7 @@ static void tki_ceiling_product(void *user, int64_t copy) {
 }
 
 tk_ceilings tk_measure_ceilings(tk_context *tk) {
-    tk_ceilings ceilings = TKI_ZERO;
+    tk_ceilings ceilings = TK_ZERO;
     if (!tk_ok(tk)) return ceilings;
     tki_span *memory = tki_pool_take(tk->pool, (int64_t)2 * TKI_PAST_CACHES, TK_MEMORY_WEIGHTS);
     if (!memory) return ceilings;

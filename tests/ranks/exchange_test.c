@@ -53,7 +53,7 @@ static party party_of(tk_context *tk, tk_group group) {
     party p = {group, tk_place_in(tk, group), {0}};
     double ranks[MOST_RANKS] = {0};
     ranks[p.place.rank] = tk_world_of(tk).rank;
-    tk_sum(tk, group, ranks, MOST_RANKS);
+    tk_sum_over(tk, group, ranks, MOST_RANKS);
     for (int i = 0; i < MOST_RANKS; i++) p.world_ranks[i] = (int)ranks[i];
     return p;
 }

@@ -111,7 +111,7 @@ static void measure_ones(tk_context *tk, void *user) {
     tk_params *params = tk_params_of(tk_gpt(tk, tiny_gpt(1)));
     tk_adam(params, tk_adamw_defaults());
     if (!CHECK_OK(tk)) return;
-    CHECK(tk_params_count(params) == count && tk_measure_gradients(params, 2).zeros == count);
+    CHECK(tk_weight_count(params) == count && tk_measure_gradients(params, 2).zeros == count);
     fill_floats(tk, (float *)params->gradients->data, params->gradients->bytes / 4, 1);
     CHECK_NEAR(tk_measure_gradients(params, 1).norm, (double)count, 1e-3);
     CHECK_NEAR(tk_clip(params, 1, 2).norm, sqrt((double)count), 1e-6);
@@ -174,7 +174,7 @@ static void reduce_own_buffers(tk_context *tk, void *user) {
     const double norm = sqrt(2 * 25 + 4 * 1 + 2 * 4 + 9);
     const tk_gradient_stats stats = tk_clip(all, 1, 2);
     CHECK_NEAR(stats.norm, norm, 1e-6);
-    CHECK(stats.zeros == 4 + 4 + 2 + 1 && tk_params_count(all) == 2 * stats.zeros && !stats.overflow);
+    CHECK(stats.zeros == 4 + 4 + 2 + 1 && tk_weight_count(all) == 2 * stats.zeros && !stats.overflow);
     float tied = 0;
     tk_read_gradients(all, "tied", 0, 1, &tied);
     CHECK_NEAR(tied, 3 / norm, 1e-6);

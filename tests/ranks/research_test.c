@@ -16,7 +16,8 @@ static void cube_forward(tk_context *tk, const tk_op_call *call) {
 static void cube_backward(tk_context *tk, const tk_op_call *call) {
     const float *x = call->inputs[0].data, *dy = call->output_gradients[0].data;
     (void)tk;
-    for (int64_t i = 0; i < call->inputs[0].count; i++) ((float *)call->input_gradients[0].data)[i] = 3 * x[i] * x[i] * dy[i];
+    for (int64_t i = 0; i < call->inputs[0].count; i++)
+        ((float *)call->input_gradients[0].data)[i] = 3 * x[i] * x[i] * dy[i];
 }
 
 static tk_tensor cube(tk_context *tk, tk_tensor x, tk_reach reach) {
@@ -32,11 +33,14 @@ static tk_tensor general_block(tk_context *tk, tk_tensor x, const tk_layer *laye
     a.q = tk_multiply(tk, a.q, tk_apply(tk, a.k, TK_SIGMOID));
     a.k = tk_concat(tk, tk_softmax(tk, tk_slice(tk, a.k, 3, 0, 2), -1), tk_slice(tk, a.v, 3, 1, 2), 3);
     a.v = tk_slice(tk, tk_matmul(tk, tk_matmul(tk, a.v, p), tk_transpose(tk, a.v, 2, 3)), 3, 0, 3);
-    x = tk_linear(tk, "out", tk_attention(tk, "attn", a, layer), (tk_linear_desc){layer->width, .split = TK_ROWS, .residual = x});
+    x = tk_linear(tk, "out", tk_attention(tk, "attn", a, layer),
+                  (tk_linear_desc){layer->width, .split = TK_ROWS, .residual = x});
     const tk_tensor squares = tk_add(tk, tk_multiply(tk, x, x), tk_constant(tk, 0.5));
     tk_add_loss(tk, "size", tk_reduce(tk, tk_apply(tk, squares, TK_LOG), 2, TK_MEAN));
-    const tk_tensor h = tk_linear(tk, "up", tk_divide(tk, x, squares), (tk_linear_desc){8, .split = TK_COLUMNS, .gated = true, .activation = TK_SILU});
-    x = tk_linear(tk, "down", cube(tk, h, TK_REACH_ELEMENT), (tk_linear_desc){layer->width, .split = TK_ROWS, .residual = x});
+    const tk_tensor h = tk_linear(tk, "up", tk_divide(tk, x, squares),
+                                  (tk_linear_desc){8, .split = TK_COLUMNS, .gated = true, .activation = TK_SILU});
+    x = tk_linear(tk, "down", cube(tk, h, TK_REACH_ELEMENT),
+                  (tk_linear_desc){layer->width, .split = TK_ROWS, .residual = x});
     if (layer->user) x = tk_subtract(tk, x, tk_scale(tk, tk_slice(tk, x, 1, 0, 1), 0.5));
     return tk_multiply(tk, cube(tk, tk_apply(tk, x, TK_SIN), TK_REACH_TOKEN), gain);
 }
@@ -45,7 +49,8 @@ static tk_tensor general_block(tk_context *tk, tk_tensor x, const tk_layer *laye
 static void row_update(tk_context *tk, tk_update *u, const void *args) {
     (void)args;
     u->states[0] = tk_add(tk, tk_scale(tk, u->states[0], 0.9), u->gradient);
-    const tk_tensor size = tk_add(tk, tk_reduce(tk, tk_apply(tk, u->states[0], TK_ABS), -1, TK_SUM), tk_constant(tk, 0.1));
+    const tk_tensor size =
+        tk_add(tk, tk_reduce(tk, tk_apply(tk, u->states[0], TK_ABS), -1, TK_SUM), tk_constant(tk, 0.1));
     u->weights = tk_add(tk, u->weights, tk_scale(tk, tk_divide(tk, u->states[0], size), -u->lr));
 }
 
@@ -54,7 +59,8 @@ static void mean_update(tk_context *tk, tk_update *u, const void *args) {
     const tk_shape replicas = {2, {tk_place_in(tk, TK_GROUP_REPLICA).size, 1}};
     (void)args;
     if (u->local) {
-        const tk_tensor all = tk_all_to_all(tk, tk_multiply(tk, u->gradient, tk_filled(tk, replicas, 1)), TK_GROUP_REPLICA);
+        const tk_tensor all =
+            tk_all_to_all(tk, tk_multiply(tk, u->gradient, tk_filled(tk, replicas, 1)), TK_GROUP_REPLICA);
         u->gradient = tk_reshape(tk, tk_reduce(tk, all, 0, TK_MEAN), tk_shape_of(tk, u->weights));
     }
     u->weights = tk_add(tk, u->weights, tk_scale(tk, u->gradient, -u->lr));
@@ -79,11 +85,14 @@ static void train(tk_context *tk, trial *t) {
     tk_model *model = tk_gpt(tk, gpt);
     tk_set_recompute(model, (tk_recompute){.group = tk_world_of(tk).size > 1 && t->layout.zero_stage == 3});
     tk_optimizer *optimizer = tk_adam(tk_params_of(model), tk_adamw_defaults());
-    tk_set_rule(optimizer, "*", t->kind == LOCAL ? (tk_rule){"mean", mean_update, .sliced = true, .local_after = 1} : (tk_rule){"rows", row_update, .states = 1});
+    tk_set_rule(optimizer, "*",
+                t->kind == LOCAL ? (tk_rule){"mean", mean_update, .sliced = true, .local_after = 1}
+                                 : (tk_rule){"rows", row_update, .states = 1});
     const tiny_values start = tiny_weights(tk_params_of(model));
     tiny_rows rows;
     for (uint64_t step = 0; step < 2; step++) {
-        for (uint64_t half = 0; half <= step; half++) t->loss = tk_forward_backward(model, tiny_ragged_batch(&rows, step + half, 3, 7));
+        for (uint64_t half = 0; half <= step; half++)
+            t->loss = tk_forward_backward(model, tiny_ragged_batch(&rows, step + half, 3, 7));
         tk_step(optimizer, (tk_step_desc){.lr = 0.5, .clip = t->kind == LOCAL ? 0 : 1});
     }
     t->moved = tiny_weights(tk_params_of(model)), t->term = t->kind <= ADAPTED ? tk_loss_term_at(model, 0).value : 1;
@@ -95,9 +104,11 @@ static void train_and_compare(tk_context *tk, void *user) {
     const trial *want = user;
     trial got = *want;
     train(tk, &got);
-    const double errors[] = {tiny_distance(&got.moved, &want->moved), fabs(got.loss / want->loss - 1), fabs(got.term / want->term - 1)};
+    const double errors[] = {tiny_distance(&got.moved, &want->moved), fabs(got.loss / want->loss - 1),
+                             fabs(got.term / want->term - 1)};
     for (int i = 0; i < 3; i++)
-        CHECKF(errors[i] < 2e-5, "kind %d on %d ranks at stage %d: number %d is off by %g", want->kind, want->ranks, want->layout.zero_stage, i, errors[i]);
+        CHECKF(errors[i] < 2e-5, "kind %d on %d ranks at stage %d: number %d is off by %g", want->kind, want->ranks,
+               want->layout.zero_stage, i, errors[i]);
 }
 
 TEST(ideas_of_ones_own_equal_one_process) {

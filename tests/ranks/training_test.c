@@ -89,7 +89,7 @@ static void train(tk_context *tk, const trial *t, outcome *o) {
     /* A large epsilon, or Adam would make full steps of the rounding noise in a key's bias. */
     tk_optimizer *adamw = tk_adam(params, (tk_adam_desc){0.9, 0.95, 1e-2, 0.5, false});
     tk_set_weight_decay(adamw, "*.1.qkv.bias", 3);
-    o->start = tiny_weights(params), o->count = tk_params_count(params);
+    o->start = tiny_weights(params), o->count = tk_weight_count(params);
     if (o != &t->alone) o->watched = t->alone.watched;
     watch(tk, model, &o->watched);
     tiny_rows rows;

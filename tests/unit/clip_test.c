@@ -115,7 +115,7 @@ TEST(each_parameter_counts_once_and_padding_never) {
             for (int64_t i = 0; i < params->gradients->bytes / 4; i++) ((float *)params->gradients->data)[i] = 1;
         const int width = TINY_WIDTH, layer = 12 * width * width + 13 * width;
         const int distinct = ((2 - tied) * TINY_VOCAB + TINY_CONTEXT + 2) * width + 2 * layer;
-        CHECK(tk_params_count(params) == distinct);
+        CHECK(tk_weight_count(params) == distinct);
         CHECK_NEAR(tk_measure_gradients(params, 2).norm, sqrt(distinct), 1e-9);
         tk_zero_gradients(params);
         CHECK(tk_measure_gradients(params, 2).zeros == distinct);

@@ -27,8 +27,11 @@ static void product_backward(tk_context *tk, const tk_op_call *call) {
 }
 
 static tk_op_desc product_of(tk_context *tk, tk_tensor a, tk_tensor b, const float args[2]) {
-    return (tk_op_desc){{product_forward, product_backward}, .inputs = {a, b}, .shapes = {tk_shape_of(tk, a), {1, {1}}},
-                        .args = args, .args_size = 2 * sizeof(float)};
+    return (tk_op_desc){{product_forward, product_backward},
+                        .inputs = {a, b},
+                        .shapes = {tk_shape_of(tk, a), {1, {1}}},
+                        .args = args,
+                        .args_size = 2 * sizeof(float)};
 }
 
 /* The arguments die with this call, so the backward kernel needs its copy. */
@@ -41,12 +44,14 @@ static void product_block(tk_context *tk, const tk_tensor *in, tk_tensor *out, c
 }
 
 static tk_tensor four(tk_context *tk, float first, bool needs_gradient) {
-    return tk_tensor_new(tk, (tk_tensor_desc){{1, {4}}, (const float[]){first, -2, 0.5F, 3}, .needs_gradient = needs_gradient});
+    return tk_tensor_new(
+        tk, (tk_tensor_desc){{1, {4}}, (const float[]){first, -2, 0.5F, 3}, .needs_gradient = needs_gradient});
 }
 
 static void check_a_right_op(tk_context *tk) {
     const tk_tensor inputs[] = {four(tk, 1, true), four(tk, 4, true)};
-    const tk_check_result result = tk_check_gradients(tk, (tk_check_desc){{product_block, inputs, 2, NULL, 2, &(float){0}, 0}, .probes = 2});
+    const tk_check_result result =
+        tk_check_gradients(tk, (tk_check_desc){{product_block, inputs, 2, NULL, 2, &(float){0}, 0}, .probes = 2});
     CHECK(!tk_ok(tk) || result.error < 1e-4);
 }
 
@@ -62,7 +67,7 @@ TEST(the_checker_finds_the_wrong_element_and_leaves_its_inputs_alone) {
     const tk_check_result result = tk_check_gradients(tk, check);
     CHECK(result.error > 0.01 && result.input == 1 && result.element == 2);
     CHECK_NEAR(result.analytic - result.numeric, 0.1, 1e-3);
-    tk_read(tk, tk_concat(tk, inputs[1], tk_gradient(tk, inputs[1]), 0), 0, 8, after);
+    tk_read(tk, tk_concat(tk, inputs[1], tk_gradient_of(tk, inputs[1]), 0), 0, 8, after);
     CHECK(after[0] == 4 && after[2] == 0.5F && after[4] == 0 && after[6] == 0);
     fault = (float)tki_nan();
     CHECK(!tki_is_finite(tk_check_gradients(tk, check).error) && tk_ok(tk));
@@ -96,7 +101,8 @@ static tk_tensor scaled_block(tk_context *tk, tk_tensor x, const tk_layer *layer
     const tk_tensor p = tk_param(tk, "p", (tk_param_desc){{1, {TINY_WIDTH}}, .init = tk_normal(1, 0.5)});
     const tk_tensor spread = tk_multiply(tk, p, tk_filled(tk, tk_shape_of(tk, x), 1));
     const tk_op_desc squares = product_of(tk, p, p, (const float[]){1, 0});
-    x = layer->user ? tk_op(tk, "product", product_of(tk, x, spread, (const float[]){1, 0})) : tk_multiply(tk, x, spread);
+    x = layer->user ? tk_op(tk, "product", product_of(tk, x, spread, (const float[]){1, 0}))
+                    : tk_multiply(tk, x, spread);
     return tk_gpt_block(tk, tk_add(tk, x, layer->user ? tk_op(tk, "square", squares) : tk_multiply(tk, p, p)), layer);
 }
 
@@ -147,14 +153,16 @@ TEST(losses_of_ones_own_are_means_over_the_counted_targets) {
         tk_model *model = tiny_model(tk, squared_forward, &(int){1});
         tk_set_recompute(model, (tk_recompute){.group = recompute});
         tk_write_weights(tk_params_of(model), "w.weight", 0, 3, (const float[]){1, 2, 100});
-        const tk_batch batch = {(const int32_t[]){0, 1, 2, 1}, (const int32_t[]){0, 0, TK_IGNORE, 0}, 2, 2, .micro_batch = 1};
+        const tk_batch batch = {(const int32_t[]){0, 1, 2, 1}, (const int32_t[]){0, 0, TK_IGNORE, 0}, 2, 2,
+                                .micro_batch = 1};
         CHECK_NEAR(tk_forward_backward(model, batch), (1 + 4 + 4) / 3.0, 1e-6);
         CHECK(tk_loss_term_at(model, 0).name && strcmp(tk_loss_term_at(model, 0).name, "extra") == 0);
         CHECK_NEAR(tk_loss_term_at(model, 0).value, (3 + 6 + 6) / 3.0, 1e-6);
         const tiny_values gradients = tiny_gradients(tk_params_of(model));
         CHECK_NEAR(gradients.at[0], (2 + 3) / 3.0, 1e-6), CHECK_NEAR(gradients.at[1], 2 * (4 + 3) / 3.0, 1e-6);
         CHECK(gradients.at[2] == 0 && tiny_logits(tk, model, batch.tokens, 1, 2).at[1] == 2);
-        tiny_model(tk, squared_forward, &(int){2}), CHECK_ERROR(tk, "block.extra", "not one number for each of the targets");
+        tiny_model(tk, squared_forward, &(int){2}),
+            CHECK_ERROR(tk, "block.extra", "not one number for each of the targets");
         tk_loss(tk, tk_constant(tk, 1)), CHECK_ERROR(tk, "needs a model's pass with targets");
         tk_close(tk);
     }

@@ -259,7 +259,7 @@ TEST(absent_keys_give_the_published_models) {
     const int64_t counts[] = {20554567680, 6738415616, 7241732096, 46702792704};
     for (int i = 0; i < 4; i++) {
         tk_context *tk = tk_open((tk_context_desc){.backend = tk_shapes_only()});
-        CHECK_NEAR((double)tk_params_count(tk_params_of(tk_gpt(tk, config_of(tk, types[i], "")))), (double)counts[i],
+        CHECK_NEAR((double)tk_weight_count(tk_params_of(tk_gpt(tk, config_of(tk, types[i], "")))), (double)counts[i],
                    0);
         CHECK(tk_close(tk) == 0);
     }

@@ -12,13 +12,16 @@ static tk_tensor tensor_of(tk_context *tk, tk_shape shape, const float *values) 
 
 static void check_values(tk_context *tk, int line, tk_tensor x, tk_shape shape, const float *want) {
     float got[64] = {0};
-    CHECKF(tki_same_shape(tk_shape_of(tk, x), shape), "line %d: %s %s", line, tki_describe(tk_shape_of(tk, x)).text, tk_error(tk));
+    CHECKF(tki_same_shape(tk_shape_of(tk, x), shape), "line %d: %s %s", line, tki_describe(tk_shape_of(tk, x)).text,
+           tk_error(tk));
     tk_read(tk, x, 0, tki_elements(shape), got);
     for (int i = 0; i < tki_elements(shape); i++)
-        CHECKF(fabsf(got[i] - want[i]) <= 1e-6F * (1 + fabsf(want[i])), "line %d: [%d] is %.9g, not %.9g", line, i, got[i], want[i]);
+        CHECKF(fabsf(got[i] - want[i]) <= 1e-6F * (1 + fabsf(want[i])), "line %d: [%d] is %.9g, not %.9g", line, i,
+               got[i], want[i]);
 }
 
-#define MATRIX(x, rows, columns, ...) check_values(tk, __LINE__, x, tki_shape_2d(rows, columns), (const float[]){__VA_ARGS__})
+#define MATRIX(x, rows, columns, ...) \
+    check_values(tk, __LINE__, x, tki_shape_2d(rows, columns), (const float[]){__VA_ARGS__})
 
 TEST(general_ops_give_worked_numbers) {
     tk_context *tk = tiny_open(TK_F32);
@@ -47,7 +50,8 @@ TEST(general_ops_give_worked_numbers) {
     MATRIX(tk_concat(tk, column, row, -1), 2, 4, 10, 1, 2, 4, 20, 1, 2, 4);
     MATRIX(tk_concat(tk, column, x, 1), 2, 4, 10, 1, -2, 3, 20, -4, 0, 6.5F);
     MATRIX(tk_matmul(tk, tk_transpose(tk, column, 0, 1), x), 1, 3, -70, -20, 160);
-    const tk_tensor rows = tk_reshape(tk, x, (tk_shape){4, {2, 1, 1, 3}}), columns = tk_reshape(tk, x, (tk_shape){3, {2, 3, 1}});
+    const tk_tensor rows = tk_reshape(tk, x, (tk_shape){4, {2, 1, 1, 3}}),
+                    columns = tk_reshape(tk, x, (tk_shape){3, {2, 3, 1}});
     MATRIX(tk_reshape(tk, tk_matmul(tk, rows, columns), tki_shape_2d(2, 2)), 2, 2, 14, 15.5F, 15.5F, 58.25F);
     CHECK_OK(tk);
     tk_close(tk);
@@ -59,7 +63,7 @@ TEST(equal_maxima_share_a_gradient_and_a_detached_tensor_has_none) {
     tk_tape *tape = tk_record(tk, (tk_tape_desc){0});
     const tk_tensor y = tk_reduce(tk, tk_multiply(tk, x, tk_detach(tk, x)), 1, TK_MAX);
     tk_backward(tape, y, tk_filled(tk, tki_shape_2d(1, 1), 1));
-    MATRIX(tk_gradient(tk, x), 1, 3, 2.5F, 0, 2.5F);
+    MATRIX(tk_gradient_of(tk, x), 1, 3, 2.5F, 0, 2.5F);
     tk_close(tk);
 }
 
@@ -74,28 +78,44 @@ static void many_ops(tk_context *tk, const tk_tensor *in, tk_tensor *out, const 
     const tk_tensor x = in[0], y = in[1], z = tk_multiply(tk, x, y);
     const int which = *(const int *)args;
     const tk_tensor heads = tk_reshape(tk, z, (tk_shape){4, {2, 3, 2, 2}});
-    const tk_tensor others[] = {
-        tk_add(tk, x, y), tk_subtract(tk, y, x), tk_multiply(tk, z, z), tk_divide(tk, x, y), tk_power(tk, y, x),
-        tk_maximum(tk, x, y), tk_reduce(tk, z, 0, TK_SUM), tk_reduce(tk, z, 1, TK_MEAN), tk_reduce(tk, z, 2, TK_MAX),
-        tk_softmax(tk, z, 1), tk_softmax(tk, tk_lower_triangle(tk, z, -INFINITY), -1),
-        tk_concat(tk, tk_slice(tk, z, 2, 1, 2), tk_slice(tk, z, 2, 2, 2), 1), tk_concat(tk, y, x, -1),
-        tk_transpose(tk, heads, 0, 2), tk_matmul(tk, tk_transpose(tk, x, 1, 2), y), tk_matmul(tk, tk_transpose(tk, y, 0, 1), x),
-        tk_matmul(tk, heads, tk_slice(tk, heads, 1, 0, 1)), tk_matmul(tk, heads, heads)};
+    const tk_tensor others[] = {tk_add(tk, x, y),
+                                tk_subtract(tk, y, x),
+                                tk_multiply(tk, z, z),
+                                tk_divide(tk, x, y),
+                                tk_power(tk, y, x),
+                                tk_maximum(tk, x, y),
+                                tk_reduce(tk, z, 0, TK_SUM),
+                                tk_reduce(tk, z, 1, TK_MEAN),
+                                tk_reduce(tk, z, 2, TK_MAX),
+                                tk_softmax(tk, z, 1),
+                                tk_softmax(tk, tk_lower_triangle(tk, z, -INFINITY), -1),
+                                tk_concat(tk, tk_slice(tk, z, 2, 1, 2), tk_slice(tk, z, 2, 2, 2), 1),
+                                tk_concat(tk, y, x, -1),
+                                tk_transpose(tk, heads, 0, 2),
+                                tk_matmul(tk, tk_transpose(tk, x, 1, 2), y),
+                                tk_matmul(tk, tk_transpose(tk, y, 0, 1), x),
+                                tk_matmul(tk, heads, tk_slice(tk, heads, 1, 0, 1)),
+                                tk_matmul(tk, heads, heads)};
     if (which > TK_ABS + TKI_COUNT(others)) return;
-    out[0] = which > TK_ABS ? others[which - TK_ABS - 1]
-                            : tk_apply(tk, which == TK_LOG || which == TK_SQRT ? tk_add(tk, tk_multiply(tk, x, x), y) : z, (tk_function)which);
+    out[0] = which > TK_ABS
+                 ? others[which - TK_ABS - 1]
+                 : tk_apply(tk, which == TK_LOG || which == TK_SQRT ? tk_add(tk, tk_multiply(tk, x, x), y) : z,
+                            (tk_function)which);
 }
 
 TEST(general_ops_have_the_gradients_of_finite_differences) {
     tk_context *tk = tiny_open(TK_F32);
     float x[24];
     for (int i = 0; i < 24; i++) x[i] = (float)(i * 7 % 24) / 12 - 0.96F;
-    const tk_tensor inputs[] = {tensor_of(tk, (tk_shape){3, {2, 3, 4}}, x), tensor_of(tk, tki_shape_2d(3, 1), (const float[]){0.5F, 0.9F, 1.3F})};
+    const tk_tensor inputs[] = {tensor_of(tk, (tk_shape){3, {2, 3, 4}}, x),
+                                tensor_of(tk, tki_shape_2d(3, 1), (const float[]){0.5F, 0.9F, 1.3F})};
     int which = 0;
     for (;; which++) {
-        const tk_check_result result = tk_check_gradients(tk, (tk_check_desc){.block = {many_ops, inputs, 2, NULL, 1, &which, 0}});
+        const tk_check_result result =
+            tk_check_gradients(tk, (tk_check_desc){.block = {many_ops, inputs, 2, NULL, 1, &which, 0}});
         if (!tk_ok(tk)) break;
-        CHECKF(result.error < 5e-4, "op %d, input %d[%d]: %g, not %g", which, result.input, (int)result.element, result.analytic, result.numeric);
+        CHECKF(result.error < 5e-4, "op %d, input %d[%d]: %g, not %g", which, result.input, (int)result.element,
+               result.analytic, result.numeric);
     }
     CHECK(which == 26);
     CHECK_ERROR(tk, "did not return its output");
@@ -125,12 +145,15 @@ TEST(general_ops_name_what_does_not_fit) {
     tk_filled(tk, tki_shape_2d(0, 1), 1), CHECK_ERROR(tk, "empty");
     CHECK(tki_mark(tk) == 4);
     tk_close(tk);
-    CHECK(!tk_matmul(NULL, tk_concat(NULL, tk_constant(NULL, 1), tk_add(NULL, x, x), 0), tk_softmax(NULL, tk_reshape(NULL, x, (tk_shape){0}), 0)).id);
+    CHECK(!tk_matmul(NULL, tk_concat(NULL, tk_constant(NULL, 1), tk_add(NULL, x, x), 0),
+                     tk_softmax(NULL, tk_reshape(NULL, x, (tk_shape){0}), 0))
+               .id);
 }
 
 /* From 3 on, a token's result depends on other tokens or on its position. */
 static tk_tensor block_of_kind(tk_context *tk, tk_tensor x, const tk_layer *layer) {
-    const tk_tensor p = tk_param(tk, "p", (tk_param_desc){.shape = {2, {TINY_CONTEXT, TINY_WIDTH}}, .init = tk_normal(0, 1)});
+    const tk_tensor p =
+        tk_param(tk, "p", (tk_param_desc){.shape = {2, {TINY_CONTEXT, TINY_WIDTH}}, .init = tk_normal(0, 1)});
     const int64_t length = tk_shape_of(tk, x).size[1];
     switch (*(const int *)layer->user) {
     case 0: x = tk_multiply(tk, tk_softmax(tk, x, -1), tk_reduce(tk, tk_scale(tk, p, 2), 0, TK_SUM)); break;

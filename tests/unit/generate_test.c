@@ -105,14 +105,14 @@ typedef struct transcript {
     int64_t positions, tokens_left;
 } transcript;
 
-static void transcribe(tk_array array, void *user) {
+static void transcribe(void *user, tk_array array) {
     transcript *t = user;
     if (strcmp(array.name, "norm") == 0) t->positions += array.shape.size[1];
     for (int i = 0; strcmp(array.name, "head") == 0 && i < TINY_VOCAB; i++)
         t->logits.at[t->logits.count++] = array.values[array.count - TINY_VOCAB + i];
 }
 
-static bool count_down(int32_t token, void *user) { return token >= 0 && --((transcript *)user)->tokens_left; }
+static bool count_down(void *user, int32_t token) { return token >= 0 && --((transcript *)user)->tokens_left; }
 
 static tk_tensor two_way_block(tk_context *tk, tk_tensor x, const tk_layer *layer) {
     tk_layer both = *layer;

@@ -15,7 +15,8 @@ TEST(adapters_start_as_nothing_train_alone_and_are_merged_on_export) {
         tk_model *plain = tk_gpt(tk, gpt);
         gpt.lora = (tk_lora){.rank = 3, .alpha = 5, .dropout = 0.1};
         tk_run run = {.model = tk_gpt(tk, gpt)};
-        const tiny_values before = tiny_logits(tk, plain, tokens, 1, 5), fresh = tiny_logits(tk, run.model, tokens, 1, 5);
+        const tiny_values before = tiny_logits(tk, plain, tokens, 1, 5),
+                          fresh = tiny_logits(tk, run.model, tokens, 1, 5);
         CHECK(tiny_distance(&fresh, &before) < 1e-6);
         run.optimizer = tk_adam(tk_params_of(run.model), tk_adamw_defaults());
         tiny_rows rows;
@@ -60,12 +61,14 @@ TEST(only_adapters_and_chosen_parameters_cost_gradients_and_moments) {
     tk_forward_backward(model, tiny_batch(&rows, 1, 2, 6));
     int64_t trained = 0;
     tk_param_info param;
-    for (int64_t i = 0; (param = tk_param_at(tk_params_of(model), i)).name; i++) trained += param.frozen ? 0 : param.count;
+    for (int64_t i = 0; (param = tk_param_at(tk_params_of(model), i)).name; i++)
+        trained += param.frozen ? 0 : param.count;
     CHECK(trained == 2 * (16 + 48) + 2 * (64 + 16) + 16);
     CHECK(tk_memory_of(tk, TK_MEMORY_GRADIENTS).now == 5 * tki_flat_size(1) * 4);
     CHECK(tk_memory_of(tk, TK_MEMORY_OPTIMIZER).now < 11 * tki_flat_size(1) * 4 + 1024);
     CHECK_OK(tk);
-    gpt.lora = (tk_lora){2, .layers = "*.qkv|*.q_proj"}, tk_gpt(tk, gpt), CHECK_ERROR(tk, "q_proj", "matches no linear");
+    gpt.lora = (tk_lora){2, .layers = "*.qkv|*.q_proj"}, tk_gpt(tk, gpt),
+    CHECK_ERROR(tk, "q_proj", "matches no linear");
     gpt.lora = (tk_lora){2, .trained = "ln_f.*"}, tk_gpt(tk, gpt), CHECK_ERROR(tk, "ln_f.*", "matches no parameter");
     gpt.lora = (tk_lora){.rank = -1}, tk_gpt(tk, gpt), CHECK_ERROR(tk, "positive rank");
     tk_close(tk);
@@ -79,4 +82,6 @@ static void export_with_adapters(tk_context *tk) {
     if (model) tki_read_merged(model, "block.0.up.weight", 3, TINY_WIDTH, row);
 }
 
-TEST(adapters_survive_each_failed_allocation) { test_each_allocation((tk_context_desc){.threads = 1}, export_with_adapters); }
+TEST(adapters_survive_each_failed_allocation) {
+    test_each_allocation((tk_context_desc){.threads = 1}, export_with_adapters);
+}

@@ -32,7 +32,7 @@ static accounts measure(setup s, const tk_backend *backend) {
         tk_step(adam, (tk_step_desc){.lr = 1e-3, .clip = 1});
     }
     tk_evaluate(model, s.batch, &(tk_score){0});
-    accounts result = {.parameters = tk_params_count(tk_params_of(model))};
+    accounts result = {.parameters = tk_weight_count(tk_params_of(model))};
     for (int kind = 0; kind <= TK_MEMORY_TOTAL; kind++) result.of[kind] = tk_memory_of(tk, (tk_memory_kind)kind);
     CHECK_OK(tk);
     tk_close(tk);
@@ -167,7 +167,7 @@ static void whole_run(tk_context *tk) {
     tk_hf_load(model, folder);
     tk_set_recompute(model, (tk_recompute){.group = 1});
     tk_watch(model, "*.up*", NULL, NULL);
-    tk_check_finite(model, true);
+    tk_watch_finite(model, true);
     tk_optimizer *adam = tk_adam(tk_params_of(model), tk_adamw_defaults());
     tk_forward_backward(model, tk_next(data));
     tk_step(adam, (tk_step_desc){.lr = 1e-3, .clip = 1});

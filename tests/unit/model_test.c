@@ -272,7 +272,7 @@ static void check_that_nothing_happens(tk_context *tk, tk_model *model, tk_optim
     tk_set_weight_decay(adam, "*", 1);
     tk_set_recompute(model, (tk_recompute){.group = 1});
     tk_watch(model, "*", NULL, NULL);
-    tk_check_finite(model, true);
+    tk_watch_finite(model, true);
     tk_unwatch(model);
     tk_hf_load(model, "tests/fixtures/gpt2_tied");
     tk_hf_save(model, test_path("never"), (tk_hf_desc){0});
@@ -287,7 +287,7 @@ TEST(null_handles_are_accepted_everywhere) {
     tk_optimizer_free(NULL);
     tk_params_free(NULL);
     tk_model_free(NULL);
-    CHECK(tk_params_count(NULL) == 0 && !tk_param_at(NULL, 0).name);
+    CHECK(tk_weight_count(NULL) == 0 && !tk_param_at(NULL, 0).name);
 }
 
 TEST(an_error_stops_every_call_until_it_is_cleared) {

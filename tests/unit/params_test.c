@@ -13,7 +13,7 @@ TEST(wrapped_segments_are_listed_by_name_or_number) {
     const tk_param_info first = tk_param_at(params, 0), second = tk_param_at(params, 1);
     CHECK(!strcmp(first.name, "first") && first.count == 2 && first.role == TK_ROLE_GAIN);
     CHECK(!strcmp(second.name, "1") && second.shape.rank == 1 && second.shape.size[0] == 3);
-    CHECK(!tk_param_at(params, 2).name && !tk_param_at(params, -1).name && tk_params_count(params) == 5);
+    CHECK(!tk_param_at(params, 2).name && !tk_param_at(params, -1).name && tk_weight_count(params) == 5);
     tk_write_weights(params, "1", 1, 1, (const float[]){9});
     tk_read_weights(params, "1", 1, 2, out);
     CHECK(weights[3] == 9 && out[0] == 9 && out[1] == 5);

@@ -118,7 +118,7 @@ TEST(bad_exchanges_are_refused_and_one_rank_copies) {
     }
     tk_exchange_wait(tk, (tk_ticket){TK_GROUP_DATA, 1});
     CHECK_ERROR(tk, "no exchange has that ticket");
-    tk_sum(tk, (tk_group)9, NULL, 0);
+    tk_sum_over(tk, (tk_group)9, NULL, 0);
     CHECK_ERROR(tk, "no group is numbered 9");
     tk_exchange_wait(tk,
                      tk_exchange_start(tk, TK_GROUP_DATA, &(tk_exchange){TK_ALL_TO_ALL, x, x + 2, 2, TK_F32, 0}, 1));
@@ -145,7 +145,7 @@ static void meet_with_accident(tk_context *tk, void *user) {
         if (victim && step == 1) {
             if (a->mishap == ENDS) return;
             if (a->mishap == FAILS) tk_fail(tk, "cannot read the file");
-            if (a->mishap == DIFFERS_IN_EXCHANGE) tk_sum(tk, TK_GROUP_WORLD, (double[5]){0}, 5);
+            if (a->mishap == DIFFERS_IN_EXCHANGE) tk_sum_over(tk, TK_GROUP_WORLD, (double[5]){0}, 5);
             if (a->mishap == DIFFERS_IN_GROUP)
                 tk_exchange_wait(tk, tk_exchange_start(tk, TK_GROUP_WORLD,
                                                        &(tk_exchange){TK_RECEIVE, NULL, &rows, 1, TK_I32, 0}, 1));

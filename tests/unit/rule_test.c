@@ -14,7 +14,8 @@ static void adamw_update(tk_context *tk, tk_update *u, const void *args) {
     const tk_adam_desc *a = args;
     u->states[0] = blend(tk, u->states[0], u->gradient, a->beta1);
     u->states[1] = blend(tk, u->states[1], tk_multiply(tk, u->gradient, u->gradient), a->beta2);
-    const tk_tensor root = tk_apply(tk, tk_scale(tk, u->states[1], 1 / (1 - pow(a->beta2, (double)u->number))), TK_SQRT);
+    const tk_tensor root =
+        tk_apply(tk, tk_scale(tk, u->states[1], 1 / (1 - pow(a->beta2, (double)u->number))), TK_SQRT);
     const tk_tensor step = tk_divide(tk, u->states[0], tk_add(tk, root, tk_constant(tk, a->epsilon)));
     u->weights = tk_subtract(tk, tk_scale(tk, u->weights, 1 - u->lr * u->weight_decay),
                              tk_scale(tk, step, u->lr / (1 - pow(a->beta1, (double)u->number))));
@@ -49,7 +50,8 @@ static tiny_values three_updates(tk_type type, const char *pattern) {
 
 TEST(adamw_as_a_rule_equals_the_built_in_one_with_clipping_scaling_and_groups) {
     for (int i = 0; i < 6; i++) {
-        const tiny_values want = three_updates((tk_type)(i % 3), NULL), got = three_updates((tk_type)(i % 3), i < 3 ? "*" : "bias|gain");
+        const tiny_values want = three_updates((tk_type)(i % 3), NULL),
+                          got = three_updates((tk_type)(i % 3), i < 3 ? "*" : "bias|gain");
         CHECKF(tiny_distance(&got, &want) < 2e-7, "case %d: %g", i, tiny_distance(&got, &want));
     }
 }
@@ -73,7 +75,8 @@ TEST(a_rules_states_are_saved_under_its_name) {
     advance(&first);
     tk_saver *saver = tk_saver_open(tk, (tk_saver_desc){test_path("saves"), .background = true});
     tk_save(saver, first), advance(&first), tk_saver_wait(saver);
-    CHECK(tiny_stored(test_path("saves/step-1/rank-00000.safetensors"), "mine.1/block.0.up.bias").count == 4 * (int64_t)TINY_WIDTH);
+    CHECK(tiny_stored(test_path("saves/step-1/rank-00000.safetensors"), "mine.1/block.0.up.bias").count ==
+          4 * (int64_t)TINY_WIDTH);
     const tk_checkpoint *saved = tk_checkpoint_open(tk, test_path("saves"));
     second.step = tk_resume(saved, second), advance(&second);
     const tiny_values want = tiny_weights(tk_params_of(first.model));
@@ -94,7 +97,8 @@ TEST(bad_rules_are_refused) {
     tk_set_rule(run.optimizer, "*|nothing", adamw_rule), CHECK_ERROR(tk, "matches no parameter");
     tk_set_rule(run.optimizer, "*", (tk_rule){"a/b", .update = adamw_update}), CHECK_ERROR(tk, "a rule's name", "a/b");
     tk_set_rule(run.optimizer, "*", (tk_rule){"a", adamw_update, .states = 5}), CHECK_ERROR(tk, "0 to 4 states");
-    tk_set_rule(run.optimizer, "*", (tk_rule){"a", adamw_update, .local_after = 1}), CHECK_ERROR(tk, "for a sliced rule");
+    tk_set_rule(run.optimizer, "*", (tk_rule){"a", adamw_update, .local_after = 1}),
+        CHECK_ERROR(tk, "for a sliced rule");
     tk_set_rule(run.optimizer, "block.*", (tk_rule){"a", adamw_update, .sliced = true, .local_after = 1});
     CHECK_ERROR(tk, "has to cover tokens.weight too");
     tk_set_rule(run.optimizer, "*", (tk_rule){"a", .update = shrinking_update});
@@ -110,4 +114,6 @@ static void one_step_by_rule(tk_context *tk) {
     advance(&run);
 }
 
-TEST(a_rule_survives_each_failed_allocation) { test_each_allocation((tk_context_desc){.threads = 1}, one_step_by_rule); }
+TEST(a_rule_survives_each_failed_allocation) {
+    test_each_allocation((tk_context_desc){.threads = 1}, one_step_by_rule);
+}

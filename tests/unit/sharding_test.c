@@ -125,7 +125,7 @@ typedef struct sightings {
     int64_t started[16];
 } sightings;
 
-static void note_started(tk_array array, void *user) {
+static void note_started(void *user, tk_array array) {
     sightings *s = user;
     if (array.is_gradient == s->gradient && s->count < TKI_COUNT(s->started)) s->started[s->count++] = s->comm->started;
 }
@@ -235,7 +235,7 @@ static void check_weight_norm(tk_context *tk, void *user) {
     tk_freeze(params, "norm.*");
     CHECK_NEAR(tk_weight_norm(params), *(const double *)user, tk->precision == TK_F32 ? 1e-5 : 1e-2);
     double numbers[] = {tk_world_of(tk).rank, -tk_world_of(tk).rank};
-    tk_largest(tk, TK_GROUP_WORLD, numbers, 2);
+    tk_largest_over(tk, TK_GROUP_WORLD, numbers, 2);
     CHECK(numbers[0] == tk_world_of(tk).size - 1 && numbers[1] == 0);
 }
 

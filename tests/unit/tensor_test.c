@@ -1,7 +1,7 @@
 /* Handles, tapes and blocks, with no model. */
 #include "check.h"
-#include "tensor/block.h"
 #include "tensor/arithmetic.h"
+#include "tensor/block.h"
 #include "tensor/read.h"
 
 static const float values[6] = {1, -2, 3, -4, 5, -6};
@@ -90,7 +90,7 @@ TEST(the_first_error_sticks_until_it_is_cleared) {
 TEST(live_tapes_run_backward_in_any_order_and_hand_gradients_on) {
     tk_context *tk = tk_open((tk_context_desc){0});
     const tk_tensor a = variable(tk), b = variable(tk), dy = variable(tk);
-    check_multiple(tk, tk_gradient(tk, a), 0);
+    check_multiple(tk, tk_gradient_of(tk, a), 0);
     tk_tape *first = tk_record(tk, (tk_tape_desc){0});
     const tk_tensor y = tk_add(tk, tk_scale(tk, a, 2), a);
     tk_tape *second = tk_record(tk, (tk_tape_desc){0});
@@ -98,10 +98,10 @@ TEST(live_tapes_run_backward_in_any_order_and_hand_gradients_on) {
     tk_record_end(tk);
     const tk_tensor unrecorded = tk_scale(tk, a, 8);
     tk_backward(first, y, dy);
-    check_multiple(tk, tk_gradient(tk, a), 3);
-    tk_backward(second, z, tk_gradient(tk, a));
-    check_multiple(tk, tk_gradient(tk, a), 6);
-    check_multiple(tk, tk_gradient(tk, b), 12);
+    check_multiple(tk, tk_gradient_of(tk, a), 3);
+    tk_backward(second, z, tk_gradient_of(tk, a));
+    check_multiple(tk, tk_gradient_of(tk, a), 6);
+    check_multiple(tk, tk_gradient_of(tk, b), 12);
     check_multiple(tk, dy, 1);
     tk_backward(tk_record(tk, (tk_tape_desc){0}), unrecorded, dy);
     CHECK_ERROR(tk, "depends on nothing");

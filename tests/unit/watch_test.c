@@ -45,7 +45,7 @@ typedef struct sightings {
     uint64_t digest;
 } sightings;
 
-static void note(tk_array array, void *user) {
+static void note(void *user, tk_array array) {
     sightings *seen = user;
     uint64_t key = tki_key_named(array.is_gradient, array.name);
     for (int64_t i = 0; i < array.count; i++) key = tki_key_at(key, tki_bits_of(array.values[i]));
@@ -70,7 +70,7 @@ TEST(a_watch_sees_each_tensor_once_for_each_micro_batch_and_changes_nothing) {
         tk_watch(model, "block.?", note, &blocks);
         tk_watch(model, "*.up.bias", note, &biases);
         tk_watch(model, "*", note, &all);
-        tk_check_finite(model, group % 2);
+        tk_watch_finite(model, group % 2);
         CHECK(tk_forward_backward(model, batch) == loss && tiny_gradients_are(tk_params_of(model), &gradients));
         for (int gradient = 0; gradient < 2; gradient++)
             CHECK(inner.calls[gradient] == 3 && blocks.calls[gradient] == 9 && biases.calls[gradient] == 3);
@@ -86,7 +86,7 @@ TEST(a_watch_sees_each_tensor_once_for_each_micro_batch_and_changes_nothing) {
     CHECK(tk_close(tk) == 0);
 }
 
-static void object(tk_array array, void *user) {
+static void object(void *user, tk_array array) {
     if (array.is_gradient) tk_fail(user, array.name);
 }
 
@@ -136,10 +136,10 @@ TEST(the_first_non_finite_value_of_the_forward_pass_is_named) {
         tk_write_weights(tk_params_of(model), "block.1.qkv.bias", 7, 1, &bad);
         tiny_rows rows;
         const tk_batch batch = tiny_batch(&rows, 1, 2, 5);
-        tk_check_finite(model, true);
+        tk_watch_finite(model, true);
         tk_forward_backward(model, batch);
         CHECK_ERROR(tk, nan ? "a NaN" : "an infinity", "forward pass of block.1.qkv,", "element 7 of [2, 5, 48]");
-        tk_check_finite(model, false);
+        tk_watch_finite(model, false);
         CHECK(!tki_is_finite(tk_forward_backward(model, batch)));
         CHECK(tk_close(tk) == 0);
     }
@@ -159,7 +159,7 @@ TEST(the_first_non_finite_value_of_the_backward_pass_is_named) {
         tk_model *model = tk_gpt(tk, gpt);
         tk_set_scaler(tk_params_of(model), tk_static_scaler(1024));
         tk_set_recompute(model, (tk_recompute){.group = group});
-        tk_check_finite(model, true);
+        tk_watch_finite(model, true);
         tiny_rows rows;
         tk_forward_backward(model, tiny_batch(&rows, 1, 2, 5));
         CHECK_ERROR(tk, "an infinity in the backward pass of block.1.grow,");

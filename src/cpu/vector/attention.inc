@@ -49,7 +49,7 @@ TKV_FUNCTION void TKV(transpose_strips)(const tkv_head *h, float *to, tki_view f
 
 TKV_FUNCTION tkv_head TKV(open_queries)(const tki_attention_args *args, float *scratch, int64_t sample_head,
                                         int64_t first_query, int64_t end) {
-    tkv_head h = TKI_ZERO;
+    tkv_head h = TK_ZERO;
     h.args = args;
     h.sample = sample_head / args->heads;
     h.head = sample_head % args->heads;
@@ -217,7 +217,7 @@ TKV_FUNCTION void TKV(attention)(const void *job, int64_t task, int thread) {
                                    (blocks - 1 - task % blocks) * TKI_QUERY_BLOCK, args->length);
     for (int64_t i = 0; i < tki_round_up(h.queries, TKV_STRIP); i++) h.shift[i] = TKV_MASKED / 2, h.total[i] = 0;
     while (TKV(next_keys)(&h)) {
-        for (tkv_meeting m = TKI_ZERO; TKV(meet)(&h, &m);) {
+        for (tkv_meeting m = TK_ZERO; TKV(meet)(&h, &m);) {
             tkv_prefetch(&h.next_k, false);
             TKV(masked_scores)(&h, m);
             tkv_prefetch(&h.next_v, false);
@@ -267,7 +267,7 @@ TKV_FUNCTION void TKV(queries_backward)(tkv_head *h, tki_view dq, float *dk, flo
         if (h->shift[i] <= TKI_LOG_OF_NOTHING) h->shift[i] = 0; /* or it would cancel TKV_MASKED */
     }
     while (TKV(next_keys)(h)) {
-        for (tkv_meeting m = TKI_ZERO; TKV(meet)(h, &m);) {
+        for (tkv_meeting m = TK_ZERO; TKV(meet)(h, &m);) {
             tkv_prefetch(&h->next_k, false);
             TKV(masked_scores)(h, m);
             tkv_prefetch(&h->next_v, false);

@@ -27,7 +27,7 @@ TKV_FUNCTION void TKV(cross_entropy)(const void *job, int64_t task, int thread) 
         const tki_view row = tki_view_at(args->logits, r, 0);
         const bool counts = args->targets[r] != TK_IGNORE;
         const int64_t target = args->targets[r] - args->first_id;
-        tki_survey all = TKI_ZERO;
+        tki_survey all = TK_ZERO;
         if (counts) all = args->surveys ? tki_merge_surveys(args, r) : TKV(survey)(row, vocab, target, kept);
         if (args->survey) {
             args->survey[r] = all;

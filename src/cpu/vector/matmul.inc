@@ -160,7 +160,7 @@ TKV_FUNCTION void TKV(matmul)(const void *job, int64_t task, int thread) {
     const int64_t band_rows = turned ? TKI_GEMM_BAND : TKV_TILE_ROWS;
     float *band = tki_job_scratch(job, thread), *panels = band + (int64_t)TKI_GEMM_BAND * TKV_BAND_ROW;
     float *sums = panels + TKI_GEMM_COLUMNS / TKV_TILE_COLUMNS * TKV_PANEL(TKI_GEMM_DEPTH);
-    tkv_sweep s = TKI_ZERO;
+    tkv_sweep s = TK_ZERO;
     s.args = args, s.part = part, s.panels = panels, s.tiles = tki_ceil_div(part.columns, TKV_TILE_COLUMNS);
     s.tile.a_step = turned ? TKV_TILE_ROWS : 1, s.tile.b_step = TKV_TILE_COLUMNS,
     s.tile.c_row = s.tiles * TKV_TILE_COLUMNS;

@@ -78,7 +78,7 @@ TKV_FUNCTION void TKV(decode)(const void *job, int64_t head, int thread) {
     float top = -FLT_MAX;
     tkv_unpack(q, 0, tki_view_at(args->q, 0, head * size), 1, size, 0);
     int64_t seen = 0;
-    for (tki_stretch keys = TKI_ZERO; TKV(next_key)(args, head, &keys); seen++) {
+    for (tki_stretch keys = TK_ZERO; TKV(next_key)(args, head, &keys); seen++) {
         const tki_view k = tki_view_at(args->k, keys.begin, column);
         tkv_float dot = tkv_all(0);
         for (int64_t c = 0; c < size; c += TKV_LANES) dot = tkv_fma(tkv_load(q + c), tkv_get(k, c, size), dot);
@@ -93,7 +93,7 @@ TKV_FUNCTION void TKV(decode)(const void *job, int64_t head, int thread) {
     }
     const float inverse = 1 / tkv_total(total);
     memset(y, 0, TKI_MAX_HEAD_SIZE * sizeof *y);
-    for (tki_stretch keys = TKI_ZERO; TKV(next_key)(args, head, &keys); scores++) {
+    for (tki_stretch keys = TK_ZERO; TKV(next_key)(args, head, &keys); scores++) {
         const tki_view v = tki_view_at(args->v, keys.begin, column);
         for (int64_t c = 0; c < size; c += TKV_LANES)
             tkv_store(y + c, tkv_fma(tkv_all(*scores * inverse), tkv_get(v, c, size), tkv_load(y + c)));

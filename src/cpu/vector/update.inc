@@ -5,7 +5,7 @@ TKV_FUNCTION void TKV(measure)(const void *job, int64_t task, int thread) {
     const tki_measure_args *args = (const tki_measure_args *)tki_job_args(job);
     const tki_share part = tki_job_share(job, task);
     float widened[4096]; /* as many as have their squares summed in fp32 */
-    tki_totals totals = TKI_ZERO;
+    tki_totals totals = TK_ZERO;
     (void)thread;
     for (int64_t start = 0; start < part.columns; start += TKI_COUNT(widened)) {
         const int64_t count = tki_min(TKI_COUNT(widened), part.columns - start);
