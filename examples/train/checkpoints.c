@@ -4,6 +4,7 @@
 #include "metrics.h"
 #include "text.h"
 
+#include <limits.h>
 #include <signal.h>
 #include <stdatomic.h>
 #include <stdio.h>
@@ -32,11 +33,10 @@ void derive_checkpoints(options *o) {
 
 /* Whether the path is the folder, or one of its checkpoints. */
 static bool is_within(const char *path, const char *folder) {
-    char *inner = realpath(path, NULL), *outer = realpath(folder, NULL);
-    const char *rest = inner && outer && strncmp(inner, outer, strlen(outer)) == 0 ? inner + strlen(outer) : NULL;
-    const bool within = rest && (!*rest || (strncmp(rest, "/step-", 6) == 0 && !strchr(rest + 1, '/')));
-    free(inner), free(outer);
-    return within;
+    char inner[PATH_MAX], outer[PATH_MAX];
+    if (!realpath(path, inner) || !realpath(folder, outer) || strncmp(inner, outer, strlen(outer)) != 0) return false;
+    const char *rest = inner + strlen(outer);
+    return !*rest || (strncmp(rest, "/step-", 6) == 0 && !strchr(rest + 1, '/'));
 }
 
 /* A run that does not go on from its folder's checkpoints would push them out, so it is refused. But if they began from

@@ -90,3 +90,31 @@ test_check_finite_names_the_first_op() {
     run 1 tiny --check_finite 1 --precision fp16 --initial_loss_scale 1e30
     has err "in the backward pass of head"
 }
+
+# The unit tests fail each of the library's allocations, and count leaks. FAULTS_PER_CALLER=9999 fails them all here too.
+test_each_allocation_of_the_trainer_may_fail() {
+    getconf GNU_LIBC_VERSION >/dev/null 2>&1 || skip "needs glibc"
+    # shellcheck disable=SC2086 # it may have flags
+    run 0 ${CC:-cc} -shared -fPIC "$root/tests/programs/heap_faults.c" -o faults.so
+    model=$root/tests/fixtures/gpt2_untied
+    set -- --model_id "$model" --training_dir "$model/rows.jsonl" --split 3,2 --train_batch_size 2 --max_steps 2 \
+        --device cpu --threads 1 --checkpoint_dir saves --resume_from_checkpoint auto --metrics_file metrics \
+        --tensorboard_dir board --save_final_model 1 --model_dir saved --lr_scales '*.bias=2' --warmup 0 --lr_decay_iters 2
+    run 0 "$build/train" "$@" --max_steps 1
+    mv saves first && cp -R first saves
+    run 0 "$build/train" "$@"
+    mv saved unbroken
+    export FAULTS_PER_CALLER="${FAULTS_PER_CALLER:-4}"
+    at=0
+    while at=$((at + 1)) && rm -rf saves saved board && cp -R first saves; do
+        ended=0 last_command="allocation $at"
+        LD_PRELOAD=$PWD/faults.so FAULT_AT=$at "$build/train" "$@" >out 2>err || ended=$?
+        grep -q 'fault in' out || break
+        case $ended in
+        0) cmp -s saved/model.safetensors unbroken/model.safetensors || fail "allocation $at changed the model" ;;
+        1) grep -q -E '^error: .*(memory|start a thread)' err || fail "allocation $at:" "$(cat err)" ;;
+        *) fail "allocation $at: exit status $ended" "$(cat err)" ;;
+        esac
+    done
+    holds "$ended == 0 && $at > 30"
+}

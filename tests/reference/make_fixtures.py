@@ -127,7 +127,7 @@ def write_model(name, **options):
     save_floats(expected, folder / "expected.safetensors")
 
 
-def write_family(family, **options):
+def write_family(family, name=None, **options):
     torch.manual_seed(0)
     shape = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 6}
     config = transformers.AutoConfig.for_model(
@@ -139,8 +139,8 @@ def write_family(family, **options):
     with torch.no_grad():
         for parameter in model.parameters():
             parameter.add_(0.3 * torch.randn_like(parameter))
-    folder, rows = FIXTURES / family, make_rows()
-    model.save_pretrained(folder, max_shard_size=2000 if family == "llama" else "1GB")
+    folder, rows = FIXTURES / (name or family), make_rows()
+    model.save_pretrained(folder, max_shard_size=2000 if folder.name == "llama" else "1GB")
     (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     output = model.double()(**collate(rows))
     output.loss.backward()
@@ -203,5 +203,8 @@ if __name__ == "__main__":
         tie_word_embeddings=True,
         rope_parameters=rope,
     )
+    for heads, shared in [(6, 2), (8, 1), (4, 4)]:
+        shape = {"hidden_size": 2 * heads, "num_attention_heads": heads, "num_key_value_heads": shared}
+        write_family("llama", f"heads_{heads}_{shared}", **shape)
     write_family("mixtral", num_key_value_heads=1, num_local_experts=3, sliding_window=4)
     write_schedules()

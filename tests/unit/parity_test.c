@@ -17,12 +17,13 @@ typedef struct fixture {
     double tolerance;
 } fixture;
 
-enum { GPT2_FIXTURES = 2, FIXTURES = 5 };
+enum { GPT2_FIXTURES = 2, FIXTURES = 8 };
 
 /* The last is a mixture, where 16 bits may tip a token to another expert. */
 static void each_fixture(int first, int end, void (*check)(const fixture *f)) {
-    const char *const folders[FIXTURES] = {"tests/fixtures/gpt2_tied", "tests/fixtures/gpt2_untied",
-                                           "tests/fixtures/gpt_neox", "tests/fixtures/llama", "tests/fixtures/mixtral"};
+    const char *const folders[FIXTURES] = {
+        "tests/fixtures/gpt2_tied", "tests/fixtures/gpt2_untied", "tests/fixtures/gpt_neox",  "tests/fixtures/llama",
+        "tests/fixtures/heads_6_2", "tests/fixtures/heads_8_1",   "tests/fixtures/heads_4_4", "tests/fixtures/mixtral"};
     for (int i = first; i < end; i++)
         for (tk_type type = TK_F32; type <= (i == FIXTURES - 1 ? TK_F32 : TK_F16); type++) {
             fixture f = {.tk = tiny_open(type), .folder = folders[i], .tolerance = tolerances[type]};
