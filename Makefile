@@ -28,7 +28,7 @@ EXAMPLES := $(patsubst examples/%.c,$(BUILD)/%,$(wildcard examples/*.c))
 UNIT_TESTS = $(RUN) $(BUILD)/unit_tests
 PROGRAM_TESTS = BUILD="$(BUILD)" CC="$(CC)" CFLAGS="$(CFLAGS)" sh tests/programs/run.sh
 
-.PHONY: all run test test-unit test-programs test-reference bench bench-ranks bench-checkpoint clean
+.PHONY: all run test test-unit test-programs test-reference test-large bench bench-ranks bench-checkpoint clean
 .DELETE_ON_ERROR:
 
 all: $(BUILD)/train $(EXAMPLES) $(BUILD)/peak
@@ -52,6 +52,9 @@ test-reference: $(BUILD)/train $(EXAMPLES)
 		for part in datasets models runs fp8; do \
 			$(PYTHON) -B tests/reference/check_$$part.py $(BUILD) $(REAL_DATA); echo "suite ended with $$?"; \
 		done; } | awk -f tools/total.awk
+
+test-large: $(BUILD)/large_tests
+	@$< $(ONLY)
 
 bench: $(BUILD)/train $(BUILD)/peak
 	$(PYTHON) bench/step.py --build $(BUILD) $(SHAPES)
@@ -79,6 +82,9 @@ $(BUILD)/train: $(call with_mpi,$(TRAINER))
 $(BUILD)/unit_tests: $(UNIT)
 	$(COMPILE) $^ -o $@ $(LIBRARIES)
 
+$(BUILD)/large_tests: $(patsubst %.c,$(BUILD)/objects/%.o,$(SOURCES) tests/unit/check.c tests/unit/models.c tests/large/large_test.c)
+	$(COMPILE) $^ -o $@ $(LIBRARIES)
+
 # The examples share one compiled copy of the header, and the macro keeps each from compiling its own.
 $(EXAMPLES): $(BUILD)/%: examples/%.c $(call with_mpi,$(BUILD)/objects/examples/train/trainkit.o)
 	$(COMPILE) -I. -DTKI_IMPLEMENTED $^ -o $@ $(MPI_LIBRARIES) $(LIBRARIES)
@@ -97,9 +103,10 @@ $(BUILD)/objects/%.o: %.c
 	$(COMPILE) -I. -Isrc -Itests -MMD -MP -c $< -o $@
 
 include tools/cuda.mk tools/bench.mk tools/research.mk tools/zlib.mk tools/yaml.mk
+include tools/install.mk
 override CUDA_LIBRARIES += $(CBLAS)
 EMULATOR_LIBRARIES += $(CBLAS)
 all: $(if $(NVCC),cuda)
 test: $(CUDA_SUITE_PROGRAM)
 
--include $(UNIT:.o=.d) $(TRAINER:.o=.d)
+-include $(UNIT:.o=.d) $(TRAINER:.o=.d) $(BUILD)/objects/tests/large/large_test.d

@@ -6,16 +6,26 @@
 #include <string.h>
 #include <unistd.h>
 
+enum { PATH_BYTES = 4096 };
+
+/* Whether there is a file at that path from this program's folder. */
+static bool find_near_program(const char *relative, char path[PATH_BYTES]) {
+    const size_t bytes = strlen(relative) + 1;
+    const ssize_t length = readlink("/proc/self/exe", path, PATH_BYTES - bytes);
+    path[length > 0 ? length : 0] = 0;
+    char *slash = strrchr(path, '/');
+    if (slash) memcpy(slash + 1, relative, bytes);
+    return slash && access(path, F_OK) == 0;
+}
+
 static void *open_backend(const char **why_not) {
-    static const char name[] = "libtrainkit_cuda.so";
-    static char path[4096], reason[sizeof path];
+    static char path[PATH_BYTES], reason[PATH_BYTES];
     void *library = dlopen(NULL, RTLD_NOW);
     if (library && dlsym(library, "tk_cuda")) return library;
-    const ssize_t length = readlink("/proc/self/exe", path, sizeof path - sizeof name);
-    char *slash = length > 0 ? strrchr(path, '/') : NULL;
-    if (slash) memcpy(slash + 1, name, sizeof name);
     *why_not = "the CUDA backend is not built; `make cuda` puts libtrainkit_cuda.so beside this program";
-    if (!slash || access(path, F_OK) != 0) return NULL;
+    if (!find_near_program("libtrainkit_cuda.so", path) &&
+        !find_near_program("../lib/trainkit/libtrainkit_cuda.so", path))
+        return NULL;
     if ((library = dlopen(path, RTLD_NOW))) return library;
     snprintf(reason, sizeof reason, "the CUDA backend does not load: %s", dlerror());
     *why_not = reason;

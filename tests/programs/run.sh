@@ -2,6 +2,7 @@
 # Tests the built programs from outside:  BUILD=build sh tests/programs/run.sh [WORD...]
 # A test is a function test_NAME in a *_test.sh file. It runs in an empty folder and ends at its first failed check.
 # With words, only the tests whose file or name contains one of them run; -WORD leaves those out.
+# SUITE names another folder of such files.
 set -u
 root=$(cd "$(dirname "$0")/../.." && pwd) || exit 1
 build=$(cd "${BUILD:-build}" && pwd) || exit 1
@@ -117,6 +118,29 @@ refused() {
     same "$(awk 'END { print NR }' err) $(cat out)" "1 "
 }
 
+# compile OBJECT SOURCE FLAG...: builds a file of tests/vendoring into $objects, where later tests find it.
+# -O0 is quick, and keeps unused code in the object.
+compile() {
+    objects=$work/vendored object=$1 source=$2
+    shift 2
+    if [ ! -d "$objects" ]; then
+        mkdir -p "$objects/third_party"
+        cp "$root"/tests/vendoring/* "$objects"
+        cp "$root/trainkit.h" "$objects/third_party"
+    fi
+    [ ! -e "$objects/$object" ] || return 0
+    # shellcheck disable=SC2086 # CC may hold flags
+    run 0 ${CC:-cc} -std=c11 -O0 -Wall -Wextra -pedantic -pthread "$@" -c "$objects/$source" -o "$objects/$object"
+    same "$(cat err)" ""
+}
+
+# link_program SOURCE FLAG...: builds ./program, with the header's implementation from that shared object.
+link_program() {
+    compile library.o library.c
+    # shellcheck disable=SC2086
+    run 0 ${CC:-cc} -Wall -Werror -DTKI_IMPLEMENTED -I"$root" "$@" "$objects/library.o" -o program -lm -pthread
+}
+
 # Sets $mpirun, which takes the number of ranks.
 use_mpi() {
     if [ ! -x "$build/mpi_tests" ] || ! command -v mpirun >/dev/null; then
@@ -140,7 +164,7 @@ is_chosen() {
 
 text 4001 >"$work/text"
 passed=0 failed=0 skipped=0 last_command=
-for file in "$root"/tests/programs/*_test.sh; do
+for file in "$root/${SUITE:-tests/programs}"/*_test.sh; do
     names=$(sed -n 's/^test_\([a-z0-9_]*\)() {$/\1/p' "$file")
     for name in $names; do
         is_chosen "$@" || continue

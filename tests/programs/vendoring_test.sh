@@ -1,20 +1,4 @@
 # The header as people vendor it: copied into a subfolder of their program, and built with no -I.
-# These build at -O0, which is quick and keeps unused code in the object.
-
-# compile OBJECT SOURCE FLAG...: leaves the object in $objects, where later tests find it.
-compile() {
-    objects=$work/vendored object=$1 source=$2
-    shift 2
-    if [ ! -d "$objects" ]; then
-        mkdir -p "$objects/third_party"
-        cp "$root"/tests/vendoring/* "$objects"
-        cp "$root/trainkit.h" "$objects/third_party"
-    fi
-    [ ! -e "$objects/$object" ] || return 0
-    # shellcheck disable=SC2086 # CC may hold flags
-    run 0 ${CC:-cc} -std=c11 -O0 -Wall -Wextra -pedantic -pthread "$@" -c "$objects/$source" -o "$objects/$object"
-    same "$(cat err)" ""
-}
 
 # symbols OBJECT: writes the file symbols, whose lines are a name, nm's letter for it, and its section.
 symbols() {
@@ -67,15 +51,4 @@ test_no_io_leaves_out_files() {
     has symbols tk_adam
     same "$(exported | grep -E '^tk_(load|next|hf_)')" ""
     same "$(imported | grep -E '^(fopen|opendir|rename|mkdir|write|fsync)')" ""
-}
-
-test_the_program_in_the_readme_learns() {
-    compile library.o library.c
-    # shellcheck disable=SC2016 # Markdown's fences
-    sed -n '/^```c$/,/^```$/p' "$root/README.md" | grep -v '^```' | sed 's/ 128,/ 16,/; s/batch = 8/batch = 1/' >main.c
-    # shellcheck disable=SC2086
-    run 0 ${CC:-cc} -Wall -Wextra -Werror -DTKI_IMPLEMENTED -I"$root" main.c "$objects/library.o" -lm -pthread
-    cp "$work/text" input.txt
-    run 0 ./a.out
-    holds "$(tail -n 1 out | cut -d ' ' -f 2) < $(head -n 1 out | cut -d ' ' -f 2) - 0.5"
 }

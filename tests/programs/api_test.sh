@@ -1,0 +1,28 @@
+# What a release promises: the names in tests/api/promised.txt, and the program beside it.
+
+# Each flag of a program, and each word of a choice.
+flags_of() {
+    "$build/$1" --help | awk -v program="$1" '/^  --/ {
+        print program, $1
+        for (i = split($2, words, "|"); i > 0 && $2 ~ /\|/; i--) print program, $1, words[i]
+    }'
+}
+
+test_the_public_names_are_the_promised_ones() {
+    {
+        awk -f "$root/tools/api.awk" "$root/trainkit.h" "$root/trainkit_cuda.cuh"
+        grep -h '^#.*TRAINKIT_' "$root/trainkit.h" "$root/trainkit_cuda.cuh" | tr -c 'A-Z_' '\n' | grep '^TRAINKIT_'
+        for program in train generate tokenize export bench; do flags_of $program; done
+    } | sort -u >present
+    has present "tk_context *tk_open(tk_context_desc desc)" "train --precision bf16" TRAINKIT_NO_IO
+    sort "$root/tests/api/promised.txt" >promised
+    [ -z "$(comm -13 present promised)" ] || fail "these were promised, and are gone:" "$(comm -13 present promised)"
+    [ -z "$(comm -23 present promised)" ] || fail "add these to tests/api/promised.txt:" "$(comm -23 present promised)"
+}
+
+test_a_program_of_the_first_release_builds_and_works() {
+    link_program "$root/tests/api/release_1.c" -std=c11 -Wextra -pedantic
+    cp "$work/text" input.txt
+    run 0 ./program
+    same "$(cat out err)" "all as promised"
+}
