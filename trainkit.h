@@ -488,10 +488,13 @@ TK_API tk_tensor tk_dropout(tk_context *tk, const char *name, tk_tensor x, doubl
  * from the end. In a model, one that works along an activation's first two axes, or spreads a parameter over them,
  * turns generation's cache off and is refused under context parallelism. */
 
-/* A tensor whose elements are all that value. */
+/* A tensor whose elements are all that value. With three axes or more, a model takes it for an activation. */
 TK_API tk_tensor tk_filled(tk_context *tk, tk_shape shape, double value);
 /* One of the shape [1], which the ops of two operands below read in fp32 whatever the precision. */
 TK_API tk_tensor tk_constant(tk_context *tk, double value);
+/* [..., count] for ids [...]: 1 at each id and 0 elsewhere, and all 0 for TK_IGNORE. A loss of yours can pick its
+ * targets' logits with it. */
+TK_API tk_tensor tk_one_hot(tk_context *tk, tk_tensor ids, int64_t count);
 /* The function of each element. */
 TK_API tk_tensor tk_apply(tk_context *tk, tk_tensor x, tk_function function);
 
@@ -560,7 +563,8 @@ typedef struct tk_kernels {
     void (*backward)(tk_context *tk, const tk_op_call *call); /* needed only if a gradient reaches the op */
 } tk_kernels;
 
-/* How much of its inputs an element of a result depends on. Saying so lets more of the work be divided. */
+/* How much of its inputs an element of a result depends on. Saying so lets more of the work be divided. A kernel is not
+ * told which part it has, so one that depends on the number of a position needs TK_REACH_ALL. */
 typedef enum tk_reach {
     TK_REACH_ALL,
     TK_REACH_TOKEN,  /* its own sample and position, and parameters: generation's cache and context parallelism work */
@@ -598,7 +602,8 @@ typedef struct tk_check_result {
 
 /* Compares the backward pass of a block with differences of its forward pass, for a random weighted sum of its outputs,
  * in each input that was made with needs_gradient. It needs an fp32 context, and leaves the inputs as they are. A right
- * gradient of a smooth function gives an error below about 0.001. */
+ * gradient of a smooth function gives an error below about 0.001, unless the outputs' rounding hides their change, as
+ * for an input with no effect or a sum of thousands. The block has no parameters: make its weights inputs. */
 TK_API tk_check_result tk_check_gradients(tk_context *tk, tk_check_desc desc);
 
 /* Both take one number for each sample and position of a model's pass. Those whose target is TK_IGNORE count as 0, and
@@ -9265,6 +9270,9 @@ TKI_API tki_strided tki_gradient_so_far(tk_context *tk, tki_value *x);
 TKI_API void tki_mix_tokens(tk_context *tk, const char *name);
 /* That, if x is spread over the samples or positions of a result of that rank, or has its own moved. */
 TKI_API void tki_note_broadcast(tk_context *tk, const char *name, const tki_value *x, int rank);
+/* Says whether y was made of parameters and constants alone. If so and it is [1, n, ...], it could pass for a sample
+ * in the layers, which do not keep track of that, so it counts as telling positions apart. */
+TKI_API void tki_note_origin(tk_context *tk, const char *name, tki_value *y, bool tokenless);
 /* Gathers x for an op along `axis`, which counts from the end if it is negative. Returns it from the start, or -1. */
 TKI_API int tki_use_axis(tk_context *tk, const char *name, tki_value **x, int axis);
 /* Gathers the operands of an elementwise op, unless they can all have one cut with no padding. Returns their cut. */
@@ -9346,6 +9354,12 @@ void tki_note_broadcast(tk_context *tk, const char *name, const tki_value *x, in
     if (mixes) tki_mix_tokens(tk, name);
 }
 
+void tki_note_origin(tk_context *tk, const char *name, tki_value *y, bool tokenless) {
+    const tk_shape shape = tki_whole_shape(y);
+    y->tokenless = tokenless;
+    if (tokenless && shape.rank > 2 && shape.size[0] == 1 && shape.size[1] > 1) tki_mix_tokens(tk, name);
+}
+
 int tki_use_axis(tk_context *tk, const char *name, tki_value **x, int axis) {
     if (!*x) return -1;
     const tk_shape shape = tki_whole_shape(*x);
@@ -9395,8 +9409,8 @@ typedef struct tki_arithmetic {
 enum { TKI_SAVES_INPUTS = 1, TKI_SAVES_OUTPUT = 2 };
 static tk_tensor tki_end_arithmetic(tk_context *tk, int64_t mark, tki_node_desc desc, tki_arithmetic state, int saves) {
     if (!tk_ok(tk)) return tki_conclude(tk, mark, NULL, NULL);
-    desc.outputs[0]->tokenless =
-        tki_is_tokenless(desc.inputs[0]) && tki_is_tokenless(desc.inputs[desc.input_count - 1]);
+    tki_note_origin(tk, desc.name, desc.outputs[0],
+                    tki_is_tokenless(desc.inputs[0]) && tki_is_tokenless(desc.inputs[desc.input_count - 1]));
     desc.state_bytes = sizeof state;
     tki_node *node = desc.op ? tki_record(tk, desc) : NULL;
     if (node) *(tki_arithmetic *)node->state = state;
@@ -9454,7 +9468,7 @@ tk_tensor tk_filled(tk_context *tk, tk_shape shape, double value) {
     const int64_t mark = tki_mark(tk);
     tki_value *y = tki_check_shape(tk, "tk_filled", shape) ? tki_value_new(tk, tk->precision, shape) : NULL;
     if (!y) return tki_conclude(tk, mark, NULL, NULL);
-    y->tokenless = true, y->constant = shape.rank == 1 && shape.size[0] == 1, y->number = (float)value;
+    y->tokenless = shape.rank < 3, y->constant = shape.rank == 1 && shape.size[0] == 1, y->number = (float)value;
     tki_compute(tk, tki_strided_of(y),
                 tki_formula_of(TKI_COPY, shape, tki_strided_constant(value), tki_strided_of(NULL)));
     return tki_conclude(tk, mark, NULL, y);
@@ -9463,6 +9477,26 @@ tk_tensor tk_filled(tk_context *tk, tk_shape shape, double value) {
 tk_tensor tk_constant(tk_context *tk, double value) {
     const tk_shape one = {1, {1}};
     return tk_filled(tk, one, value);
+}
+
+tk_tensor tk_one_hot(tk_context *tk, tk_tensor input, int64_t count) {
+    const int64_t mark = tki_mark(tk);
+    const char *name = tki_full_name(tk, "one_hot");
+    if (tk && (count < 1 || count > 1 << 24))
+        tki_fail(&tk->env, "%s: the count is 1 to 2^24, not %lld", name, (long long)count);
+    const tki_value *ids = tki_use_ids(tk, name, input, count, true);
+    if (ids && ids->shape.rank == TK_MAX_RANK)
+        tki_fail(&tk->env, "%s: %s has no room for another axis", name, tki_describe(ids->shape).text);
+    if (!ids || !tk_ok(tk)) return tki_conclude(tk, mark, name, NULL);
+    tki_value column = *ids;
+    column.shape.size[column.shape.rank++] = 1;
+    tk_shape shape = column.shape;
+    shape.size[shape.rank - 1] = count;
+    tki_value *y = tki_check_shape(tk, name, shape) ? tki_value_new(tk, tk->precision, shape) : NULL;
+    tki_each_args args = tki_formula_of(TKI_SHARE, shape, tki_strided_of(&column), tki_strided_constant(0));
+    args.in[1].step[TK_MAX_RANK - 1] = 1;
+    tki_compute(tk, tki_strided_of(y), args);
+    return tki_conclude(tk, mark, name, y);
 }
 
 tk_tensor tk_apply(tk_context *tk, tk_tensor x, tk_function function) {
@@ -9638,7 +9672,7 @@ static tk_tensor tki_arranged(tk_context *tk, int64_t mark, const char *name, tk
         tki_fail(&tk->env, "%s: an id is past 2^24", name);
     tki_value *y = x ? tki_value_new(tk, x->type, shape) : NULL;
     if (!y) return tki_conclude(tk, mark, name, NULL);
-    y->tokenless = tki_is_tokenless(x);
+    tki_note_origin(tk, name, y, tki_is_tokenless(x));
     y->lowest_id = x->lowest_id, y->highest_id = x->highest_id, y->has_ignored = x->has_ignored;
     tki_rearrange(tk, how, x, tki_strided_of(x), y, false);
     const tki_node_desc desc = {&op, name, &x, &y, 1, 1, 0, sizeof how};
@@ -9736,7 +9770,7 @@ tk_tensor tk_concat(tk_context *tk, tk_tensor a, tk_tensor b, int axis) {
     shape.size[axis = rank + from_end] = length;
     tki_value *y = tki_check_shape(tk, name, shape) ? tki_value_new(tk, tk->precision, shape) : NULL;
     if (!y) return tki_conclude(tk, mark, name, NULL);
-    y->tokenless = tokenless;
+    tki_note_origin(tk, name, y, tokenless);
     tki_concat_parts(tk, x, y, axis, false);
     const tki_node_desc desc = {&op, name, x, &y, 2, 1, 0, sizeof axis};
     tki_node *node = tki_record(tk, desc);
@@ -9778,27 +9812,40 @@ static tki_batched tki_batched_of(const tki_value *a, const tki_value *b, const 
     return b->shape.rank == 2 ? one : many;
 }
 
-/* Matrix number `index` of x or of its gradient, whose rows are evenly spaced. */
-static tki_view tki_matrix_at(const tki_value *x, tki_strided at, tki_batched batched, int64_t index) {
+/* Matrix number `index` of x, whose rows are evenly spaced. */
+static tki_view tki_matrix_at(const tki_value *x, tki_batched batched, int64_t index) {
+    const tki_strided at = tki_strided_of(x);
     const int64_t offset = index / batched.inner * at.step[0] + index % batched.inner * at.step[1];
     return tki_view_at(tki_view_of(at.data, at.type, tki_matrix(x).stride), 0, offset);
 }
 
-/* da = dy b^T and db = a^T dy, summed over the products that share a matrix. */
+/* Adds dy b^T to `sum` for side 0, and a^T dy for side 1. */
+static void tki_sum_products(tk_context *tk, tki_value *const x[2], const tki_value *dy, int side,
+                             const tki_value *sum) {
+    const tki_batched s = tki_batched_of(x[0], x[1], dy);
+    for (int64_t i = 0; sum && i < s.outer * s.inner; i++) {
+        const tki_view back = tki_matrix_at(dy, s, i), other = tki_matrix_at(x[!side], s, i);
+        tki_view out = tki_matrix_at(sum, s, i);
+        out.accumulate = true;
+        if (side == 0) tki_multiply(tk, out, back, other, TKI_B_TRANSPOSED, s.m, s.k, s.n);
+        if (side == 1) tki_multiply(tk, out, other, back, TKI_A_TRANSPOSED, s.k, s.n, s.m);
+    }
+}
+
+/* The gradient of a matrix that several products share is summed in fp32. */
 static void tki_matmul_backward(tk_context *tk, tki_node *node) {
     tki_value *const x[2] = {node->inputs[0].value, node->inputs[1].value};
     const tki_value *dy = node->outputs[0].value->gradient;
     const tki_batched s = tki_batched_of(x[0], x[1], dy);
     for (int side = 0; side < 2; side++) {
-        const tki_strided gradient = tki_gradient_so_far(tk, x[side]);
-        for (int64_t i = 0; gradient.data && i < s.outer * s.inner; i++) {
-            const tki_view back = tki_matrix_at(dy, tki_strided_of(dy), s, i);
-            const tki_view other = tki_matrix_at(x[!side], tki_strided_of(x[!side]), s, i);
-            tki_view out = tki_matrix_at(x[side]->gradient, gradient, s, i);
-            out.accumulate = true;
-            if (side == 0) tki_multiply(tk, out, back, other, TKI_B_TRANSPOSED, s.m, s.k, s.n);
-            if (side == 1) tki_multiply(tk, out, other, back, TKI_A_TRANSPOSED, s.k, s.n, s.m);
-        }
+        if (!tki_gradient_so_far(tk, x[side]).data) continue;
+        const tki_value *gradient = x[side]->gradient;
+        const bool shared = tki_rows(x[side]) < s.outer * s.inner * (side ? s.k : s.m);
+        const tki_value *sum =
+            shared && gradient->type != TK_F32 ? tki_value_new(tk, TK_F32, x[side]->shape) : gradient;
+        if (sum != gradient) tki_copy(tk, sum, gradient, false);
+        tki_sum_products(tk, x, dy, side, sum);
+        if (sum != gradient) tki_copy(tk, gradient, sum, false);
     }
 }
 
@@ -9821,11 +9868,11 @@ tk_tensor tk_matmul(tk_context *tk, tk_tensor first, tk_tensor second) {
     for (int i = 0; i < 2; i++) x[i] = tki_as_rows(tk, name, x[i]);
     tki_value *y = tki_check_shape(tk, name, shape) ? tki_value_new(tk, tk->precision, shape) : NULL;
     if (!y || !x[0] || !x[1]) return tki_conclude(tk, mark, name, NULL);
-    y->tokenless = tokenless;
+    tki_note_origin(tk, name, y, tokenless);
     const tki_batched s = tki_batched_of(x[0], x[1], y);
     for (int64_t i = 0; i < s.outer * s.inner; i++)
-        tki_multiply(tk, tki_matrix_at(y, tki_strided_of(y), s, i), tki_matrix_at(x[0], tki_strided_of(x[0]), s, i),
-                     tki_matrix_at(x[1], tki_strided_of(x[1]), s, i), TKI_NEITHER, s.m, s.n, s.k);
+        tki_multiply(tk, tki_matrix_at(y, s, i), tki_matrix_at(x[0], s, i), tki_matrix_at(x[1], s, i), TKI_NEITHER, s.m,
+                     s.n, s.k);
     const tki_node_desc desc = {&op, name, x, &y, 2, 1, 0, 0};
     tki_node *node = tki_record(tk, desc);
     for (int i = 0; node && i < 2; i++)
@@ -9842,6 +9889,7 @@ typedef struct __attribute__((aligned(16))) tki_custom {
     tk_kernels kernels;
     const void *args;
     bool native;
+    bool parameters[TK_MAX_OPERANDS]; /* which inputs were, before they were gathered or cut */
 } tki_custom;
 
 static tk_buffer tki_buffer_of(const tki_value *x) {
@@ -9879,7 +9927,7 @@ static void tki_custom_backward(tk_context *tk, tki_node *node) {
     tk_op_call call = TK_ZERO;
     for (int i = 0; i < node->input_count; i++) {
         tki_value *x = node->inputs[i].value;
-        if (x->needs_gradient) gradients[i] = tki_converted(tk, NULL, x->loan ? TK_F32 : type, x->shape);
+        if (x->needs_gradient) gradients[i] = tki_converted(tk, NULL, custom->parameters[i] ? TK_F32 : type, x->shape);
         call.inputs[i] = tki_buffer_of(tki_converted(tk, x, type, x->shape));
         call.input_gradients[i] = tki_buffer_of(gradients[i]);
     }
@@ -9929,10 +9977,12 @@ tk_tensor tk_op(tk_context *tk, const char *name, tk_op_desc desc) {
     if (desc.more_outputs) memset(desc.more_outputs, 0, (size_t)(outputs - 1) * sizeof(tk_tensor));
     if (!inputs) return tki_conclude(tk, mark, name, NULL);
     if (!desc.shapes[0].rank) desc.shapes[0] = tki_whole_shape(x[0]);
-    tki_custom custom = {tk->own_device.backend->devices ? desc.cuda : desc.cpu, desc.args, desc.native};
+    tki_custom custom = {tk->own_device.backend->devices ? desc.cuda : desc.cpu, desc.args, desc.native, {false}};
     tk_op_call call = TK_ZERO;
     bool tokenless = true;
     for (int i = 0; i < inputs; i++) {
+        const tki_value *given = tki_use(tk, name, desc.inputs[i]);
+        custom.parameters[i] = given && given->loan;
         tokenless &= tki_is_tokenless(x[i]);
         call.inputs[i] = tki_buffer_of(tki_converted(tk, x[i], tki_kernels_type(tk, &custom), x[i]->shape));
     }
@@ -9944,7 +9994,7 @@ tk_tensor tk_op(tk_context *tk, const char *name, tk_op_desc desc) {
     tki_call_kernel(tk, name, &custom, &call, false);
     for (int i = 0; i < outputs && tk_ok(tk); i++)
         if ((y[i] = tki_hold(tki_converted(tk, results[i], tk->precision, results[i]->shape))))
-            y[i]->cut = cut, y[i]->tokenless = tokenless;
+            y[i]->cut = cut, tki_note_origin(tk, name, y[i], tokenless);
     const tki_node_desc shape = {&op, name, x, y, inputs, outputs, 0, sizeof custom + desc.args_size};
     tki_node *node = tki_record(tk, shape);
     if (node && desc.args_size) custom.args = memcpy((tki_custom *)node->state + 1, desc.args, desc.args_size);

@@ -9,8 +9,8 @@ typedef struct tki_arithmetic {
 enum { TKI_SAVES_INPUTS = 1, TKI_SAVES_OUTPUT = 2 };
 static tk_tensor tki_end_arithmetic(tk_context *tk, int64_t mark, tki_node_desc desc, tki_arithmetic state, int saves) {
     if (!tk_ok(tk)) return tki_conclude(tk, mark, NULL, NULL);
-    desc.outputs[0]->tokenless =
-        tki_is_tokenless(desc.inputs[0]) && tki_is_tokenless(desc.inputs[desc.input_count - 1]);
+    tki_note_origin(tk, desc.name, desc.outputs[0],
+                    tki_is_tokenless(desc.inputs[0]) && tki_is_tokenless(desc.inputs[desc.input_count - 1]));
     desc.state_bytes = sizeof state;
     tki_node *node = desc.op ? tki_record(tk, desc) : NULL;
     if (node) *(tki_arithmetic *)node->state = state;
@@ -68,7 +68,7 @@ tk_tensor tk_filled(tk_context *tk, tk_shape shape, double value) {
     const int64_t mark = tki_mark(tk);
     tki_value *y = tki_check_shape(tk, "tk_filled", shape) ? tki_value_new(tk, tk->precision, shape) : NULL;
     if (!y) return tki_conclude(tk, mark, NULL, NULL);
-    y->tokenless = true, y->constant = shape.rank == 1 && shape.size[0] == 1, y->number = (float)value;
+    y->tokenless = shape.rank < 3, y->constant = shape.rank == 1 && shape.size[0] == 1, y->number = (float)value;
     tki_compute(tk, tki_strided_of(y),
                 tki_formula_of(TKI_COPY, shape, tki_strided_constant(value), tki_strided_of(NULL)));
     return tki_conclude(tk, mark, NULL, y);
@@ -77,6 +77,26 @@ tk_tensor tk_filled(tk_context *tk, tk_shape shape, double value) {
 tk_tensor tk_constant(tk_context *tk, double value) {
     const tk_shape one = {1, {1}};
     return tk_filled(tk, one, value);
+}
+
+tk_tensor tk_one_hot(tk_context *tk, tk_tensor input, int64_t count) {
+    const int64_t mark = tki_mark(tk);
+    const char *name = tki_full_name(tk, "one_hot");
+    if (tk && (count < 1 || count > 1 << 24))
+        tki_fail(&tk->env, "%s: the count is 1 to 2^24, not %lld", name, (long long)count);
+    const tki_value *ids = tki_use_ids(tk, name, input, count, true);
+    if (ids && ids->shape.rank == TK_MAX_RANK)
+        tki_fail(&tk->env, "%s: %s has no room for another axis", name, tki_describe(ids->shape).text);
+    if (!ids || !tk_ok(tk)) return tki_conclude(tk, mark, name, NULL);
+    tki_value column = *ids;
+    column.shape.size[column.shape.rank++] = 1;
+    tk_shape shape = column.shape;
+    shape.size[shape.rank - 1] = count;
+    tki_value *y = tki_check_shape(tk, name, shape) ? tki_value_new(tk, tk->precision, shape) : NULL;
+    tki_each_args args = tki_formula_of(TKI_SHARE, shape, tki_strided_of(&column), tki_strided_constant(0));
+    args.in[1].step[TK_MAX_RANK - 1] = 1;
+    tki_compute(tk, tki_strided_of(y), args);
+    return tki_conclude(tk, mark, name, y);
 }
 
 tk_tensor tk_apply(tk_context *tk, tk_tensor x, tk_function function) {

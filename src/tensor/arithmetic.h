@@ -8,10 +8,13 @@
  * from the end. In a model, one that works along an activation's first two axes, or spreads a parameter over them,
  * turns generation's cache off and is refused under context parallelism. */
 
-/* A tensor whose elements are all that value. */
+/* A tensor whose elements are all that value. With three axes or more, a model takes it for an activation. */
 TK_API tk_tensor tk_filled(tk_context *tk, tk_shape shape, double value);
 /* One of the shape [1], which the ops of two operands below read in fp32 whatever the precision. */
 TK_API tk_tensor tk_constant(tk_context *tk, double value);
+/* [..., count] for ids [...]: 1 at each id and 0 elsewhere, and all 0 for TK_IGNORE. A loss of yours can pick its
+ * targets' logits with it. */
+TK_API tk_tensor tk_one_hot(tk_context *tk, tk_tensor ids, int64_t count);
 /* The function of each element. */
 TK_API tk_tensor tk_apply(tk_context *tk, tk_tensor x, tk_function function);
 

@@ -40,7 +40,7 @@ static tk_tensor tki_arranged(tk_context *tk, int64_t mark, const char *name, tk
         tki_fail(&tk->env, "%s: an id is past 2^24", name);
     tki_value *y = x ? tki_value_new(tk, x->type, shape) : NULL;
     if (!y) return tki_conclude(tk, mark, name, NULL);
-    y->tokenless = tki_is_tokenless(x);
+    tki_note_origin(tk, name, y, tki_is_tokenless(x));
     y->lowest_id = x->lowest_id, y->highest_id = x->highest_id, y->has_ignored = x->has_ignored;
     tki_rearrange(tk, how, x, tki_strided_of(x), y, false);
     const tki_node_desc desc = {&op, name, &x, &y, 1, 1, 0, sizeof how};
@@ -138,7 +138,7 @@ tk_tensor tk_concat(tk_context *tk, tk_tensor a, tk_tensor b, int axis) {
     shape.size[axis = rank + from_end] = length;
     tki_value *y = tki_check_shape(tk, name, shape) ? tki_value_new(tk, tk->precision, shape) : NULL;
     if (!y) return tki_conclude(tk, mark, name, NULL);
-    y->tokenless = tokenless;
+    tki_note_origin(tk, name, y, tokenless);
     tki_concat_parts(tk, x, y, axis, false);
     const tki_node_desc desc = {&op, name, x, &y, 2, 1, 0, sizeof axis};
     tki_node *node = tki_record(tk, desc);

@@ -19,6 +19,7 @@ typedef struct tk_check_result {
 
 /* Compares the backward pass of a block with differences of its forward pass, for a random weighted sum of its outputs,
  * in each input that was made with needs_gradient. It needs an fp32 context, and leaves the inputs as they are. A right
- * gradient of a smooth function gives an error below about 0.001. */
+ * gradient of a smooth function gives an error below about 0.001, unless the outputs' rounding hides their change, as
+ * for an input with no effect or a sum of thousands. The block has no parameters: make its weights inputs. */
 TK_API tk_check_result tk_check_gradients(tk_context *tk, tk_check_desc desc);
 /* END PUBLIC */

@@ -7,6 +7,7 @@ typedef struct __attribute__((aligned(16))) tki_custom {
     tk_kernels kernels;
     const void *args;
     bool native;
+    bool parameters[TK_MAX_OPERANDS]; /* which inputs were, before they were gathered or cut */
 } tki_custom;
 
 static tk_buffer tki_buffer_of(const tki_value *x) {
@@ -44,7 +45,7 @@ static void tki_custom_backward(tk_context *tk, tki_node *node) {
     tk_op_call call = TK_ZERO;
     for (int i = 0; i < node->input_count; i++) {
         tki_value *x = node->inputs[i].value;
-        if (x->needs_gradient) gradients[i] = tki_converted(tk, NULL, x->loan ? TK_F32 : type, x->shape);
+        if (x->needs_gradient) gradients[i] = tki_converted(tk, NULL, custom->parameters[i] ? TK_F32 : type, x->shape);
         call.inputs[i] = tki_buffer_of(tki_converted(tk, x, type, x->shape));
         call.input_gradients[i] = tki_buffer_of(gradients[i]);
     }
@@ -94,10 +95,12 @@ tk_tensor tk_op(tk_context *tk, const char *name, tk_op_desc desc) {
     if (desc.more_outputs) memset(desc.more_outputs, 0, (size_t)(outputs - 1) * sizeof(tk_tensor));
     if (!inputs) return tki_conclude(tk, mark, name, NULL);
     if (!desc.shapes[0].rank) desc.shapes[0] = tki_whole_shape(x[0]);
-    tki_custom custom = {tk->own_device.backend->devices ? desc.cuda : desc.cpu, desc.args, desc.native};
+    tki_custom custom = {tk->own_device.backend->devices ? desc.cuda : desc.cpu, desc.args, desc.native, {false}};
     tk_op_call call = TK_ZERO;
     bool tokenless = true;
     for (int i = 0; i < inputs; i++) {
+        const tki_value *given = tki_use(tk, name, desc.inputs[i]);
+        custom.parameters[i] = given && given->loan;
         tokenless &= tki_is_tokenless(x[i]);
         call.inputs[i] = tki_buffer_of(tki_converted(tk, x[i], tki_kernels_type(tk, &custom), x[i]->shape));
     }
@@ -109,7 +112,7 @@ tk_tensor tk_op(tk_context *tk, const char *name, tk_op_desc desc) {
     tki_call_kernel(tk, name, &custom, &call, false);
     for (int i = 0; i < outputs && tk_ok(tk); i++)
         if ((y[i] = tki_hold(tki_converted(tk, results[i], tk->precision, results[i]->shape))))
-            y[i]->cut = cut, y[i]->tokenless = tokenless;
+            y[i]->cut = cut, tki_note_origin(tk, name, y[i], tokenless);
     const tki_node_desc shape = {&op, name, x, y, inputs, outputs, 0, sizeof custom + desc.args_size};
     tki_node *node = tki_record(tk, shape);
     if (node && desc.args_size) custom.args = memcpy((tki_custom *)node->state + 1, desc.args, desc.args_size);

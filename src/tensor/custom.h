@@ -26,7 +26,8 @@ typedef struct tk_kernels {
     void (*backward)(tk_context *tk, const tk_op_call *call); /* needed only if a gradient reaches the op */
 } tk_kernels;
 
-/* How much of its inputs an element of a result depends on. Saying so lets more of the work be divided. */
+/* How much of its inputs an element of a result depends on. Saying so lets more of the work be divided. A kernel is not
+ * told which part it has, so one that depends on the number of a position needs TK_REACH_ALL. */
 typedef enum tk_reach {
     TK_REACH_ALL,
     TK_REACH_TOKEN,  /* its own sample and position, and parameters: generation's cache and context parallelism work */

@@ -12,27 +12,40 @@ static tki_batched tki_batched_of(const tki_value *a, const tki_value *b, const 
     return b->shape.rank == 2 ? one : many;
 }
 
-/* Matrix number `index` of x or of its gradient, whose rows are evenly spaced. */
-static tki_view tki_matrix_at(const tki_value *x, tki_strided at, tki_batched batched, int64_t index) {
+/* Matrix number `index` of x, whose rows are evenly spaced. */
+static tki_view tki_matrix_at(const tki_value *x, tki_batched batched, int64_t index) {
+    const tki_strided at = tki_strided_of(x);
     const int64_t offset = index / batched.inner * at.step[0] + index % batched.inner * at.step[1];
     return tki_view_at(tki_view_of(at.data, at.type, tki_matrix(x).stride), 0, offset);
 }
 
-/* da = dy b^T and db = a^T dy, summed over the products that share a matrix. */
+/* Adds dy b^T to `sum` for side 0, and a^T dy for side 1. */
+static void tki_sum_products(tk_context *tk, tki_value *const x[2], const tki_value *dy, int side,
+                             const tki_value *sum) {
+    const tki_batched s = tki_batched_of(x[0], x[1], dy);
+    for (int64_t i = 0; sum && i < s.outer * s.inner; i++) {
+        const tki_view back = tki_matrix_at(dy, s, i), other = tki_matrix_at(x[!side], s, i);
+        tki_view out = tki_matrix_at(sum, s, i);
+        out.accumulate = true;
+        if (side == 0) tki_multiply(tk, out, back, other, TKI_B_TRANSPOSED, s.m, s.k, s.n);
+        if (side == 1) tki_multiply(tk, out, other, back, TKI_A_TRANSPOSED, s.k, s.n, s.m);
+    }
+}
+
+/* The gradient of a matrix that several products share is summed in fp32. */
 static void tki_matmul_backward(tk_context *tk, tki_node *node) {
     tki_value *const x[2] = {node->inputs[0].value, node->inputs[1].value};
     const tki_value *dy = node->outputs[0].value->gradient;
     const tki_batched s = tki_batched_of(x[0], x[1], dy);
     for (int side = 0; side < 2; side++) {
-        const tki_strided gradient = tki_gradient_so_far(tk, x[side]);
-        for (int64_t i = 0; gradient.data && i < s.outer * s.inner; i++) {
-            const tki_view back = tki_matrix_at(dy, tki_strided_of(dy), s, i);
-            const tki_view other = tki_matrix_at(x[!side], tki_strided_of(x[!side]), s, i);
-            tki_view out = tki_matrix_at(x[side]->gradient, gradient, s, i);
-            out.accumulate = true;
-            if (side == 0) tki_multiply(tk, out, back, other, TKI_B_TRANSPOSED, s.m, s.k, s.n);
-            if (side == 1) tki_multiply(tk, out, other, back, TKI_A_TRANSPOSED, s.k, s.n, s.m);
-        }
+        if (!tki_gradient_so_far(tk, x[side]).data) continue;
+        const tki_value *gradient = x[side]->gradient;
+        const bool shared = tki_rows(x[side]) < s.outer * s.inner * (side ? s.k : s.m);
+        const tki_value *sum =
+            shared && gradient->type != TK_F32 ? tki_value_new(tk, TK_F32, x[side]->shape) : gradient;
+        if (sum != gradient) tki_copy(tk, sum, gradient, false);
+        tki_sum_products(tk, x, dy, side, sum);
+        if (sum != gradient) tki_copy(tk, gradient, sum, false);
     }
 }
 
@@ -55,11 +68,11 @@ tk_tensor tk_matmul(tk_context *tk, tk_tensor first, tk_tensor second) {
     for (int i = 0; i < 2; i++) x[i] = tki_as_rows(tk, name, x[i]);
     tki_value *y = tki_check_shape(tk, name, shape) ? tki_value_new(tk, tk->precision, shape) : NULL;
     if (!y || !x[0] || !x[1]) return tki_conclude(tk, mark, name, NULL);
-    y->tokenless = tokenless;
+    tki_note_origin(tk, name, y, tokenless);
     const tki_batched s = tki_batched_of(x[0], x[1], y);
     for (int64_t i = 0; i < s.outer * s.inner; i++)
-        tki_multiply(tk, tki_matrix_at(y, tki_strided_of(y), s, i), tki_matrix_at(x[0], tki_strided_of(x[0]), s, i),
-                     tki_matrix_at(x[1], tki_strided_of(x[1]), s, i), TKI_NEITHER, s.m, s.n, s.k);
+        tki_multiply(tk, tki_matrix_at(y, s, i), tki_matrix_at(x[0], s, i), tki_matrix_at(x[1], s, i), TKI_NEITHER, s.m,
+                     s.n, s.k);
     const tki_node_desc desc = {&op, name, x, &y, 2, 1, 0, 0};
     tki_node *node = tki_record(tk, desc);
     for (int i = 0; node && i < 2; i++)

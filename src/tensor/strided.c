@@ -73,6 +73,12 @@ void tki_note_broadcast(tk_context *tk, const char *name, const tki_value *x, in
     if (mixes) tki_mix_tokens(tk, name);
 }
 
+void tki_note_origin(tk_context *tk, const char *name, tki_value *y, bool tokenless) {
+    const tk_shape shape = tki_whole_shape(y);
+    y->tokenless = tokenless;
+    if (tokenless && shape.rank > 2 && shape.size[0] == 1 && shape.size[1] > 1) tki_mix_tokens(tk, name);
+}
+
 int tki_use_axis(tk_context *tk, const char *name, tki_value **x, int axis) {
     if (!*x) return -1;
     const tk_shape shape = tki_whole_shape(*x);

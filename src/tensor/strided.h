@@ -21,6 +21,9 @@ TKI_API tki_strided tki_gradient_so_far(tk_context *tk, tki_value *x);
 TKI_API void tki_mix_tokens(tk_context *tk, const char *name);
 /* That, if x is spread over the samples or positions of a result of that rank, or has its own moved. */
 TKI_API void tki_note_broadcast(tk_context *tk, const char *name, const tki_value *x, int rank);
+/* Says whether y was made of parameters and constants alone. If so and it is [1, n, ...], it could pass for a sample
+ * in the layers, which do not keep track of that, so it counts as telling positions apart. */
+TKI_API void tki_note_origin(tk_context *tk, const char *name, tki_value *y, bool tokenless);
 /* Gathers x for an op along `axis`, which counts from the end if it is negative. Returns it from the start, or -1. */
 TKI_API int tki_use_axis(tk_context *tk, const char *name, tki_value **x, int axis);
 /* Gathers the operands of an elementwise op, unless they can all have one cut with no padding. Returns their cut. */

@@ -35,7 +35,7 @@ static tk_tensor general_block(tk_context *tk, tk_tensor x, const tk_layer *laye
     a.v = tk_slice(tk, tk_matmul(tk, tk_matmul(tk, a.v, p), tk_transpose(tk, a.v, 2, 3)), 3, 0, 3);
     x = tk_linear(tk, "out", tk_attention(tk, "attn", a, layer),
                   (tk_linear_desc){layer->width, .split = TK_ROWS, .residual = x});
-    const tk_tensor squares = tk_add(tk, tk_multiply(tk, x, x), tk_constant(tk, 0.5));
+    const tk_tensor squares = tk_add(tk, tk_multiply(tk, x, x), tk_filled(tk, tk_shape_of(tk, x), 0.5));
     tk_add_loss(tk, "size", tk_reduce(tk, tk_apply(tk, squares, TK_LOG), 2, TK_MEAN));
     const tk_tensor h = tk_linear(tk, "up", tk_divide(tk, x, squares),
                                   (tk_linear_desc){8, .split = TK_COLUMNS, .gated = true, .activation = TK_SILU});
@@ -129,4 +129,60 @@ TEST(ideas_of_ones_own_equal_one_process) {
         tk_close(alone);
         on_ranks(t.ranks, (tk_context_desc){.seed = 3, .layout = t.layout}, train_and_compare, &t);
     }
+}
+
+static void leave_zeros(tk_context *tk, const tk_op_call *call) { (void)tk, (void)call; }
+
+static void expect_fp32_for_the_second(tk_context *tk, const tk_op_call *call) {
+    CHECK(tk_ok(tk) && call->input_gradients[0].type == TK_BF16 && call->input_gradients[1].type == TK_F32);
+}
+
+/* The op gets the weight gathered. */
+static tk_tensor native_block(tk_context *tk, tk_tensor x, const tk_layer *layer) {
+    const tk_kernels kernels = {leave_zeros, expect_fp32_for_the_second};
+    x = tk_linear(tk, "up", x, (tk_linear_desc){layer->width, .split = TK_COLUMNS});
+    const tk_tensor weight = tk_param(tk, "up.weight", (tk_param_desc){.shape = {2, {layer->width, layer->width}}});
+    return tk_add(tk, x, tk_op(tk, "native", (tk_op_desc){kernels, kernels, {x, weight}, .native = true}));
+}
+
+static void run_native_op(tk_context *tk, void *user) {
+    tk_gpt_desc gpt = tiny_gpt(1);
+    tiny_rows rows;
+    (void)user;
+    gpt.block = native_block;
+    CHECK(tk_forward_backward(tk_gpt(tk, gpt), tiny_batch(&rows, 1, 1, 3)) > 0);
+}
+
+TEST(a_native_op_gives_a_split_parameter_its_gradient_in_fp32) {
+    on_ranks(2, (tk_context_desc){.precision = TK_BF16, .layout.tensor = 2}, run_native_op, NULL);
+}
+
+static void mixing_block(tk_context *tk, const tk_tensor *in, tk_tensor *out, const void *args) {
+    (void)args;
+    out[0] = tk_linear(tk, "mix", in[0], (tk_linear_desc){TINY_WIDTH, .init = tk_normal(0, 0.25), .split = TK_COLUMNS});
+}
+
+/* With args, its cross-entropy is made of general ops. */
+static tk_tensor entropy_forward(tk_context *tk, tk_inputs inputs, const void *args) {
+    tk_tensor x = tk_embedding(tk, "tokens", inputs.tokens, (tk_embedding_desc){.width = TINY_WIDTH});
+    for (int i = 0; i < 2; i++) tk_block(tk, i ? "b" : "a", (tk_block_desc){mixing_block, &x, 1, &x, 1, NULL, 0});
+    if (!args || !inputs.targets.id) return tk_head(tk, "head", x, inputs.targets, (tk_head_desc){0});
+    const tk_tensor shares = tk_softmax(tk, tk_head(tk, "head", x, (tk_tensor){0}, (tk_head_desc){0}), -1);
+    const tk_tensor picked = tk_multiply(tk, tk_apply(tk, shares, TK_LOG), tk_one_hot(tk, inputs.targets, TINY_VOCAB));
+    return tk_loss(tk, tk_scale(tk, tk_reduce(tk, picked, -1, TK_SUM), -1));
+}
+
+static void compare_entropies(tk_context *tk, void *user) {
+    tk_model *built_in = tiny_model(tk, entropy_forward, NULL), *own = tiny_model(tk, entropy_forward, user);
+    tiny_rows rows;
+    const tk_batch batch = tiny_ragged_batch(&rows, 1, 3, 7);
+    const double loss = tk_forward_backward(built_in, batch);
+    CHECK_NEAR(tk_forward_backward(own, batch), loss, 1e-5);
+    const tiny_values want = tiny_gradients(tk_params_of(built_in)), got = tiny_gradients(tk_params_of(own));
+    CHECK(tiny_distance(&got, &want) < 1e-5);
+}
+
+TEST(a_cross_entropy_of_general_ops_equals_the_heads) {
+    on_ranks(4, (tk_context_desc){.layout = {.tensor = 2, .context = 2}}, compare_entropies, "");
+    on_ranks(4, (tk_context_desc){.layout = {.pipeline = 2, .zero_stage = 3}}, compare_entropies, "");
 }

@@ -50,6 +50,8 @@ TEST(general_ops_give_worked_numbers) {
     MATRIX(tk_concat(tk, column, row, -1), 2, 4, 10, 1, 2, 4, 20, 1, 2, 4);
     MATRIX(tk_concat(tk, column, x, 1), 2, 4, 10, 1, -2, 3, 20, -4, 0, 6.5F);
     MATRIX(tk_matmul(tk, tk_transpose(tk, column, 0, 1), x), 1, 3, -70, -20, 160);
+    const tk_tensor ids = tk_tensor_new(tk, (tk_tensor_desc){{1, {3}}, .ids = (const int32_t[]){1, TK_IGNORE, 0}});
+    MATRIX(tk_one_hot(tk, ids, 2), 3, 2, 0, 1, 0, 0, 1, 0);
     const tk_tensor rows = tk_reshape(tk, x, (tk_shape){4, {2, 1, 1, 3}}),
                     columns = tk_reshape(tk, x, (tk_shape){3, {2, 3, 1}});
     MATRIX(tk_reshape(tk, tk_matmul(tk, rows, columns), tki_shape_2d(2, 2)), 2, 2, 14, 15.5F, 15.5F, 58.25F);
@@ -70,6 +72,18 @@ TEST(equal_maxima_share_a_gradient_and_a_detached_tensor_has_none) {
 TEST(a_constant_is_not_rounded_to_sixteen_bits) {
     tk_context *tk = tiny_open(TK_BF16);
     MATRIX(tk_subtract(tk, tk_filled(tk, tki_shape_2d(1, 1), 256), tk_constant(tk, 257)), 1, 1, -1);
+    tk_close(tk);
+}
+
+/* Sums in bf16 would stop growing at 256. */
+TEST(a_matrix_that_many_products_share_gets_all_of_their_gradients) {
+    tk_context *tk = tiny_open(TK_BF16);
+    const tk_tensor shared = tensor_of(tk, tki_shape_2d(1, 1), (const float[]){1});
+    const tk_tensor many = tk_filled(tk, (tk_shape){3, {1024, 1, 1}}, 1);
+    tk_tape *tape = tk_record(tk, (tk_tape_desc){0});
+    tk_backward(tape, tk_matmul(tk, tk_matmul(tk, shared, many), tk_reshape(tk, shared, (tk_shape){3, {1, 1, 1}})),
+                many);
+    MATRIX(tk_gradient_of(tk, shared), 1, 1, 2048);
     tk_close(tk);
 }
 
@@ -142,40 +156,54 @@ TEST(general_ops_name_what_does_not_fit) {
     tk_concat(tk, x, x, 2), CHECK_ERROR(tk, "no axis 2");
     tk_matmul(tk, x, x), CHECK_ERROR(tk, "cannot multiply [2, 3] by [2, 3]");
     tk_all_to_all(tk, x, TK_GROUP_DATA), CHECK_ERROR(tk, "does not start with the group's size, 1");
+    tk_one_hot(tk, x, 2), CHECK_ERROR(tk, "expected ids");
+    tk_one_hot(tk, ids, 2), CHECK_ERROR(tk, "id 16777217 is outside");
+    tk_one_hot(tk, ids, 1 << 25), CHECK_ERROR(tk, "1 to 2^24");
+    tk_one_hot(tk, tk_tensor_new(tk, (tk_tensor_desc){{4, {1, 1, 1, 1}}, .ids = (const int32_t[]){0}}), 2);
+    CHECK_ERROR(tk, "no room for another axis");
     tk_filled(tk, tki_shape_2d(0, 1), 1), CHECK_ERROR(tk, "empty");
-    CHECK(tki_mark(tk) == 4);
+    CHECK(tki_mark(tk) == 5);
     tk_close(tk);
     CHECK(!tk_matmul(NULL, tk_concat(NULL, tk_constant(NULL, 1), tk_add(NULL, x, x), 0),
                      tk_softmax(NULL, tk_reshape(NULL, x, (tk_shape){0}), 0))
                .id);
 }
 
-/* From 3 on, a token's result depends on other tokens or on its position. */
+/* From 4 on, a token's result depends on other tokens or on its position. */
 static tk_tensor block_of_kind(tk_context *tk, tk_tensor x, const tk_layer *layer) {
     const tk_tensor p =
         tk_param(tk, "p", (tk_param_desc){.shape = {2, {TINY_CONTEXT, TINY_WIDTH}}, .init = tk_normal(0, 1)});
     const int64_t length = tk_shape_of(tk, x).size[1];
+    const tk_tensor places = tk_slice(tk, p, 0, 0, length);
+    const tk_shape one_sample = {3, {1, length, TINY_WIDTH}};
     switch (*(const int *)layer->user) {
     case 0: x = tk_multiply(tk, tk_softmax(tk, x, -1), tk_reduce(tk, tk_scale(tk, p, 2), 0, TK_SUM)); break;
     case 1: x = tk_matmul(tk, x, tk_matmul(tk, tk_transpose(tk, p, 0, 1), p)); break;
     case 2: x = tk_concat(tk, tk_slice(tk, x, 2, 4, 12), tk_filled(tk, (tk_shape){1, {4}}, 1), 2); break;
-    case 3: x = tk_add(tk, x, tk_slice(tk, p, 0, 0, length)); break;
-    case 4: x = tk_subtract(tk, x, tk_reduce(tk, x, 1, TK_MEAN)); break;
-    case 5: x = tk_matmul(tk, tk_filled(tk, tki_shape_2d(length, length), 0.1), x); break;
+    case 3: x = tk_maximum(tk, x, tk_filled(tk, tk_shape_of(tk, x), 0)); break;
+    case 4: x = tk_add(tk, x, places); break;
+    case 5: x = tk_subtract(tk, x, tk_reduce(tk, x, 1, TK_MEAN)); break;
+    case 6: x = tk_matmul(tk, tk_filled(tk, tki_shape_2d(length, length), 0.1), x); break;
+    case 7: x = tk_add(tk, x, tk_rmsnorm(tk, "places", tk_reshape(tk, places, one_sample))); break;
+    case 8:
+        x = tk_linear(
+            tk, "placed", x,
+            (tk_linear_desc){TINY_WIDTH, .residual = tk_add(tk, tk_filled(tk, tk_shape_of(tk, x), 0), places)});
+        break;
     default: x = tk_reshape(tk, tk_softmax(tk, tk_reshape(tk, x, (tk_shape){3, {1, 1, -1}}), 2), tk_shape_of(tk, x));
     }
     return tk_gpt_block(tk, x, layer);
 }
 
 TEST(only_ops_that_mix_positions_turn_the_cache_off) {
-    for (int kind = 0; kind < 7; kind++) {
+    for (int kind = 0; kind < 10; kind++) {
         tk_context *tk = tiny_open(TK_F32);
         tk_gpt_desc gpt = tiny_gpt(1);
         gpt.block = block_of_kind, gpt.user = &kind;
         tk_model *model = tk_gpt(tk, gpt);
         int32_t text[12] = {1, 2};
         tk_generate(model, (tk_generate_desc){.tokens = text, .prompt = 2, .count = 10});
-        CHECKF(model && model->frame.uncachable == (kind >= 3), "kind %d", kind);
+        CHECKF(model && model->frame.uncachable == (kind >= 4), "kind %d", kind);
         for (int length = 2; length < 12; length++) {
             const tiny_values logits = tiny_logits(tk, model, text, 1, length);
             const float *last = logits.at + (int64_t)(length - 1) * TINY_VOCAB;
