@@ -1,11 +1,11 @@
 # The examples of examples/research, as one program. The Makefile includes this after bench.mk.
 RESEARCH := $(patsubst %.c,$(BUILD)/objects/%.o,$(wildcard examples/research/*.c))
-RESEARCH_BASE := $(filter-out %/custom_op.o,$(RESEARCH)) $(patsubst %,$(BUILD)/objects/examples/train/%.o,flags gpu)
+RESEARCH_BASE := $(filter-out %/custom_op.o,$(RESEARCH)) $(patsubst %,$(BUILD)/objects/examples/train/%.o,flags gpu text)
 
 all test test-programs test-reference: $(BUILD)/research
 cuda-examples: $(BUILD)/research_cuda
-emulated: $(BUILD)/research_emulated
-test test-reference: $(if $(NVCC),$(BUILD)/research_emulated)
+emulated: $(BUILD)/research_emulated $(BUILD)/research_emulated_c
+test: $(if $(NVCC),$(BUILD)/research_emulated $(BUILD)/research_emulated_c)
 
 $(RESEARCH): trainkit.h
 
@@ -20,5 +20,9 @@ $(BUILD)/research_cuda: examples/research/custom_op.c $(RESEARCH_BASE) $(LIBRARY
 $(BUILD)/research_emulated: examples/research/custom_op.c $(RESEARCH_BASE) $(LIBRARY_OBJECT) $(EMULATED_BACKEND)
 	$(EMULATOR_COMPILE) -I. -c $< -o $@.o
 	$(EMULATOR_CXX) -rdynamic $@.o $(filter %.o,$^) -o $@ $(EMULATOR_LIBRARIES) -ldl
+
+# This one lacks them, as build/research does on a real GPU.
+$(BUILD)/research_emulated_c: $(RESEARCH_BASE) $(filter %/custom_op.o,$(RESEARCH)) $(LIBRARY_OBJECT) $(EMULATED_BACKEND)
+	$(EMULATOR_CXX) -rdynamic $^ -o $@ $(EMULATOR_LIBRARIES) -ldl
 
 -include $(RESEARCH:.o=.d)

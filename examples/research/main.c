@@ -1,6 +1,7 @@
 /* Trains one of the experiments on the bytes of a text, on any device and layout. */
 #include "../train/flags.h"
 #include "../train/gpu.h"
+#include "../train/text.h"
 #include "research.h"
 
 #include <stdio.h>
@@ -79,6 +80,20 @@ static int64_t bytes_sent(const tk_context *tk) {
     return bytes;
 }
 
+/* Returns whether there was a checkpoint. Some experiments have the same parameters, so it is asked for its name. */
+static bool resume(tk_context *tk, tk_run *run) {
+    const tk_checkpoint *checkpoint = tk_checkpoint_open(tk, checkpoint_dir);
+    const tk_checkpoint_info saved = tk_checkpoint_info_of(checkpoint);
+    const char *before = setting_named(saved.settings, "idea");
+    if (before && strcmp(before, idea) != 0) {
+        char message[1024];
+        snprintf(message, sizeof message, "%s is from --idea %s", saved.path, before);
+        tk_fail(tk, message);
+    }
+    run->step = tk_resume(checkpoint, *run);
+    return checkpoint;
+}
+
 static void train(tk_context *tk, void *user) {
     const experiment *e = user;
     tk_gpt_desc gpt = tk_gpt_preset(TK_LLAMA, layers, width, heads, 256);
@@ -93,7 +108,9 @@ static void train(tk_context *tk, void *user) {
                 .path = text, .batch = batch, .length = context, .micro_batch = micro_batch, .in_order = !shuffle});
     run.schedule = (tk_schedule){.style = TK_COSINE, .peak = lr, .warmup = 0.05 * (double)steps, .steps = steps};
     tk_saver *saver = checkpoint_dir ? tk_saver_open(tk, (tk_saver_desc){.folder = checkpoint_dir}) : NULL;
-    if (saver) run.step = tk_resume(tk_checkpoint_open(tk, checkpoint_dir), run);
+    const tk_setting settings[] = {{"idea", idea}, {0}};
+    run.settings = settings;
+    const bool resumed = saver && resume(tk, &run);
 
     const bool speaks = tk_world_of(tk).rank == 0;
     const int64_t first = run.step + 1, last = stop_after >= 0 && stop_after < steps ? stop_after : steps;
@@ -109,7 +126,7 @@ static void train(tk_context *tk, void *user) {
                    (long long)(bytes_sent(tk) - before));
     }
     free(room);
-    tk_save(saver, run);
+    if (!resumed || run.step >= first) tk_save(saver, run);
     if (speaks && !tk_ok(tk)) print_error("%s", tk_error(tk));
 }
 
