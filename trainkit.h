@@ -9446,7 +9446,7 @@ static tk_tensor tki_elementwise(tk_context *tk, const char *name, int formula, 
     name = tki_full_name(tk, name);
     tki_value *x[2] = {tki_use_real(tk, name, a), NULL};
     x[1] = count == 2 ? tki_use_real(tk, name, b) : x[0];
-    if (!x[0] || !x[1]) return tki_conclude(tk, mark, name, NULL);
+    if (!tk || !x[0] || !x[1]) return tki_conclude(tk, mark, name, NULL);
     const tk_shape shape = tki_broadcast(tki_whole_shape(x[0]), tki_whole_shape(x[1]), 0);
     if (!shape.rank)
         tki_fail(&tk->env, "%s: the shapes %s and %s do not broadcast", name, tki_describe(tki_whole_shape(x[0])).text,
@@ -9487,7 +9487,7 @@ tk_tensor tk_one_hot(tk_context *tk, tk_tensor input, int64_t count) {
     const tki_value *ids = tki_use_ids(tk, name, input, count, true);
     if (ids && ids->shape.rank == TK_MAX_RANK)
         tki_fail(&tk->env, "%s: %s has no room for another axis", name, tki_describe(ids->shape).text);
-    if (!ids || !tk_ok(tk)) return tki_conclude(tk, mark, name, NULL);
+    if (!tk || !ids || !tk_ok(tk)) return tki_conclude(tk, mark, name, NULL);
     tki_value column = *ids;
     column.shape.size[column.shape.rank++] = 1;
     tk_shape shape = column.shape;
@@ -9569,7 +9569,7 @@ tk_tensor tk_reduce(tk_context *tk, tk_tensor input, int axis, tk_reduction redu
     if (tk && (unsigned)reduction > TK_MAX) tki_fail(&tk->env, "%s: no reduction is numbered %d", name, reduction);
     tki_value *x = tki_use_real(tk, name, input);
     const tki_arithmetic state = {(int)reduction, tki_use_axis(tk, name, &x, axis)};
-    if (!x) return tki_conclude(tk, mark, name, NULL);
+    if (!tk || !x) return tki_conclude(tk, mark, name, NULL);
     tki_each_args args = tki_formula_of(TKI_MULTIPLY, x->shape, tki_strided_of(x), tki_share_of_term(x, state));
     args.largest = reduction == TK_MAX;
     tki_value *y = tki_folded(tk, x, state.axis, tk->precision, args);
@@ -9947,9 +9947,9 @@ static void tki_custom_backward(tk_context *tk, tki_node *node) {
 /* Looks up the inputs and gathers them as far as the reach needs. Returns their number, and the outputs' cut. */
 static int tki_custom_inputs(tk_context *tk, const char *name, const tk_op_desc *desc, tki_value **x, tki_cut *cut) {
     int count = 0;
-    for (; tk_ok(tk) && count < TK_MAX_OPERANDS && (!count || desc->inputs[count].id); count++) {
-        x[count] = tki_use(tk, name, desc->inputs[count]);
-        if (x[count] && x[count]->type != TK_I32) tki_use_real(tk, name, desc->inputs[count]);
+    for (; count < TK_MAX_OPERANDS && (!count || desc->inputs[count].id); count++) {
+        if (!(x[count] = tki_use(tk, name, desc->inputs[count]))) return 0;
+        if (x[count]->type != TK_I32) tki_use_real(tk, name, desc->inputs[count]);
     }
     if (!tk_ok(tk)) return 0;
     const bool elementwise = desc->reach == TK_REACH_ELEMENT;
@@ -9975,7 +9975,7 @@ tk_tensor tk_op(tk_context *tk, const char *name, tk_op_desc desc) {
     int outputs = 1;
     while (outputs < TK_MAX_OPERANDS && desc.shapes[outputs].rank) outputs++;
     if (desc.more_outputs) memset(desc.more_outputs, 0, (size_t)(outputs - 1) * sizeof(tk_tensor));
-    if (!inputs) return tki_conclude(tk, mark, name, NULL);
+    if (!tk || !inputs) return tki_conclude(tk, mark, name, NULL);
     if (!desc.shapes[0].rank) desc.shapes[0] = tki_whole_shape(x[0]);
     tki_custom custom = {tk->own_device.backend->devices ? desc.cuda : desc.cpu, desc.args, desc.native, {false}};
     tk_op_call call = TK_ZERO;
@@ -9992,7 +9992,7 @@ tk_tensor tk_op(tk_context *tk, const char *name, tk_op_desc desc) {
         call.outputs[i] = tki_buffer_of(results[i]);
     }
     tki_call_kernel(tk, name, &custom, &call, false);
-    for (int i = 0; i < outputs && tk_ok(tk); i++)
+    for (int i = 0; i < outputs && results[i] && tk_ok(tk); i++)
         if ((y[i] = tki_hold(tki_converted(tk, results[i], tk->precision, results[i]->shape))))
             y[i]->cut = cut, tki_note_origin(tk, name, y[i], tokenless);
     const tki_node_desc shape = {&op, name, x, y, inputs, outputs, 0, sizeof custom + desc.args_size};
@@ -10083,7 +10083,7 @@ tk_check_result tk_check_gradients(tk_context *tk, tk_check_desc desc) {
     tk_tape *const callers = tk->graph->scope.tape;
     tk_tensor inputs[TK_MAX_OPERANDS], outputs[TK_MAX_OPERANDS];
     tki_value *copies[TK_MAX_OPERANDS] = {NULL};
-    for (int i = 0; tk_ok(tk) && i < desc.block.input_count; i++) {
+    for (int i = 0; tk_ok(tk) && desc.block.inputs && i < desc.block.input_count; i++) {
         const tki_value *x =
             (inputs[i] = desc.block.inputs[i]).id ? tki_use(tk, "tk_check_gradients", inputs[i]) : NULL;
         if (!tki_wants_gradient(x) || !(copies[i] = tki_value_new(tk, x->type, x->shape))) continue;
@@ -10994,7 +10994,7 @@ void tki_use_mask(tk_context *tk, const char *name, const tk_mask *given, int64_
                  (long long)heads);
     else if (tki_past(tk) + length > (tk->graph->divided ? tki_padded_length(tk, mask->length) : mask->length))
         tki_fail(&tk->env, "%s: the mask has %lld positions, too few for %lld", name, (long long)mask->length,
-                 (long long)(tki_past(tk) + length));
+                 (long long)tki_past(tk) + length);
     if (!mask || !tk_ok(tk)) return;
     const int64_t first_head = args->heads < heads ? tk_place_in(tk, TK_GROUP_TENSOR).rank * args->heads : 0;
     const tki_mask_use use = {first_head, args->heads, length, args->window, args->causal};
@@ -16249,7 +16249,8 @@ typedef struct tki_store {
 } tki_store;
 
 static tki_store tki_store_of(float *data, int64_t count) {
-    const tki_store store = {{data, NULL, TK_F32}, count};
+    tki_store store = {{NULL, NULL, TK_F32}, count};
+    store.at.data = data;
     return store;
 }
 

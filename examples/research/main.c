@@ -8,8 +8,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-static const experiment *const lists[] = {qk_norm,          custom_op, sparse_attention, gmlp,           onebit_adam,
-                                          latent_attention, muon,      masked_lm,        encoder_decoder};
+static const experiment *const lists[] = {qk_norm, custom_op, sparse_attention, gmlp, onebit_adam, latent_attention,
+                                          muon,    masked_lm, encoder_decoder,  NULL};
 
 enum { CPU, CUDA };
 
@@ -132,7 +132,7 @@ static void train(tk_context *tk, void *user) {
 
 static const experiment *chosen(void) {
     char names[1024] = "";
-    for (size_t i = 0; i < sizeof lists / sizeof *lists; i++)
+    for (size_t i = 0; lists[i]; i++)
         for (const experiment *e = lists[i]; e->name; e++) {
             if (idea && strcmp(e->name, idea) == 0) return e;
             snprintf(names + strlen(names), sizeof names - strlen(names), "%s%s", *names ? ", " : "", e->name);

@@ -28,7 +28,7 @@ static void add_name(reading *r, const char *word) {
 
 static void repeat_run(reading *r, double count) {
     const double end = r->covered + count * (double)r->length;
-    for (int64_t i = 0; r->covered + (double)i < fmin(end, (double)r->layers); i++) {
+    for (int64_t i = 0; r->length && r->covered + (double)i < fmin(end, (double)r->layers); i++) {
         r->kinds.of[(int64_t)r->covered + i] = r->run[i % r->length];
         r->kinds.present |= 1U << r->run[i % r->length];
     }

@@ -30,7 +30,8 @@ typedef struct tki_store {
 } tki_store;
 
 static tki_store tki_store_of(float *data, int64_t count) {
-    const tki_store store = {{data, NULL, TK_F32}, count};
+    tki_store store = {{NULL, NULL, TK_F32}, count};
+    store.at.data = data;
     return store;
 }
 

@@ -46,7 +46,7 @@ static tk_tensor tki_elementwise(tk_context *tk, const char *name, int formula, 
     name = tki_full_name(tk, name);
     tki_value *x[2] = {tki_use_real(tk, name, a), NULL};
     x[1] = count == 2 ? tki_use_real(tk, name, b) : x[0];
-    if (!x[0] || !x[1]) return tki_conclude(tk, mark, name, NULL);
+    if (!tk || !x[0] || !x[1]) return tki_conclude(tk, mark, name, NULL);
     const tk_shape shape = tki_broadcast(tki_whole_shape(x[0]), tki_whole_shape(x[1]), 0);
     if (!shape.rank)
         tki_fail(&tk->env, "%s: the shapes %s and %s do not broadcast", name, tki_describe(tki_whole_shape(x[0])).text,
@@ -87,7 +87,7 @@ tk_tensor tk_one_hot(tk_context *tk, tk_tensor input, int64_t count) {
     const tki_value *ids = tki_use_ids(tk, name, input, count, true);
     if (ids && ids->shape.rank == TK_MAX_RANK)
         tki_fail(&tk->env, "%s: %s has no room for another axis", name, tki_describe(ids->shape).text);
-    if (!ids || !tk_ok(tk)) return tki_conclude(tk, mark, name, NULL);
+    if (!tk || !ids || !tk_ok(tk)) return tki_conclude(tk, mark, name, NULL);
     tki_value column = *ids;
     column.shape.size[column.shape.rank++] = 1;
     tk_shape shape = column.shape;
@@ -169,7 +169,7 @@ tk_tensor tk_reduce(tk_context *tk, tk_tensor input, int axis, tk_reduction redu
     if (tk && (unsigned)reduction > TK_MAX) tki_fail(&tk->env, "%s: no reduction is numbered %d", name, reduction);
     tki_value *x = tki_use_real(tk, name, input);
     const tki_arithmetic state = {(int)reduction, tki_use_axis(tk, name, &x, axis)};
-    if (!x) return tki_conclude(tk, mark, name, NULL);
+    if (!tk || !x) return tki_conclude(tk, mark, name, NULL);
     tki_each_args args = tki_formula_of(TKI_MULTIPLY, x->shape, tki_strided_of(x), tki_share_of_term(x, state));
     args.largest = reduction == TK_MAX;
     tki_value *y = tki_folded(tk, x, state.axis, tk->precision, args);

@@ -76,7 +76,7 @@ tk_check_result tk_check_gradients(tk_context *tk, tk_check_desc desc) {
     tk_tape *const callers = tk->graph->scope.tape;
     tk_tensor inputs[TK_MAX_OPERANDS], outputs[TK_MAX_OPERANDS];
     tki_value *copies[TK_MAX_OPERANDS] = {NULL};
-    for (int i = 0; tk_ok(tk) && i < desc.block.input_count; i++) {
+    for (int i = 0; tk_ok(tk) && desc.block.inputs && i < desc.block.input_count; i++) {
         const tki_value *x =
             (inputs[i] = desc.block.inputs[i]).id ? tki_use(tk, "tk_check_gradients", inputs[i]) : NULL;
         if (!tki_wants_gradient(x) || !(copies[i] = tki_value_new(tk, x->type, x->shape))) continue;

@@ -65,9 +65,9 @@ static void tki_custom_backward(tk_context *tk, tki_node *node) {
 /* Looks up the inputs and gathers them as far as the reach needs. Returns their number, and the outputs' cut. */
 static int tki_custom_inputs(tk_context *tk, const char *name, const tk_op_desc *desc, tki_value **x, tki_cut *cut) {
     int count = 0;
-    for (; tk_ok(tk) && count < TK_MAX_OPERANDS && (!count || desc->inputs[count].id); count++) {
-        x[count] = tki_use(tk, name, desc->inputs[count]);
-        if (x[count] && x[count]->type != TK_I32) tki_use_real(tk, name, desc->inputs[count]);
+    for (; count < TK_MAX_OPERANDS && (!count || desc->inputs[count].id); count++) {
+        if (!(x[count] = tki_use(tk, name, desc->inputs[count]))) return 0;
+        if (x[count]->type != TK_I32) tki_use_real(tk, name, desc->inputs[count]);
     }
     if (!tk_ok(tk)) return 0;
     const bool elementwise = desc->reach == TK_REACH_ELEMENT;
@@ -93,7 +93,7 @@ tk_tensor tk_op(tk_context *tk, const char *name, tk_op_desc desc) {
     int outputs = 1;
     while (outputs < TK_MAX_OPERANDS && desc.shapes[outputs].rank) outputs++;
     if (desc.more_outputs) memset(desc.more_outputs, 0, (size_t)(outputs - 1) * sizeof(tk_tensor));
-    if (!inputs) return tki_conclude(tk, mark, name, NULL);
+    if (!tk || !inputs) return tki_conclude(tk, mark, name, NULL);
     if (!desc.shapes[0].rank) desc.shapes[0] = tki_whole_shape(x[0]);
     tki_custom custom = {tk->own_device.backend->devices ? desc.cuda : desc.cpu, desc.args, desc.native, {false}};
     tk_op_call call = TK_ZERO;
@@ -110,7 +110,7 @@ tk_tensor tk_op(tk_context *tk, const char *name, tk_op_desc desc) {
         call.outputs[i] = tki_buffer_of(results[i]);
     }
     tki_call_kernel(tk, name, &custom, &call, false);
-    for (int i = 0; i < outputs && tk_ok(tk); i++)
+    for (int i = 0; i < outputs && results[i] && tk_ok(tk); i++)
         if ((y[i] = tki_hold(tki_converted(tk, results[i], tk->precision, results[i]->shape))))
             y[i]->cut = cut, tki_note_origin(tk, name, y[i], tokenless);
     const tki_node_desc shape = {&op, name, x, y, inputs, outputs, 0, sizeof custom + desc.args_size};

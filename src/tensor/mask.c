@@ -126,7 +126,7 @@ void tki_use_mask(tk_context *tk, const char *name, const tk_mask *given, int64_
                  (long long)heads);
     else if (tki_past(tk) + length > (tk->graph->divided ? tki_padded_length(tk, mask->length) : mask->length))
         tki_fail(&tk->env, "%s: the mask has %lld positions, too few for %lld", name, (long long)mask->length,
-                 (long long)(tki_past(tk) + length));
+                 (long long)tki_past(tk) + length);
     if (!mask || !tk_ok(tk)) return;
     const int64_t first_head = args->heads < heads ? tk_place_in(tk, TK_GROUP_TENSOR).rank * args->heads : 0;
     const tki_mask_use use = {first_head, args->heads, length, args->window, args->causal};

@@ -5,13 +5,14 @@
 
 use_emulated() {
     [ -x "$build/$1" ] || skip "run make emulated, which needs the CUDA toolkit and g++ but no GPU"
+    # shellcheck disable=SC2034 # research reads it
     program=$1
 }
 
 emulated() {
     use_emulated research_emulated
     experiment "$@" --device cuda
-    program=research
+    unset program
 }
 
 test_each_experiment_is_the_same_on_the_emulator() {

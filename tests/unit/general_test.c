@@ -10,18 +10,18 @@ static tk_tensor tensor_of(tk_context *tk, tk_shape shape, const float *values) 
     return tk_tensor_new(tk, (tk_tensor_desc){shape, .values = values, .needs_gradient = true});
 }
 
-static void check_values(tk_context *tk, int line, tk_tensor x, tk_shape shape, const float *want) {
+static void check_values(tk_context *tk, int line, tk_tensor x, tk_shape shape, const float want[64]) {
     float got[64] = {0};
     CHECKF(tki_same_shape(tk_shape_of(tk, x), shape), "line %d: %s %s", line, tki_describe(tk_shape_of(tk, x)).text,
            tk_error(tk));
     tk_read(tk, x, 0, tki_elements(shape), got);
-    for (int i = 0; i < tki_elements(shape); i++)
+    for (int i = 0; i < 64; i++)
         CHECKF(fabsf(got[i] - want[i]) <= 1e-6F * (1 + fabsf(want[i])), "line %d: [%d] is %.9g, not %.9g", line, i,
                got[i], want[i]);
 }
 
 #define MATRIX(x, rows, columns, ...) \
-    check_values(tk, __LINE__, x, tki_shape_2d(rows, columns), (const float[]){__VA_ARGS__})
+    check_values(tk, __LINE__, x, tki_shape_2d(rows, columns), (const float[64]){__VA_ARGS__})
 
 TEST(general_ops_give_worked_numbers) {
     tk_context *tk = tiny_open(TK_F32);
