@@ -49,7 +49,7 @@ test-programs: $(BUILD)/train $(EXAMPLES)
 test-reference: $(BUILD)/train $(EXAMPLES)
 	@{ $(PYTHON) -B tests/reference/check_tokenizers.py $(BUILD) $(addsuffix /tokenizers,$(REAL_DATA)); \
 		echo "suite ended with $$?"; \
-		for part in datasets models runs fp8; do \
+		for part in datasets models runs fp8 research; do \
 			$(PYTHON) -B tests/reference/check_$$part.py $(BUILD) $(REAL_DATA); echo "suite ended with $$?"; \
 		done; } | awk -f tools/total.awk
 

@@ -65,24 +65,36 @@ def check_events(scratch):
     check({"Perf/TokensPerSec", "Timers/update_ms"} <= set(events.Tags()["scalars"]), "the tags of speed")
 
 
-def read_checkpoint(folder):
-    """Every tensor whole, by its name in the files."""
+def slices_of(path, manifest):
+    """Each slice in a rank's file: its name, its values, and their places in the flat parameter."""
+    with safe_open(path, "numpy") as file:
+        notes = file.metadata()
+    for key, values in load_file(path).items():
+        kind, _, parameter = key.partition("/")
+        if kind != "fp8" and not kind.endswith(".own"):
+            place = json.loads(notes[f"weights/{parameter}"])
+            rows = np.arange(np.prod(manifest["parameters"][parameter])).reshape(-1, place["row"])
+            taken = np.hstack([rows[:, start : start + count] for start, count in place["runs"]]).ravel()
+            yield key, values, taken[place["first"] :][: values.size]
+
+
+def check_checksums(folder):
     digest = require("xxhash", "xxhash").xxh64_hexdigest
     text = (folder / "manifest.json").read_bytes()
-    manifest, tensors = json.loads(text), {}
+    manifest = json.loads(text)
     check(digest(b"".join(text.splitlines(keepends=True)[:-2])) == manifest["xxh64"], "the manifest's checksum")
     for name, entry in manifest["files"].items():
         content = (folder / name).read_bytes()
         check(entry == {"bytes": len(content), "xxh64": digest(content)}, f"the checksum of {name}")
-        with safe_open(folder / name, "numpy") as file:
-            notes = file.metadata()
-        for key, values in load_file(folder / name).items():
-            parameter = key.partition("/")[2]
-            place = json.loads(notes[f"weights/{parameter}"])
-            whole = tensors.setdefault(key, np.full(manifest["parameters"][parameter], np.nan, np.float32))
-            rows = np.arange(whole.size).reshape(-1, place["row"])
-            taken = np.hstack([rows[:, start : start + count] for start, count in place["runs"]]).ravel()
-            whole.flat[taken[place["first"] :][: values.size]] = values
+
+
+def read_checkpoint(folder):
+    """The weights and the optimizer's states, each whole, by their names in the files."""
+    manifest, tensors = json.loads((folder / "manifest.json").read_text()), {}
+    for name in manifest["files"]:
+        for key, values, places in slices_of(folder / name, manifest):
+            shape = manifest["parameters"][key.partition("/")[2]]
+            tensors.setdefault(key, np.full(shape, np.nan, np.float32)).flat[places] = values
     return tensors
 
 
@@ -91,6 +103,7 @@ def check_checkpoints(scratch):
     flags = [*TINY.split(), "--model_type", "gpt_neox", "--use_synthetic_data", 1, "--vocab_size", 37, "--max_steps", 1]
     flags += ["--nproc", 6, "--tensor_parallel_degree", 2, "--zero_stage", 3, "--precision", "bf16", "--grad_clip", 0]
     train(*flags, "--checkpoint_dir", scratch, "--save_final_model", 1, "--metrics_file", scratch / "metrics")
+    check_checksums(scratch / "step-1")
     tensors, model = read_checkpoint(scratch / "step-1"), load_file(scratch / "model" / "model.safetensors")
     for ours, theirs in ("head", "embed_out"), ("block.1.down", "gpt_neox.layers.1.mlp.dense_4h_to_h"):
         check(np.array_equal(tensors[f"weights/{ours}.weight"], model[f"{theirs}.weight"]), f"{ours} as exported")
