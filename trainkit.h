@@ -1596,6 +1596,41 @@ static inline int64_t tki_size_mul(int64_t a, int64_t b) {
     return __builtin_mul_overflow(a, b, &product) ? TKI_TOO_LARGE : tki_min(product, TKI_TOO_LARGE);
 }
 
+/* ======== base/utf8 =============================================================================================== */
+
+/* UTF-8. */
+
+/* The size of the well-formed character at `at`, which is before `end`; 0 if there is none. */
+TKI_API int tki_utf8_size(const char *at, const char *end);
+/* Puts a ? for each byte that a terminal could take for a command: those of control characters, and those that are not
+ * UTF-8. */
+TKI_API void tki_make_printable(char *text);
+
+#include <string.h>
+
+int tki_utf8_size(const char *at, const char *end) {
+    const uint32_t least[] = {0, 0, 0x80, 0x800, 0x10000};
+    uint32_t code = (unsigned char)*at;
+    if (code < 0x80) return 1;
+    int size = code >= 0xF0 ? 4 : code >= 0xE0 ? 3 : 2;
+    if (code < 0xC0 || code > 0xF4 || end - at < size) return 0;
+    code &= 0x7FU >> size;
+    for (int i = 1; i < size; i++) {
+        if ((at[i] & 0xC0) != 0x80) return 0;
+        code = code << 6 | (uint32_t)(at[i] & 0x3F);
+    }
+    return code >= least[size] && code <= 0x10FFFF && (code < 0xD800 || code > 0xDFFF) ? size : 0;
+}
+
+void tki_make_printable(char *text) {
+    for (const char *end = text + strlen(text); text < end;) {
+        const int size = tki_utf8_size(text, end), lead = *text & 0xFF;
+        const bool printable = size && lead >= ' ' && lead != 0x7F && (lead != 0xC2 || (text[1] & 0xFF) >= 0xA0);
+        if (!printable) *text = '?';
+        text += printable ? size : 1;
+    }
+}
+
 /* ======== base/env ================================================================================================ */
 
 /* The sticky error and the host allocator: what every module needs of a context. */
@@ -1611,7 +1646,7 @@ typedef struct tki_env {
 /* An environment with no error, on malloc and free if `allocator` is empty. */
 TKI_API void tki_env_init(tki_env *env, tk_allocator allocator);
 
-/* Keeps the message if it is the first, with its control characters replaced. Always returns false. */
+/* Keeps the message if it is the first, made printable. Always returns false. */
 TKI_API bool tki_fail(tki_env *env, const char *format, ...) TKI_PRINTF(2, 3);
 
 /* Uninitialised memory, or NULL and an error that names `what`. NULL too once an error is set. */
@@ -1662,8 +1697,7 @@ bool tki_fail(tki_env *env, const char *format, ...) {
     va_start(arguments, format);
     vsnprintf(env->message, sizeof env->message, format, arguments);
     va_end(arguments);
-    for (char *c = env->message; *c; c++)
-        if ((unsigned char)*c < 0x20 || *c == 0x7F) *c = '?';
+    tki_make_printable(env->message);
     env->failed = true;
     if (env->on_failure) env->on_failure(env->listener);
     return false;
@@ -3801,7 +3835,7 @@ void tki_remove_abandoned(tki_env *env, const char *folder, double seconds) {
 
 /* ======== format/content ========================================================================================== */
 
-/* What a file's first bytes say of it, and UTF-8. */
+/* What a file's first bytes say of it. */
 
 TKI_API bool tki_begins_with(const char *bytes, int64_t size, const char *magic);
 /* 3 if the bytes begin with UTF-8's byte order mark, else 0. */
@@ -3809,8 +3843,6 @@ TKI_API int64_t tki_bom_size(const char *bytes, int64_t size);
 /* For a file that people hand in by mistake (an archive, UTF-16, a Git LFS pointer), what it is and what to do about
  * it, in words that follow "is"; otherwise NULL. */
 TKI_API const char *tki_foreign_content(const char *bytes, int64_t size);
-/* The size of the well-formed UTF-8 character at `at`, which is before `end`; 0 if there is none. */
-TKI_API int tki_utf8_size(const char *at, const char *end);
 
 #include <string.h>
 
@@ -3849,20 +3881,6 @@ const char *tki_foreign_content(const char *bytes, int64_t size) {
     for (int i = 0; i < TKI_COUNT(known); i++)
         if (tki_begins_with(bytes, size, known[i][0])) return known[i][1];
     return tki_is_bare_utf16(bytes, size) ? utf16 : NULL;
-}
-
-int tki_utf8_size(const char *at, const char *end) {
-    const uint32_t least[] = {0, 0, 0x80, 0x800, 0x10000};
-    uint32_t code = (unsigned char)*at;
-    if (code < 0x80) return 1;
-    int size = code >= 0xF0 ? 4 : code >= 0xE0 ? 3 : 2;
-    if (code < 0xC0 || code > 0xF4 || end - at < size) return 0;
-    code &= 0x7FU >> size;
-    for (int i = 1; i < size; i++) {
-        if ((at[i] & 0xC0) != 0x80) return 0;
-        code = code << 6 | (uint32_t)(at[i] & 0x3F);
-    }
-    return code >= least[size] && code <= 0x10FFFF && (code < 0xD800 || code > 0xDFFF) ? size : 0;
 }
 
 /* ======== format/input ============================================================================================ */
@@ -3975,7 +3993,9 @@ void tki_input_close(tki_env *env, tki_input *input) {
 
 /* ======== format/json ============================================================================================= */
 
-/* Strict JSON (RFC 8259). A text is checked once and then walked in place, so reading it allocates nothing. */
+/* JSON (RFC 8259), and Python's spellings of its values: True, False, None, 1. and .5. NaN and Infinity, which Python's
+ * json writes, are numbers that cannot be read. A text is checked once and then walked in place, so reading it
+ * allocates nothing. */
 
 enum { TKI_JSON_MOST_DEPTH = 128 };
 
@@ -4054,6 +4074,8 @@ typedef struct tki_text {
 TKI_API void tki_text_add(tki_env *env, tki_text *text, const char *format, ...) TKI_PRINTF(3, 4);
 /* Quoted and escaped. Bytes that are not UTF-8 become U+FFFD. */
 TKI_API void tki_text_string(tki_env *env, tki_text *text, const char *string);
+/* A copy of a JSON text that other programs read too: with no byte order mark, and with true for True, 1.0 for 1. */
+TKI_API void tki_text_json(tki_env *env, tki_text *text, const char *json, int64_t size);
 /* Rounded to the fewest digits that read back as the same double, and spelled as Python does: 0.1, 2.0, 1e-05.
  * A number that is not finite becomes null. */
 TKI_API void tki_text_number(tki_env *env, tki_text *text, double number);
@@ -4103,8 +4125,13 @@ static const char *tki_json_check_digits(const tki_json *whole, const char *at) 
 static const char *tki_json_check_number(const tki_json *whole, const char *at) {
     const char *end = whole->end;
     at += *at == '-';
-    at = tki_json_sees(at, end, '0') ? at + 1 : tki_json_check_digits(whole, at);
-    if (at && tki_json_sees(at, end, '.')) at = tki_json_check_digits(whole, at + 1);
+    if (tki_json_sees(at, end, '.')) {
+        at = tki_json_check_digits(whole, at + 1);
+    } else {
+        at = tki_json_sees(at, end, '0') ? at + 1 : tki_json_check_digits(whole, at);
+        if (at && tki_json_sees(at, end, '.'))
+            for (at++; tki_json_sees_digit(at, end);) at++;
+    }
     if (!at || at == end || (*at != 'e' && *at != 'E')) return at;
     at++;
     return tki_json_check_digits(whole, at + (tki_json_sees(at, end, '+') || tki_json_sees(at, end, '-')));
@@ -4165,14 +4192,14 @@ static const char *tki_json_check_key(const tki_json *whole, const char *at) {
 }
 
 static const char *tki_json_check_scalar(const tki_json *whole, const char *at) {
-    if (tki_json_sees_digit(at, whole->end) || tki_json_sees(at, whole->end, '-'))
-        return tki_json_check_number(whole, at);
+    if (tki_json_sees_digit(at, whole->end)) return tki_json_check_number(whole, at);
     if (tki_json_sees(at, whole->end, '"')) return tki_json_check_string(whole, at);
-    const char *const words[] = {"true", "false", "null"};
-    for (int i = 0; i < TKI_COUNT(words); i++) {
-        size_t size = strlen(words[i]);
-        if ((size_t)(whole->end - at) >= size && memcmp(at, words[i], size) == 0) return at + size;
-    }
+    if (tki_json_sees(at, whole->end, '.') ||
+        (tki_json_sees(at, whole->end, '-') && !tki_json_sees(at + 1, whole->end, 'I')))
+        return tki_json_check_number(whole, at);
+    const char *const words[] = {"true", "false", "null", "True", "False", "None", "NaN", "Infinity", "-Infinity"};
+    for (int i = 0; i < TKI_COUNT(words); i++)
+        if (tki_begins_with(at, whole->end - at, words[i])) return at + strlen(words[i]);
     return tki_json_refuse(whole, at, "a value");
 }
 
@@ -4217,6 +4244,9 @@ static inline tki_json_kind tki_json_kind_at(const char *at, const char *end) {
     case ']':
     case '}': return TKI_JSON_ABSENT;
     case 'n': return TKI_JSON_NULL;
+    case 'N': return tki_json_sees(at + 1, end, 'o') ? TKI_JSON_NULL : TKI_JSON_NUMBER;
+    case 'T':
+    case 'F':
     case 't':
     case 'f': return TKI_JSON_BOOL;
     case '"': return TKI_JSON_STRING;
@@ -4250,7 +4280,7 @@ static bool tki_json_mismatch(tki_json value, const char *wanted) {
     int size = (int)strlen(found);
     if (value.kind == TKI_JSON_NUMBER && !value.env->failed) {
         found = value.at;
-        size = (int)tki_min(tki_json_check_number(&value, found) - found, 40);
+        size = (int)tki_min(tki_json_size(value), 40);
     }
     if (!value.name_size) return tki_json_fail(value, "expected %s, found %.*s", wanted, size, found);
     if (!value.kind) return tki_json_fail(value, "\"%.*s\" is missing", value.name_size, value.name);
@@ -4346,7 +4376,9 @@ tki_json tki_json_get(tki_json object, const char *key) {
     return value;
 }
 
-bool tki_json_bool(tki_json value) { return tki_json_expect(value, TKI_JSON_BOOL) && *value.at == 't'; }
+bool tki_json_bool(tki_json value) {
+    return tki_json_expect(value, TKI_JSON_BOOL) && (*value.at == 't' || *value.at == 'T');
+}
 
 /* strtod gets the digits and an exponent, with no decimal point for the locale to disagree about. No more than 768
  * digits can matter to the rounding, beyond whether any of the rest is not zero. */
@@ -4355,6 +4387,7 @@ double tki_json_double(tki_json value) {
     if (!tki_json_expect(value, TKI_JSON_NUMBER)) return 0;
     char digits[TKI_MOST_DIGITS + 32] = {*value.at == '-' ? '-' : '+', '0'};
     const char *at = value.at + (*value.at == '-'), *end = value.end;
+    if (*at == 'N' || *at == 'I') tki_json_mismatch(value, "a finite number");
     int64_t size = 2, shift = 0, exponent = 0;
     for (bool in_fraction = false; tki_json_sees_digit(at, end) || tki_json_sees(at, end, '.'); at++) {
         shift -= in_fraction;
@@ -4385,7 +4418,7 @@ static inline const char *tki_json_plain_integer(const tki_json *value, int64_t 
     const char *first = value->at + (*value->at == '-'), *at = first, *end = value->end;
     uint64_t size = 0;
     for (; tki_json_sees_digit(at, end); at++) size = 10 * size + (uint64_t)(*at - '0');
-    if (at - first > 18 || (at < end && (*at == '.' || *at == 'e' || *at == 'E'))) return NULL;
+    if (at == first || at - first > 18 || (at < end && (*at == '.' || *at == 'e' || *at == 'E'))) return NULL;
     *number = first == value->at ? (int64_t)size : -(int64_t)size;
     return at;
 }
@@ -4468,6 +4501,30 @@ void tki_text_string(tki_env *env, tki_text *text, const char *string) {
         string += tki_max(size, 1);
     }
     tki_text_add(env, text, "\"");
+}
+
+static void tki_text_bytes(tki_env *env, tki_text *text, const char *from, int64_t size) {
+    text->bytes = (char *)tki_grow(env, text->bytes, &text->capacity, text->size + size + 1, 1, "a text");
+    if (env->failed) return;
+    memcpy(text->bytes + text->size, from, (size_t)size);
+    text->bytes[text->size += size] = '\0';
+}
+
+void tki_text_json(tki_env *env, tki_text *text, const char *json, int64_t size) {
+    const char *const words[][2] = {{"True", "true"}, {"False", "false"}, {"None", "null"}};
+    const char *const end = json + size, *done = json + tki_bom_size(json, size);
+    for (const char *at = done; at < end; at = *at == '"' ? tki_json_string_end(at, end) : at + 1) {
+        const char *standard = NULL;
+        if (*at == '.' && !tki_json_sees_digit(at + 1, end)) standard = ".0";
+        if (*at == '.' && (at == json || !tki_json_sees_digit(at - 1, end))) standard = "0.";
+        for (int i = 0; i < TKI_COUNT(words); i++)
+            if (*at == *words[i][0] && tki_begins_with(at, end - at, words[i][0])) standard = words[i][1];
+        if (!standard) continue;
+        tki_text_bytes(env, text, done, at - done);
+        tki_text_add(env, text, "%s", standard);
+        done = at + (*at == '.' ? 1 : strlen(standard));
+    }
+    tki_text_bytes(env, text, done, end - done);
 }
 
 void tki_text_number(tki_env *env, tki_text *text, double number) {
@@ -19058,9 +19115,19 @@ static bool tki_hf_map_companion(tki_env *env, tki_file *file, const char *folde
     return found;
 }
 
+/* transformers refuses a byte order mark, and the spellings that we allow beyond JSON's. */
 static void tki_hf_copy_file(tki_env *env, const char *path, const char *folder, int which) {
+    const char *const name = tki_hf_companions[which];
     tki_file file = TK_ZERO;
-    if (tki_file_map(env, &file, path)) tki_write_into(env, folder, tki_hf_companions[which], file.bytes, file.size);
+    tki_text json = TK_ZERO;
+    if (tki_file_map(env, &file, path) && tki_matches("*.json", name)) {
+        tki_text_json(env, &json, file.bytes, file.size);
+        tki_write_into(env, folder, name, json.bytes, json.size);
+    } else if (!env->failed) {
+        const int64_t mark = tki_bom_size(file.bytes, file.size);
+        tki_write_into(env, folder, name, file.bytes + mark, file.size - mark);
+    }
+    tki_text_close(env, &json);
     tki_file_close(env, &file);
 }
 
@@ -19071,9 +19138,12 @@ static void tki_hf_write_amended(tki_env *env, tki_text *text, tki_json old, con
     const tki_json ours = tki_json_parse(env, "", whole.bytes, whole.size);
     for (tki_json item = old.kind ? tki_json_first(old) : old; item.kind; tki_json_next(&item)) {
         char *key = tki_json_string(tki_json_key(item));
-        if (key && !tki_json_get(ours, key).kind)
-            tki_text_add(env, text, ",\n  \"%.*s\": %.*s", item.name_size, item.name, (int)tki_json_size(item),
-                         item.at);
+        if (key && !tki_json_get(ours, key).kind) {
+            tki_text_add(env, text, ",\n  ");
+            tki_text_string(env, text, key);
+            tki_text_add(env, text, ": ");
+            tki_text_json(env, text, item.at, tki_json_size(item));
+        }
         tki_free(env, key);
     }
     tki_text_add(env, text, "\n}\n");

@@ -3,6 +3,8 @@
 #define TRAINKIT_IMPLEMENTATION
 #include "trainkit.h"
 
+#include "train/printable.h"
+
 #include <errno.h>
 #include <fcntl.h>
 #include <signal.h>
@@ -23,7 +25,7 @@ static const char usage[] =
     "  --output FILE     writes a token shard in llm.c's format instead\n"
     "  --threads N       default: every core\n";
 
-enum { PIECE_BYTES = 1 << 22, HEADER_WORDS = 256, BATCH = 4096 };
+enum { PIECE_BYTES = 1 << 22, HEADER_WORDS = 256, BATCH = 4096, LONGEST_MESSAGE = 8192 };
 
 typedef struct options {
     const char *tokenizer, *input, *output;
@@ -42,12 +44,13 @@ static char temporary[4096];
 static bool progress_shown;
 
 static _Noreturn __attribute__((format(printf, 2, 3))) void fail(int status, const char *format, ...) {
+    char line[LONGEST_MESSAGE];
     va_list arguments;
     va_start(arguments, format);
-    fputs(progress_shown ? "\ntokenize: " : "tokenize: ", stderr);
-    vfprintf(stderr, format, arguments);
-    fputs(status == 2 ? " (see --help)\n" : "\n", stderr);
+    vsnprintf(line, sizeof line, format, arguments);
     va_end(arguments);
+    fprintf(stderr, "%stokenize: %s%s\n", progress_shown ? "\n" : "", make_printable(line),
+            status == 2 ? " (see --help)" : "");
     if (*temporary) unlink(temporary);
     exit(status);
 }
@@ -171,12 +174,21 @@ static void show_progress(int64_t done, int64_t size, int64_t tokens, double ela
     progress_shown = true;
 }
 
-/* Any bytes can be encoded, so these two mistakes would pass unseen. */
+/* Any bytes can be encoded, so these mistakes would pass unseen. */
 static void warn_if_not_text(const char *path, const char *bytes, size_t size) {
-    const bool gzip = size > 2 && memcmp(bytes, "\x1F\x8B", 2) == 0;
-    if (gzip || (size > 2 && (memcmp(bytes, "\xFF\xFE", 2) == 0 || memcmp(bytes, "\xFE\xFF", 2) == 0)))
-        fprintf(stderr, "tokenize: %s looks like %s, and its bytes are encoded as they are; pipe it through %s\n", path,
-                gzip ? "gzip" : "UTF-16", gzip ? "zcat" : "iconv -f UTF-16 -t UTF-8");
+    static const struct {
+        const char *start, *kind, *remedy;
+    } mistakes[] = {{"\x1F\x8B", "gzip", "pipe it through zcat"},
+                    {"\xFF\xFE", "UTF-16", "pipe it through iconv -f UTF-16 -t UTF-8"},
+                    {"\xFE\xFF", "UTF-16", "pipe it through iconv -f UTF-16 -t UTF-8"},
+                    {"\xEF\xBB\xBF", "text with a byte order mark", "tail -c +4 drops the mark, as the trainer does"},
+                    {"version https://git-lfs", "a Git LFS pointer", "git lfs pull fetches the file itself"}};
+    char name[LONGEST_MESSAGE];
+    snprintf(name, sizeof name, "%s", path);
+    for (size_t i = 0; i < sizeof mistakes / sizeof *mistakes; i++)
+        if (size > strlen(mistakes[i].start) && memcmp(bytes, mistakes[i].start, strlen(mistakes[i].start)) == 0)
+            fprintf(stderr, "tokenize: %s looks like %s, and its bytes are encoded as they are; %s\n",
+                    make_printable(name), mistakes[i].kind, mistakes[i].remedy);
 }
 
 int main(int argc, char **argv) {

@@ -1,6 +1,8 @@
 #define _POSIX_C_SOURCE 200809L
 #include "report.h"
 
+#include "text.h"
+
 #include <math.h>
 #include <stdarg.h>
 #include <string.h>
@@ -8,7 +10,7 @@
 
 #define GIVEN(name) flag_given(r->o->table, &r->o->name)
 
-enum { BAR_WIDTH = 20 };
+enum { BAR_WIDTH = 20, LONGEST_LINE = 8192 };
 
 short_text size_text(int64_t bytes) {
     short_text out;
@@ -42,10 +44,12 @@ static void clear_line(const report *r) {
 void report_line(report *r, const char *format, ...) {
     if (r->silent || !tk_ok(r->tk)) return;
     clear_line(r);
+    char line[LONGEST_LINE];
     va_list arguments;
     va_start(arguments, format);
-    vprintf(format, arguments);
+    vsnprintf(line, sizeof line, format, arguments);
     va_end(arguments);
+    print_safely((tk_bytes){line, (int64_t)strlen(line)});
     printf("\n");
     fflush(stdout);
 }

@@ -1,6 +1,8 @@
 #define _POSIX_C_SOURCE 200809L
 #include "text.h"
 
+#include "printable.h"
+
 #include <stdio.h>
 #include <string.h>
 #include <unistd.h>
@@ -15,29 +17,13 @@ bool has_tokenizer(const char *folder) {
     return false;
 }
 
-/* The length of the well-formed UTF-8 sequence for a printable character above ASCII at `bytes`, or 0. */
-static int64_t utf8_length(const unsigned char *bytes, int64_t count) {
-    const int32_t lead = bytes[0];
-    const int64_t length = lead < 0xC2 || lead > 0xF4 ? 0 : lead < 0xE0 ? 2 : lead < 0xF0 ? 3 : 4;
-    if (!length || length > count) return 0;
-    int32_t code = lead & 0x7F >> length;
-    for (int64_t i = 1; i < length; i++) {
-        if (bytes[i] >> 6 != 2) return 0;
-        code = code << 6 | (bytes[i] & 0x3F);
-    }
-    const int32_t least = length == 2 ? 0xA0 : length == 3 ? 0x800 : 0x10000;
-    return code >= least && code <= 0x10FFFF && code >> 11 != 0x1B ? length : 0;
-}
-
 void print_safely(tk_bytes text) {
-    const unsigned char *bytes = (const unsigned char *)text.bytes;
-    const int64_t count = text.count;
-    for (int64_t i = 0; i < count;) {
-        const int byte = bytes[i];
-        const bool plain = byte == '\n' || byte == '\t' || (byte >= ' ' && byte < 0x7F);
-        const int64_t end = i + (plain ? 1 : utf8_length(bytes + i, count - i));
-        if (end == i && bytes[i++] != '\r') putchar('?');
-        while (i < end) putchar(bytes[i++]);
+    for (int64_t i = 0; i < text.count;) {
+        const char byte = text.bytes[i];
+        const int64_t size = byte == '\n' || byte == '\t' ? 1 : printable_size(text.bytes + i, text.count - i);
+        fwrite(text.bytes + i, 1, (size_t)size, stdout);
+        if (!size && byte != '\r') putchar('?');
+        i += size ? size : 1;
     }
 }
 

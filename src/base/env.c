@@ -1,5 +1,7 @@
 #include "base/env.h"
 
+#include "base/utf8.h"
+
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -27,8 +29,7 @@ bool tki_fail(tki_env *env, const char *format, ...) {
     va_start(arguments, format);
     vsnprintf(env->message, sizeof env->message, format, arguments);
     va_end(arguments);
-    for (char *c = env->message; *c; c++)
-        if ((unsigned char)*c < 0x20 || *c == 0x7F) *c = '?';
+    tki_make_printable(env->message);
     env->failed = true;
     if (env->on_failure) env->on_failure(env->listener);
     return false;

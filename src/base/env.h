@@ -23,7 +23,7 @@ typedef struct tki_env {
 /* An environment with no error, on malloc and free if `allocator` is empty. */
 TKI_API void tki_env_init(tki_env *env, tk_allocator allocator);
 
-/* Keeps the message if it is the first, with its control characters replaced. Always returns false. */
+/* Keeps the message if it is the first, made printable. Always returns false. */
 TKI_API bool tki_fail(tki_env *env, const char *format, ...) TKI_PRINTF(2, 3);
 
 /* Uninitialised memory, or NULL and an error that names `what`. NULL too once an error is set. */

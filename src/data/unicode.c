@@ -1,8 +1,8 @@
 #include "data/unicode.h"
 
 #include "base/random.h"
+#include "base/utf8.h"
 #include "data/unicode_tables.h"
-#include "format/content.h"
 
 #include <string.h>
 

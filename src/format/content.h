@@ -1,4 +1,4 @@
-/* What a file's first bytes say of it, and UTF-8. */
+/* What a file's first bytes say of it. */
 #pragma once
 #include "base/api.h"
 
@@ -8,5 +8,3 @@ TKI_API int64_t tki_bom_size(const char *bytes, int64_t size);
 /* For a file that people hand in by mistake (an archive, UTF-16, a Git LFS pointer), what it is and what to do about
  * it, in words that follow "is"; otherwise NULL. */
 TKI_API const char *tki_foreign_content(const char *bytes, int64_t size);
-/* The size of the well-formed UTF-8 character at `at`, which is before `end`; 0 if there is none. */
-TKI_API int tki_utf8_size(const char *at, const char *end);

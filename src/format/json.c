@@ -1,6 +1,7 @@
 #include "format/json.h"
 
 #include "base/floats.h"
+#include "base/utf8.h"
 #include "format/content.h"
 
 #include <math.h>
@@ -47,8 +48,13 @@ static const char *tki_json_check_digits(const tki_json *whole, const char *at) 
 static const char *tki_json_check_number(const tki_json *whole, const char *at) {
     const char *end = whole->end;
     at += *at == '-';
-    at = tki_json_sees(at, end, '0') ? at + 1 : tki_json_check_digits(whole, at);
-    if (at && tki_json_sees(at, end, '.')) at = tki_json_check_digits(whole, at + 1);
+    if (tki_json_sees(at, end, '.')) {
+        at = tki_json_check_digits(whole, at + 1);
+    } else {
+        at = tki_json_sees(at, end, '0') ? at + 1 : tki_json_check_digits(whole, at);
+        if (at && tki_json_sees(at, end, '.'))
+            for (at++; tki_json_sees_digit(at, end);) at++;
+    }
     if (!at || at == end || (*at != 'e' && *at != 'E')) return at;
     at++;
     return tki_json_check_digits(whole, at + (tki_json_sees(at, end, '+') || tki_json_sees(at, end, '-')));
@@ -109,14 +115,14 @@ static const char *tki_json_check_key(const tki_json *whole, const char *at) {
 }
 
 static const char *tki_json_check_scalar(const tki_json *whole, const char *at) {
-    if (tki_json_sees_digit(at, whole->end) || tki_json_sees(at, whole->end, '-'))
-        return tki_json_check_number(whole, at);
+    if (tki_json_sees_digit(at, whole->end)) return tki_json_check_number(whole, at);
     if (tki_json_sees(at, whole->end, '"')) return tki_json_check_string(whole, at);
-    const char *const words[] = {"true", "false", "null"};
-    for (int i = 0; i < TKI_COUNT(words); i++) {
-        size_t size = strlen(words[i]);
-        if ((size_t)(whole->end - at) >= size && memcmp(at, words[i], size) == 0) return at + size;
-    }
+    if (tki_json_sees(at, whole->end, '.') ||
+        (tki_json_sees(at, whole->end, '-') && !tki_json_sees(at + 1, whole->end, 'I')))
+        return tki_json_check_number(whole, at);
+    const char *const words[] = {"true", "false", "null", "True", "False", "None", "NaN", "Infinity", "-Infinity"};
+    for (int i = 0; i < TKI_COUNT(words); i++)
+        if (tki_begins_with(at, whole->end - at, words[i])) return at + strlen(words[i]);
     return tki_json_refuse(whole, at, "a value");
 }
 
@@ -161,6 +167,9 @@ static inline tki_json_kind tki_json_kind_at(const char *at, const char *end) {
     case ']':
     case '}': return TKI_JSON_ABSENT;
     case 'n': return TKI_JSON_NULL;
+    case 'N': return tki_json_sees(at + 1, end, 'o') ? TKI_JSON_NULL : TKI_JSON_NUMBER;
+    case 'T':
+    case 'F':
     case 't':
     case 'f': return TKI_JSON_BOOL;
     case '"': return TKI_JSON_STRING;
@@ -194,7 +203,7 @@ static bool tki_json_mismatch(tki_json value, const char *wanted) {
     int size = (int)strlen(found);
     if (value.kind == TKI_JSON_NUMBER && !value.env->failed) {
         found = value.at;
-        size = (int)tki_min(tki_json_check_number(&value, found) - found, 40);
+        size = (int)tki_min(tki_json_size(value), 40);
     }
     if (!value.name_size) return tki_json_fail(value, "expected %s, found %.*s", wanted, size, found);
     if (!value.kind) return tki_json_fail(value, "\"%.*s\" is missing", value.name_size, value.name);
@@ -290,7 +299,9 @@ tki_json tki_json_get(tki_json object, const char *key) {
     return value;
 }
 
-bool tki_json_bool(tki_json value) { return tki_json_expect(value, TKI_JSON_BOOL) && *value.at == 't'; }
+bool tki_json_bool(tki_json value) {
+    return tki_json_expect(value, TKI_JSON_BOOL) && (*value.at == 't' || *value.at == 'T');
+}
 
 /* strtod gets the digits and an exponent, with no decimal point for the locale to disagree about. No more than 768
  * digits can matter to the rounding, beyond whether any of the rest is not zero. */
@@ -299,6 +310,7 @@ double tki_json_double(tki_json value) {
     if (!tki_json_expect(value, TKI_JSON_NUMBER)) return 0;
     char digits[TKI_MOST_DIGITS + 32] = {*value.at == '-' ? '-' : '+', '0'};
     const char *at = value.at + (*value.at == '-'), *end = value.end;
+    if (*at == 'N' || *at == 'I') tki_json_mismatch(value, "a finite number");
     int64_t size = 2, shift = 0, exponent = 0;
     for (bool in_fraction = false; tki_json_sees_digit(at, end) || tki_json_sees(at, end, '.'); at++) {
         shift -= in_fraction;
@@ -329,7 +341,7 @@ static inline const char *tki_json_plain_integer(const tki_json *value, int64_t 
     const char *first = value->at + (*value->at == '-'), *at = first, *end = value->end;
     uint64_t size = 0;
     for (; tki_json_sees_digit(at, end); at++) size = 10 * size + (uint64_t)(*at - '0');
-    if (at - first > 18 || (at < end && (*at == '.' || *at == 'e' || *at == 'E'))) return NULL;
+    if (at == first || at - first > 18 || (at < end && (*at == '.' || *at == 'e' || *at == 'E'))) return NULL;
     *number = first == value->at ? (int64_t)size : -(int64_t)size;
     return at;
 }
@@ -412,6 +424,30 @@ void tki_text_string(tki_env *env, tki_text *text, const char *string) {
         string += tki_max(size, 1);
     }
     tki_text_add(env, text, "\"");
+}
+
+static void tki_text_bytes(tki_env *env, tki_text *text, const char *from, int64_t size) {
+    text->bytes = (char *)tki_grow(env, text->bytes, &text->capacity, text->size + size + 1, 1, "a text");
+    if (env->failed) return;
+    memcpy(text->bytes + text->size, from, (size_t)size);
+    text->bytes[text->size += size] = '\0';
+}
+
+void tki_text_json(tki_env *env, tki_text *text, const char *json, int64_t size) {
+    const char *const words[][2] = {{"True", "true"}, {"False", "false"}, {"None", "null"}};
+    const char *const end = json + size, *done = json + tki_bom_size(json, size);
+    for (const char *at = done; at < end; at = *at == '"' ? tki_json_string_end(at, end) : at + 1) {
+        const char *standard = NULL;
+        if (*at == '.' && !tki_json_sees_digit(at + 1, end)) standard = ".0";
+        if (*at == '.' && (at == json || !tki_json_sees_digit(at - 1, end))) standard = "0.";
+        for (int i = 0; i < TKI_COUNT(words); i++)
+            if (*at == *words[i][0] && tki_begins_with(at, end - at, words[i][0])) standard = words[i][1];
+        if (!standard) continue;
+        tki_text_bytes(env, text, done, at - done);
+        tki_text_add(env, text, "%s", standard);
+        done = at + (*at == '.' ? 1 : strlen(standard));
+    }
+    tki_text_bytes(env, text, done, end - done);
 }
 
 void tki_text_number(tki_env *env, tki_text *text, double number) {

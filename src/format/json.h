@@ -1,4 +1,6 @@
-/* Strict JSON (RFC 8259). A text is checked once and then walked in place, so reading it allocates nothing. */
+/* JSON (RFC 8259), and Python's spellings of its values: True, False, None, 1. and .5. NaN and Infinity, which Python's
+ * json writes, are numbers that cannot be read. A text is checked once and then walked in place, so reading it
+ * allocates nothing. */
 #pragma once
 #include "base/env.h"
 
@@ -79,6 +81,8 @@ typedef struct tki_text {
 TKI_API void tki_text_add(tki_env *env, tki_text *text, const char *format, ...) TKI_PRINTF(3, 4);
 /* Quoted and escaped. Bytes that are not UTF-8 become U+FFFD. */
 TKI_API void tki_text_string(tki_env *env, tki_text *text, const char *string);
+/* A copy of a JSON text that other programs read too: with no byte order mark, and with true for True, 1.0 for 1. */
+TKI_API void tki_text_json(tki_env *env, tki_text *text, const char *json, int64_t size);
 /* Rounded to the fewest digits that read back as the same double, and spelled as Python does: 0.1, 2.0, 1e-05.
  * A number that is not finite becomes null. */
 TKI_API void tki_text_number(tki_env *env, tki_text *text, double number);

@@ -2,6 +2,7 @@
 
 #include "base/file.h"
 #include "base/names.h"
+#include "format/content.h"
 
 #include <string.h>
 
@@ -18,9 +19,19 @@ static bool tki_hf_map_companion(tki_env *env, tki_file *file, const char *folde
     return found;
 }
 
+/* transformers refuses a byte order mark, and the spellings that we allow beyond JSON's. */
 static void tki_hf_copy_file(tki_env *env, const char *path, const char *folder, int which) {
+    const char *const name = tki_hf_companions[which];
     tki_file file = TK_ZERO;
-    if (tki_file_map(env, &file, path)) tki_write_into(env, folder, tki_hf_companions[which], file.bytes, file.size);
+    tki_text json = TK_ZERO;
+    if (tki_file_map(env, &file, path) && tki_matches("*.json", name)) {
+        tki_text_json(env, &json, file.bytes, file.size);
+        tki_write_into(env, folder, name, json.bytes, json.size);
+    } else if (!env->failed) {
+        const int64_t mark = tki_bom_size(file.bytes, file.size);
+        tki_write_into(env, folder, name, file.bytes + mark, file.size - mark);
+    }
+    tki_text_close(env, &json);
     tki_file_close(env, &file);
 }
 
@@ -31,9 +42,12 @@ static void tki_hf_write_amended(tki_env *env, tki_text *text, tki_json old, con
     const tki_json ours = tki_json_parse(env, "", whole.bytes, whole.size);
     for (tki_json item = old.kind ? tki_json_first(old) : old; item.kind; tki_json_next(&item)) {
         char *key = tki_json_string(tki_json_key(item));
-        if (key && !tki_json_get(ours, key).kind)
-            tki_text_add(env, text, ",\n  \"%.*s\": %.*s", item.name_size, item.name, (int)tki_json_size(item),
-                         item.at);
+        if (key && !tki_json_get(ours, key).kind) {
+            tki_text_add(env, text, ",\n  ");
+            tki_text_string(env, text, key);
+            tki_text_add(env, text, ": ");
+            tki_text_json(env, text, item.at, tki_json_size(item));
+        }
         tki_free(env, key);
     }
     tki_text_add(env, text, "\n}\n");
