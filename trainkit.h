@@ -1363,8 +1363,8 @@ typedef struct tk_data_record {
 
 typedef struct tk_dataset {
     /* A file, a folder, or a folder with a pattern of * and ? for its names. Files are taken in the order of their
-     * names' bytes, without hidden ones and subfolders, and without those of other formats unless the format is text.
-     * For a callback, this is its name in messages. */
+     * names' bytes, without hidden ones and subfolders. Unless the format is given as text, those of other formats are
+     * left out, and so are a folder's README and licence. For a callback, this is its name in messages. */
     const char *path;
     tk_data_format format;   /* default: the callback if there is one, else the loader's */
     const char *text_column; /* JSONL is documents under this key; default: the loader's */
@@ -3714,6 +3714,11 @@ bool tki_file_map(tki_env *env, tki_file *file, const char *path) {
     if ((uint64_t)file->size > SIZE_MAX / 2) return tki_fail(env, "%s: is too large for a 32-bit program", path);
     const void *bytes = "";
     if (file->size) bytes = mmap(NULL, (size_t)file->size, PROT_READ, MAP_SHARED, file->descriptor, 0);
+    if (bytes == MAP_FAILED && errno == ENOMEM)
+        return tki_fail(env,
+                        "%s: cannot map into memory: the process has too many files mapped (vm.max_map_count; join "
+                        "small ones), or too little address space (ulimit -v)",
+                        path);
     if (bytes == MAP_FAILED) return tki_fail_errno(env, "map into memory", path);
     file->bytes = (const char *)bytes;
     close(file->descriptor);
@@ -13614,7 +13619,7 @@ static bool tki_is_binary(const char *at, const char *end) {
     return controls > 1 + size / 20;
 }
 
-static void tki_check_plain_text(tki_env *env, const tki_part *part) {
+static void tki_check_plain_text(tki_env *env, const tki_part *part, bool among_others) {
     tki_input input;
     if (tki_input_open(env, &input, &part->file, part->zipped)) {
         const char *first = tki_json_skip_space(input.at, input.end), *cause = NULL;
@@ -13627,7 +13632,9 @@ static void tki_check_plain_text(tki_env *env, const tki_part *part) {
         } else if (tki_matches("*.json", part->file.path) || tki_matches("*.json.gz", part->file.path)) {
             cause = "is named as JSON, but is not JSONL with one object a line and nothing between them";
         }
-        if (cause) tki_fail(env, "%s: %s; to train on its bytes, give the format as text", part->file.path, cause);
+        if (cause)
+            tki_fail(env, "%s: %s; %sto train on its bytes, give the format as text", part->file.path, cause,
+                     among_others ? "to leave it out, choose files by a pattern such as /*.txt; " : "");
     }
     tki_input_close(env, &input);
 }
@@ -13701,27 +13708,36 @@ static void tki_add_file(tki_env *env, tki_corpus *corpus, const char *path, con
 }
 
 static void tki_add_folder(tki_env *env, tki_corpus *corpus, const char *folder, const char *pattern) {
+    const char *const hidden = ".*|Thumbs.db|desktop.ini|Desktop.ini|Icon\r|*:Zone.Identifier|~$*"; /* on some system */
     tki_listing listing;
     tki_list_folder(env, &listing, folder);
     for (int64_t i = 0; i < listing.count; i++) {
         const char *name = listing.names[i];
-        char *path = name[0] == '.' || !tki_matches(pattern, name) ? NULL : tki_join_path(env, folder, name);
+        char *path = tki_matches(hidden, name) || !tki_matches(pattern, name) ? NULL : tki_join_path(env, folder, name);
         if (path && tki_path_kind_of(path) != TKI_PATH_FOLDER) tki_add_file(env, corpus, path, pattern);
         tki_free(env, path);
     }
     tki_listing_close(env, &listing);
 }
 
+/* Takes the format away from the texts that describe a folder, so that they are left out. */
+static void tki_mark_notes(tki_corpus *corpus) {
+    const char *const notes = "README|README.*|Readme.*|readme.*|LICENSE|LICENSE.*|LICENCE|LICENCE.*|COPYING";
+    for (tki_part *part = corpus->parts; part < corpus->parts + corpus->count; part++)
+        if (part->format == TK_DATA_TEXT && tki_matches(notes, tki_name_of(part->file.path)))
+            part->format = TK_DATA_AUTO;
+}
+
 /* Leaves out the files that lie beside the data. Those that may be data too are an error, unless a format was named. */
 static void tki_keep_one_format(tki_env *env, tki_corpus *corpus) {
     const tki_part *chosen = corpus->parts;
     for (const tki_part *part = chosen; !corpus->format && part < corpus->parts + corpus->count; part++) {
-        if (chosen->format == TK_DATA_TEXT) chosen = part;
-        if (part->format != TK_DATA_TEXT && part->format != chosen->format)
+        if (chosen->format <= TK_DATA_TEXT) chosen = part;
+        if (part->format > TK_DATA_TEXT && part->format != chosen->format)
             tki_fail(env, "%s and %s differ in format: name one format, or choose files by a pattern with *",
                      chosen->file.path, part->file.path);
     }
-    if (!corpus->format) corpus->format = chosen->format;
+    if (!corpus->format) corpus->format = chosen->format ? chosen->format : TK_DATA_TEXT;
     int64_t kept = 0;
     for (tki_part *part = corpus->parts; part < corpus->parts + corpus->count; part++) {
         if (part->format == corpus->format) {
@@ -13787,11 +13803,16 @@ bool tki_corpus_open(tki_env *env, tki_corpus *corpus, const char *path, tk_data
     if (!corpus->count)
         return tki_fail(env, "%s: %s no files, apart from hidden ones and those in subfolders", path,
                         kind ? "holds" : "matches");
+    if (kind == TKI_PATH_FOLDER && !format && !env->failed) tki_mark_notes(corpus);
     if (!env->failed) tki_keep_one_format(env, corpus);
-    if (!corpus->count) tki_fail(env, "%s: holds no %s", path, format == TK_DATA_JSONL ? "JSONL files" : "such shards");
+    if (!corpus->count)
+        tki_fail(env, "%s: holds no %s", path,
+                 !format                   ? "data, only notes such as a README; subfolders are not read"
+                 : format == TK_DATA_JSONL ? "JSONL files"
+                                           : "such shards");
     if (kind == TKI_PATH_FOLDER && !env->failed) tki_check_one_dataset(env, corpus, path);
     for (int64_t i = 0; !format && !env->failed && i < corpus->count; i++) {
-        if (corpus->format == TK_DATA_TEXT) tki_check_plain_text(env, &corpus->parts[i]);
+        if (corpus->format == TK_DATA_TEXT) tki_check_plain_text(env, &corpus->parts[i], corpus->count > 1);
         if (corpus->format == TK_DATA_UINT16) tki_check_bare_ids(env, &corpus->parts[i].file);
     }
     return !env->failed;
@@ -13907,6 +13928,8 @@ void tki_stream_read(tki_env *env, const tki_corpus *corpus, int64_t first, int6
 
 /* Lines of JSONL as records. */
 
+enum { TKI_MOST_LINE_MIB = 128, TKI_MOST_LINE_BYTES = TKI_MOST_LINE_MIB << 20 }; /* with the line's end */
+
 typedef enum tki_row_kind { TKI_ROWS_UNSEEN, TKI_ROWS_OF_IDS, TKI_ROWS_OF_TEXT, TKI_ROWS_OF_PROMPTS } tki_row_kind;
 
 typedef struct tki_jsonl {
@@ -13918,7 +13941,7 @@ typedef struct tki_jsonl {
     int64_t capacity;
 } tki_jsonl;
 
-/* The record on a line that is not blank. It lasts until the next call. */
+/* The record on a line that is not blank, or is too long. It lasts until the next call. */
 TKI_API tk_data_record tki_jsonl_record(tki_jsonl *jsonl, const char *line, const char *end);
 
 #include <string.h>
@@ -13985,12 +14008,14 @@ static tk_data_record tki_record_of_ids(const tki_jsonl *jsonl, const tki_json f
 static tki_json tki_parse_row(tki_env *env, const char *line, const char *end) {
     const char *at = tki_json_skip_space(line, end);
     const tki_json row = {env, NULL, line, end, at, "", 0, false, TKI_JSON_ABSENT};
-    if (*at == '[') tki_json_fail(row, "this is a JSON array; JSONL has one object a line, with no brackets or commas");
-    if (*at == '{' && tki_json_skip_space(at + 1, end) == end)
+    if (at < end && *at == '[')
+        tki_json_fail(row, "this is a JSON array; JSONL has one object a line, with no brackets or commas");
+    if (at < end && *at == '{' && tki_json_skip_space(at + 1, end) == end)
         tki_json_fail(row, "this object spans several lines; JSONL has one object a line");
     const char *carriage_return = (const char *)memchr(at, '\r', (size_t)(end - at));
     if (carriage_return && tki_json_skip_space(carriage_return, end) < end)
         tki_json_fail(row, "a line ends in CR alone; save the file with LF or CRLF line ends");
+    if (end - line >= TKI_MOST_LINE_BYTES) tki_json_fail(row, "the line is longer than %d MiB", TKI_MOST_LINE_MIB);
     return tki_json_parse_part(env, NULL, line, at, end);
 }
 
@@ -14352,12 +14377,15 @@ static void tki_convert_lines(tki_converter *c, tki_input *input, tki_jsonl *jso
     if (foreign) tki_fail(c->env, "%s: is %s", c->path, foreign);
     c->unit = "line";
     for (int64_t line = 1; !c->env->failed && (input->at != input->end || !input->finished);) {
-        const char *end = tki_line_end(input->at, input->end);
-        if (end == input->end && !input->finished) {
+        const char *end = tki_line_end(input->at, input->at + tki_min(input->end - input->at, TKI_MOST_LINE_BYTES));
+        const bool too_long = end - input->at == TKI_MOST_LINE_BYTES;
+        if (end == input->end && !input->finished && !too_long) {
             tki_input_more(c->env, input);
             continue;
         }
-        if (tki_json_skip_space(input->at, end) < end) tki_add_record(c, line, tki_jsonl_record(jsonl, input->at, end));
+        if (!too_long) input->at += tki_bom_size(input->at, end - input->at); /* files that cat joined keep theirs */
+        if (too_long || tki_json_skip_space(input->at, end) < end)
+            tki_add_record(c, line, tki_jsonl_record(jsonl, input->at, end));
         input->at = end + (end < input->end), line++;
         tki_report_place(c, input);
     }

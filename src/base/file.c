@@ -136,6 +136,11 @@ bool tki_file_map(tki_env *env, tki_file *file, const char *path) {
     if ((uint64_t)file->size > SIZE_MAX / 2) return tki_fail(env, "%s: is too large for a 32-bit program", path);
     const void *bytes = "";
     if (file->size) bytes = mmap(NULL, (size_t)file->size, PROT_READ, MAP_SHARED, file->descriptor, 0);
+    if (bytes == MAP_FAILED && errno == ENOMEM)
+        return tki_fail(env,
+                        "%s: cannot map into memory: the process has too many files mapped (vm.max_map_count; join "
+                        "small ones), or too little address space (ulimit -v)",
+                        path);
     if (bytes == MAP_FAILED) return tki_fail_errno(env, "map into memory", path);
     file->bytes = (const char *)bytes;
     close(file->descriptor);

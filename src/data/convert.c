@@ -154,12 +154,15 @@ static void tki_convert_lines(tki_converter *c, tki_input *input, tki_jsonl *jso
     if (foreign) tki_fail(c->env, "%s: is %s", c->path, foreign);
     c->unit = "line";
     for (int64_t line = 1; !c->env->failed && (input->at != input->end || !input->finished);) {
-        const char *end = tki_line_end(input->at, input->end);
-        if (end == input->end && !input->finished) {
+        const char *end = tki_line_end(input->at, input->at + tki_min(input->end - input->at, TKI_MOST_LINE_BYTES));
+        const bool too_long = end - input->at == TKI_MOST_LINE_BYTES;
+        if (end == input->end && !input->finished && !too_long) {
             tki_input_more(c->env, input);
             continue;
         }
-        if (tki_json_skip_space(input->at, end) < end) tki_add_record(c, line, tki_jsonl_record(jsonl, input->at, end));
+        if (!too_long) input->at += tki_bom_size(input->at, end - input->at); /* files that cat joined keep theirs */
+        if (too_long || tki_json_skip_space(input->at, end) < end)
+            tki_add_record(c, line, tki_jsonl_record(jsonl, input->at, end));
         input->at = end + (end < input->end), line++;
         tki_report_place(c, input);
     }

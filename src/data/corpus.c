@@ -65,7 +65,7 @@ static bool tki_is_binary(const char *at, const char *end) {
     return controls > 1 + size / 20;
 }
 
-static void tki_check_plain_text(tki_env *env, const tki_part *part) {
+static void tki_check_plain_text(tki_env *env, const tki_part *part, bool among_others) {
     tki_input input;
     if (tki_input_open(env, &input, &part->file, part->zipped)) {
         const char *first = tki_json_skip_space(input.at, input.end), *cause = NULL;
@@ -78,7 +78,9 @@ static void tki_check_plain_text(tki_env *env, const tki_part *part) {
         } else if (tki_matches("*.json", part->file.path) || tki_matches("*.json.gz", part->file.path)) {
             cause = "is named as JSON, but is not JSONL with one object a line and nothing between them";
         }
-        if (cause) tki_fail(env, "%s: %s; to train on its bytes, give the format as text", part->file.path, cause);
+        if (cause)
+            tki_fail(env, "%s: %s; %sto train on its bytes, give the format as text", part->file.path, cause,
+                     among_others ? "to leave it out, choose files by a pattern such as /*.txt; " : "");
     }
     tki_input_close(env, &input);
 }
@@ -152,27 +154,36 @@ static void tki_add_file(tki_env *env, tki_corpus *corpus, const char *path, con
 }
 
 static void tki_add_folder(tki_env *env, tki_corpus *corpus, const char *folder, const char *pattern) {
+    const char *const hidden = ".*|Thumbs.db|desktop.ini|Desktop.ini|Icon\r|*:Zone.Identifier|~$*"; /* on some system */
     tki_listing listing;
     tki_list_folder(env, &listing, folder);
     for (int64_t i = 0; i < listing.count; i++) {
         const char *name = listing.names[i];
-        char *path = name[0] == '.' || !tki_matches(pattern, name) ? NULL : tki_join_path(env, folder, name);
+        char *path = tki_matches(hidden, name) || !tki_matches(pattern, name) ? NULL : tki_join_path(env, folder, name);
         if (path && tki_path_kind_of(path) != TKI_PATH_FOLDER) tki_add_file(env, corpus, path, pattern);
         tki_free(env, path);
     }
     tki_listing_close(env, &listing);
 }
 
+/* Takes the format away from the texts that describe a folder, so that they are left out. */
+static void tki_mark_notes(tki_corpus *corpus) {
+    const char *const notes = "README|README.*|Readme.*|readme.*|LICENSE|LICENSE.*|LICENCE|LICENCE.*|COPYING";
+    for (tki_part *part = corpus->parts; part < corpus->parts + corpus->count; part++)
+        if (part->format == TK_DATA_TEXT && tki_matches(notes, tki_name_of(part->file.path)))
+            part->format = TK_DATA_AUTO;
+}
+
 /* Leaves out the files that lie beside the data. Those that may be data too are an error, unless a format was named. */
 static void tki_keep_one_format(tki_env *env, tki_corpus *corpus) {
     const tki_part *chosen = corpus->parts;
     for (const tki_part *part = chosen; !corpus->format && part < corpus->parts + corpus->count; part++) {
-        if (chosen->format == TK_DATA_TEXT) chosen = part;
-        if (part->format != TK_DATA_TEXT && part->format != chosen->format)
+        if (chosen->format <= TK_DATA_TEXT) chosen = part;
+        if (part->format > TK_DATA_TEXT && part->format != chosen->format)
             tki_fail(env, "%s and %s differ in format: name one format, or choose files by a pattern with *",
                      chosen->file.path, part->file.path);
     }
-    if (!corpus->format) corpus->format = chosen->format;
+    if (!corpus->format) corpus->format = chosen->format ? chosen->format : TK_DATA_TEXT;
     int64_t kept = 0;
     for (tki_part *part = corpus->parts; part < corpus->parts + corpus->count; part++) {
         if (part->format == corpus->format) {
@@ -238,11 +249,16 @@ bool tki_corpus_open(tki_env *env, tki_corpus *corpus, const char *path, tk_data
     if (!corpus->count)
         return tki_fail(env, "%s: %s no files, apart from hidden ones and those in subfolders", path,
                         kind ? "holds" : "matches");
+    if (kind == TKI_PATH_FOLDER && !format && !env->failed) tki_mark_notes(corpus);
     if (!env->failed) tki_keep_one_format(env, corpus);
-    if (!corpus->count) tki_fail(env, "%s: holds no %s", path, format == TK_DATA_JSONL ? "JSONL files" : "such shards");
+    if (!corpus->count)
+        tki_fail(env, "%s: holds no %s", path,
+                 !format                   ? "data, only notes such as a README; subfolders are not read"
+                 : format == TK_DATA_JSONL ? "JSONL files"
+                                           : "such shards");
     if (kind == TKI_PATH_FOLDER && !env->failed) tki_check_one_dataset(env, corpus, path);
     for (int64_t i = 0; !format && !env->failed && i < corpus->count; i++) {
-        if (corpus->format == TK_DATA_TEXT) tki_check_plain_text(env, &corpus->parts[i]);
+        if (corpus->format == TK_DATA_TEXT) tki_check_plain_text(env, &corpus->parts[i], corpus->count > 1);
         if (corpus->format == TK_DATA_UINT16) tki_check_bare_ids(env, &corpus->parts[i].file);
     }
     return !env->failed;

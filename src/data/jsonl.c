@@ -66,12 +66,14 @@ static tk_data_record tki_record_of_ids(const tki_jsonl *jsonl, const tki_json f
 static tki_json tki_parse_row(tki_env *env, const char *line, const char *end) {
     const char *at = tki_json_skip_space(line, end);
     const tki_json row = {env, NULL, line, end, at, "", 0, false, TKI_JSON_ABSENT};
-    if (*at == '[') tki_json_fail(row, "this is a JSON array; JSONL has one object a line, with no brackets or commas");
-    if (*at == '{' && tki_json_skip_space(at + 1, end) == end)
+    if (at < end && *at == '[')
+        tki_json_fail(row, "this is a JSON array; JSONL has one object a line, with no brackets or commas");
+    if (at < end && *at == '{' && tki_json_skip_space(at + 1, end) == end)
         tki_json_fail(row, "this object spans several lines; JSONL has one object a line");
     const char *carriage_return = (const char *)memchr(at, '\r', (size_t)(end - at));
     if (carriage_return && tki_json_skip_space(carriage_return, end) < end)
         tki_json_fail(row, "a line ends in CR alone; save the file with LF or CRLF line ends");
+    if (end - line >= TKI_MOST_LINE_BYTES) tki_json_fail(row, "the line is longer than %d MiB", TKI_MOST_LINE_MIB);
     return tki_json_parse_part(env, NULL, line, at, end);
 }
 

@@ -2,6 +2,8 @@
 #pragma once
 #include "data/source.h"
 
+enum { TKI_MOST_LINE_MIB = 128, TKI_MOST_LINE_BYTES = TKI_MOST_LINE_MIB << 20 }; /* with the line's end */
+
 typedef enum tki_row_kind { TKI_ROWS_UNSEEN, TKI_ROWS_OF_IDS, TKI_ROWS_OF_TEXT, TKI_ROWS_OF_PROMPTS } tki_row_kind;
 
 typedef struct tki_jsonl {
@@ -13,5 +15,5 @@ typedef struct tki_jsonl {
     int64_t capacity;
 } tki_jsonl;
 
-/* The record on a line that is not blank. It lasts until the next call. */
+/* The record on a line that is not blank, or is too long. It lasts until the next call. */
 TKI_API tk_data_record tki_jsonl_record(tki_jsonl *jsonl, const char *line, const char *end);

@@ -36,8 +36,8 @@ typedef struct tk_data_record {
 
 typedef struct tk_dataset {
     /* A file, a folder, or a folder with a pattern of * and ? for its names. Files are taken in the order of their
-     * names' bytes, without hidden ones and subfolders, and without those of other formats unless the format is text.
-     * For a callback, this is its name in messages. */
+     * names' bytes, without hidden ones and subfolders. Unless the format is given as text, those of other formats are
+     * left out, and so are a folder's README and licence. For a callback, this is its name in messages. */
     const char *path;
     tk_data_format format;   /* default: the callback if there is one, else the loader's */
     const char *text_column; /* JSONL is documents under this key; default: the loader's */
