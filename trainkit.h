@@ -12836,7 +12836,8 @@ TKI_API void tki_read_tokenizer(tki_env *env, tki_tokenizer_files *files, const 
 #include <stdlib.h>
 #include <string.h>
 
-enum { TKI_MOST_TOKENS = 1 << 24 };
+/* The search for added tokens may read as far as the longest from each byte of a text. */
+enum { TKI_MOST_TOKENS = 1 << 24, TKI_MOST_ADDED_BYTES = 1024 };
 
 /* The fingerprint is a sum over facts, so that their order and spelling in the files do not matter. */
 static void tki_note_fact(tki_tokenizer_files *files, const char *name, int64_t a, int64_t b) {
@@ -13006,6 +13007,8 @@ static int32_t tki_add_token(tki_tokenizer_files *files, tki_json token, int64_t
     if (!content) return -1;
     tki_bpe *bpe = &files->encoding.bpe;
     if (!*content) tki_json_fail(token, "an added token is empty");
+    if (strlen(content) > TKI_MOST_ADDED_BYTES)
+        tki_json_fail(token, "an added token is longer than %d bytes", TKI_MOST_ADDED_BYTES);
     int32_t id = tki_bpe_find(bpe, content);
     if (id < 0) {
         id = (int32_t)bpe->names.count; /* as `tokenizers` numbers them, whatever the file states */
@@ -13110,21 +13113,32 @@ static void tki_read_gpt2_files(tki_tokenizer_files *files, const tki_file *mapp
     tki_read_merges_file(env, files, &mapped[TKI_FILE_MERGES]);
 }
 
-/* Adds the tokens of an object from ids to tokens, or from tokens to ids. Those that have to wait for a lower id are
- * added in a later pass, and in the last one they fail. */
+typedef struct tki_numbered {
+    int64_t id;
+    tki_json token;
+} tki_numbered;
+
+static int tki_compare_numbered(const void *first, const void *second) {
+    const tki_numbered *a = (const tki_numbered *)first, *b = (const tki_numbered *)second;
+    const int64_t order = a->id != b->id ? (a->id > b->id) - (a->id < b->id) : a->token.at - b->token.at;
+    return (order > 0) - (order < 0);
+}
+
+/* Adds the tokens of an object from ids to tokens, or from tokens to ids, in the order of the ids. */
 static void tki_add_numbered(tki_tokenizer_files *files, tki_json tokens) {
-    const tki_names *names = &files->encoding.bpe.names;
-    for (bool waiting = tki_json_given(tokens), last = false; waiting;) {
-        const int64_t before = names->count;
-        waiting = false;
-        for (tki_json item = tki_json_first(tokens); item.kind; tki_json_next(&item)) {
-            const bool by_id = item.kind == TKI_JSON_OBJECT;
-            const int64_t id = by_id ? strtoll(item.name, NULL, 10) : tki_json_integer(item);
-            if (id <= names->count || last) tki_add_token(files, by_id ? item : tki_json_key(item), id, false);
-            waiting |= id >= names->count && !last;
-        }
-        last = names->count == before;
+    if (!tki_json_given(tokens)) return;
+    tki_numbered *list = NULL;
+    int64_t count = 0, capacity = 0;
+    for (tki_json item = tki_json_first(tokens); item.kind; tki_json_next(&item)) {
+        const bool by_id = item.kind == TKI_JSON_OBJECT;
+        const tki_numbered next = {by_id ? strtoll(item.name, NULL, 10) : tki_json_integer(item),
+                                   by_id ? item : tki_json_key(item)};
+        list = (tki_numbered *)tki_grow(tokens.env, list, &capacity, count + 1, sizeof *list, "added tokens");
+        if (!tokens.env->failed) list[count++] = next;
     }
+    if (count) qsort(list, (size_t)count, sizeof *list, tki_compare_numbered);
+    for (int64_t i = 0; i < count && !tokens.env->failed; i++) tki_add_token(files, list[i].token, list[i].id, false);
+    tki_free(tokens.env, list);
 }
 
 /* The special tokens that the config and the map name, which transformers adds if the tokenizer has not. */
@@ -18977,7 +18991,7 @@ static void tki_hf_read_index(tki_hf_import *import) {
             tki_json_get(tki_json_parse(import->env, import->path, index.bytes, index.size), "weight_map");
         for (tki_json entry = tki_json_first(map); entry.kind; tki_json_next(&entry)) {
             char *name = tki_json_string(entry);
-            if (name && strpbrk(name, "/\\"))
+            if (name && (strpbrk(name, "/\\") || !name[strspn(name, ".")]))
                 tki_json_fail(entry, "the shard \"%s\" is not a file of this folder", name);
             if (name) tki_names_add(import->env, &import->file_names, name);
             tki_free(import->env, name);
@@ -19656,11 +19670,18 @@ bool tki_manifest_open(tki_env *env, tki_manifest *manifest, const char *folder)
     tki_file file;
     tki_file_open(env, &file, manifest->path);
     const int64_t size = file.size, sealed = size - (int64_t)strlen(tki_seal_of("", 0).text);
-    if (size > TKI_MOST_MANIFEST_BYTES) tki_fail(env, "%s: is too large for a manifest", manifest->path);
+    if (size > TKI_MOST_MANIFEST_BYTES)
+        tki_fail(env, "%s: is too large for a manifest: the limit is %d MiB", manifest->path,
+                 TKI_MOST_MANIFEST_BYTES >> 20);
     manifest->text = (char *)tki_alloc_raw(env, size + 1, "a manifest");
     tki_file_read(env, &file, 0, manifest->text, size);
     tki_file_close(env, &file);
     if (env->failed) return false;
+    const char *foreign = tki_foreign_content(manifest->text, size);
+    if (foreign) return tki_fail(env, "%s: is %s", manifest->path, foreign);
+    if (size >= 2 && memcmp(manifest->text + size - 2, "\r\n", 2) == 0)
+        return tki_fail(env, "%s: its checksum is wrong, as its line ends were changed to CRLF; change them back to LF",
+                        manifest->path);
     if (sealed < 0 ||
         memcmp(manifest->text + sealed, tki_seal_of(manifest->text, sealed).text, (size_t)(size - sealed)) != 0)
         return tki_fail(env, "%s: is damaged or was edited: its checksum is wrong", manifest->path);
@@ -20064,8 +20085,17 @@ void tki_slices_read(const char *path, tk_run run, bool load, double growth, int
 
 /* "folder/step-1000" and an ending, for the caller to free. */
 TKI_API char *tki_step_path(tki_env *env, const char *folder, int64_t step, const char *ending);
-/* The highest step below `limit` that has a checkpoint in the folder, whole or not; -1 if there is none. */
-TKI_API int64_t tki_step_before(tki_env *env, const char *folder, int64_t limit);
+
+/* A walk through a folder's checkpoints, whole or not, from the highest step down. */
+typedef struct tki_step_walk {
+    const char *folder;
+    int64_t *steps, count; /* those that are left, in rising order */
+} tki_step_walk;
+
+/* Lists the folder, and returns the first step. Each returns -1 if none is left. The caller frees `steps`. */
+TKI_API int64_t tki_highest_step(tki_env *env, tki_step_walk *walk, const char *folder);
+TKI_API int64_t tki_lower_step(tki_env *env, tki_step_walk *walk);
+
 /* Whether a run is one that can be saved or loaded. If not, it sets an error that names `call`. */
 TKI_API bool tki_check_run(tk_context *tk, const char *call, tk_run run);
 
@@ -20100,32 +20130,45 @@ static bool tki_is_checkpoint(tki_env *env, const char *path) {
     return found;
 }
 
-int64_t tki_step_before(tki_env *env, const char *folder, int64_t limit) {
+static int tki_compare_steps(const void *a, const void *b) {
+    return (*(const int64_t *)a > *(const int64_t *)b) - (*(const int64_t *)a < *(const int64_t *)b);
+}
+
+int64_t tki_highest_step(tki_env *env, tki_step_walk *walk, const char *folder) {
+    walk->folder = folder, walk->steps = NULL, walk->count = 0;
     if (tki_path_kind_of(folder) != TKI_PATH_FOLDER) return -1;
     tki_listing listing;
     tki_list_folder(env, &listing, folder);
-    int64_t best = -1;
-    for (bool found = false; !found && !env->failed; limit = best) {
-        best = -1;
-        for (int64_t i = 0; i < listing.count; i++) {
-            const char *digits = tki_starts_with(listing.names[i], "step-") ? listing.names[i] + strlen("step-") : "";
-            const size_t length = strspn(digits, "0123456789");
-            const int64_t step = length && length <= 18 && !digits[length] && (*digits != '0' || length == 1)
-                                     ? strtoll(digits, NULL, 10)
-                                     : -1;
-            if (step < limit) best = tki_max(best, step);
-        }
-        char *path = best < 0 ? NULL : tki_step_path(env, folder, best, "");
-        found = best < 0 || tki_is_checkpoint(env, path);
-        tki_free(env, path);
+    walk->steps = (int64_t *)tki_alloc(env, listing.count, sizeof *walk->steps, "a folder's steps");
+    for (int64_t i = 0; walk->steps && i < listing.count; i++) {
+        const char *digits = tki_starts_with(listing.names[i], "step-") ? listing.names[i] + strlen("step-") : "";
+        const size_t length = strspn(digits, "0123456789");
+        if (length && length <= 18 && !digits[length] && (*digits != '0' || length == 1))
+            walk->steps[walk->count++] = strtoll(digits, NULL, 10);
     }
     tki_listing_close(env, &listing);
-    return env->failed ? -1 : best;
+    if (walk->count) qsort(walk->steps, (size_t)walk->count, sizeof *walk->steps, tki_compare_steps);
+    return tki_lower_step(env, walk);
+}
+
+int64_t tki_lower_step(tki_env *env, tki_step_walk *walk) {
+    while (walk->count && !env->failed) {
+        const int64_t step = walk->steps[--walk->count];
+        char *path = tki_step_path(env, walk->folder, step, "");
+        const bool found = tki_is_checkpoint(env, path);
+        tki_free(env, path);
+        if (found && !env->failed) return step;
+    }
+    return -1;
 }
 
 int64_t tk_latest_step(tk_context *tk, const char *folder) {
     if (tk && !folder) tki_fail(&tk->env, "tk_latest_step: there is no folder");
-    return tk && tk_ok(tk) && folder ? tki_step_before(&tk->env, folder, INT64_MAX) : -1;
+    if (!tk || !tk_ok(tk) || !folder) return -1;
+    tki_step_walk walk;
+    const int64_t step = tki_highest_step(&tk->env, &walk, folder);
+    tki_free(&tk->env, walk.steps);
+    return step;
 }
 
 static void tki_check_file(tki_env *env, const char *folder, int64_t rank, tki_json entry, char *room) {
@@ -20133,9 +20176,12 @@ static void tki_check_file(tki_env *env, const char *folder, int64_t rank, tki_j
     const int64_t bytes = tki_json_integer(tki_json_get(entry, "bytes"));
     tki_checksum sum = TK_ZERO;
     tki_file file;
-    if (tki_file_open(env, &file, path) && file.size != bytes)
-        tki_fail(env, "%s: is damaged: it has %lld bytes, and was written with %lld", path, (long long)file.size,
-                 (long long)bytes);
+    if (tki_file_open(env, &file, path) && file.size != bytes) {
+        const int64_t head = tki_min(file.size, 32);
+        const char *foreign = tki_file_read(env, &file, 0, room, head) ? tki_foreign_content(room, head) : NULL;
+        tki_fail(env, "%s: is damaged: it has %lld bytes, and was written with %lld%s%s", path, (long long)file.size,
+                 (long long)bytes, foreign ? "; it seems to be " : "", foreign ? foreign : "");
+    }
     while (sum.size < bytes &&
            tki_file_read(env, &file, sum.size, room, tki_min(bytes - sum.size, TKI_CHECKED_AT_ONCE)))
         tki_checksum_add(&sum, room, tki_min(bytes - sum.size, TKI_CHECKED_AT_ONCE));
@@ -20190,15 +20236,17 @@ tk_checkpoint *tk_checkpoint_open(tk_context *tk, const char *path) {
     const tki_path_kind kind = tki_path_kind_of(path);
     if (kind != TKI_PATH_MISSING && kind != TKI_PATH_FOLDER)
         tki_fail(env, "%s: is a file, and a checkpoint is a folder", path);
-    int64_t step = tki_step_before(env, path, INT64_MAX);
+    tki_step_walk walk;
+    int64_t step = tki_highest_step(env, &walk, path);
     const bool alone = step < 0 && tki_is_checkpoint(env, path);
     tki_agree(&tk->mesh, (uint64_t)(step - alone), "the checkpoints that they see; they need a shared folder");
     bool whole = alone && (checkpoint->folder = tki_copy_string(env, path)) && tki_try_checkpoint(checkpoint, -1);
-    for (; step >= 0 && !whole; step = tki_step_before(env, path, step)) {
+    for (; step >= 0 && !whole; step = tki_lower_step(env, &walk)) {
         tki_free(env, checkpoint->folder);
         checkpoint->folder = tki_step_path(env, path, step, "");
         whole = tki_try_checkpoint(checkpoint, step);
     }
+    tki_free(env, walk.steps);
     if (!whole && checkpoint->passed_over)
         tki_fail(env, "%s%s", checkpoint->damage, alone ? "" : "; no checkpoint beside it is whole");
     if (whole && tk_ok(tk)) return checkpoint;
@@ -20375,15 +20423,18 @@ static void tki_commit(tk_saver *saver) {
     char *path = tki_step_path(env, folder, saver->step, "");
     tki_rename(env, saver->stage, path);
     tki_free(env, path);
-    for (int64_t step = INT64_MAX; (step = tki_step_before(env, folder, step)) > saver->previous;)
+    tki_step_walk walk;
+    int64_t step = tki_highest_step(env, &walk, folder);
+    for (; step > saver->previous; step = tki_lower_step(env, &walk))
         if (step != saver->step) tki_set_step_aside(env, folder, step);
     tki_sync_folder(env, folder);
     if (!env->failed) __atomic_store_n(&saver->saved, saver->step, __ATOMIC_RELEASE);
-    for (int64_t step = saver->step, kept = 1; saver->desc.keep && (step = tki_step_before(env, folder, step)) >= 0;) {
-        path = kept++ < saver->desc.keep ? NULL : tki_step_path(env, folder, step, "");
+    for (int64_t kept = 1; saver->desc.keep && step >= 0; step = tki_lower_step(env, &walk)) {
+        path = step == saver->step || kept++ < saver->desc.keep ? NULL : tki_step_path(env, folder, step, "");
         if (path) tki_remove_checkpoint(env, path);
         tki_free(env, path);
     }
+    tki_free(env, walk.steps);
 }
 
 /* Nothing may follow the receipt, as rank 0 may then move the stage and prune. */

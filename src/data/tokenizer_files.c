@@ -9,7 +9,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { TKI_MOST_TOKENS = 1 << 24 };
+/* The search for added tokens may read as far as the longest from each byte of a text. */
+enum { TKI_MOST_TOKENS = 1 << 24, TKI_MOST_ADDED_BYTES = 1024 };
 
 /* The fingerprint is a sum over facts, so that their order and spelling in the files do not matter. */
 static void tki_note_fact(tki_tokenizer_files *files, const char *name, int64_t a, int64_t b) {
@@ -179,6 +180,8 @@ static int32_t tki_add_token(tki_tokenizer_files *files, tki_json token, int64_t
     if (!content) return -1;
     tki_bpe *bpe = &files->encoding.bpe;
     if (!*content) tki_json_fail(token, "an added token is empty");
+    if (strlen(content) > TKI_MOST_ADDED_BYTES)
+        tki_json_fail(token, "an added token is longer than %d bytes", TKI_MOST_ADDED_BYTES);
     int32_t id = tki_bpe_find(bpe, content);
     if (id < 0) {
         id = (int32_t)bpe->names.count; /* as `tokenizers` numbers them, whatever the file states */
@@ -283,21 +286,32 @@ static void tki_read_gpt2_files(tki_tokenizer_files *files, const tki_file *mapp
     tki_read_merges_file(env, files, &mapped[TKI_FILE_MERGES]);
 }
 
-/* Adds the tokens of an object from ids to tokens, or from tokens to ids. Those that have to wait for a lower id are
- * added in a later pass, and in the last one they fail. */
+typedef struct tki_numbered {
+    int64_t id;
+    tki_json token;
+} tki_numbered;
+
+static int tki_compare_numbered(const void *first, const void *second) {
+    const tki_numbered *a = (const tki_numbered *)first, *b = (const tki_numbered *)second;
+    const int64_t order = a->id != b->id ? (a->id > b->id) - (a->id < b->id) : a->token.at - b->token.at;
+    return (order > 0) - (order < 0);
+}
+
+/* Adds the tokens of an object from ids to tokens, or from tokens to ids, in the order of the ids. */
 static void tki_add_numbered(tki_tokenizer_files *files, tki_json tokens) {
-    const tki_names *names = &files->encoding.bpe.names;
-    for (bool waiting = tki_json_given(tokens), last = false; waiting;) {
-        const int64_t before = names->count;
-        waiting = false;
-        for (tki_json item = tki_json_first(tokens); item.kind; tki_json_next(&item)) {
-            const bool by_id = item.kind == TKI_JSON_OBJECT;
-            const int64_t id = by_id ? strtoll(item.name, NULL, 10) : tki_json_integer(item);
-            if (id <= names->count || last) tki_add_token(files, by_id ? item : tki_json_key(item), id, false);
-            waiting |= id >= names->count && !last;
-        }
-        last = names->count == before;
+    if (!tki_json_given(tokens)) return;
+    tki_numbered *list = NULL;
+    int64_t count = 0, capacity = 0;
+    for (tki_json item = tki_json_first(tokens); item.kind; tki_json_next(&item)) {
+        const bool by_id = item.kind == TKI_JSON_OBJECT;
+        const tki_numbered next = {by_id ? strtoll(item.name, NULL, 10) : tki_json_integer(item),
+                                   by_id ? item : tki_json_key(item)};
+        list = (tki_numbered *)tki_grow(tokens.env, list, &capacity, count + 1, sizeof *list, "added tokens");
+        if (!tokens.env->failed) list[count++] = next;
     }
+    if (count) qsort(list, (size_t)count, sizeof *list, tki_compare_numbered);
+    for (int64_t i = 0; i < count && !tokens.env->failed; i++) tki_add_token(files, list[i].token, list[i].id, false);
+    tki_free(tokens.env, list);
 }
 
 /* The special tokens that the config and the map name, which transformers adds if the tokenizer has not. */

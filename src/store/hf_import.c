@@ -38,7 +38,7 @@ static void tki_hf_read_index(tki_hf_import *import) {
             tki_json_get(tki_json_parse(import->env, import->path, index.bytes, index.size), "weight_map");
         for (tki_json entry = tki_json_first(map); entry.kind; tki_json_next(&entry)) {
             char *name = tki_json_string(entry);
-            if (name && strpbrk(name, "/\\"))
+            if (name && (strpbrk(name, "/\\") || !name[strspn(name, ".")]))
                 tki_json_fail(entry, "the shard \"%s\" is not a file of this folder", name);
             if (name) tki_names_add(import->env, &import->file_names, name);
             tki_free(import->env, name);

@@ -1,6 +1,7 @@
 #include "store/manifest.h"
 
 #include "base/file.h"
+#include "format/content.h"
 
 #include <stddef.h>
 #include <stdio.h>
@@ -225,11 +226,18 @@ bool tki_manifest_open(tki_env *env, tki_manifest *manifest, const char *folder)
     tki_file file;
     tki_file_open(env, &file, manifest->path);
     const int64_t size = file.size, sealed = size - (int64_t)strlen(tki_seal_of("", 0).text);
-    if (size > TKI_MOST_MANIFEST_BYTES) tki_fail(env, "%s: is too large for a manifest", manifest->path);
+    if (size > TKI_MOST_MANIFEST_BYTES)
+        tki_fail(env, "%s: is too large for a manifest: the limit is %d MiB", manifest->path,
+                 TKI_MOST_MANIFEST_BYTES >> 20);
     manifest->text = (char *)tki_alloc_raw(env, size + 1, "a manifest");
     tki_file_read(env, &file, 0, manifest->text, size);
     tki_file_close(env, &file);
     if (env->failed) return false;
+    const char *foreign = tki_foreign_content(manifest->text, size);
+    if (foreign) return tki_fail(env, "%s: is %s", manifest->path, foreign);
+    if (size >= 2 && memcmp(manifest->text + size - 2, "\r\n", 2) == 0)
+        return tki_fail(env, "%s: its checksum is wrong, as its line ends were changed to CRLF; change them back to LF",
+                        manifest->path);
     if (sealed < 0 ||
         memcmp(manifest->text + sealed, tki_seal_of(manifest->text, sealed).text, (size_t)(size - sealed)) != 0)
         return tki_fail(env, "%s: is damaged or was edited: its checksum is wrong", manifest->path);

@@ -1,6 +1,7 @@
 #include "store/resume.h"
 
 #include "device/shapes.h"
+#include "format/content.h"
 #include "params/fp8.h"
 
 #include <stdio.h>
@@ -34,32 +35,45 @@ static bool tki_is_checkpoint(tki_env *env, const char *path) {
     return found;
 }
 
-int64_t tki_step_before(tki_env *env, const char *folder, int64_t limit) {
+static int tki_compare_steps(const void *a, const void *b) {
+    return (*(const int64_t *)a > *(const int64_t *)b) - (*(const int64_t *)a < *(const int64_t *)b);
+}
+
+int64_t tki_highest_step(tki_env *env, tki_step_walk *walk, const char *folder) {
+    walk->folder = folder, walk->steps = NULL, walk->count = 0;
     if (tki_path_kind_of(folder) != TKI_PATH_FOLDER) return -1;
     tki_listing listing;
     tki_list_folder(env, &listing, folder);
-    int64_t best = -1;
-    for (bool found = false; !found && !env->failed; limit = best) {
-        best = -1;
-        for (int64_t i = 0; i < listing.count; i++) {
-            const char *digits = tki_starts_with(listing.names[i], "step-") ? listing.names[i] + strlen("step-") : "";
-            const size_t length = strspn(digits, "0123456789");
-            const int64_t step = length && length <= 18 && !digits[length] && (*digits != '0' || length == 1)
-                                     ? strtoll(digits, NULL, 10)
-                                     : -1;
-            if (step < limit) best = tki_max(best, step);
-        }
-        char *path = best < 0 ? NULL : tki_step_path(env, folder, best, "");
-        found = best < 0 || tki_is_checkpoint(env, path);
-        tki_free(env, path);
+    walk->steps = (int64_t *)tki_alloc(env, listing.count, sizeof *walk->steps, "a folder's steps");
+    for (int64_t i = 0; walk->steps && i < listing.count; i++) {
+        const char *digits = tki_starts_with(listing.names[i], "step-") ? listing.names[i] + strlen("step-") : "";
+        const size_t length = strspn(digits, "0123456789");
+        if (length && length <= 18 && !digits[length] && (*digits != '0' || length == 1))
+            walk->steps[walk->count++] = strtoll(digits, NULL, 10);
     }
     tki_listing_close(env, &listing);
-    return env->failed ? -1 : best;
+    if (walk->count) qsort(walk->steps, (size_t)walk->count, sizeof *walk->steps, tki_compare_steps);
+    return tki_lower_step(env, walk);
+}
+
+int64_t tki_lower_step(tki_env *env, tki_step_walk *walk) {
+    while (walk->count && !env->failed) {
+        const int64_t step = walk->steps[--walk->count];
+        char *path = tki_step_path(env, walk->folder, step, "");
+        const bool found = tki_is_checkpoint(env, path);
+        tki_free(env, path);
+        if (found && !env->failed) return step;
+    }
+    return -1;
 }
 
 int64_t tk_latest_step(tk_context *tk, const char *folder) {
     if (tk && !folder) tki_fail(&tk->env, "tk_latest_step: there is no folder");
-    return tk && tk_ok(tk) && folder ? tki_step_before(&tk->env, folder, INT64_MAX) : -1;
+    if (!tk || !tk_ok(tk) || !folder) return -1;
+    tki_step_walk walk;
+    const int64_t step = tki_highest_step(&tk->env, &walk, folder);
+    tki_free(&tk->env, walk.steps);
+    return step;
 }
 
 static void tki_check_file(tki_env *env, const char *folder, int64_t rank, tki_json entry, char *room) {
@@ -67,9 +81,12 @@ static void tki_check_file(tki_env *env, const char *folder, int64_t rank, tki_j
     const int64_t bytes = tki_json_integer(tki_json_get(entry, "bytes"));
     tki_checksum sum = TK_ZERO;
     tki_file file;
-    if (tki_file_open(env, &file, path) && file.size != bytes)
-        tki_fail(env, "%s: is damaged: it has %lld bytes, and was written with %lld", path, (long long)file.size,
-                 (long long)bytes);
+    if (tki_file_open(env, &file, path) && file.size != bytes) {
+        const int64_t head = tki_min(file.size, 32);
+        const char *foreign = tki_file_read(env, &file, 0, room, head) ? tki_foreign_content(room, head) : NULL;
+        tki_fail(env, "%s: is damaged: it has %lld bytes, and was written with %lld%s%s", path, (long long)file.size,
+                 (long long)bytes, foreign ? "; it seems to be " : "", foreign ? foreign : "");
+    }
     while (sum.size < bytes &&
            tki_file_read(env, &file, sum.size, room, tki_min(bytes - sum.size, TKI_CHECKED_AT_ONCE)))
         tki_checksum_add(&sum, room, tki_min(bytes - sum.size, TKI_CHECKED_AT_ONCE));
@@ -124,15 +141,17 @@ tk_checkpoint *tk_checkpoint_open(tk_context *tk, const char *path) {
     const tki_path_kind kind = tki_path_kind_of(path);
     if (kind != TKI_PATH_MISSING && kind != TKI_PATH_FOLDER)
         tki_fail(env, "%s: is a file, and a checkpoint is a folder", path);
-    int64_t step = tki_step_before(env, path, INT64_MAX);
+    tki_step_walk walk;
+    int64_t step = tki_highest_step(env, &walk, path);
     const bool alone = step < 0 && tki_is_checkpoint(env, path);
     tki_agree(&tk->mesh, (uint64_t)(step - alone), "the checkpoints that they see; they need a shared folder");
     bool whole = alone && (checkpoint->folder = tki_copy_string(env, path)) && tki_try_checkpoint(checkpoint, -1);
-    for (; step >= 0 && !whole; step = tki_step_before(env, path, step)) {
+    for (; step >= 0 && !whole; step = tki_lower_step(env, &walk)) {
         tki_free(env, checkpoint->folder);
         checkpoint->folder = tki_step_path(env, path, step, "");
         whole = tki_try_checkpoint(checkpoint, step);
     }
+    tki_free(env, walk.steps);
     if (!whole && checkpoint->passed_over)
         tki_fail(env, "%s%s", checkpoint->damage, alone ? "" : "; no checkpoint beside it is whole");
     if (whole && tk_ok(tk)) return checkpoint;

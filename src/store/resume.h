@@ -24,7 +24,16 @@ TK_API int64_t tk_latest_step(tk_context *tk, const char *folder);
 
 /* "folder/step-1000" and an ending, for the caller to free. */
 TKI_API char *tki_step_path(tki_env *env, const char *folder, int64_t step, const char *ending);
-/* The highest step below `limit` that has a checkpoint in the folder, whole or not; -1 if there is none. */
-TKI_API int64_t tki_step_before(tki_env *env, const char *folder, int64_t limit);
+
+/* A walk through a folder's checkpoints, whole or not, from the highest step down. */
+typedef struct tki_step_walk {
+    const char *folder;
+    int64_t *steps, count; /* those that are left, in rising order */
+} tki_step_walk;
+
+/* Lists the folder, and returns the first step. Each returns -1 if none is left. The caller frees `steps`. */
+TKI_API int64_t tki_highest_step(tki_env *env, tki_step_walk *walk, const char *folder);
+TKI_API int64_t tki_lower_step(tki_env *env, tki_step_walk *walk);
+
 /* Whether a run is one that can be saved or loaded. If not, it sets an error that names `call`. */
 TKI_API bool tki_check_run(tk_context *tk, const char *call, tk_run run);

@@ -86,15 +86,18 @@ static void tki_commit(tk_saver *saver) {
     char *path = tki_step_path(env, folder, saver->step, "");
     tki_rename(env, saver->stage, path);
     tki_free(env, path);
-    for (int64_t step = INT64_MAX; (step = tki_step_before(env, folder, step)) > saver->previous;)
+    tki_step_walk walk;
+    int64_t step = tki_highest_step(env, &walk, folder);
+    for (; step > saver->previous; step = tki_lower_step(env, &walk))
         if (step != saver->step) tki_set_step_aside(env, folder, step);
     tki_sync_folder(env, folder);
     if (!env->failed) __atomic_store_n(&saver->saved, saver->step, __ATOMIC_RELEASE);
-    for (int64_t step = saver->step, kept = 1; saver->desc.keep && (step = tki_step_before(env, folder, step)) >= 0;) {
-        path = kept++ < saver->desc.keep ? NULL : tki_step_path(env, folder, step, "");
+    for (int64_t kept = 1; saver->desc.keep && step >= 0; step = tki_lower_step(env, &walk)) {
+        path = step == saver->step || kept++ < saver->desc.keep ? NULL : tki_step_path(env, folder, step, "");
         if (path) tki_remove_checkpoint(env, path);
         tki_free(env, path);
     }
+    tki_free(env, walk.steps);
 }
 
 /* Nothing may follow the receipt, as rank 0 may then move the stage and prune. */
