@@ -13,7 +13,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-enum { LONGEST_PATH = 4096, MOST_DEPTH = 64, MOST_FIELDS = 1 << 16, VERSIONED_BYTES = 4096 };
+enum { LONGEST_PATH = 4096, LONGEST_NAME = 255, MOST_DEPTH = 64, MOST_FIELDS = 1 << 16, VERSIONED_BYTES = 4096 };
 enum { SCHEMA = 1, RECORD_BATCH = 3 };
 enum { INT = 2, UTF8 = 5, BOOL = 6, LIST = 12, FIXED_LIST = 16, LARGE_UTF8 = 20, LARGE_LIST = 21 };
 enum { IDS, LABELS, MASK, TEXT, PROMPT, COMPLETION, COLUMNS };
@@ -113,7 +113,8 @@ static void pass_field(arrow *a, span flat, int64_t field, column *next, int dep
     if (count < 0) refuse(a, "has a column of Arrow's type %d, which is not implemented; remove or cast it", (int)type);
     if (slot_of(a, flat, field, 4))
         refuse(a, "has a dictionary-encoded column, which is not implemented; remove or cast it");
-    if (depth > MOST_DEPTH || ++next->fields > MOST_FIELDS) refuse(a, "has too many nested columns");
+    if (depth > MOST_DEPTH || ++next->fields > MOST_FIELDS)
+        refuse(a, "has too many columns: the limits are %d, in %d levels", MOST_FIELDS, MOST_DEPTH);
     next->buffer += count;
     for (int64_t i = 0; i < length_of(a, flat, children) && !*a->error; i++)
         pass_field(a, flat, follow(a, flat, children + 4 + 4 * i), next, depth + 1);
@@ -142,7 +143,8 @@ static void read_schema(arrow *a, file *f, span flat, int64_t schema) {
         const int64_t field = follow(a, flat, fields + 4 + 4 * i), at = child(a, flat, field, 0);
         const span name = part(a, flat, at + 4, length_of(a, flat, at));
         if (!name.bytes) return;
-        snprintf(listed + strlen(listed), sizeof listed - strlen(listed), " %.*s", (int)name.size, name.bytes);
+        snprintf(listed + strlen(listed), sizeof listed - strlen(listed), " %.*s",
+                 (int)(name.size < (int64_t)sizeof listed ? name.size : (int64_t)sizeof listed), name.bytes);
         for (int k = 0; k < COLUMNS; k++) {
             if (strlen(a->names[k]) != (size_t)name.size || memcmp(a->names[k], name.bytes, (size_t)name.size) != 0)
                 continue;
@@ -182,8 +184,12 @@ static void add_batch(arrow *a, batch b) {
     a->rows += rows;
 }
 
+static bool begins_with(span all, const char *start) {
+    return all.size >= (int64_t)strlen(start) && memcmp(all.bytes, start, strlen(start)) == 0;
+}
+
 static void read_messages(arrow *a, file *f) {
-    const int64_t start = f->all.size >= 8 && memcmp(f->all.bytes, "ARROW1", 6) == 0 ? 8 : 0;
+    const int64_t start = f->all.size >= 8 && begins_with(f->all, "ARROW1") ? 8 : 0;
     for (int64_t at = start; !*a->error;) {
         if (at == f->all.size) refuse(a, "is cut short: it ends at offset %lld with no end mark", (long long)at);
         if (f->all.size - at < 8 || number_at(a, f->all, at, 4, true) != -1)
@@ -216,6 +222,9 @@ static span map_file(arrow *a, const char *path) {
     if (descriptor >= 0) close(descriptor);
     if (bytes == MAP_FAILED) return (span){0};
     const span all = {bytes, status.st_size};
+    if (begins_with(all, "version https://git-lfs"))
+        refuse(a, "is a Git LFS pointer, not the file itself; fetch that with `git lfs pull`");
+    if (begins_with(all, "\xFF\xFE") || begins_with(all, "\xFE\xFF")) refuse(a, "is UTF-16 text; save it as UTF-8");
     note_version(a, all.size);
     note_version(a, status.st_mtime);
 #ifdef __APPLE__
@@ -244,18 +253,24 @@ static void add_listed_files(arrow *a) {
     snprintf(path, sizeof path, "%s/state.json", a->folder);
     const span state = map_file(a, path);
     char *text = state.bytes ? strndup((const char *)state.bytes, (size_t)state.size) : NULL;
+    const char *last = NULL;
     for (const char *at = text; at && !*a->error && (at = strstr(at, "\"filename\""));) {
-        char name[256], quote, listed[sizeof path];
+        char listed[sizeof path];
         at += strlen("\"filename\"");
         a->path = path;
-        if (sscanf(at, " : \"%255[^\"/\\]%c", name, &quote) != 2 || quote != '"') {
+        at += strspn(at, " \t\r\n:");
+        const size_t length = *at == '"' ? strcspn(++at, "\"/\\") : 0;
+        if (!length || length > LONGEST_NAME || at[length] != '"' || strspn(at, ".") == length) {
             refuse(a, "a \"filename\" is not the plain name of a file");
             break;
         }
-        snprintf(listed, sizeof listed, "%s/%s", a->folder, name);
+        last = at;
+        snprintf(listed, sizeof listed, "%s/%.*s", a->folder, (int)length, at);
         add_file(a, listed);
     }
+    a->path = path;
     if (!a->file_count) refuse(a, "lists no files");
+    if (last && !strchr(last, ']')) refuse(a, "is cut short in its list of files");
     free(text);
     if (state.bytes) munmap((void *)state.bytes, (size_t)state.size);
     a->path = a->folder;

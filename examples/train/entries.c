@@ -23,21 +23,24 @@ entries read_entries(path_list files) {
 #else
 #include <yaml.h>
 
-/* Aliases can make a small file stand for a huge one, so these limits are on what it expands to. */
-enum { MOST_ENTRIES = 4096, MOST_DEPTH = 16, MOST_NODES = 1 << 20, MOST_FILE_BYTES = 1 << 22, LONGEST_KEY = 256 };
+/* Aliases can make a small file stand for a huge one, so these limits are also on what it expands to. */
+enum { MOST_KEYS = 4096, MOST_DEPTH = 16, MOST_NODES = 1 << 18, MOST_FILE_BYTES = 1 << 22, LONGEST_KEY = 255 };
+enum { MOST_NAMED = 4096 }; /* anchors, aliases and %TAG lines */
 
 typedef struct reader {
     const char *path;
     yaml_document_t document;
     entries *all;
-    int64_t nodes, bytes;
+    int64_t nodes, bytes, keys; /* the keys of earlier files count too */
 } reader;
 
 static const yaml_node_t *node_at(reader *r, int index, int depth) {
     const yaml_node_t *node = yaml_document_get_node(&r->document, index);
     r->bytes += node->type == YAML_SCALAR_NODE ? (int64_t)node->data.scalar.length : 0;
     if (depth > MOST_DEPTH || ++r->nodes > MOST_NODES || r->bytes > MOST_FILE_BYTES)
-        usage_error("%s:%zu: is nested too deeply, or its aliases expand too far", r->path, node->start_mark.line + 1);
+        usage_error(
+            "%s:%zu: is too large, or its aliases expand too far: the limits are %d levels, %d values and %d MiB",
+            r->path, node->start_mark.line + 1, MOST_DEPTH, MOST_NODES, MOST_FILE_BYTES >> 20);
     return node;
 }
 
@@ -72,12 +75,12 @@ static void add_mapping(reader *r, const yaml_node_t *mapping, const char *prefi
     for (const yaml_node_pair_t *pair = mapping->data.mapping.pairs.start; pair < mapping->data.mapping.pairs.top;
          pair++) {
         const yaml_node_t *name = node_at(r, pair->key, depth), *value = node_at(r, pair->value, depth);
-        char key[LONGEST_KEY];
+        char key[LONGEST_KEY + 1];
         const size_t length = (size_t)snprintf(key, sizeof key, "%s%s%s", prefix, depth ? "." : "", text_of(r, name));
         for (char *dash = key; !depth && (dash = strchr(dash, '-'));) *dash = '_';
         char *origin = formatted("%s:%zu: %s", r->path, name->start_mark.line + 1, key);
-        if (length >= sizeof key || r->all->count == MOST_ENTRIES)
-            usage_error("%s: is too long a key, or one too many", origin);
+        if (length > LONGEST_KEY) usage_error("%s: a key has at most %d bytes", origin, LONGEST_KEY);
+        if (++r->keys > MOST_KEYS) usage_error("%s: a configuration has at most %d keys", origin, MOST_KEYS);
         for (const entry *e = r->all->list; e < r->all->list + r->all->count; e++)
             if (strncmp(e->key, key, length) == 0 && (!e->key[length] || e->key[length] == '.'))
                 usage_error("%s is set already, at %s", origin, e->origin);
@@ -101,49 +104,72 @@ _Noreturn static void refuse_syntax(const char *path, const yaml_parser_t *parse
                 parser->problem ? parser->problem : "out of memory");
 }
 
-/* libyaml takes quadratic time on deep nesting, so a first pass over its events stops at the limit. */
-static void check_depth(const char *path, const unsigned char *text, size_t size) {
+static void open_parser(yaml_parser_t *parser, const unsigned char *text, size_t size) {
+    if (!yaml_parser_initialize(parser)) needed(NULL);
+    yaml_parser_set_input_string(parser, text, size);
+}
+
+static int change_of_depth(yaml_token_type_t type) {
+    if (type == YAML_BLOCK_END_TOKEN || type == YAML_FLOW_SEQUENCE_END_TOKEN || type == YAML_FLOW_MAPPING_END_TOKEN)
+        return -1;
+    return type == YAML_BLOCK_SEQUENCE_START_TOKEN || type == YAML_BLOCK_MAPPING_START_TOKEN ||
+           type == YAML_FLOW_SEQUENCE_START_TOKEN || type == YAML_FLOW_MAPPING_START_TOKEN;
+}
+
+/* libyaml takes time quadratic in the depth and in what is named, so a first pass over its tokens stops at the limits.
+ * A mistake of syntax is left to the second, which says more about it. */
+static void check_limits(const char *path, const unsigned char *text, size_t size) {
     yaml_parser_t parser;
-    if (!yaml_parser_initialize(&parser)) needed(NULL);
-    yaml_parser_set_input_string(&parser, text, size);
-    for (int depth = 0, documents = 0, type = 0; type != YAML_STREAM_END_EVENT;) {
-        yaml_event_t event;
-        if (!yaml_parser_parse(&parser, &event)) refuse_syntax(path, &parser);
-        type = (int)event.type;
-        depth += (type == YAML_MAPPING_START_EVENT || type == YAML_SEQUENCE_START_EVENT) -
-                 (type == YAML_MAPPING_END_EVENT || type == YAML_SEQUENCE_END_EVENT);
-        if (depth > MOST_DEPTH) usage_error("%s:%zu: is nested too deeply", path, event.start_mark.line + 1);
-        if (type == YAML_DOCUMENT_START_EVENT && documents++)
-            usage_error("%s:%zu: a second document begins; give it as a file of its own", path,
-                        event.start_mark.line + 1);
-        yaml_event_delete(&event);
+    open_parser(&parser, text, size);
+    yaml_token_t token;
+    for (int depth = 0, named = 0, tokens = 0; yaml_parser_scan(&parser, &token) && token.type;) {
+        const size_t line = token.start_mark.line + 1;
+        named +=
+            token.type == YAML_ANCHOR_TOKEN || token.type == YAML_ALIAS_TOKEN || token.type == YAML_TAG_DIRECTIVE_TOKEN;
+        depth += change_of_depth(token.type);
+        yaml_token_delete(&token);
+        if (depth < 0) break;
+        if (depth > MOST_DEPTH) usage_error("%s:%zu: is nested too deeply: the limit is %d", path, line, MOST_DEPTH);
+        if (named > MOST_NAMED) usage_error("%s:%zu: has over %d anchors, aliases and tags", path, line, MOST_NAMED);
+        if (++tokens > 2 * MOST_NODES) usage_error("%s:%zu: has over %d values", path, line, MOST_NODES);
     }
     yaml_parser_delete(&parser);
 }
 
-static void add_file(entries *all, const char *path) {
+static void load_document(reader *r, const unsigned char *text, size_t size) {
+    yaml_parser_t parser;
+    yaml_document_t second;
+    open_parser(&parser, text, size);
+    if (!yaml_parser_load(&parser, &r->document) || !yaml_parser_load(&parser, &second))
+        refuse_syntax(r->path, &parser);
+    if (yaml_document_get_root_node(&second))
+        usage_error("%s:%zu: a second document begins; give it as a file of its own", r->path,
+                    second.start_mark.line + 1);
+    yaml_document_delete(&second);
+    yaml_parser_delete(&parser);
+}
+
+static void add_file(reader *r, const char *path) {
     static unsigned char text[MOST_FILE_BYTES + 1];
     FILE *file = fopen(path, "rb");
     const size_t size = file ? fread(text, 1, sizeof text, file) : 0;
     if (!file || ferror(file) || fclose(file)) usage_error("%s: cannot read it: %s", path, strerror(errno));
-    if (size > MOST_FILE_BYTES) usage_error("%s: is too large for a configuration", path);
-    check_depth(path, text, size);
-    reader r = {.path = path, .all = all};
-    yaml_parser_t parser;
-    if (!yaml_parser_initialize(&parser)) needed(NULL);
-    yaml_parser_set_input_string(&parser, text, size);
-    if (!yaml_parser_load(&parser, &r.document)) refuse_syntax(path, &parser);
-    const yaml_node_t *root = yaml_document_get_root_node(&r.document);
+    if (size > MOST_FILE_BYTES)
+        usage_error("%s: is too large for a configuration: the limit is %d MiB", path, MOST_FILE_BYTES >> 20);
+    check_limits(path, text, size);
+    r->path = path, r->nodes = r->bytes = 0;
+    load_document(r, text, size);
+    const yaml_node_t *root = yaml_document_get_root_node(&r->document);
     if (!root || root->type != YAML_MAPPING_NODE) usage_error("%s: is not a mapping of keys to values", path);
-    add_mapping(&r, root, "", 0);
-    yaml_document_delete(&r.document);
-    yaml_parser_delete(&parser);
+    add_mapping(r, root, "", 0);
+    yaml_document_delete(&r->document);
 }
 
 entries read_entries(path_list files) {
-    static entry list[MOST_ENTRIES];
+    static entry list[MOST_KEYS];
     entries all = {list, 0};
-    for (int64_t i = 0; i < files.count; i++) add_file(&all, files.paths[i]);
+    reader r = {.all = &all};
+    for (int64_t i = 0; i < files.count; i++) add_file(&r, files.paths[i]);
     return all;
 }
 

@@ -1,6 +1,9 @@
 #define _POSIX_C_SOURCE 200809L
 #include "flags.h"
 
+#include "printable.h"
+
+#include <ctype.h>
 #include <errno.h>
 #include <math.h>
 #include <stdarg.h>
@@ -9,14 +12,12 @@
 #include <string.h>
 #include <strings.h>
 
-enum { LONGEST_NAME = 64 };
+enum { LONGEST_NAME = 64, LONGEST_NUMBER = 400 };
 
 static void say(const char *prefix, const char *format, va_list arguments) {
     char line[2048];
     vsnprintf(line, sizeof line, format, arguments);
-    for (char *c = line; *c; c++)
-        if ((unsigned char)*c < ' ' || *c == 0x7F) *c = '?';
-    fprintf(stderr, "%s%s\n", prefix, line);
+    fprintf(stderr, "%s%s\n", prefix, make_printable(line));
 }
 
 void usage_error(const char *format, ...) {
@@ -67,9 +68,13 @@ char *formatted(const char *format, ...) {
 }
 
 bool parse_real(const char *text, double *value) {
-    char *end;
-    *value = strtod(text, &end);
-    return end != text && !*end && !strpbrk(text, "aA"); /* which also refuses "nan" under any compiler flag */
+    char plain[LONGEST_NUMBER + 1], *end = plain;
+    if (strlen(text) > LONGEST_NUMBER) return false;
+    for (const char *c = text; *c; c++)
+        if (*c != '_' || c == text || !isdigit((unsigned char)c[-1]) || !isdigit((unsigned char)c[1])) *end++ = *c;
+    *end = '\0';
+    *value = strtod(plain, &end);
+    return end != plain && !*end && !strpbrk(text, "aA"); /* which also refuses "nan" under any compiler flag */
 }
 
 int place_of_word(const char *choices, const char *word) {
@@ -82,7 +87,7 @@ int place_of_word(const char *choices, const char *word) {
 }
 
 bool parse_switch(const char *text, bool *value) {
-    const int place = place_of_word("0|1|false|true", text);
+    const int place = place_of_word("0|1|false|true|no|yes|off|on", text);
     if (place >= 0) *value = place % 2;
     return place >= 0;
 }
@@ -90,7 +95,7 @@ bool parse_switch(const char *text, bool *value) {
 number_list parse_numbers(const char *flag_name, const char *text) {
     number_list list = {needed(calloc(strlen(text) + 1, sizeof(double))), 0};
     for (const char *at = text;; at++) {
-        char item[64];
+        char item[LONGEST_NUMBER + 2];
         size_t length = strcspn(at, ",");
         snprintf(item, sizeof item, "%.*s", (int)length, at);
         at += length;
@@ -163,17 +168,15 @@ static int distance(const char *typed, const char *name) {
     return row[length];
 }
 
-static bool is_nearer(const char *typed, const char *name, const char *rival) {
-    const int lead = distance(typed, rival) - distance(typed, name);
-    return lead > 0 || (lead == 0 && strlen(name) < strlen(rival));
-}
-
 static flag *find_flag(flag_table table, const char *name) {
+    flag *const end = table.flags + table.count;
+    for (flag *f = table.flags; f < end; f++)
+        if (f->kind != FLAG_HEADING && strcmp(f->name, name) == 0) return f;
     const char *nearest = "help";
-    for (flag *f = table.flags; f < table.flags + table.count; f++) {
-        if (f->kind == FLAG_HEADING) continue;
-        if (strcmp(f->name, name) == 0) return f;
-        if (is_nearer(name, f->name, nearest)) nearest = f->name;
+    int least = distance(name, nearest);
+    for (const flag *f = table.flags; f < end; f++) {
+        const int edits = f->kind == FLAG_HEADING ? least + 1 : distance(name, f->name);
+        if (edits < least || (edits == least && strlen(f->name) < strlen(nearest))) nearest = f->name, least = edits;
     }
     usage_error("unknown flag --%s; did you mean --%s? --help lists them all", name, nearest);
 }
@@ -198,7 +201,15 @@ static void print_help(flag_table table) {
     }
 }
 
+/* A shell keeps the CR of a script's CRLF in the line's last word, and a backslash before it continues no line. */
+static void refuse_carriage_returns(int argc, char **argv) {
+    for (int i = 1; i < argc; i++)
+        if (*argv[i] && argv[i][strlen(argv[i]) - 1] == '\r')
+            usage_error("\"%s\" ends in a carriage return; save the script with LF line ends, not CRLF", argv[i]);
+}
+
 void parse_flags(flag_table table, int argc, char **argv) {
+    refuse_carriage_returns(argc, argv);
     for (const flag *f = table.flags; f < table.flags + table.count; f++)
         if (f->standard) set_flag(f, f->standard);
     for (int i = 1; i < argc; i++) {

@@ -58,9 +58,9 @@ const char *flag_text(const flag *f);
 /* Whether the flag of that name was never given, and this text of it says no more than its default. */
 bool is_default(flag_table table, const char *name, const char *text);
 
-/* A whole text as a number that is not NaN. */
+/* A whole text as a number that is not NaN. It may have _ between digits, as in Python and YAML. */
 bool parse_real(const char *text, double *value);
-/* 0 or 1, or true or false in any case. */
+/* 0 or 1, or YAML's true, false, yes, no, on or off in any case. */
 bool parse_switch(const char *text, bool *value);
 /* A list such as "3, 1" of numbers from 0 up. Anything else is a usage error. */
 number_list parse_numbers(const char *flag_name, const char *text);

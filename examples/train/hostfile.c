@@ -26,6 +26,7 @@ static host *find_host(const char *name, size_t length) {
 static void read_hosts(const char *path) {
     FILE *file = fopen(path, "r");
     char line[LONGEST_LINE];
+    host_count = 0;
     for (int number = 1; file && fgets(line, sizeof line, file); number++) {
         if (!strchr(line, '\n') && !feof(file))
             usage_error("%s:%d: the line is too long, or is not text", path, number);

@@ -383,7 +383,8 @@ static bool is_listed(const char *patterns, const char *text) {
 }
 
 static void check_the_rest(const config *c) {
-    const char *idle = NULL;
+    char idle[2000] = ""; /* as much as a notice shows */
+    const char *last = "";
     for (const entry *e = c->all.list; e < c->all.list + c->all.count; e++) {
         if (e->taken) continue;
         bool on;
@@ -398,9 +399,11 @@ static void check_the_rest(const config *c) {
             usage_error("%s is not a key that the trainer knows; docs/configs.md lists those", e->origin);
         const char *top = formatted("%.*s", (int)strcspn(e->key, "."), e->key);
         if (strcmp(top, "zero_optimization") == 0 || strcmp(top, "fp16") == 0) continue;
-        if (!idle || !strstr(idle, top)) idle = idle ? formatted("%s, %s", idle, top) : top;
+        const size_t used = strlen(idle);
+        if (strcmp(top, last) != 0) snprintf(idle + used, sizeof idle - used, "%s%s", used ? ", " : "", top);
+        last = top;
     }
-    if (idle) notice("these keys have no effect: %s", idle);
+    if (*idle) notice("these keys have no effect: %s", idle);
 }
 
 void apply_neox_config(options *o) {
