@@ -1,0 +1,98 @@
+#!/bin/sh
+# Writes each target's first inputs into FOLDER/TARGET:  sh tests/fuzz/seeds.sh FOLDER
+set -eu
+export LC_ALL=C
+fixtures=$(cd "$(dirname "$0")/../fixtures" && pwd)
+mkdir -p "$1/parts"
+cd "$1/parts"
+
+# seed TARGET NAME: the input is standard input.
+seed() {
+    mkdir -p "../$1"
+    cat >"../$1/$2"
+}
+
+# packed FILE...: the files as one input. NAME=FILE gives one another name.
+packed() {
+    for file; do
+        case $file in *=*) name=${file%%=*} file=${file#*=} ;; *) name=${file##*/} ;; esac
+        printf '\n==> %s <==\n' "$name"
+        cat "$file"
+    done
+}
+
+zeros() { dd if=/dev/zero bs="$1" count=1 2>/dev/null; }
+
+seed json config <"$fixtures/llama/config.json"
+printf '%s' '[{"\u00e9\ud83d\ude00\n": [-1.5e+3, 1., .5, 0]}, "é", True, None, false, 123456789012345678]' | seed json values
+echo '{"a": NaN, "b": -Infinity}' | seed json python
+
+packed "model.safetensors=$fixtures/llama/model-00002-of-00002.safetensors" | seed safetensors llama
+header='{"a":{"dtype":"BF16","shape":[2,1],"data_offsets":[0,4]},"__metadata__":{"k":"v"},"b":{"dtype":"U8","shape":[],"data_offsets":[4,5]}}'
+printf '\310\0\0\0\0\0\0\0%-200s12345' "$header" >model.safetensors
+packed model.safetensors | seed safetensors small
+
+echo 'To be, or not to be: that is the question.' | tee a.txt >README.md
+printf '\1\0\2\0\3\0\4\0\5\0\6\0\7\0\10\0' >ids.bin
+{ printf '\210\330\064\1\1\0\0\0\10\0\0\0' && zeros 1012 && cat ids.bin; } >llmc.bin
+{ printf 'MMIDIDX\0\0\1\0\0\0\0\0\0\0\10\1\0\0\0\0\0\0\0\1\0\0\0\0\0\0\0\10\0\0\0' && zeros 16; } >ids.idx
+echo '{"text": "a document\n"}' >text.jsonl
+packed "$fixtures/arrow/train.jsonl" README.md | seed data rows
+packed "rows=$fixtures/arrow/texts.jsonl" | seed data prompts
+packed text.jsonl more.jsonl.gz=text.jsonl | seed data documents
+packed a.txt b.txt.gz=a.txt | seed data texts
+packed ids.bin | seed data bare
+packed llmc.bin | seed data llmc
+packed ids.bin ids.idx | seed data megatron
+
+# Two ids and their labels, the row's place, and that of its page.
+printf '\1\0\0\0\2\0\0\0\1\0\0\0\2\0\0\0\0\0\0\0\0\0\0\0\2\0\0\0\1\0\0\0\20\0\0\0\0\0\0\0\1' | seed cache row
+
+printf "It's 12345  e\314\201 \341\204\200\341\205\241 <s> the<x> ab\r\n\n ab </s>and <y>\377 the other" >text
+for style in llama2 llama3 mistral neox smollm; do
+    packed "tokenizer.json=$fixtures/tokenizers/$style.json" text | seed tokenizer $style
+done
+echo '{"a": 0, "b": 1, "Ġ": 2, "ab": 3, "Ġab": 4, "<|endoftext|>": 5}' >vocab.json
+printf '#version: 0.2\na b\nĠ ab\n' >merges.txt
+echo '{"<y>": 7, "<x>": 6}' >added_tokens.json
+echo '{"bos_token": {"content": "<s>", "lstrip": true}, "additional_special_tokens": ["</s>"]}' >special_tokens_map.json
+echo '{"add_prefix_space": true, "added_tokens_decoder": {"6": {"content": "<x>", "rstrip": true}}}' >tokenizer_config.json
+packed vocab.json merges.txt added_tokens.json special_tokens_map.json text | seed tokenizer gpt2
+packed vocab.json merges.txt tokenizer_config.json text | seed tokenizer configured
+
+echo '{"eos_token_id": [1, 2]}' >generation_config.json
+for family in gpt2_untied gpt_neox llama mixtral; do
+    packed generation_config.json "$fixtures/$family/config.json" "$fixtures/$family"/model*.* | seed model $family
+done
+
+sed 's/"xxh64": "[0-9a-f]*"/"xxh64": "0000000000000000"/' "$fixtures/checkpoint-v1/manifest.json" >manifest.json
+packed manifest.json "$fixtures"/checkpoint-v1/rank-* | seed checkpoint v1
+packed manifest.json | seed checkpoint manifest
+
+for folder in ids/validation texts; do
+    packed "$fixtures/arrow/$folder/state.json" "$fixtures/arrow/$folder"/*.arrow | seed arrow "${folder%/*}"
+done
+
+echo '{"num-layers": 2, "hidden_size": 32, "num_attention_heads": 2, "max_position_embeddings": 16,}' >a.yml
+printf 'a slots=4\n# spare\nb slots=2\n' >hosts
+number=0
+while read -r line; do
+    echo "$line" | tr '|' '\n' >b.yml
+    packed a.yml b.yml hosts | seed config $((number += 1))
+done <<-'END'
+	optimizer:|  type: Adam|  params: {lr: &r 1e-3, betas: [0.9, 0.95]}|min_lr: *r|train_iters: 1_000|wandb_team: ~
+	hostfile: hosts|include: a:0,1@b|num_nodes: 2|zero_optimization: {stage: 1}|fp16: {enabled: True}|use_mup: no
+	attention_config: [[[global, bigbird], all]]|sparsity_config: {block: 2, global_block_indices: [0]}|activation: geglu
+	num_gpus: 4|num_nodes: 1|pipe_parallel_size: 2|train_batch_size: 8|gas: 2|data_path: x|split: 9,1|load: s|save: s
+	optimizer: {type: OneBitAdam}|lr_decay_iters: 9|tokenizer_type: CharLevelTokenizer|pos_emb: rotary|norm: rmsnorm
+END
+while read -r line; do
+    echo "$line" | seed flags $((number += 1))
+done <<-'END'
+	--training_dir a,b --train_data_weights 3,1 --split=98,2 --lr 1e-4 --shuffle True --max-steps 1e3 --precision bf16
+	--dry_run 1 --nproc 8 --tensor_parallel_degree 2 --pipeline_parallel_degree 2 --partition_assignment 2,2 --zero_stage 1
+	--use_synthetic_data 1 --rampup_batch_size 2,2,10 --global_batch_size 8 --train_batch_size 2 --limit_val_batches 0.5
+	--dry_run 1 --attention_config local,sparse_variable,2 --local_window_blocks 1,2 --model_type llama_v2 --moe 1
+	--dataset_path d --lr_scheduler_type cosine --checkpoint_dir a b --extra_save_iters 1,2 --sharding_strategy hybrid_shard
+END
+cd .. && rm -r parts
