@@ -14245,7 +14245,7 @@ TKI_API void tki_convert(const tki_conversion *conversion, tki_shard_writer *sha
 
 #include <string.h>
 
-enum { TKI_ENCODED_AT_ONCE = 1 << 20, TKI_MOST_WAITING = 4096, TKI_KEYED_BYTES = 4096 };
+enum { TKI_ENCODED_AT_ONCE = 1 << 20, TKI_MOST_WAITING = 4096, TKI_KEYED_BYTES = 4096, TKI_MOST_WORD_MIB = 32 };
 
 /* A record whose text, after its prompt, waits to be encoded with others. */
 typedef struct tki_waiting {
@@ -14409,14 +14409,17 @@ static void tki_convert_lines(tki_converter *c, tki_input *input, tki_jsonl *jso
 static void tki_convert_text(tki_converter *c, tki_input *input) {
     c->unit = "in the text after offset";
     c->shard->end.is_text = true;
-    for (int64_t offset = 0, last = false; !last && !c->env->failed;) {
+    for (int64_t offset = 0, held = 0, last = false; !last && !c->env->failed;) {
         if (input->at == input->end) tki_input_more(c->env, input);
         const int64_t size = tki_min(input->end - input->at, TKI_ENCODED_AT_ONCE);
         last = input->finished && input->at + size == input->end;
         const tk_tokens tokens = tk_encode_piece(c->tokenizer, input->at, size, last);
         tki_check_encoded(c, offset, tokens.ids, tokens.count);
         tki_shard_add_tokens(c->env, c->shard, tokens.ids, tokens.count, c->width);
-        input->at += size, offset += size;
+        input->at += size, offset += size, held = tokens.count ? 0 : held + size;
+        if (held > TKI_MOST_WORD_MIB << 20)
+            tki_fail(c->env, "%s, offset %lld: a word or a run of white space is longer than %d MiB", c->path,
+                     (long long)(offset - held), TKI_MOST_WORD_MIB);
         tki_report_place(c, input);
     }
     if (c->env->failed) tk_encode_piece(c->tokenizer, "", 0, true); /* so that it holds nothing back */

@@ -44,6 +44,16 @@ TEST(a_line_or_a_manifest_past_its_limit_is_refused_in_little_memory) {
     tk_close(tk);
 }
 
+TEST(a_text_that_cannot_be_cut_into_words_is_refused_in_little_memory) {
+    tk_context *tk = open_within(64 << 20);
+    load_with(tk, (tk_loader_desc){.path = sparse_file("a.txt", "", (int64_t)1 << 32),
+                                   .format = TK_DATA_TEXT,
+                                   .tokenizer = tk_tokenizer_load(tk, NEOX_TOKENIZER),
+                                   .cache = test_path("cache")});
+    CHECK_ERROR(tk, "a.txt, offset 0: a word or a run of white space is longer than 32 MiB");
+    tk_close(tk);
+}
+
 #ifdef TRAINKIT_ZLIB
 TEST(gzip_is_unpacked_no_further_than_the_longest_line) {
     static char spaces[1 << 20], member[1 << 14];
