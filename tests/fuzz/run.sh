@@ -19,9 +19,10 @@ round() (
     export FUZZ_TARGET="$1" ASAN_OPTIONS=quarantine_size_mb=32 UBSAN_OPTIONS=print_stacktrace=1
     # Options keep their memory until the trainer ends, which is also why a round's runs are limited.
     case $1 in config | flags) ASAN_OPTIONS=$ASAN_OPTIONS:detect_leaks=0 && set -- "$@" -detect_leaks=0 ;; esac
+    [ ! -f "$work/seeds/.$1" ] || set -- "$@" -dict="$work/seeds/.$1"
     shift
-    "$fuzzer" "$@" "$work/seeds/$FUZZ_TARGET" -close_fd_mask=3 -timeout=20 -artifact_prefix="$home/$FUZZ_TARGET-" \
-        >"$work/log" 2>&1
+    "$fuzzer" "$@" "$work/seeds/$FUZZ_TARGET" -close_fd_mask=3 -timeout=20 -len_control=0 \
+        -artifact_prefix="$home/$FUZZ_TARGET-" >"$work/log" 2>&1
 )
 
 fuzz() {

@@ -1,8 +1,10 @@
 #!/bin/sh
-# Writes each target's first inputs into FOLDER/TARGET:  sh tests/fuzz/seeds.sh FOLDER
+# Writes each target's first inputs into FOLDER/TARGET, and some dictionaries into FOLDER/.TARGET:
+#   sh tests/fuzz/seeds.sh FOLDER
 set -eu
 export LC_ALL=C
-fixtures=$(cd "$(dirname "$0")/../fixtures" && pwd)
+root=$(cd "$(dirname "$0")/../.." && pwd)
+fixtures=$root/tests/fixtures
 mkdir -p "$1/parts"
 cd "$1/parts"
 
@@ -95,4 +97,11 @@ done <<-'END'
 	--dry_run 1 --attention_config local,sparse_variable,2 --local_window_blocks 1,2 --model_type llama_v2 --moe 1
 	--dataset_path d --lr_scheduler_type cosine --checkpoint_dir a b --extra_save_iters 1,2 --sharding_strategy hybrid_shard
 END
+
+# The flags of the trainer's table, and the words that the other readers know.
+sed -n 's/^ *[A-Z]*(\([a-z0-9_]*\),.*/" --\1 1 "/p' "$root/examples/train/table.c" >../.flags
+words() { (cd "$root" && cat "$@") | tr '"' '\n' | grep -E '^[a-zA-Z][a-zA-Z0-9_.]{1,50}$' | sort -u; }
+words examples/train/neox.c | sed 's/.*/"\\x0A&: 2\\x0A"/' >../.config
+words src/data/tokenizer_files.c src/data/tokenizer_steps.c | sed 's/.*/"\\"&\\""/' >../.tokenizer
+words src/store/hf_config.c | sed 's/.*/"\\"&\\": 2,"/' >../.model
 cd .. && rm -r parts
