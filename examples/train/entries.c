@@ -99,7 +99,7 @@ static void add_mapping(reader *r, const yaml_node_t *mapping, const char *prefi
 
 _Noreturn static void refuse_syntax(const char *path, const yaml_parser_t *parser) {
     if (parser->error == YAML_READER_ERROR)
-        usage_error("%s: is not YAML text: %s at byte %zu", path, parser->problem, parser->problem_offset);
+        usage_error("%s: is not YAML text in UTF-8: %s at byte %zu", path, parser->problem, parser->problem_offset);
     usage_error("%s:%zu:%zu: %s", path, parser->problem_mark.line + 1, parser->problem_mark.column + 1,
                 parser->problem ? parser->problem : "out of memory");
 }

@@ -29,7 +29,7 @@ static void read_hosts(const char *path) {
     host_count = 0;
     for (int number = 1; file && fgets(line, sizeof line, file); number++) {
         if (!strchr(line, '\n') && !feof(file))
-            usage_error("%s:%d: the line is too long, or is not text", path, number);
+            usage_error("%s:%d: the line is too long, or is not UTF-8 text", path, number);
         const char *name = line + (number == 1 && strncmp(line, "\xEF\xBB\xBF", 3) == 0 ? 3 : 0);
         name += strspn(name, " \t\r\n");
         if (!*name || *name == '#') continue;

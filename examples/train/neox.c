@@ -270,8 +270,9 @@ static void apply_devices(const config *c) {
     const char *named = text_at(c, "hostfile", NULL), *hostfile = named ? named : "/job/hostfile";
     const char *include = text_at(c, "include", NULL), *exclude = text_at(c, "exclude", NULL);
     const int64_t nodes = (int64_t)fmax(0, number_at(c, "num_nodes", 0)), launched = tk_launched().size;
-    cluster asked = {nodes ? nodes : 1, (int64_t)number_at(c, "num_gpus", 0) * (nodes ? nodes : 1)};
-    asked.devices = (int64_t)number_at(c, "global_num_gpus", (double)asked.devices);
+    cluster asked = {nodes ? nodes : 1, 0};
+    const double devices = number_at(c, "global_num_gpus", trunc(number_at(c, "num_gpus", 0)) * (double)asked.hosts);
+    asked.devices = (int64_t)fmax(0, fmin(devices, 1e15));
     if (asked.devices < 1 && access(hostfile, F_OK) == 0) asked = read_hostfile(hostfile, include, exclude, nodes);
     if (asked.devices < 1 && (named || include || exclude))
         notice("there is no hostfile %s, so the launcher or --nproc decides the ranks", hostfile);

@@ -37,6 +37,9 @@ test_a_configuration_past_a_limit_is_refused() {
     echo "one_more:" >>a.yml
     resolved 2 a.yml
     has err "a.yml:4097: one_more: a configuration has at most 4096 keys"
+    printf '%s\nnum_gpus: 4294967296\nnum_nodes: 4294967296\n' "$shape" >a.yml
+    resolved 2 a.yml
+    has err "the configuration's devices" "must be at most"
     repeated 1 '%0256d: 1\n' >a.yml
     resolved 2 a.yml
     has err "a key has at most 255 bytes"
