@@ -38,7 +38,7 @@ echo 'To be, or not to be: that is the question.' | tee a.txt >README.md
 printf '\1\0\2\0\3\0\4\0\5\0\6\0\7\0\10\0' >ids.bin
 { printf '\210\330\064\1\1\0\0\0\10\0\0\0' && zeros 1012 && cat ids.bin; } >llmc.bin
 { printf 'MMIDIDX\0\0\1\0\0\0\0\0\0\0\10\1\0\0\0\0\0\0\0\1\0\0\0\0\0\0\0\10\0\0\0' && zeros 16; } >ids.idx
-echo '{"text": "a document\n"}' >text.jsonl
+echo '{"text": "a document"}' >text.jsonl
 packed "$fixtures/arrow/train.jsonl" README.md | seed data rows
 packed "rows=$fixtures/arrow/texts.jsonl" | seed data prompts
 packed text.jsonl more.jsonl.gz=text.jsonl | seed data documents
@@ -80,7 +80,8 @@ printf 'a slots=4\n# spare\nb slots=2\n' >hosts
 number=0
 while read -r line; do
     echo "$line" | tr '|' '\n' >b.yml
-    packed a.yml b.yml hosts | seed config $((number += 1))
+    number=$((number + 1))
+    packed a.yml b.yml hosts | seed config $number
 done <<-'END'
 	optimizer:|  type: Adam|  params: {lr: &r 1e-3, betas: [0.9, 0.95]}|min_lr: *r|train_iters: 1_000|wandb_team: ~
 	hostfile: hosts|include: a:0,1@b|num_nodes: 2|zero_optimization: {stage: 1}|fp16: {enabled: True}|use_mup: no
@@ -89,7 +90,8 @@ done <<-'END'
 	optimizer: {type: OneBitAdam}|lr_decay_iters: 9|tokenizer_type: CharLevelTokenizer|pos_emb: rotary|norm: rmsnorm
 END
 while read -r line; do
-    echo "$line" | seed flags $((number += 1))
+    number=$((number + 1))
+    echo "$line" | seed flags $number
 done <<-'END'
 	--training_dir a,b --train_data_weights 3,1 --split=98,2 --lr 1e-4 --shuffle True --max-steps 1e3 --precision bf16
 	--dry_run 1 --nproc 8 --tensor_parallel_degree 2 --pipeline_parallel_degree 2 --partition_assignment 2,2 --zero_stage 1
