@@ -37,7 +37,7 @@ void fuzz_json(tk_context *tk, tk_bytes input) {
     for (int i = 0; i < TKI_COUNT(texts) && tk_ok(tk); i++) {
         tki_text again = {0};
         write_value(tki_json_parse(env, "output", texts[i].bytes, texts[i].size), &again);
-        REQUIRE(tk_ok(tk) && strcmp(again.bytes, written.bytes) == 0);
+        REQUIRE(tk_ok(tk) && again.bytes && written.bytes && strcmp(again.bytes, written.bytes) == 0);
         tki_text_close(env, &again);
     }
     tki_text_close(env, &written);
