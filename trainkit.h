@@ -1517,9 +1517,9 @@ TK_API tk_checkpoint *tk_checkpoint_open(tk_context *tk, const char *path);
 /* Its pointers last as long as the checkpoint. All zero for NULL. */
 TK_API tk_checkpoint_info tk_checkpoint_info_of(const tk_checkpoint *checkpoint);
 /* Loads it into the run's model, optimizer and loader, whatever ranks, backend and precision wrote it, and returns its
- * step. With NULL it returns 0. With no optimizer it loads the weights alone. Hyperparameters stay as you set them, the
- * scaler's too, and so does the seed: with the same ones the run goes on bit for bit. A model of another shape is an
- * error that names the difference, before anything changes. */
+ * step. With NULL it returns 0. With no optimizer it loads the weights alone, and it leaves out states that no rule
+ * uses. Hyperparameters stay as you set them, the scaler's too, and so does the seed: with the same ones the run goes
+ * on bit for bit. A model of another shape is an error that names the difference, before anything changes. */
 TK_API int64_t tk_resume(const tk_checkpoint *checkpoint, tk_run run);
 /* Frees it before tk_close would, and leaves its files alone. It accepts NULL. */
 TK_API void tk_checkpoint_free(tk_checkpoint *checkpoint);
@@ -5050,14 +5050,16 @@ typedef struct tki_span {
     char *data;
     int64_t bytes, room;
     tk_memory_kind kind;
-    struct tki_span *previous, *next;
+    int64_t region; /* its number */
+    struct tki_span *previous, *next, *next_open;
 } tki_span;
 
 typedef struct tki_pool {
     tki_device *device;
     const tki_mover *mover; /* if its memory is pinned */
     tki_span *first, *last; /* regions in the order of their making, and each region's spans by address */
-    int64_t activation_room;
+    tki_span *first_open;   /* those of them that have room, in the same order */
+    int64_t regions_made, activation_room;
     tk_memory accounts[TK_MEMORY_TOTAL + 1];
     tki_recycler records;
 } tki_pool;
@@ -5113,6 +5115,7 @@ static tki_span *tki_pool_add_region(tki_pool *pool, int64_t bytes, tk_memory_ki
         return NULL;
     }
     span->room = bytes;
+    span->region = pool->regions_made++;
     tki_pool_link(pool, span, pool->last);
     tki_pool_account(pool, TK_MEMORY_TOTAL, bytes);
     if (kind == TK_MEMORY_ACTIVATIONS) pool->activation_room += bytes;
@@ -5123,9 +5126,9 @@ tki_span *tki_pool_take(tki_pool *pool, int64_t bytes, tk_memory_kind kind) {
     tki_span *span = (tki_span *)tki_recycler_take(pool->device->env, &pool->records, sizeof *span);
     if (!span) return NULL;
     bytes = tki_round_up(tki_min(tki_max(bytes, 1), TKI_TOO_LARGE), TKI_ALIGNMENT);
-    tki_span *before = kind == TK_MEMORY_ACTIVATIONS ? pool->first : NULL;
-    while (before && before->room < bytes) before = before->next;
-    if (!before) before = tki_pool_add_region(pool, bytes, kind);
+    tki_span **open = &pool->first_open;
+    while (*open && (kind != TK_MEMORY_ACTIVATIONS || (*open)->room < bytes)) open = &(*open)->next_open;
+    tki_span *before = *open ? *open : tki_pool_add_region(pool, bytes, kind);
     if (!before) {
         tki_recycler_give(&pool->records, span);
         return NULL;
@@ -5134,6 +5137,9 @@ tki_span *tki_pool_take(tki_pool *pool, int64_t bytes, tk_memory_kind kind) {
     span->bytes = bytes;
     span->room = before->room - bytes;
     span->kind = kind;
+    span->region = before->region;
+    span->next_open = before->next_open;
+    *open = span->room ? span : span->next_open;
     before->room = 0;
     tki_pool_link(pool, span, before);
     tki_pool_account(pool, kind, bytes);
@@ -5151,21 +5157,40 @@ static void tki_pool_release_region(tki_pool *pool, tki_span *head) {
     tki_pool_unlink(pool, head);
 }
 
+/* Gives a span's place in the list of open ones to the span before it. */
+static void tki_pool_open_before(tki_pool *pool, const tki_span *span) {
+    tki_span **open = &pool->first_open, *before = span->previous;
+    while (*open &&
+           ((*open)->region == before->region ? (*open)->data < before->data : (*open)->region < before->region))
+        open = &(*open)->next_open;
+    tki_span *after = *open;
+    if (after == before) after = after->next_open;
+    if (after == span) after = after->next_open;
+    before->next_open = after;
+    *open = before;
+}
+
 void tki_pool_give(tki_pool *pool, tki_span *span) {
     if (!span) return;
     tki_span *before = span->previous;
     before->room += span->bytes + span->room;
     tki_pool_account(pool, span->kind, -span->bytes);
-    if (span->kind != TK_MEMORY_ACTIVATIONS) tki_pool_release_region(pool, before);
+    if (span->kind == TK_MEMORY_ACTIVATIONS)
+        tki_pool_open_before(pool, span);
+    else
+        tki_pool_release_region(pool, before);
     tki_pool_unlink(pool, span);
 }
 
 void tki_pool_trim(tki_pool *pool) {
-    for (tki_span *span = pool->first, *next; span; span = next) {
-        next = span->next;
-        if (span->bytes || (next && next->bytes)) continue;
-        pool->activation_room -= span->room;
-        tki_pool_release_region(pool, span);
+    for (tki_span **open = &pool->first_open, *span; (span = *open);) {
+        if (span->bytes || (span->next && span->next->bytes)) {
+            open = &span->next_open;
+        } else {
+            *open = span->next_open;
+            pool->activation_room -= span->room;
+            tki_pool_release_region(pool, span);
+        }
     }
 }
 

@@ -44,6 +44,7 @@ static tki_span *tki_pool_add_region(tki_pool *pool, int64_t bytes, tk_memory_ki
         return NULL;
     }
     span->room = bytes;
+    span->region = pool->regions_made++;
     tki_pool_link(pool, span, pool->last);
     tki_pool_account(pool, TK_MEMORY_TOTAL, bytes);
     if (kind == TK_MEMORY_ACTIVATIONS) pool->activation_room += bytes;
@@ -54,9 +55,9 @@ tki_span *tki_pool_take(tki_pool *pool, int64_t bytes, tk_memory_kind kind) {
     tki_span *span = (tki_span *)tki_recycler_take(pool->device->env, &pool->records, sizeof *span);
     if (!span) return NULL;
     bytes = tki_round_up(tki_min(tki_max(bytes, 1), TKI_TOO_LARGE), TKI_ALIGNMENT);
-    tki_span *before = kind == TK_MEMORY_ACTIVATIONS ? pool->first : NULL;
-    while (before && before->room < bytes) before = before->next;
-    if (!before) before = tki_pool_add_region(pool, bytes, kind);
+    tki_span **open = &pool->first_open;
+    while (*open && (kind != TK_MEMORY_ACTIVATIONS || (*open)->room < bytes)) open = &(*open)->next_open;
+    tki_span *before = *open ? *open : tki_pool_add_region(pool, bytes, kind);
     if (!before) {
         tki_recycler_give(&pool->records, span);
         return NULL;
@@ -65,6 +66,9 @@ tki_span *tki_pool_take(tki_pool *pool, int64_t bytes, tk_memory_kind kind) {
     span->bytes = bytes;
     span->room = before->room - bytes;
     span->kind = kind;
+    span->region = before->region;
+    span->next_open = before->next_open;
+    *open = span->room ? span : span->next_open;
     before->room = 0;
     tki_pool_link(pool, span, before);
     tki_pool_account(pool, kind, bytes);
@@ -82,21 +86,40 @@ static void tki_pool_release_region(tki_pool *pool, tki_span *head) {
     tki_pool_unlink(pool, head);
 }
 
+/* Gives a span's place in the list of open ones to the span before it. */
+static void tki_pool_open_before(tki_pool *pool, const tki_span *span) {
+    tki_span **open = &pool->first_open, *before = span->previous;
+    while (*open &&
+           ((*open)->region == before->region ? (*open)->data < before->data : (*open)->region < before->region))
+        open = &(*open)->next_open;
+    tki_span *after = *open;
+    if (after == before) after = after->next_open;
+    if (after == span) after = after->next_open;
+    before->next_open = after;
+    *open = before;
+}
+
 void tki_pool_give(tki_pool *pool, tki_span *span) {
     if (!span) return;
     tki_span *before = span->previous;
     before->room += span->bytes + span->room;
     tki_pool_account(pool, span->kind, -span->bytes);
-    if (span->kind != TK_MEMORY_ACTIVATIONS) tki_pool_release_region(pool, before);
+    if (span->kind == TK_MEMORY_ACTIVATIONS)
+        tki_pool_open_before(pool, span);
+    else
+        tki_pool_release_region(pool, before);
     tki_pool_unlink(pool, span);
 }
 
 void tki_pool_trim(tki_pool *pool) {
-    for (tki_span *span = pool->first, *next; span; span = next) {
-        next = span->next;
-        if (span->bytes || (next && next->bytes)) continue;
-        pool->activation_room -= span->room;
-        tki_pool_release_region(pool, span);
+    for (tki_span **open = &pool->first_open, *span; (span = *open);) {
+        if (span->bytes || (span->next && span->next->bytes)) {
+            open = &span->next_open;
+        } else {
+            *open = span->next_open;
+            pool->activation_room -= span->room;
+            tki_pool_release_region(pool, span);
+        }
     }
 }
 

@@ -22,14 +22,16 @@ typedef struct tki_span {
     char *data;
     int64_t bytes, room;
     tk_memory_kind kind;
-    struct tki_span *previous, *next;
+    int64_t region; /* its number */
+    struct tki_span *previous, *next, *next_open;
 } tki_span;
 
 typedef struct tki_pool {
     tki_device *device;
     const tki_mover *mover; /* if its memory is pinned */
     tki_span *first, *last; /* regions in the order of their making, and each region's spans by address */
-    int64_t activation_room;
+    tki_span *first_open;   /* those of them that have room, in the same order */
+    int64_t regions_made, activation_room;
     tk_memory accounts[TK_MEMORY_TOTAL + 1];
     tki_recycler records;
 } tki_pool;
