@@ -1,6 +1,7 @@
 /* Turns a checkpoint into a Hugging Face folder. */
 #define _POSIX_C_SOURCE 200809L
 #include "train/flags.h"
+#include "train/printable.h"
 #include "train/text.h"
 
 #include <stdio.h>
@@ -50,7 +51,7 @@ static void convert(tk_context *tk, const tk_checkpoint *saved) {
     tk_hf_save(model, model_dir,
                (tk_hf_desc){(tk_type)save_dtype, 1 + (int64_t)(max_shard_size_gb * 1e9), tokenizer,
                             runs_path(info, "hf_pretrained_model_name_or_dir", "none of its other files")});
-    if (tk_ok(tk)) printf("saved step %lld in %s\n", (long long)info.step, model_dir);
+    if (tk_ok(tk)) printf("saved step %lld in %s\n", (long long)info.step, make_printable(formatted("%s", model_dir)));
 }
 
 int main(int argc, char **argv) {

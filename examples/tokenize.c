@@ -23,7 +23,8 @@ static const char usage[] =
     "                    default: one token a byte\n"
     "  --input FILE      the text; - is standard input\n"
     "  --output FILE     writes a token shard in llm.c's format instead\n"
-    "  --threads N       default: every core\n";
+    "  --threads N       default: every core\n"
+    "  --help, --version\n";
 
 enum { PIECE_BYTES = 1 << 22, HEADER_WORDS = 256, BATCH = 4096, LONGEST_MESSAGE = 8192 };
 
@@ -70,6 +71,7 @@ static options parse_options(int argc, char **argv) {
             fputs(usage, stdout);
             exit(0);
         }
+        if (strcmp(argv[i], "--version") == 0) exit(puts("trainkit " TK_VERSION) < 0);
         const size_t size = strcspn(argv[i], "=");
         int flag = 0;
         while (flag < 4 && (strlen(names[flag]) != size || strncmp(argv[i], names[flag], size) != 0)) flag++;

@@ -3,6 +3,7 @@
 
 #include "layout.h"
 #include "model.h"
+#include "printable.h"
 #include "speed.h"
 #include "text.h"
 
@@ -102,8 +103,10 @@ static void show_progress(void *user, const char *path, double share) {
         const char *const clear = terminal ? "\r\033[K" : "", *const end = terminal && !done ? "\r" : "\n";
         const int skipped =
             terminal && strlen(path) > 40 ? (int)strlen(path) - 40 : 0; /* so that the line does not wrap */
-        fprintf(stderr, "%sconverting %s%s: %d%% in %.0f s%s", clear, skipped ? "..." : "", path + skipped,
-                (int)(100 * share), now - m->started, end);
+        char name[4096];
+        snprintf(name, sizeof name, "%s%s", skipped ? "..." : "", path + skipped);
+        fprintf(stderr, "%sconverting %s: %d%% in %.0f s%s", clear, make_printable(name), (int)(100 * share),
+                now - m->started, end);
         m->drawn = now;
     }
     if (done) *m = (meter){0};

@@ -2,6 +2,7 @@
 #include "flags.h"
 
 #include "printable.h"
+#include "trainkit.h"
 
 #include <ctype.h>
 #include <errno.h>
@@ -199,6 +200,7 @@ static void print_help(flag_table table) {
         if (f->standard) printf(" [%s]", f->standard);
         printf("\n");
     }
+    printf("\n  --help, --version\n");
 }
 
 /* A shell keeps the CR of a script's CRLF in the line's last word, and a backslash before it continues no line. */
@@ -217,6 +219,7 @@ void parse_flags(flag_table table, int argc, char **argv) {
             print_help(table);
             exit(0);
         }
+        if (strcmp(argv[i], "--version") == 0) exit(puts("trainkit " TK_VERSION) < 0);
         if (strncmp(argv[i], "--", 2) != 0) usage_error("expected a flag, but got \"%s\"; see --help", argv[i]);
         char name[LONGEST_NAME + 1];
         snprintf(name, sizeof name, "%.*s", (int)strcspn(argv[i] + 2, "="), argv[i] + 2);

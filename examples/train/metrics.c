@@ -1,6 +1,7 @@
 #define _POSIX_C_SOURCE 200809L
 #include "metrics.h"
 
+#include "printable.h"
 #include "tensorboard.h"
 
 #include <errno.h>
@@ -38,9 +39,13 @@ static int print_quoted(FILE *file, const char *text) {
     if (!text[strspn(text, "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-+.,/=:")])
         return fprintf(file, "%s", text);
     int width = fprintf(file, "'");
-    for (; *text; text++)
-        width += *text == '\'' ? fprintf(file, "'\\''")
-                               : fprintf(file, "%c", (unsigned char)*text < ' ' || *text == 0x7F ? '?' : *text);
+    for (const char *end = text + strlen(text); text < end;) {
+        const int size = (int)printable_size(text, end - text);
+        width += !size           ? fprintf(file, "?")
+                 : *text == '\'' ? fprintf(file, "'\\''")
+                                 : fprintf(file, "%.*s", size, text);
+        text += size ? size : 1;
+    }
     return width + fprintf(file, "'");
 }
 

@@ -2,7 +2,7 @@
 
 # Each flag of a program, and each word of a choice.
 flags_of() {
-    "$build/$1" --help | awk -v program="$1" '/^  --/ {
+    "$build/$1" --help | awk -v program="$1" '/^  --/ && !/--version/ {
         print program, $1
         for (i = split($2, words, "|"); i > 0 && $2 ~ /\|/; i--) print program, $1, words[i]
     }'
@@ -18,6 +18,15 @@ test_the_public_names_are_the_promised_ones() {
     sort "$root/tests/api/promised.txt" >promised
     [ -z "$(comm -13 present promised)" ] || fail "these were promised, and are gone:" "$(comm -13 present promised)"
     [ -z "$(comm -23 present promised)" ] || fail "add these to tests/api/promised.txt:" "$(comm -23 present promised)"
+}
+
+test_each_program_tells_the_version() {
+    version=$(sed -n 's/^#define TK_VERSION "\(.*\)"/\1/p' "$root/trainkit.h")
+    has "$root/trainkit.h" "#define TK_VERSION_NUMBER $(echo "$version" | awk -F . '{ print 10000 * $1 + 100 * $2 + $3 }') "
+    for program in train generate tokenize export bench; do
+        run 0 "$build/$program" --version
+        same "$(cat out)" "trainkit $version"
+    done
 }
 
 test_a_program_of_the_first_release_builds_and_works() {
