@@ -2530,7 +2530,7 @@ typedef struct tki_map_args {
 enum { TKI_MAX_NORM_WIDTH = 1 << 17 };
 
 /* y[r, :] = (x[r, :] - mean) / sqrt(variance + epsilon) gain + bias, where the mean is 0 unless `centered`.
- * The backward kernel reads x, gain, stats and dy, and writes those of dx, dgain and dbias that are present. */
+ * The backward kernel reads x, gain, stats and dy, and writes whichever of dx, dgain, dbias and dx_sums it has. */
 typedef struct tki_norm_args {
     int64_t rows, columns;
     bool centered;
@@ -2538,8 +2538,11 @@ typedef struct tki_norm_args {
     tki_view x, gain, bias, y; /* bias is optional */
     float *stats;              /* [rows, 2]: the mean and 1 / deviation */
     tki_view dy, dx, dgain, dbias;
-    float *workspace; /* backward: [tki_most_pieces(rows), 2, columns] */
+    tki_view dx_sums; /* [columns]: what dx is left holding, summed over rows before it is rounded */
+    float *workspace; /* backward: [tki_most_pieces(rows), tki_norm_sums, columns] */
 } tki_norm_args;
+
+TKI_INLINE int64_t tki_norm_sums(const tki_norm_args *args) { return args->dx_sums.data ? 3 : 2; }
 
 /* epilogue(a[m, k] b[k, n]). A transposed operand is stored as a[k, m] or b[n, k]. a and b have one type, and the
  * output has that type or fp32. It overlaps no input, and accumulates only if the epilogue is otherwise empty.
@@ -2594,7 +2597,7 @@ typedef struct tki_embed_args {
     tki_view dy, dtable;
 } tki_embed_args;
 
-enum { TKI_MAX_HEAD_SIZE = 512 };
+enum { TKI_MAX_HEAD_SIZE = 512, TKI_SUMMED_POSITIONS = 16 };
 #define TKI_LOG_OF_NOTHING (-1e30F)
 
 /* y = dropout(softmax(scale q k^T)) v for each sample and head. A row of q or y is one token's [heads, head_size], and
@@ -2612,7 +2615,15 @@ typedef struct tki_attention_args {
     tki_view dy, dq, dk, dv;
     float *workspace; /* backward: [samples, kv_heads, 2, tki_attention_sheet] */
     tki_block_mask mask;
+    /* Optional fp32 outputs, if dq, dk and dv are present and do not accumulate: their rows before rounding, summed in
+     * runs of TKI_SUMMED_POSITIONS of a sample. */
+    tki_view dq_sums, dk_sums, dv_sums;
 } tki_attention_args;
+
+/* The row of those sums that a position is in. Position 0 of the sample past the last gives their number. */
+TKI_INLINE int64_t tki_sums_row(const tki_attention_args *args, int64_t sample, int64_t position) {
+    return sample * tki_ceil_div(args->length, TKI_SUMMED_POSITIONS) + position / TKI_SUMMED_POSITIONS;
+}
 
 /* Floats for one head's dk or dv with room for whole tiles, or for two numbers for each query that uses the head. */
 static inline int64_t tki_attention_sheet(const tki_attention_args *args) {
@@ -2925,7 +2936,7 @@ TKI_INLINE void tki_route_token_backward(const tki_route_args *args, int64_t t) 
 /* The backend table: all that the rest of the kit knows of a device. */
 
 /* Raised with any change to the section that trainkit_cuda.cuh shares: this module and all that it includes. */
-#define TKI_BACKEND_VERSION 5
+#define TKI_BACKEND_VERSION 6
 
 enum { TKI_ALIGNMENT = 256 };
 
@@ -4904,8 +4915,12 @@ int64_t tki_embed_backward_traffic(const tki_embed_args *args) {
 }
 
 int64_t tki_attention_traffic(const tki_attention_args *args) { return (void)args, 0; }
-int64_t tki_attention_backward_traffic(const tki_attention_args *args) { return (void)args, 0; }
 int64_t tki_decode_traffic(const tki_decode_args *args) { return (void)args, 0; }
+
+int64_t tki_attention_backward_traffic(const tki_attention_args *args) {
+    return tki_sums_row(args, args->samples, 0) * (args->heads + 2 * args->kv_heads) * args->head_size *
+           tki_touched(args->dq_sums);
+}
 
 int64_t tki_merge_traffic(const tki_merge_args *args) {
     return args->length * args->heads * args->head_size * (tki_touched(args->part) + tki_touched(args->y));
@@ -5702,8 +5717,9 @@ static void tki_cpu_quantize(tki_device *device, const tki_quantize_args *args) 
 static void tki_cpu_norm_backward(tki_device *device, const tki_norm_args *args) {
     const tki_job job = tki_cut_pieces(args, args->rows, args->columns);
     tki_cpu_run(device, tki_cpu_of(device)->isa->norm_backward, job);
-    tki_cpu_sum_pieces(device, &job, args->workspace, 2 * args->columns, args->dgain);
-    tki_cpu_sum_pieces(device, &job, args->workspace + args->columns, 2 * args->columns, args->dbias);
+    const tki_view sums[] = {args->dgain, args->dbias, args->dx_sums};
+    for (int64_t i = 0, count = tki_norm_sums(args); i < count; i++)
+        tki_cpu_sum_pieces(device, &job, args->workspace + i * args->columns, count * args->columns, sums[i]);
 }
 
 static void tki_cpu_embed(tki_device *device, const tki_embed_args *args) {
@@ -7326,10 +7342,12 @@ typedef struct tki_value {
     bool leaf;                     /* its gradient outlives the backward pass */
     bool muted;                    /* another rank adds the same gradient to this parameter, so this one adds none */
     bool terminal;                 /* a loss: its gradient has been formed already */
+    bool wants_sums;               /* the column sums of its gradient are a bias's gradient */
     bool tokenless;                /* it was made of parameters and constants alone */
     bool constant;                 /* tk_constant made it, */
     float number;                  /* of this */
     struct tki_value *gradient;    /* NULL until something flows back */
+    struct tki_value *sums;        /* of a gradient, optional: a few fp32 rows that have the same column sums */
     struct tki_value *whole;       /* for a part of a split: the record in whose data its gradient is to lie, */
     int64_t offset;                /* from this column on */
     uint64_t group;                /* the run of recomputed blocks that can make its data again */
@@ -7556,7 +7574,7 @@ tki_value *tki_link(tki_value *x) {
     return x;
 }
 
-/* NOLINTBEGIN(misc-no-recursion): it goes no deeper than from a value to its gradient, and on to that one's base */
+/* NOLINTBEGIN(misc-no-recursion): it goes no deeper than from a value to its gradient, and on to its base or sums */
 void tki_unlink(tk_context *tk, tki_value *x) {
     if (!x || --x->links) return;
     tki_release(tk, x->gradient);
@@ -7574,7 +7592,8 @@ void tki_release(tk_context *tk, tki_value *x) {
         tki_pool_give(tk->pool, x->span);
         tki_pool_give(&tk->host_pool, x->away);
         tki_release(tk, x->base);
-        x->data = NULL, x->span = x->away = NULL, x->base = NULL;
+        tki_release(tk, x->sums);
+        x->data = NULL, x->span = x->away = NULL, x->base = x->sums = NULL;
     }
     tki_unlink(tk, x);
 }
@@ -7825,6 +7844,13 @@ TKI_API tki_view tki_gradient_view(tk_context *tk, tki_value *x, int64_t columns
 /* Adds a finished gradient to x's. It is shared if it is the first, and copied only if it has to change. */
 TKI_API void tki_add_gradient(tk_context *tk, tki_value *x, tki_value *gradient);
 
+/* The kernel that writes a gradient can sum its columns on the way, which spares a bias a pass over it. Call this after
+ * tki_gradient_view, for a place for `rows` rows of such sums. They go wherever the gradient is shared, and last until
+ * it, or a part of it, is written again. */
+TKI_API tki_view tki_sums_view(tk_context *tk, tki_value *gradient, int64_t rows);
+/* For a write that does not go through tki_gradient_view or tki_add_gradient. */
+TKI_API void tki_drop_sums(tk_context *tk, tki_value *gradient);
+
 /* Shows a result, and later its gradient, to the model's observer, if it has a name. */
 TKI_API void tki_publish(tk_context *tk, const char *name, tki_value *result);
 /* Ends an op or a block: unwinds to the mark, publishes the result, and returns its handle. */
@@ -7895,11 +7921,25 @@ static void tki_set_gradient(tk_context *tk, tki_value *x, tki_value *gradient) 
     x->gradient = gradient;
 }
 
+void tki_drop_sums(tk_context *tk, tki_value *gradient) {
+    if (!gradient) return;
+    tki_release(tk, gradient->sums);
+    gradient->sums = NULL;
+}
+
+tki_view tki_sums_view(tk_context *tk, tki_value *gradient, int64_t rows) {
+    if (!tk_ok(tk)) return tki_matrix(NULL);
+    gradient->sums = tki_hold(tki_value_new(tk, TK_F32, tki_shape_2d(rows, tki_columns(gradient))));
+    return tki_matrix(gradient->sums);
+}
+
 /* Makes x's gradient one that may be written, and returns whether it has contents to add to. */
 static bool tki_own_gradient(tk_context *tk, tki_value *x) {
     tki_value *before = x->gradient;
     if (x->loan) x->loan->gradient(tk, x);
-    if (x->loan || (before && before->holds == 1)) return true;
+    const bool in_place = x->loan || (before && before->holds == 1);
+    tki_drop_sums(tk, x->whole ? x->whole : in_place ? before : NULL);
+    if (in_place) return true;
     const int64_t mark = tki_mark(tk);
     if (x->whole && !x->whole->data) tki_value_allocate(tk, x->whole);
     tki_value *own = x->whole ? tki_value_part(tk, x->whole, x->shape, x->offset, x->run)
@@ -8669,7 +8709,9 @@ static void tki_call_run(tk_context *tk, const tki_call *call, tki_scope scope) 
     for (int i = inputs; i < inputs + call->desc.output_count; i++) {
         const char *name = call->name ? call->name : "the model";
         if (!call->handles[i].id) tki_fail(&tk->env, "%s did not return its output %d", name, i - inputs);
-        call->values[i] = tki_hold(tki_use(tk, name, call->handles[i]));
+        const tki_value *output = call->values[i] = tki_hold(tki_use(tk, name, call->handles[i]));
+        /* The parts of a split that leave a recomputed block get no sums, and recomputation is to change no bit. */
+        if (output && output->whole) output->whole->wants_sums = false;
     }
     tki_unwind(tk, scope.first_slot);
     graph->scope = outer;
@@ -9141,13 +9183,15 @@ tki_norm_plan tki_plan_norm(tk_context *tk, tki_value *x, const tki_norm_desc *d
 
 static void tki_norm_backward(tk_context *tk, tki_node *node) {
     tki_norm_args args = *(const tki_norm_args *)node->state;
-    args.x = tki_matrix(node->inputs[0].value), args.gain = tki_matrix(node->inputs[1].value);
+    tki_value *x = node->inputs[0].value;
+    args.x = tki_matrix(x), args.gain = tki_matrix(node->inputs[1].value);
     args.stats = (float *)node->extras[0].value->data;
     args.dy = tki_matrix(node->outputs[0].value->gradient);
-    args.dx = tki_gradient_view(tk, node->inputs[0].value, args.columns);
+    args.dx = tki_gradient_view(tk, x, args.columns);
+    if (x->wants_sums) args.dx_sums = tki_sums_view(tk, x->gradient, 1);
     args.dgain = tki_gradient_view(tk, node->inputs[1].value, args.columns);
     args.dbias = tki_gradient_view(tk, node->inputs[2].value, args.columns);
-    args.workspace = tki_workspace(tk, tki_most_pieces(args.rows), 2 * args.columns);
+    args.workspace = tki_workspace(tk, tki_most_pieces(args.rows), tki_norm_sums(&args) * args.columns);
     tki_run_norm_backward(tk->device, &args);
 }
 
@@ -9248,6 +9292,8 @@ tki_begun tki_begin(tk_context *tk, const tki_op *op, const char *name, tki_valu
         if (ending.activation) z = tki_part_new(tk, tk->precision, shape, cut);
         tki_save_extra(begun.node, TKI_Z, z);
     }
+    if (y && y->needs_gradient)
+        y->wants_sums = tki_wants_gradient(operands[TKI_BIAS]) && !state.activation && !state.dropout.threshold;
     begun.then.out = tki_matrix(y);
     begun.then.bias = tki_matrix(operands[TKI_BIAS]);
     begun.then.residual = tki_matrix(operands[TKI_RESIDUAL]);
@@ -9263,11 +9309,14 @@ tki_value *tki_ending_backward(tk_context *tk, const tki_node *node) {
     tki_value *dy = node->outputs[0].value->gradient, *dz = dy;
     tki_add_gradient(tk, node->inputs[TKI_RESIDUAL].value, dy);
     tki_map_args map = TK_ZERO;
-    map.rows = tki_rows(dy), map.columns = tki_columns(dy);
-    map.x = tki_matrix(dy);
+    const bool changes = state->activation || state->dropout.threshold || state->scale != 1;
+    const tki_value *source = dy->sums && !changes ? dy->sums : dy;
+    map.rows = tki_rows(source), map.columns = tki_columns(source);
+    map.x = tki_matrix(source);
     map.scale = state->scale;
-    if (state->activation || state->dropout.threshold || state->scale != 1) {
+    if (changes) {
         if (dy->holds > 1) dz = tki_value_new(tk, dy->type, dy->shape);
+        tki_drop_sums(tk, dz);
         map.then.out = tki_matrix(dz);
         map.then.activation = state->activation;
         map.then.slope_at = tki_matrix(node->extras[TKI_Z].value);
@@ -11294,6 +11343,17 @@ static void tki_view_operands(tki_attention_args *args, const tki_value *q, cons
     args->v = tki_view_by(v, args->kv_heads * args->head_size);
 }
 
+/* Asks for sums if they are wanted, and dq, dk and dv are the whole gradient so far of the three parts of one split. */
+static void tki_view_sums(tk_context *tk, const tki_node *node, tki_attention_args *args) {
+    const tki_value *q = node->inputs[0].value, *k = node->inputs[1].value, *v = node->inputs[2].value;
+    if (!q->whole || !q->whole->wants_sums || k->whole != q->whole || v->whole != q->whole) return;
+    if (args->dq.accumulate || args->dk.accumulate || args->dv.accumulate) return;
+    const tki_view sums = tki_sums_view(tk, q->whole, tki_sums_row(args, args->samples, 0));
+    args->dq_sums = tki_view_at(sums, 0, q->offset);
+    args->dk_sums = tki_view_at(sums, 0, k->offset);
+    args->dv_sums = tki_view_at(sums, 0, v->offset);
+}
+
 static void tki_attention_backward(tk_context *tk, tki_node *node) {
     tki_attention_args args = *(const tki_attention_args *)node->state;
     tki_view_operands(&args, node->inputs[0].value, node->inputs[1].value, node->inputs[2].value);
@@ -11302,6 +11362,7 @@ static void tki_attention_backward(tk_context *tk, tki_node *node) {
     args.dq = tki_gradient_view(tk, node->inputs[0].value, args.heads * args.head_size);
     args.dk = tki_gradient_view(tk, node->inputs[1].value, args.kv_heads * args.head_size);
     args.dv = tki_gradient_view(tk, node->inputs[2].value, args.kv_heads * args.head_size);
+    if (!tk->graph->divided) tki_view_sums(tk, node, &args);
     args.workspace = tki_workspace(tk, args.samples * args.kv_heads * 2, tki_attention_sheet(&args));
     (tk->graph->divided ? tki_ring_attention_backward : tki_attend)(tk, &args);
 }
@@ -11467,6 +11528,7 @@ void tki_split_heads(tk_context *tk, const char *name, tk_tensor input, const in
         offset += own.size[2] * head_size;
     }
     tki_value *whole = x ? tki_value_over(tk, x->type, x->shape, NULL) : NULL;
+    if (whole) whole->wants_sums = x->wants_sums;
     const tki_node_desc shape = {&op, name, &x, views, 1, 3, 1, 0};
     tki_node *node = tki_record(tk, shape);
     if (node) tki_save_extra(node, 0, whole);
@@ -21565,13 +21627,24 @@ TKV_INLINE void TKV(rescale)(const tkv_head *h, int64_t offset, tkv_float factor
     for (int64_t c = h->args->head_size; c > 0; c--, out += TKV_STRIP) tkv_store(out, tkv_load(out) * factor);
 }
 
+/* Writes one head of a position to an output and to its sums, either of which may be absent. */
+TKV_INLINE void TKV(emit_head)(const tki_attention_args *args, const tki_view *to, const tki_view *sums, int64_t sample,
+                               int64_t head, int64_t position, const float *from) {
+    const int64_t size = args->head_size;
+    if (to->data) tkv_emit(tki_view_at(*to, sample * args->length + position, head * size), from, size);
+    if (!sums || !sums->data) return;
+    tki_view sum = tki_view_at(*sums, tki_sums_row(args, sample, position), head * size);
+    sum.accumulate = position % TKI_SUMMED_POSITIONS;
+    tkv_emit(sum, from, size);
+}
+
 /* Writes out_t to the rows of its queries. */
-TKV_FUNCTION void TKV(emit_queries)(const tkv_head *h, tki_view to) {
+TKV_FUNCTION void TKV(emit_queries)(const tkv_head *h, tki_view to, const tki_view *sums) {
     for (int64_t lane = 0; lane < h->queries; lane += TKV_STRIP) {
         tki_view strip = tki_view_of(h->out_t + TKV(strip_offset)(h, lane), TK_F32, TKV_STRIP);
         tkv_transpose(h->k, h->size, strip, h->args->head_size, TKV_STRIP);
         for (int64_t i = 0; i < tki_min(TKV_STRIP, h->queries - lane); i++)
-            tkv_emit(TKV(query_rows)(h, to, lane + i), h->k + i * h->size, h->args->head_size);
+            TKV(emit_head)(h->args, &to, sums, h->sample, h->head, h->first_query + lane + i, h->k + i * h->size);
     }
 }
 
@@ -21615,7 +21688,7 @@ TKV_FUNCTION void TKV(attention)(const void *job, int64_t task, int thread) {
         const tkv_float total = tkv_load(h.total + i), inverse = tkv_select(total == 0, total, 1.0F / total);
         TKV(rescale)(&h, TKV(strip_offset)(&h, i - i % TKV_STRIP) + i % TKV_STRIP, inverse);
     }
-    TKV(emit_queries)(&h, args->y);
+    TKV(emit_queries)(&h, args->y, NULL);
     float *log_sums = args->log_sums + sample_head * args->length + h.first_query;
     for (int64_t i = 0; i < h.queries; i++)
         log_sums[i] = h.total[i] == 0 ? TKI_LOG_OF_NOTHING : h.shift[i] * args->scale + logf(h.total[i]);
@@ -21664,7 +21737,7 @@ TKV_FUNCTION void TKV(queries_backward)(tkv_head *h, tki_view dq, float *dk, flo
             if (dq.data) TKV(gather_by_query)(h, m, h->k, h->ds);
         }
     }
-    if (dq.data) TKV(emit_queries)(h, dq);
+    if (dq.data) TKV(emit_queries)(h, dq, &args->dq_sums);
 }
 
 /* Some keys of one head of keys and values, with all the queries that see them. `dk` has room for two sheets. */
@@ -21686,11 +21759,10 @@ TKV_FUNCTION void TKV(keys_backward)(const tki_attention_args *args, float *scra
             TKV(queries_backward)(&h, dq, dk, dv);
         }
     }
-    const int64_t row = keys.row / args->kv_heads * args->length + keys.column,
-                  column = keys.row % args->kv_heads * args->head_size;
+    const int64_t sample = keys.row / args->kv_heads, head = keys.row % args->kv_heads;
     for (int64_t j = 0; j < keys.columns; j++) {
-        if (args->dk.data) tkv_emit(tki_view_at(args->dk, row + j, column), dk + j * size, args->head_size);
-        if (args->dv.data) tkv_emit(tki_view_at(args->dv, row + j, column), dv + j * size, args->head_size);
+        TKV(emit_head)(args, &args->dk, &args->dk_sums, sample, head, own.begin + j, dk + j * size);
+        TKV(emit_head)(args, &args->dv, &args->dv_sums, sample, head, own.begin + j, dv + j * size);
     }
 }
 
@@ -21916,14 +21988,14 @@ TKV_FUNCTION void TKV(norm)(const void *job, int64_t task, int thread) {
 }
 
 /* With dn = dy gain: dx = (dn - mean(dn) - n mean(dn n)) / deviation, less the mean(dn) for RMSNorm.
- * Leaves this piece's sums of dy n and of dy in the workspace. */
+ * Leaves this piece's sums of dy n, of dy and of dx in the workspace. */
 TKV_FUNCTION void TKV(norm_backward)(const void *job, int64_t task, int thread) {
     const tki_norm_args *args = (const tki_norm_args *)tki_job_args(job);
     const tki_share part = tki_job_share(job, task);
     const int64_t width = args->columns, padded = tki_round_up(width, TKV_LANES);
-    float *dgain = tki_job_scratch(job, thread), *dbias = dgain + padded;
-    float *gain = dbias + padded, *n = gain + padded, *dn = n + padded;
-    memset(dgain, 0, (size_t)(2 * padded) * sizeof *dgain);
+    float *dgain = tki_job_scratch(job, thread), *dbias = dgain + padded, *dx_sums = dbias + padded;
+    float *gain = dx_sums + padded, *n = gain + padded, *dn = n + padded;
+    memset(dgain, 0, (size_t)(3 * padded) * sizeof *dgain);
     tkv_unpack(gain, 0, args->gain, 1, width, 0);
     for (int64_t r = part.row; r < part.row + part.rows; r++) {
         const tki_view x_row = tki_view_at(args->x, r, 0), dy_row = tki_view_at(args->dy, r, 0);
@@ -21942,12 +22014,16 @@ TKV_FUNCTION void TKV(norm_backward)(const void *job, int64_t task, int thread) 
         if (!args->dx.data) continue;
         const float shift = args->centered ? tkv_total(sum) / (float)width : 0;
         const tkv_float slope = tkv_all(-tkv_total(weighted) / (float)width);
-        for (int64_t i = 0; i < width; i += TKV_LANES)
-            tkv_store(dn + i, tkv_fma(tkv_load(n + i), slope, tkv_load(dn + i) - shift) * inverse);
-        tkv_emit(tki_view_at(args->dx, r, 0), dn, width);
+        const tki_view dx_row = tki_view_at(args->dx, r, 0);
+        for (int64_t i = 0; i < width; i += TKV_LANES) {
+            tkv_float dx = tkv_fma(tkv_load(n + i), slope, tkv_load(dn + i) - shift) * inverse;
+            if (dx_row.accumulate) dx += tkv_get(dx_row, i, width);
+            tkv_store(dx_sums + i, dx + tkv_load(dx_sums + i));
+            tkv_put(dx_row, i, width, dx);
+        }
     }
-    memcpy(args->workspace + 2 * task * width, dgain, (size_t)width * sizeof *dgain);
-    memcpy(args->workspace + (2 * task + 1) * width, dbias, (size_t)width * sizeof *dbias);
+    for (int64_t i = 0, count = tki_norm_sums(args); i < count; i++)
+        memcpy(args->workspace + (count * task + i) * width, dgain + i * padded, (size_t)width * sizeof *dgain);
 }
 
 /* ======== cpu/vector/loss.inc ===================================================================================== */

@@ -278,7 +278,7 @@ template <bool BF16> static __device__ __forceinline__ void tki_wgmma(float (*d)
 
 #include <cuda_runtime.h>
 
-#if !defined(TKI_BACKEND_VERSION) || TKI_BACKEND_VERSION != 5
+#if !defined(TKI_BACKEND_VERSION) || TKI_BACKEND_VERSION != 6
 #error "trainkit_cuda.cuh needs the trainkit.h that it came with"
 #endif
 
@@ -924,7 +924,7 @@ TKI_API void tki_cuda_embed_backward(tki_device *device, const tki_embed_args *a
 
 /* Sums pieces[count, parts, columns] over its first axis, into out[part][columns]. An output may be absent. */
 struct tki_sum_job {
-    tki_view out[2];
+    tki_view out[3];
     const float *pieces;
     int64_t count, parts, columns;
 };
@@ -974,7 +974,7 @@ static __global__ void __launch_bounds__(TKI_BLOCK) tki_sum_pieces_kernel(const 
     __shared__ tki_pack of_warps[TKI_WARPS];
     const int64_t part = blockIdx.x % (unsigned)job.parts,
                   column = (int64_t)(blockIdx.x / (unsigned)job.parts) * TKI_PACK;
-    const tki_view out = part ? job.out[1] : job.out[0];
+    const tki_view out = part == 2 ? job.out[2] : part ? job.out[1] : job.out[0];
     if (!out.data) return;
     tki_pack sums = {};
     for (int64_t piece = threadIdx.x; piece < job.count; piece += blockDim.x)
@@ -991,7 +991,7 @@ static __global__ void __launch_bounds__(TKI_BLOCK) tki_sum_pieces_kernel(const 
 void tki_cuda_sum_pieces(tki_device *device, const tki_sum_job &job) {
     const dim3 threads((unsigned)tki_min(tki_round_up(job.count, TKI_WARP), TKI_BLOCK));
     const tki_grid grid = {"sum_pieces", job.parts * tki_ceil_div(job.columns, TKI_PACK), threads, 0};
-    if (job.out[0].data || job.out[1].data) tki_launch(device, tki_sum_pieces_kernel, grid, job);
+    if (job.out[0].data || job.out[1].data || job.out[2].data) tki_launch(device, tki_sum_pieces_kernel, grid, job);
 }
 
 static void tki_cuda_map_rows(tki_device *device, const tki_map_args &args, tki_lookup lookup) {
@@ -1273,19 +1273,20 @@ void tki_cuda_norm(tki_device *device, const tki_norm_args *args) {
 }
 
 /* With dn = dy gain: dx = (dn - mean(dn) - n mean(dn n)) / deviation, where RMSNorm has no mean(dn).
- * A block leaves its sums of dy n and of dy in the workspace. */
+ * A block leaves its sums of dy n, of dy and of dx in the workspace. */
 template <class Packs, bool WIDE>
 static __global__ void __launch_bounds__(TKI_NORM_THREADS, WIDE || Packs::AT_ONCE == 1 ? 1 : 2)
     tki_norm_backward_kernel(const tki_norm_args args) {
     const int width = (int)args.columns, own = (int)threadIdx.x * TKI_PACK, slab = (int)blockDim.x * TKI_PACK;
     const int slabs = WIDE ? (width + slab - 1) / slab : 1;
     const int64_t first = (int64_t)blockIdx.x * blockDim.y;
-    tki_pack dgain = {}, dbias = {};
+    tki_pack dgain = {}, dbias = {}, dx_sums = {};
     const auto leave_sums = [&](int left, bool accumulate) {
-        float *const sums = args.workspace + (int64_t)blockIdx.x * 2 * width + left;
+        float *const sums = args.workspace + (int64_t)blockIdx.x * tki_norm_sums(&args) * width + left;
         tki_fold_columns(dgain, sums, width - left, accumulate);
         if (args.dbias.data) tki_fold_columns(dbias, sums + width, width - left, accumulate);
-        dgain = dbias = tki_pack();
+        if (args.dx_sums.data) tki_fold_columns(dx_sums, sums + 2 * width, width - left, accumulate);
+        dgain = dbias = dx_sums = tki_pack();
     };
     for (int64_t top = first; top < args.rows; top += (int64_t)gridDim.x * blockDim.y) {
         const int64_t row = top + threadIdx.y;
@@ -1316,6 +1317,7 @@ static __global__ void __launch_bounds__(TKI_NORM_THREADS, WIDE || Packs::AT_ONC
                 dgain.v[i] += dy[0].v[i] * n, dbias.v[i] += dy[0].v[i];
                 out.v[i] += (dy[0].v[i] * gain[0].v[i] - mean_dn - n * mean_dn_n) * inverse;
             }
+            tki_add(dx_sums, out);
             if (args.dx.data && row < args.rows && c < width) Packs::store(args.dx, row, c, width, out);
             if (WIDE) leave_sums(s * slab, top > first);
         }
@@ -1332,7 +1334,9 @@ void tki_cuda_norm_backward(tki_device *device, const tki_norm_args *args) {
         tki_launch(device, wide ? tki_norm_backward_kernel<Packs, true> : tki_norm_backward_kernel<Packs, false>, grid,
                    *args);
     });
-    tki_cuda_sum_pieces(device, {{args->dgain, args->dbias}, args->workspace, grid.blocks, 2, args->columns});
+    tki_cuda_sum_pieces(
+        device,
+        {{args->dgain, args->dbias, args->dx_sums}, args->workspace, grid.blocks, tki_norm_sums(args), args->columns});
 }
 
 /* ======== cuda/quantize =========================================================================================== */
@@ -1695,6 +1699,31 @@ TKI_DEVICE void tki_emit_tile(const tki_attention_args &args, const tki_view &vi
         }
 }
 
+/* Half of the lanes get the sum of `a` over two lanes that differ in a bit, and those with the bit that of `b`. */
+TKI_DEVICE float tki_add_and_deal(float a, float b, int bit) {
+    return (threadIdx.x & bit ? b : a) + __shfl_xor_sync(TKI_ALL_LANES, threadIdx.x & bit ? a : b, bit);
+}
+
+/* Writes the sum of each strip of a team's output, if that is wanted. */
+template <int STRIPS, int COLUMNS>
+TKI_DEVICE void tki_emit_sums(const tki_attention_args &args, const tki_view &view, const tki_place &at,
+                              tki_fragment<STRIPS, COLUMNS> &out, float factor) {
+    static_assert(TKI_SUMMED_POSITIONS == 16 && STRIPS == 1, "a warp's rows make one sum");
+    const int lane = (int)(threadIdx.x % TKI_WARP), rows = (int)args.length - at.first;
+    if (!view.data || out.warp_row() >= rows) return;
+    float *to = (float *)view.data + tki_sums_row(&args, at.sample, at.first + out.warp_row()) * view.stride +
+                at.head * args.head_size;
+    TKI_EACH (k, COLUMNS / 16) {
+        float x[4] = {};
+        TKI_EACH (r, 2)
+            TKI_EACH (c, 4) x[c] += out.row(r) < rows ? out.at(r, 4 * k + c) : 0;
+        const float low = tki_add_and_deal(x[0], x[1], 4), high = tki_add_and_deal(x[2], x[3], 4);
+        const float half = tki_add_and_deal(low, high, 8), sum = half + __shfl_xor_sync(TKI_ALL_LANES, half, 16);
+        const int column = at.left + 16 * k + out.column(lane / 4);
+        if (lane < 16 && column < args.head_size) to[column] = sum * factor;
+    }
+}
+
 /* The first and the last of the keys that a query sees, or of the queries that see a key. */
 template <bool QUERY> TKI_DEVICE int2 tki_reach(const tki_attention_args &args, int row) {
     const int last = (int)args.length - 1, behind = (int)args.window - 1;
@@ -1908,6 +1937,7 @@ template <class Engine> struct tki_dq_pass {
                 ((tki_query *)args.workspace)[tki_query_index(args, at.sample, at.head, at.first + dq.row(r))] =
                     queries[r];
         tki_emit_tile<typename Engine::packs>(args, args.dq, at, dq, args.scale);
+        tki_emit_sums(args, args.dq_sums, at, dq, args.scale);
     }
 };
 
@@ -1940,6 +1970,8 @@ template <class Engine> struct tki_dkv_pass {
     TKI_METHOD void end(const tki_attention_args &args, const tki_place &at) {
         tki_emit_tile<typename Engine::packs>(args, args.dk, at, dk, args.scale);
         tki_emit_tile<typename Engine::packs>(args, args.dv, at, dv, 1);
+        tki_emit_sums(args, args.dk_sums, at, dk, args.scale);
+        tki_emit_sums(args, args.dv_sums, at, dv, 1);
     }
 };
 

@@ -223,8 +223,9 @@ static void tki_cpu_quantize(tki_device *device, const tki_quantize_args *args) 
 static void tki_cpu_norm_backward(tki_device *device, const tki_norm_args *args) {
     const tki_job job = tki_cut_pieces(args, args->rows, args->columns);
     tki_cpu_run(device, tki_cpu_of(device)->isa->norm_backward, job);
-    tki_cpu_sum_pieces(device, &job, args->workspace, 2 * args->columns, args->dgain);
-    tki_cpu_sum_pieces(device, &job, args->workspace + args->columns, 2 * args->columns, args->dbias);
+    const tki_view sums[] = {args->dgain, args->dbias, args->dx_sums};
+    for (int64_t i = 0, count = tki_norm_sums(args); i < count; i++)
+        tki_cpu_sum_pieces(device, &job, args->workspace + i * args->columns, count * args->columns, sums[i]);
 }
 
 static void tki_cpu_embed(tki_device *device, const tki_embed_args *args) {

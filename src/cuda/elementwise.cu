@@ -44,7 +44,7 @@ static __global__ void __launch_bounds__(TKI_BLOCK) tki_sum_pieces_kernel(const 
     __shared__ tki_pack of_warps[TKI_WARPS];
     const int64_t part = blockIdx.x % (unsigned)job.parts,
                   column = (int64_t)(blockIdx.x / (unsigned)job.parts) * TKI_PACK;
-    const tki_view out = part ? job.out[1] : job.out[0];
+    const tki_view out = part == 2 ? job.out[2] : part ? job.out[1] : job.out[0];
     if (!out.data) return;
     tki_pack sums = {};
     for (int64_t piece = threadIdx.x; piece < job.count; piece += blockDim.x)
@@ -61,7 +61,7 @@ static __global__ void __launch_bounds__(TKI_BLOCK) tki_sum_pieces_kernel(const 
 void tki_cuda_sum_pieces(tki_device *device, const tki_sum_job &job) {
     const dim3 threads((unsigned)tki_min(tki_round_up(job.count, TKI_WARP), TKI_BLOCK));
     const tki_grid grid = {"sum_pieces", job.parts * tki_ceil_div(job.columns, TKI_PACK), threads, 0};
-    if (job.out[0].data || job.out[1].data) tki_launch(device, tki_sum_pieces_kernel, grid, job);
+    if (job.out[0].data || job.out[1].data || job.out[2].data) tki_launch(device, tki_sum_pieces_kernel, grid, job);
 }
 
 static void tki_cuda_map_rows(tki_device *device, const tki_map_args &args, tki_lookup lookup) {

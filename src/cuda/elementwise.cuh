@@ -8,7 +8,7 @@ TKI_API void tki_cuda_embed_backward(tki_device *device, const tki_embed_args *a
 
 /* Sums pieces[count, parts, columns] over its first axis, into out[part][columns]. An output may be absent. */
 struct tki_sum_job {
-    tki_view out[2];
+    tki_view out[3];
     const float *pieces;
     int64_t count, parts, columns;
 };

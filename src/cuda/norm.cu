@@ -110,19 +110,20 @@ void tki_cuda_norm(tki_device *device, const tki_norm_args *args) {
 }
 
 /* With dn = dy gain: dx = (dn - mean(dn) - n mean(dn n)) / deviation, where RMSNorm has no mean(dn).
- * A block leaves its sums of dy n and of dy in the workspace. */
+ * A block leaves its sums of dy n, of dy and of dx in the workspace. */
 template <class Packs, bool WIDE>
 static __global__ void __launch_bounds__(TKI_NORM_THREADS, WIDE || Packs::AT_ONCE == 1 ? 1 : 2)
     tki_norm_backward_kernel(const tki_norm_args args) {
     const int width = (int)args.columns, own = (int)threadIdx.x * TKI_PACK, slab = (int)blockDim.x * TKI_PACK;
     const int slabs = WIDE ? (width + slab - 1) / slab : 1;
     const int64_t first = (int64_t)blockIdx.x * blockDim.y;
-    tki_pack dgain = {}, dbias = {};
+    tki_pack dgain = {}, dbias = {}, dx_sums = {};
     const auto leave_sums = [&](int left, bool accumulate) {
-        float *const sums = args.workspace + (int64_t)blockIdx.x * 2 * width + left;
+        float *const sums = args.workspace + (int64_t)blockIdx.x * tki_norm_sums(&args) * width + left;
         tki_fold_columns(dgain, sums, width - left, accumulate);
         if (args.dbias.data) tki_fold_columns(dbias, sums + width, width - left, accumulate);
-        dgain = dbias = tki_pack();
+        if (args.dx_sums.data) tki_fold_columns(dx_sums, sums + 2 * width, width - left, accumulate);
+        dgain = dbias = dx_sums = tki_pack();
     };
     for (int64_t top = first; top < args.rows; top += (int64_t)gridDim.x * blockDim.y) {
         const int64_t row = top + threadIdx.y;
@@ -153,6 +154,7 @@ static __global__ void __launch_bounds__(TKI_NORM_THREADS, WIDE || Packs::AT_ONC
                 dgain.v[i] += dy[0].v[i] * n, dbias.v[i] += dy[0].v[i];
                 out.v[i] += (dy[0].v[i] * gain[0].v[i] - mean_dn - n * mean_dn_n) * inverse;
             }
+            tki_add(dx_sums, out);
             if (args.dx.data && row < args.rows && c < width) Packs::store(args.dx, row, c, width, out);
             if (WIDE) leave_sums(s * slab, top > first);
         }
@@ -169,5 +171,7 @@ void tki_cuda_norm_backward(tki_device *device, const tki_norm_args *args) {
         tki_launch(device, wide ? tki_norm_backward_kernel<Packs, true> : tki_norm_backward_kernel<Packs, false>, grid,
                    *args);
     });
-    tki_cuda_sum_pieces(device, {{args->dgain, args->dbias}, args->workspace, grid.blocks, 2, args->columns});
+    tki_cuda_sum_pieces(
+        device,
+        {{args->dgain, args->dbias, args->dx_sums}, args->workspace, grid.blocks, tki_norm_sums(args), args->columns});
 }

@@ -103,6 +103,31 @@ TKI_DEVICE void tki_emit_tile(const tki_attention_args &args, const tki_view &vi
         }
 }
 
+/* Half of the lanes get the sum of `a` over two lanes that differ in a bit, and those with the bit that of `b`. */
+TKI_DEVICE float tki_add_and_deal(float a, float b, int bit) {
+    return (threadIdx.x & bit ? b : a) + __shfl_xor_sync(TKI_ALL_LANES, threadIdx.x & bit ? a : b, bit);
+}
+
+/* Writes the sum of each strip of a team's output, if that is wanted. */
+template <int STRIPS, int COLUMNS>
+TKI_DEVICE void tki_emit_sums(const tki_attention_args &args, const tki_view &view, const tki_place &at,
+                              tki_fragment<STRIPS, COLUMNS> &out, float factor) {
+    static_assert(TKI_SUMMED_POSITIONS == 16 && STRIPS == 1, "a warp's rows make one sum");
+    const int lane = (int)(threadIdx.x % TKI_WARP), rows = (int)args.length - at.first;
+    if (!view.data || out.warp_row() >= rows) return;
+    float *to = (float *)view.data + tki_sums_row(&args, at.sample, at.first + out.warp_row()) * view.stride +
+                at.head * args.head_size;
+    TKI_EACH (k, COLUMNS / 16) {
+        float x[4] = {};
+        TKI_EACH (r, 2)
+            TKI_EACH (c, 4) x[c] += out.row(r) < rows ? out.at(r, 4 * k + c) : 0;
+        const float low = tki_add_and_deal(x[0], x[1], 4), high = tki_add_and_deal(x[2], x[3], 4);
+        const float half = tki_add_and_deal(low, high, 8), sum = half + __shfl_xor_sync(TKI_ALL_LANES, half, 16);
+        const int column = at.left + 16 * k + out.column(lane / 4);
+        if (lane < 16 && column < args.head_size) to[column] = sum * factor;
+    }
+}
+
 /* The first and the last of the keys that a query sees, or of the queries that see a key. */
 template <bool QUERY> TKI_DEVICE int2 tki_reach(const tki_attention_args &args, int row) {
     const int last = (int)args.length - 1, behind = (int)args.window - 1;
@@ -316,6 +341,7 @@ template <class Engine> struct tki_dq_pass {
                 ((tki_query *)args.workspace)[tki_query_index(args, at.sample, at.head, at.first + dq.row(r))] =
                     queries[r];
         tki_emit_tile<typename Engine::packs>(args, args.dq, at, dq, args.scale);
+        tki_emit_sums(args, args.dq_sums, at, dq, args.scale);
     }
 };
 
@@ -348,5 +374,7 @@ template <class Engine> struct tki_dkv_pass {
     TKI_METHOD void end(const tki_attention_args &args, const tki_place &at) {
         tki_emit_tile<typename Engine::packs>(args, args.dk, at, dk, args.scale);
         tki_emit_tile<typename Engine::packs>(args, args.dv, at, dv, 1);
+        tki_emit_sums(args, args.dk_sums, at, dk, args.scale);
+        tki_emit_sums(args, args.dv_sums, at, dv, 1);
     }
 };

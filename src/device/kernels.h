@@ -123,7 +123,7 @@ typedef struct tki_map_args {
 enum { TKI_MAX_NORM_WIDTH = 1 << 17 };
 
 /* y[r, :] = (x[r, :] - mean) / sqrt(variance + epsilon) gain + bias, where the mean is 0 unless `centered`.
- * The backward kernel reads x, gain, stats and dy, and writes those of dx, dgain and dbias that are present. */
+ * The backward kernel reads x, gain, stats and dy, and writes whichever of dx, dgain, dbias and dx_sums it has. */
 typedef struct tki_norm_args {
     int64_t rows, columns;
     bool centered;
@@ -131,8 +131,11 @@ typedef struct tki_norm_args {
     tki_view x, gain, bias, y; /* bias is optional */
     float *stats;              /* [rows, 2]: the mean and 1 / deviation */
     tki_view dy, dx, dgain, dbias;
-    float *workspace; /* backward: [tki_most_pieces(rows), 2, columns] */
+    tki_view dx_sums; /* [columns]: what dx is left holding, summed over rows before it is rounded */
+    float *workspace; /* backward: [tki_most_pieces(rows), tki_norm_sums, columns] */
 } tki_norm_args;
+
+TKI_INLINE int64_t tki_norm_sums(const tki_norm_args *args) { return args->dx_sums.data ? 3 : 2; }
 
 /* epilogue(a[m, k] b[k, n]). A transposed operand is stored as a[k, m] or b[n, k]. a and b have one type, and the
  * output has that type or fp32. It overlaps no input, and accumulates only if the epilogue is otherwise empty.
@@ -187,7 +190,7 @@ typedef struct tki_embed_args {
     tki_view dy, dtable;
 } tki_embed_args;
 
-enum { TKI_MAX_HEAD_SIZE = 512 };
+enum { TKI_MAX_HEAD_SIZE = 512, TKI_SUMMED_POSITIONS = 16 };
 #define TKI_LOG_OF_NOTHING (-1e30F)
 
 /* y = dropout(softmax(scale q k^T)) v for each sample and head. A row of q or y is one token's [heads, head_size], and
@@ -205,7 +208,15 @@ typedef struct tki_attention_args {
     tki_view dy, dq, dk, dv;
     float *workspace; /* backward: [samples, kv_heads, 2, tki_attention_sheet] */
     tki_block_mask mask;
+    /* Optional fp32 outputs, if dq, dk and dv are present and do not accumulate: their rows before rounding, summed in
+     * runs of TKI_SUMMED_POSITIONS of a sample. */
+    tki_view dq_sums, dk_sums, dv_sums;
 } tki_attention_args;
+
+/* The row of those sums that a position is in. Position 0 of the sample past the last gives their number. */
+TKI_INLINE int64_t tki_sums_row(const tki_attention_args *args, int64_t sample, int64_t position) {
+    return sample * tki_ceil_div(args->length, TKI_SUMMED_POSITIONS) + position / TKI_SUMMED_POSITIONS;
+}
 
 /* Floats for one head's dk or dv with room for whole tiles, or for two numbers for each query that uses the head. */
 static inline int64_t tki_attention_sheet(const tki_attention_args *args) {

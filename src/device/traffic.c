@@ -44,8 +44,12 @@ int64_t tki_embed_backward_traffic(const tki_embed_args *args) {
 }
 
 int64_t tki_attention_traffic(const tki_attention_args *args) { return (void)args, 0; }
-int64_t tki_attention_backward_traffic(const tki_attention_args *args) { return (void)args, 0; }
 int64_t tki_decode_traffic(const tki_decode_args *args) { return (void)args, 0; }
+
+int64_t tki_attention_backward_traffic(const tki_attention_args *args) {
+    return tki_sums_row(args, args->samples, 0) * (args->heads + 2 * args->kv_heads) * args->head_size *
+           tki_touched(args->dq_sums);
+}
 
 int64_t tki_merge_traffic(const tki_merge_args *args) {
     return args->length * args->heads * args->head_size * (tki_touched(args->part) + tki_touched(args->y));

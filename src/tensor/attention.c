@@ -11,6 +11,17 @@ static void tki_view_operands(tki_attention_args *args, const tki_value *q, cons
     args->v = tki_view_by(v, args->kv_heads * args->head_size);
 }
 
+/* Asks for sums if they are wanted, and dq, dk and dv are the whole gradient so far of the three parts of one split. */
+static void tki_view_sums(tk_context *tk, const tki_node *node, tki_attention_args *args) {
+    const tki_value *q = node->inputs[0].value, *k = node->inputs[1].value, *v = node->inputs[2].value;
+    if (!q->whole || !q->whole->wants_sums || k->whole != q->whole || v->whole != q->whole) return;
+    if (args->dq.accumulate || args->dk.accumulate || args->dv.accumulate) return;
+    const tki_view sums = tki_sums_view(tk, q->whole, tki_sums_row(args, args->samples, 0));
+    args->dq_sums = tki_view_at(sums, 0, q->offset);
+    args->dk_sums = tki_view_at(sums, 0, k->offset);
+    args->dv_sums = tki_view_at(sums, 0, v->offset);
+}
+
 static void tki_attention_backward(tk_context *tk, tki_node *node) {
     tki_attention_args args = *(const tki_attention_args *)node->state;
     tki_view_operands(&args, node->inputs[0].value, node->inputs[1].value, node->inputs[2].value);
@@ -19,6 +30,7 @@ static void tki_attention_backward(tk_context *tk, tki_node *node) {
     args.dq = tki_gradient_view(tk, node->inputs[0].value, args.heads * args.head_size);
     args.dk = tki_gradient_view(tk, node->inputs[1].value, args.kv_heads * args.head_size);
     args.dv = tki_gradient_view(tk, node->inputs[2].value, args.kv_heads * args.head_size);
+    if (!tk->graph->divided) tki_view_sums(tk, node, &args);
     args.workspace = tki_workspace(tk, args.samples * args.kv_heads * 2, tki_attention_sheet(&args));
     (tk->graph->divided ? tki_ring_attention_backward : tki_attend)(tk, &args);
 }
@@ -184,6 +196,7 @@ void tki_split_heads(tk_context *tk, const char *name, tk_tensor input, const in
         offset += own.size[2] * head_size;
     }
     tki_value *whole = x ? tki_value_over(tk, x->type, x->shape, NULL) : NULL;
+    if (whole) whole->wants_sums = x->wants_sums;
     const tki_node_desc shape = {&op, name, &x, views, 1, 3, 1, 0};
     tki_node *node = tki_record(tk, shape);
     if (node) tki_save_extra(node, 0, whole);

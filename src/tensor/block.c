@@ -46,7 +46,9 @@ static void tki_call_run(tk_context *tk, const tki_call *call, tki_scope scope) 
     for (int i = inputs; i < inputs + call->desc.output_count; i++) {
         const char *name = call->name ? call->name : "the model";
         if (!call->handles[i].id) tki_fail(&tk->env, "%s did not return its output %d", name, i - inputs);
-        call->values[i] = tki_hold(tki_use(tk, name, call->handles[i]));
+        const tki_value *output = call->values[i] = tki_hold(tki_use(tk, name, call->handles[i]));
+        /* The parts of a split that leave a recomputed block get no sums, and recomputation is to change no bit. */
+        if (output && output->whole) output->whole->wants_sums = false;
     }
     tki_unwind(tk, scope.first_slot);
     graph->scope = outer;

@@ -24,13 +24,15 @@ tki_norm_plan tki_plan_norm(tk_context *tk, tki_value *x, const tki_norm_desc *d
 
 static void tki_norm_backward(tk_context *tk, tki_node *node) {
     tki_norm_args args = *(const tki_norm_args *)node->state;
-    args.x = tki_matrix(node->inputs[0].value), args.gain = tki_matrix(node->inputs[1].value);
+    tki_value *x = node->inputs[0].value;
+    args.x = tki_matrix(x), args.gain = tki_matrix(node->inputs[1].value);
     args.stats = (float *)node->extras[0].value->data;
     args.dy = tki_matrix(node->outputs[0].value->gradient);
-    args.dx = tki_gradient_view(tk, node->inputs[0].value, args.columns);
+    args.dx = tki_gradient_view(tk, x, args.columns);
+    if (x->wants_sums) args.dx_sums = tki_sums_view(tk, x->gradient, 1);
     args.dgain = tki_gradient_view(tk, node->inputs[1].value, args.columns);
     args.dbias = tki_gradient_view(tk, node->inputs[2].value, args.columns);
-    args.workspace = tki_workspace(tk, tki_most_pieces(args.rows), 2 * args.columns);
+    args.workspace = tki_workspace(tk, tki_most_pieces(args.rows), tki_norm_sums(&args) * args.columns);
     tki_run_norm_backward(tk->device, &args);
 }
 

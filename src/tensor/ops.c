@@ -40,6 +40,8 @@ tki_begun tki_begin(tk_context *tk, const tki_op *op, const char *name, tki_valu
         if (ending.activation) z = tki_part_new(tk, tk->precision, shape, cut);
         tki_save_extra(begun.node, TKI_Z, z);
     }
+    if (y && y->needs_gradient)
+        y->wants_sums = tki_wants_gradient(operands[TKI_BIAS]) && !state.activation && !state.dropout.threshold;
     begun.then.out = tki_matrix(y);
     begun.then.bias = tki_matrix(operands[TKI_BIAS]);
     begun.then.residual = tki_matrix(operands[TKI_RESIDUAL]);
@@ -55,11 +57,14 @@ tki_value *tki_ending_backward(tk_context *tk, const tki_node *node) {
     tki_value *dy = node->outputs[0].value->gradient, *dz = dy;
     tki_add_gradient(tk, node->inputs[TKI_RESIDUAL].value, dy);
     tki_map_args map = TK_ZERO;
-    map.rows = tki_rows(dy), map.columns = tki_columns(dy);
-    map.x = tki_matrix(dy);
+    const bool changes = state->activation || state->dropout.threshold || state->scale != 1;
+    const tki_value *source = dy->sums && !changes ? dy->sums : dy;
+    map.rows = tki_rows(source), map.columns = tki_columns(source);
+    map.x = tki_matrix(source);
     map.scale = state->scale;
-    if (state->activation || state->dropout.threshold || state->scale != 1) {
+    if (changes) {
         if (dy->holds > 1) dz = tki_value_new(tk, dy->type, dy->shape);
+        tki_drop_sums(tk, dz);
         map.then.out = tki_matrix(dz);
         map.then.activation = state->activation;
         map.then.slope_at = tki_matrix(node->extras[TKI_Z].value);

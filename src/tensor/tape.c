@@ -59,11 +59,25 @@ static void tki_set_gradient(tk_context *tk, tki_value *x, tki_value *gradient) 
     x->gradient = gradient;
 }
 
+void tki_drop_sums(tk_context *tk, tki_value *gradient) {
+    if (!gradient) return;
+    tki_release(tk, gradient->sums);
+    gradient->sums = NULL;
+}
+
+tki_view tki_sums_view(tk_context *tk, tki_value *gradient, int64_t rows) {
+    if (!tk_ok(tk)) return tki_matrix(NULL);
+    gradient->sums = tki_hold(tki_value_new(tk, TK_F32, tki_shape_2d(rows, tki_columns(gradient))));
+    return tki_matrix(gradient->sums);
+}
+
 /* Makes x's gradient one that may be written, and returns whether it has contents to add to. */
 static bool tki_own_gradient(tk_context *tk, tki_value *x) {
     tki_value *before = x->gradient;
     if (x->loan) x->loan->gradient(tk, x);
-    if (x->loan || (before && before->holds == 1)) return true;
+    const bool in_place = x->loan || (before && before->holds == 1);
+    tki_drop_sums(tk, x->whole ? x->whole : in_place ? before : NULL);
+    if (in_place) return true;
     const int64_t mark = tki_mark(tk);
     if (x->whole && !x->whole->data) tki_value_allocate(tk, x->whole);
     tki_value *own = x->whole ? tki_value_part(tk, x->whole, x->shape, x->offset, x->run)

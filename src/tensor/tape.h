@@ -84,6 +84,13 @@ TKI_API tki_view tki_gradient_view(tk_context *tk, tki_value *x, int64_t columns
 /* Adds a finished gradient to x's. It is shared if it is the first, and copied only if it has to change. */
 TKI_API void tki_add_gradient(tk_context *tk, tki_value *x, tki_value *gradient);
 
+/* The kernel that writes a gradient can sum its columns on the way, which spares a bias a pass over it. Call this after
+ * tki_gradient_view, for a place for `rows` rows of such sums. They go wherever the gradient is shared, and last until
+ * it, or a part of it, is written again. */
+TKI_API tki_view tki_sums_view(tk_context *tk, tki_value *gradient, int64_t rows);
+/* For a write that does not go through tki_gradient_view or tki_add_gradient. */
+TKI_API void tki_drop_sums(tk_context *tk, tki_value *gradient);
+
 /* Shows a result, and later its gradient, to the model's observer, if it has a name. */
 TKI_API void tki_publish(tk_context *tk, const char *name, tki_value *result);
 /* Ends an op or a block: unwinds to the mark, publishes the result, and returns its handle. */

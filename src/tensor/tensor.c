@@ -78,7 +78,7 @@ tki_value *tki_link(tki_value *x) {
     return x;
 }
 
-/* NOLINTBEGIN(misc-no-recursion): it goes no deeper than from a value to its gradient, and on to that one's base */
+/* NOLINTBEGIN(misc-no-recursion): it goes no deeper than from a value to its gradient, and on to its base or sums */
 void tki_unlink(tk_context *tk, tki_value *x) {
     if (!x || --x->links) return;
     tki_release(tk, x->gradient);
@@ -96,7 +96,8 @@ void tki_release(tk_context *tk, tki_value *x) {
         tki_pool_give(tk->pool, x->span);
         tki_pool_give(&tk->host_pool, x->away);
         tki_release(tk, x->base);
-        x->data = NULL, x->span = x->away = NULL, x->base = NULL;
+        tki_release(tk, x->sums);
+        x->data = NULL, x->span = x->away = NULL, x->base = x->sums = NULL;
     }
     tki_unlink(tk, x);
 }

@@ -88,10 +88,12 @@ typedef struct tki_value {
     bool leaf;                     /* its gradient outlives the backward pass */
     bool muted;                    /* another rank adds the same gradient to this parameter, so this one adds none */
     bool terminal;                 /* a loss: its gradient has been formed already */
+    bool wants_sums;               /* the column sums of its gradient are a bias's gradient */
     bool tokenless;                /* it was made of parameters and constants alone */
     bool constant;                 /* tk_constant made it, */
     float number;                  /* of this */
     struct tki_value *gradient;    /* NULL until something flows back */
+    struct tki_value *sums;        /* of a gradient, optional: a few fp32 rows that have the same column sums */
     struct tki_value *whole;       /* for a part of a split: the record in whose data its gradient is to lie, */
     int64_t offset;                /* from this column on */
     uint64_t group;                /* the run of recomputed blocks that can make its data again */

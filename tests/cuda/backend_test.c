@@ -34,6 +34,7 @@ TEST(tensor_core_attention_equals_the_reference) {
                                               : i == 5 ? 70
                                                        : 0};
             const op_options options = {.type = (h + i) % 2 ? TK_F16 : TK_BF16,
+                                        .residual = true,
                                         .dropout = (h + i) % 3 == 0,
                                         .variant = i == 3 || (i == 5 && h % 2),
                                         .accumulate = i == 1,

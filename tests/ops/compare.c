@@ -238,7 +238,7 @@ uint64_t compare_masked_cases(tk_context *tk, bool few) {
     uint64_t hash = 0;
     for (int i = 0; i < 3 * (few ? 3 : TKI_COUNT(cases)); i++) {
         op_options options = cases[i / 3].options;
-        options.seed = (uint64_t)i;
+        options.seed = (uint64_t)i, options.residual = true;
         hash = tki_key_at(hash, compare_case(tk, op_named(masked_rows[i % 3]), cases[i / 3].shape, options));
     }
     return hash;

@@ -123,7 +123,8 @@ static void plain_quantize(const tki_quantize_args *a) {
 
 static void plain_norm_backward(const tki_norm_args *a) {
     const int64_t width = a->columns;
-    double *n = doubles(4 * width), *dn = n + width, *dgain = dn + width, *dbias = dgain + width, mean;
+    double *n = doubles(5 * width), *dn = n + width, *dgain = dn + width, *dbias = dgain + width,
+           *dx_sums = dbias + width, mean;
     for (int64_t r = 0; r < a->rows; r++) {
         const double inverse = normalise(a, r, n, &mean);
         double sum = 0;
@@ -133,10 +134,14 @@ static void plain_norm_backward(const tki_norm_args *a) {
             dbias[c] += get(a->dy, r, c);
         }
         const double along = dot(dn, n, width);
-        for (int64_t c = 0; c < width; c++)
-            put(a->dx, r, c, inverse * (dn[c] - ((a->centered ? sum : 0) + n[c] * along) / (double)width));
+        for (int64_t c = 0; c < width; c++) {
+            const double dx = inverse * (dn[c] - ((a->centered ? sum : 0) + n[c] * along) / (double)width);
+            dx_sums[c] += dx + (a->dx.accumulate ? get(a->dx, r, c) : 0);
+            put(a->dx, r, c, dx);
+        }
     }
-    for (int64_t c = 0; c < width; c++) put(a->dgain, 0, c, dgain[c]), put(a->dbias, 0, c, dbias[c]);
+    for (int64_t c = 0; c < width; c++)
+        put(a->dgain, 0, c, dgain[c]), put(a->dbias, 0, c, dbias[c]), put(a->dx_sums, 0, c, dx_sums[c]);
     free(n);
 }
 
@@ -174,6 +179,12 @@ static bool sees(const tki_attention_args *a, int64_t head, int64_t i, int64_t j
     return i - a->window < j && (j <= i || !a->causal) && in_mask(&a->mask.by_query, head, i, j);
 }
 
+static void add_to_sums(const tki_attention_args *a, tki_view sums, int64_t sample, int64_t i, int64_t column,
+                        double value) {
+    sums.accumulate = i % 16;
+    put(sums, sample * ((a->length + 15) / 16) + i / 16, column, value);
+}
+
 /* One head, forward; and backward too if there is a dy, adding to dk and dv. */
 static void attend(const tki_attention_args *a, int64_t sample, int64_t head, double *dk, double *dv) {
     const int64_t n = a->length, d = a->head_size, row = sample * n, kv = head / (a->heads / a->kv_heads) * d;
@@ -205,6 +216,7 @@ static void attend(const tki_attention_args *a, int64_t sample, int64_t head, do
             }
         }
         for (int64_t c = 0; c < d; c++) put(dk ? a->dq : a->y, row + i, head * d + c, dk ? dq[c] : y[c]);
+        for (int64_t c = 0; dk && c < d; c++) add_to_sums(a, a->dq_sums, sample, i, head * d + c, dq[c]);
     }
     free(q), free(k), free(v), free(dy), free(p), free(y), free(dq);
 }
@@ -222,6 +234,8 @@ static void plain_attention_backward(const tki_attention_args *a) {
         for (int64_t e = 0; e < size; e++) {
             put(a->dk, sample * a->length + e / d, kv_head * d + e % d, dk[e]);
             put(a->dv, sample * a->length + e / d, kv_head * d + e % d, dv[e]);
+            add_to_sums(a, a->dk_sums, sample, e / d, kv_head * d + e % d, dk[e]);
+            add_to_sums(a, a->dv_sums, sample, e / d, kv_head * d + e % d, dv[e]);
         }
         free(dk);
     }

@@ -221,6 +221,7 @@ static void run_forward(op_case *c) {
     for (int i = 0; i < c->buffer_count; i++) c->buffers[i].use = OP_INPUT;
 }
 
+/* With a residual, it sums dx. */
 static void prepare_norm_backward(op_case *c) {
     const int64_t m = c->shape.m, n = c->shape.n;
     tki_norm_args *args = &c->args.norm_backward;
@@ -230,7 +231,8 @@ static void prepare_norm_backward(op_case *c) {
     args->dx = sum(c, "dx", c->options.type, m, n);
     args->dgain = sum(c, "dgain", TK_F32, 1, n);
     if (c->options.bias) args->dbias = sum(c, "dbias", TK_F32, 1, n);
-    args->workspace = floats(c, "workspace", OP_SCRATCH, tki_most_pieces(m) * 2 * n, NULL);
+    if (c->options.residual) args->dx_sums = sum(c, "dx_sums", TK_F32, 1, n);
+    args->workspace = floats(c, "workspace", OP_SCRATCH, tki_most_pieces(m) * tki_norm_sums(args) * n, NULL);
     c->run = run_norm_backward;
 }
 
@@ -308,6 +310,15 @@ static void prepare_attention(op_case *c) {
     c->flops = 4 * pairs * (1 - args->mask.hidden) * (double)(s.samples * s.heads * s.head_size);
 }
 
+/* Tensor cores round the softmax, so these are as near as the gradients are. */
+static tki_view sums_of(op_case *c, const char *name, int64_t heads) {
+    const int64_t rows = tki_sums_row(&c->args.attention, c->shape.samples, 0);
+    const tki_view view = sum(c, name, TK_F32, rows, heads * c->shape.head_size);
+    c->buffers[c->buffer_count - 1].follows_rounding = true;
+    return view;
+}
+
+/* With a residual, it sums the gradients. */
 static void prepare_attention_backward(op_case *c) {
     const op_shape s = c->shape;
     const int64_t tokens = s.samples * s.length;
@@ -319,6 +330,10 @@ static void prepare_attention_backward(op_case *c) {
     args->dk = sum(c, "dk", c->options.type, tokens, s.kv_heads * s.head_size);
     args->dv = sum(c, "dv", c->options.type, tokens, s.kv_heads * s.head_size);
     args->workspace = floats(c, "workspace", OP_SCRATCH, s.samples * s.kv_heads * 2 * tki_attention_sheet(args), NULL);
+    if (c->options.residual && !c->options.accumulate) {
+        args->dq_sums = sums_of(c, "dq_sums", s.heads);
+        args->dk_sums = sums_of(c, "dk_sums", s.kv_heads), args->dv_sums = sums_of(c, "dv_sums", s.kv_heads);
+    }
     c->run = run_attention_backward;
     c->flops *= 2.5;
 }

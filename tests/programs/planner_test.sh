@@ -78,11 +78,13 @@ test_the_layouts_that_fit_are_listed_by_their_bytes_and_do_fit() {
 }
 
 # A sample more adds this many passes over 64 x 32 floats: 5 for the embeddings, 5 for each of 5 norms and 1 for each of
-# the 4 that add to a gradient, 12 + 12 for the activation and 5 for the biases in each layer, and 16 over the logits.
+# the 4 that add to a gradient, 12 + 12 for the activation in each layer, and 16 over the logits. The biases add no pass,
+# but in each layer the sums of dq, dk and dv are written and read, a row for every 16 positions. A position also has a
+# token, a target and a loss.
 test_the_plan_counts_the_traffic_outside_products_and_attention() {
     set -- --num_layers 2 --hidden_width 32 --max_context_width 64 --vocab_size 256
     size_of "$@" --train_batch_size 8
     calls=$(field calls out) traffic=$(field traffic out)
     size_of "$@" --train_batch_size 9
-    same "$(field calls out) $((($(field traffic out) - traffic) / (64 * 32 * 4)))" "$calls 108"
+    same "$(field calls out) $(($(field traffic out) - traffic))" "$calls $(((98 * 64 + 2 * 3 * 2 * 4) * 32 * 4 + 3 * 64 * 4))"
 }

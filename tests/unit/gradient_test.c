@@ -1,6 +1,7 @@
 /* Every differentiable op against finite differences, through the public API. */
-#include "check.h"
 #include "model/layers.h"
+#include "models.h"
+#include "tensor/block.h"
 #include "tensor/loss.h"
 #include "tensor/read.h"
 
@@ -156,6 +157,54 @@ GRADIENT_TEST(normed_queries_and_unused_values) {
     return tk_attention(tk, "attn", qkv, &layer);
 }
 
+/* In these, a bias's gradient comes from the sums that a norm or attention leaves, unless those have gone stale. */
+
+static tk_tensor biased(tk_context *tk, const char *name, tk_tensor x, tk_tensor residual) {
+    return tk_linear(tk, name, x, (tk_linear_desc){.width = WIDTH, .residual = residual});
+}
+
+GRADIENT_TEST(two_biases_on_one_normed_stream) {
+    x = biased(tk, "second", x, biased(tk, "first", x, x));
+    return tk_add(tk, tk_layernorm(tk, "norm", x), x);
+}
+
+GRADIENT_TEST(a_bias_whose_sums_are_added_to) {
+    x = biased(tk, "linear", x, x);
+    const tk_tensor earlier = tk_activate(tk, x, TK_SILU);
+    return tk_add(tk, earlier, tk_rmsnorm(tk, "norm", x));
+}
+
+GRADIENT_TEST(a_bias_whose_sums_are_scaled_in_place) {
+    return tk_rmsnorm(tk, "norm", biased(tk, "second", x, tk_scale(tk, biased(tk, "first", x, x), -2)));
+}
+
+GRADIENT_TEST(a_bias_whose_sums_are_of_the_wrong_side_of_dropout) {
+    const tk_tensor first = tk_linear(tk, "first", x, (tk_linear_desc){.width = WIDTH, .dropout = 0.5});
+    return tk_rmsnorm(tk, "norm", biased(tk, "second", x, first));
+}
+
+GRADIENT_TEST(attention_with_keys_and_values_swapped) {
+    const tk_qkv qkv = tk_qkv_project(tk, "qkv", x, &layer);
+    return tk_attention(tk, "attn", (tk_qkv){qkv.q, qkv.v, qkv.k}, &layer);
+}
+
+GRADIENT_TEST(attention_with_keys_for_values) {
+    const tk_qkv qkv = tk_qkv_project(tk, "qkv", x, &layer);
+    return tk_attention(tk, "attn", (tk_qkv){qkv.q, qkv.k, qkv.k}, &layer);
+}
+
+GRADIENT_TEST(two_attentions_of_one_projection) {
+    const tk_qkv qkv = tk_qkv_project(tk, "qkv", x, &layer);
+    const tk_tensor first = tk_attention(tk, "first", qkv, &layer);
+    return tk_add(tk, first, tk_attention(tk, "second", qkv, &layer));
+}
+
+GRADIENT_TEST(attention_across_two_projections) {
+    const tk_qkv own = tk_qkv_project(tk, "own", x, &layer), other = tk_qkv_project(tk, "other", x, &layer);
+    const tk_tensor first = tk_attention(tk, "first", (tk_qkv){other.q, own.k, own.v}, &layer);
+    return tk_add(tk, first, tk_attention(tk, "second", (tk_qkv){own.q, other.k, other.v}, &layer));
+}
+
 GRADIENT_TEST(logits) { return tk_head(tk, "head", x, (tk_tensor){0}, (tk_head_desc){0}); }
 GRADIENT_TEST(the_loss) { return tk_head(tk, "head", x, inputs.targets, (tk_head_desc){0}); }
 GRADIENT_TEST(a_tied_loss) { return tk_head(tk, "head", x, inputs.targets, (tk_head_desc){.tied_to = "x"}); }
@@ -163,4 +212,53 @@ GRADIENT_TEST(a_tied_loss) { return tk_head(tk, "head", x, inputs.targets, (tk_h
 GRADIENT_TEST(a_loss_in_chunks_of_three_rows) {
     const tk_tensor table = tk_param(tk, "table", (tk_param_desc){.shape = {2, {VOCAB, WIDTH}}});
     return tki_head_loss(tk, "head", x, table, inputs.targets, (int64_t)3 * VOCAB);
+}
+
+static void project(tk_context *tk, const tk_tensor *in, tk_tensor *out, const void *args) {
+    const tk_qkv qkv = tk_qkv_project(tk, "qkv", tk_layernorm(tk, "norm", in[0]), args);
+    out[0] = qkv.q, out[1] = qkv.k, out[2] = qkv.v;
+}
+
+static void attend(tk_context *tk, const tk_tensor *in, tk_tensor *out, const void *args) {
+    out[0] = biased(tk, "out", tk_attention(tk, "attn", (tk_qkv){in[0], in[1], in[2]}, args), (tk_tensor){0});
+}
+
+static tk_tensor projects_and_attends_in_two_blocks(tk_context *tk, tk_inputs inputs, const void *args) {
+    tk_tensor x = tk_embedding(tk, "x", inputs.tokens, (tk_embedding_desc){.width = WIDTH}), qkv[3];
+    tk_block(tk, "project",
+             (tk_block_desc){.run = project,
+                             .inputs = &x,
+                             .input_count = 1,
+                             .outputs = qkv,
+                             .output_count = 3,
+                             .args = &layer,
+                             .args_size = sizeof layer});
+    tk_block(tk, "attend",
+             (tk_block_desc){.run = attend,
+                             .inputs = qkv,
+                             .input_count = 3,
+                             .outputs = &x,
+                             .output_count = 1,
+                             .args = &layer,
+                             .args_size = sizeof layer});
+    (void)args;
+    return tk_head(tk, "head", tk_layernorm(tk, "norm", x), inputs.targets, (tk_head_desc){0});
+}
+
+/* In 16 bits, since sums are taken before a gradient is rounded, and a pass over it comes after. */
+TEST(recomputation_changes_no_bit_of_a_gradient_that_comes_from_sums) {
+    static tiny_values gradients[3];
+    for (int own = 0; own < 2; own++) {
+        for (int group = 0; group < 3; group++) {
+            tk_context *tk = tiny_open(TK_BF16);
+            tk_model *model = own ? tiny_model(tk, projects_and_attends_in_two_blocks, NULL)
+                                  : tk_gpt(tk, tiny_gpt_without_dropout(3));
+            tiny_rows rows;
+            tk_set_recompute(model, (tk_recompute){.group = group});
+            tk_forward_backward(model, tiny_batch(&rows, 1, 2, 21));
+            gradients[group] = tiny_gradients(tk_params_of(model));
+            CHECKF(tiny_same(&gradients[group], &gradients[0]), "model %d in groups of %d", own, group);
+            CHECK(tk_close(tk) == 0);
+        }
+    }
 }

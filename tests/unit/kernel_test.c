@@ -67,7 +67,8 @@ static uint64_t compare_large_cases(tk_context *tk) {
     };
     uint64_t hash = 0;
     for (int i = 0; i < TKI_COUNT(cases); i++) {
-        const op_options options = {.bias = true, .dropout = true, .variant = i == 4, .seed = (uint64_t)i};
+        const op_options options = {
+            .bias = true, .residual = i > 5, .dropout = true, .variant = i == 4, .seed = (uint64_t)i};
         hash = tki_key_at(hash, compare_case(tk, op_named(cases[i].name), cases[i].shape, options));
     }
     return hash;

@@ -179,13 +179,24 @@ TKV_INLINE void TKV(rescale)(const tkv_head *h, int64_t offset, tkv_float factor
     for (int64_t c = h->args->head_size; c > 0; c--, out += TKV_STRIP) tkv_store(out, tkv_load(out) * factor);
 }
 
+/* Writes one head of a position to an output and to its sums, either of which may be absent. */
+TKV_INLINE void TKV(emit_head)(const tki_attention_args *args, const tki_view *to, const tki_view *sums, int64_t sample,
+                               int64_t head, int64_t position, const float *from) {
+    const int64_t size = args->head_size;
+    if (to->data) tkv_emit(tki_view_at(*to, sample * args->length + position, head * size), from, size);
+    if (!sums || !sums->data) return;
+    tki_view sum = tki_view_at(*sums, tki_sums_row(args, sample, position), head * size);
+    sum.accumulate = position % TKI_SUMMED_POSITIONS;
+    tkv_emit(sum, from, size);
+}
+
 /* Writes out_t to the rows of its queries. */
-TKV_FUNCTION void TKV(emit_queries)(const tkv_head *h, tki_view to) {
+TKV_FUNCTION void TKV(emit_queries)(const tkv_head *h, tki_view to, const tki_view *sums) {
     for (int64_t lane = 0; lane < h->queries; lane += TKV_STRIP) {
         tki_view strip = tki_view_of(h->out_t + TKV(strip_offset)(h, lane), TK_F32, TKV_STRIP);
         tkv_transpose(h->k, h->size, strip, h->args->head_size, TKV_STRIP);
         for (int64_t i = 0; i < tki_min(TKV_STRIP, h->queries - lane); i++)
-            tkv_emit(TKV(query_rows)(h, to, lane + i), h->k + i * h->size, h->args->head_size);
+            TKV(emit_head)(h->args, &to, sums, h->sample, h->head, h->first_query + lane + i, h->k + i * h->size);
     }
 }
 
@@ -229,7 +240,7 @@ TKV_FUNCTION void TKV(attention)(const void *job, int64_t task, int thread) {
         const tkv_float total = tkv_load(h.total + i), inverse = tkv_select(total == 0, total, 1.0F / total);
         TKV(rescale)(&h, TKV(strip_offset)(&h, i - i % TKV_STRIP) + i % TKV_STRIP, inverse);
     }
-    TKV(emit_queries)(&h, args->y);
+    TKV(emit_queries)(&h, args->y, NULL);
     float *log_sums = args->log_sums + sample_head * args->length + h.first_query;
     for (int64_t i = 0; i < h.queries; i++)
         log_sums[i] = h.total[i] == 0 ? TKI_LOG_OF_NOTHING : h.shift[i] * args->scale + logf(h.total[i]);
@@ -278,7 +289,7 @@ TKV_FUNCTION void TKV(queries_backward)(tkv_head *h, tki_view dq, float *dk, flo
             if (dq.data) TKV(gather_by_query)(h, m, h->k, h->ds);
         }
     }
-    if (dq.data) TKV(emit_queries)(h, dq);
+    if (dq.data) TKV(emit_queries)(h, dq, &args->dq_sums);
 }
 
 /* Some keys of one head of keys and values, with all the queries that see them. `dk` has room for two sheets. */
@@ -300,11 +311,10 @@ TKV_FUNCTION void TKV(keys_backward)(const tki_attention_args *args, float *scra
             TKV(queries_backward)(&h, dq, dk, dv);
         }
     }
-    const int64_t row = keys.row / args->kv_heads * args->length + keys.column,
-                  column = keys.row % args->kv_heads * args->head_size;
+    const int64_t sample = keys.row / args->kv_heads, head = keys.row % args->kv_heads;
     for (int64_t j = 0; j < keys.columns; j++) {
-        if (args->dk.data) tkv_emit(tki_view_at(args->dk, row + j, column), dk + j * size, args->head_size);
-        if (args->dv.data) tkv_emit(tki_view_at(args->dv, row + j, column), dv + j * size, args->head_size);
+        TKV(emit_head)(args, &args->dk, &args->dk_sums, sample, head, own.begin + j, dk + j * size);
+        TKV(emit_head)(args, &args->dv, &args->dv_sums, sample, head, own.begin + j, dv + j * size);
     }
 }
 

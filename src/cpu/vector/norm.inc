@@ -27,14 +27,14 @@ TKV_FUNCTION void TKV(norm)(const void *job, int64_t task, int thread) {
 }
 
 /* With dn = dy gain: dx = (dn - mean(dn) - n mean(dn n)) / deviation, less the mean(dn) for RMSNorm.
- * Leaves this piece's sums of dy n and of dy in the workspace. */
+ * Leaves this piece's sums of dy n, of dy and of dx in the workspace. */
 TKV_FUNCTION void TKV(norm_backward)(const void *job, int64_t task, int thread) {
     const tki_norm_args *args = (const tki_norm_args *)tki_job_args(job);
     const tki_share part = tki_job_share(job, task);
     const int64_t width = args->columns, padded = tki_round_up(width, TKV_LANES);
-    float *dgain = tki_job_scratch(job, thread), *dbias = dgain + padded;
-    float *gain = dbias + padded, *n = gain + padded, *dn = n + padded;
-    memset(dgain, 0, (size_t)(2 * padded) * sizeof *dgain);
+    float *dgain = tki_job_scratch(job, thread), *dbias = dgain + padded, *dx_sums = dbias + padded;
+    float *gain = dx_sums + padded, *n = gain + padded, *dn = n + padded;
+    memset(dgain, 0, (size_t)(3 * padded) * sizeof *dgain);
     tkv_unpack(gain, 0, args->gain, 1, width, 0);
     for (int64_t r = part.row; r < part.row + part.rows; r++) {
         const tki_view x_row = tki_view_at(args->x, r, 0), dy_row = tki_view_at(args->dy, r, 0);
@@ -53,10 +53,14 @@ TKV_FUNCTION void TKV(norm_backward)(const void *job, int64_t task, int thread) 
         if (!args->dx.data) continue;
         const float shift = args->centered ? tkv_total(sum) / (float)width : 0;
         const tkv_float slope = tkv_all(-tkv_total(weighted) / (float)width);
-        for (int64_t i = 0; i < width; i += TKV_LANES)
-            tkv_store(dn + i, tkv_fma(tkv_load(n + i), slope, tkv_load(dn + i) - shift) * inverse);
-        tkv_emit(tki_view_at(args->dx, r, 0), dn, width);
+        const tki_view dx_row = tki_view_at(args->dx, r, 0);
+        for (int64_t i = 0; i < width; i += TKV_LANES) {
+            tkv_float dx = tkv_fma(tkv_load(n + i), slope, tkv_load(dn + i) - shift) * inverse;
+            if (dx_row.accumulate) dx += tkv_get(dx_row, i, width);
+            tkv_store(dx_sums + i, dx + tkv_load(dx_sums + i));
+            tkv_put(dx_row, i, width, dx);
+        }
     }
-    memcpy(args->workspace + 2 * task * width, dgain, (size_t)width * sizeof *dgain);
-    memcpy(args->workspace + (2 * task + 1) * width, dbias, (size_t)width * sizeof *dbias);
+    for (int64_t i = 0, count = tki_norm_sums(args); i < count; i++)
+        memcpy(args->workspace + (count * task + i) * width, dgain + i * padded, (size_t)width * sizeof *dgain);
 }
