@@ -2597,7 +2597,7 @@ typedef struct tki_embed_args {
     tki_view dy, dtable;
 } tki_embed_args;
 
-enum { TKI_MAX_HEAD_SIZE = 512, TKI_SUMMED_POSITIONS = 16 };
+enum { TKI_MAX_HEAD_SIZE = 512, TKI_MAX_SUMMED_HEAD_SIZE = 64, TKI_SUMMED_POSITIONS = 16 };
 #define TKI_LOG_OF_NOTHING (-1e30F)
 
 /* y = dropout(softmax(scale q k^T)) v for each sample and head. A row of q or y is one token's [heads, head_size], and
@@ -2616,7 +2616,7 @@ typedef struct tki_attention_args {
     float *workspace; /* backward: [samples, kv_heads, 2, tki_attention_sheet] */
     tki_block_mask mask;
     /* Optional fp32 outputs, if dq, dk and dv are present and do not accumulate: their rows before rounding, summed in
-     * runs of TKI_SUMMED_POSITIONS of a sample. */
+     * runs of TKI_SUMMED_POSITIONS of a sample. Hopper lacks the registers for it past TKI_MAX_SUMMED_HEAD_SIZE. */
     tki_view dq_sums, dk_sums, dv_sums;
 } tki_attention_args;
 
@@ -11348,6 +11348,7 @@ static void tki_view_sums(tk_context *tk, const tki_node *node, tki_attention_ar
     const tki_value *q = node->inputs[0].value, *k = node->inputs[1].value, *v = node->inputs[2].value;
     if (!q->whole || !q->whole->wants_sums || k->whole != q->whole || v->whole != q->whole) return;
     if (args->dq.accumulate || args->dk.accumulate || args->dv.accumulate) return;
+    if (tk->graph->divided || args->head_size > TKI_MAX_SUMMED_HEAD_SIZE) return;
     const tki_view sums = tki_sums_view(tk, q->whole, tki_sums_row(args, args->samples, 0));
     args->dq_sums = tki_view_at(sums, 0, q->offset);
     args->dk_sums = tki_view_at(sums, 0, k->offset);
@@ -11362,7 +11363,7 @@ static void tki_attention_backward(tk_context *tk, tki_node *node) {
     args.dq = tki_gradient_view(tk, node->inputs[0].value, args.heads * args.head_size);
     args.dk = tki_gradient_view(tk, node->inputs[1].value, args.kv_heads * args.head_size);
     args.dv = tki_gradient_view(tk, node->inputs[2].value, args.kv_heads * args.head_size);
-    if (!tk->graph->divided) tki_view_sums(tk, node, &args);
+    tki_view_sums(tk, node, &args);
     args.workspace = tki_workspace(tk, args.samples * args.kv_heads * 2, tki_attention_sheet(&args));
     (tk->graph->divided ? tki_ring_attention_backward : tki_attend)(tk, &args);
 }

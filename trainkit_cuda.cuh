@@ -1710,7 +1710,7 @@ TKI_DEVICE void tki_emit_sums(const tki_attention_args &args, const tki_view &vi
                               tki_fragment<STRIPS, COLUMNS> &out, float factor) {
     static_assert(TKI_SUMMED_POSITIONS == 16 && STRIPS == 1, "a warp's rows make one sum");
     const int lane = (int)(threadIdx.x % TKI_WARP), rows = (int)args.length - at.first;
-    if (!view.data || out.warp_row() >= rows) return;
+    if (COLUMNS > TKI_MAX_SUMMED_HEAD_SIZE || !view.data || out.warp_row() >= rows) return;
     float *to = (float *)view.data + tki_sums_row(&args, at.sample, at.first + out.warp_row()) * view.stride +
                 at.head * args.head_size;
     TKI_EACH (k, COLUMNS / 16) {

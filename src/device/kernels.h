@@ -190,7 +190,7 @@ typedef struct tki_embed_args {
     tki_view dy, dtable;
 } tki_embed_args;
 
-enum { TKI_MAX_HEAD_SIZE = 512, TKI_SUMMED_POSITIONS = 16 };
+enum { TKI_MAX_HEAD_SIZE = 512, TKI_MAX_SUMMED_HEAD_SIZE = 64, TKI_SUMMED_POSITIONS = 16 };
 #define TKI_LOG_OF_NOTHING (-1e30F)
 
 /* y = dropout(softmax(scale q k^T)) v for each sample and head. A row of q or y is one token's [heads, head_size], and
@@ -209,7 +209,7 @@ typedef struct tki_attention_args {
     float *workspace; /* backward: [samples, kv_heads, 2, tki_attention_sheet] */
     tki_block_mask mask;
     /* Optional fp32 outputs, if dq, dk and dv are present and do not accumulate: their rows before rounding, summed in
-     * runs of TKI_SUMMED_POSITIONS of a sample. */
+     * runs of TKI_SUMMED_POSITIONS of a sample. Hopper lacks the registers for it past TKI_MAX_SUMMED_HEAD_SIZE. */
     tki_view dq_sums, dk_sums, dv_sums;
 } tki_attention_args;
 

@@ -16,6 +16,7 @@ static void tki_view_sums(tk_context *tk, const tki_node *node, tki_attention_ar
     const tki_value *q = node->inputs[0].value, *k = node->inputs[1].value, *v = node->inputs[2].value;
     if (!q->whole || !q->whole->wants_sums || k->whole != q->whole || v->whole != q->whole) return;
     if (args->dq.accumulate || args->dk.accumulate || args->dv.accumulate) return;
+    if (tk->graph->divided || args->head_size > TKI_MAX_SUMMED_HEAD_SIZE) return;
     const tki_view sums = tki_sums_view(tk, q->whole, tki_sums_row(args, args->samples, 0));
     args->dq_sums = tki_view_at(sums, 0, q->offset);
     args->dk_sums = tki_view_at(sums, 0, k->offset);
@@ -30,7 +31,7 @@ static void tki_attention_backward(tk_context *tk, tki_node *node) {
     args.dq = tki_gradient_view(tk, node->inputs[0].value, args.heads * args.head_size);
     args.dk = tki_gradient_view(tk, node->inputs[1].value, args.kv_heads * args.head_size);
     args.dv = tki_gradient_view(tk, node->inputs[2].value, args.kv_heads * args.head_size);
-    if (!tk->graph->divided) tki_view_sums(tk, node, &args);
+    tki_view_sums(tk, node, &args);
     args.workspace = tki_workspace(tk, args.samples * args.kv_heads * 2, tki_attention_sheet(&args));
     (tk->graph->divided ? tki_ring_attention_backward : tki_attend)(tk, &args);
 }

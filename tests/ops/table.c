@@ -330,7 +330,7 @@ static void prepare_attention_backward(op_case *c) {
     args->dk = sum(c, "dk", c->options.type, tokens, s.kv_heads * s.head_size);
     args->dv = sum(c, "dv", c->options.type, tokens, s.kv_heads * s.head_size);
     args->workspace = floats(c, "workspace", OP_SCRATCH, s.samples * s.kv_heads * 2 * tki_attention_sheet(args), NULL);
-    if (c->options.residual && !c->options.accumulate) {
+    if (c->options.residual && !c->options.accumulate && s.head_size <= TKI_MAX_SUMMED_HEAD_SIZE) {
         args->dq_sums = sums_of(c, "dq_sums", s.heads);
         args->dk_sums = sums_of(c, "dk_sums", s.kv_heads), args->dv_sums = sums_of(c, "dv_sums", s.kv_heads);
     }
