@@ -2100,18 +2100,30 @@ struct tki_plain_tiles : tki_block_engine<1, 32, 64> {
         }
     }
 
+    /* One term of a thread's sums. `left` is at its first row, and `right` at its first column, of some `step` apart.
+     */
+    template <int COUNT>
+    TKI_DEVICE void add_product(tki_fragment<1, COUNT> &sums, const float *left, const float *right, int step) {
+        const float upper = left[0], lower = left[8 * (SLICE + 1)];
+        TKI_EACH (i, COUNT / 8) {
+            const float even = right[8 * i * step], odd = right[(8 * i + 1) * step];
+            float(&to)[4] = sums.v[0][i];
+            to[0] += upper * even, to[1] += upper * odd, to[2] += lower * even, to[3] += lower * odd;
+        }
+    }
+
     TKI_DEVICE void scores(scores_type &s, const tile &own, const tile &streamed) {
         work &w = shared();
-        s = {};
+        scores_type sums = {};
         for (int left = 0; left < own.head_size; left += SLICE) {
             __syncthreads();
             stage(w.left, own, left, SLICE);
             stage(w.right, streamed, left, SLICE);
             __syncthreads();
             for (int k = 0; k < SLICE && left + k < own.head_size; k++)
-                TKI_EACH (r, s.HELD_ROWS)
-                    TKI_EACH (c, s.HELD_COLUMNS) s.at(r, c) += w.left[s.row(r)][k] * w.right[s.column(c)][k];
+                add_product(sums, &w.left[s.row(0)][k], &w.right[s.column(0)][k], COLUMNS + 1);
         }
+        s = sums;
     }
 
     TKI_DEVICE void gather(output_type &out, scores_type &s, const tile &streamed, int left) {
@@ -2121,9 +2133,10 @@ struct tki_plain_tiles : tki_block_engine<1, 32, 64> {
             TKI_EACH (c, s.HELD_COLUMNS) w.left[s.row(r)][s.column(c)] = s.at(r, c);
         stage(w.right, streamed, left, COLUMNS);
         __syncthreads();
+        output_type sums = out;
         for (int k = 0; k < STEP && k < streamed.count; k++)
-            TKI_EACH (r, out.HELD_ROWS)
-                TKI_EACH (c, out.HELD_COLUMNS) out.at(r, c) += w.left[out.row(r)][k] * w.right[k][out.column(c)];
+            add_product(sums, &w.left[out.row(0)][k], &w.right[k][out.column(0)], 1);
+        out = sums;
     }
 };
 
@@ -2456,7 +2469,7 @@ TKI_DEVICE void tki_work_as_team(const tki_warpgroups_job &job, tki_warpgroups_r
 template <class Pass>
 static __global__ void __launch_bounds__((TKI_TEAMS + 1) * TKI_TEAM, 1)
     tki_warpgroups_kernel(const __grid_constant__ tki_warpgroups_job job) {
-#if defined(__CUDA_ARCH_FEAT_SM90_ALL) || !defined(__CUDA_ARCH__)
+#if TKI_HAS_HOPPER
     TKI_DYNAMIC_SHARED(memory);
     auto &room = *(tki_warpgroups_room<Pass> *)(memory + (0 - tki_shared_address(memory)) % TKI_PANEL_ALIGNMENT);
     const int warp =
@@ -2474,6 +2487,8 @@ static __global__ void __launch_bounds__((TKI_TEAMS + 1) * TKI_TEAM, 1)
         tki_raise_registers<232>();
         tki_work_as_team(job, room, warp / 4 - 1);
     }
+#else
+    (void)job;
 #endif
 }
 

@@ -123,18 +123,30 @@ struct tki_plain_tiles : tki_block_engine<1, 32, 64> {
         }
     }
 
+    /* One term of a thread's sums. `left` is at its first row, and `right` at its first column, of some `step` apart.
+     */
+    template <int COUNT>
+    TKI_DEVICE void add_product(tki_fragment<1, COUNT> &sums, const float *left, const float *right, int step) {
+        const float upper = left[0], lower = left[8 * (SLICE + 1)];
+        TKI_EACH (i, COUNT / 8) {
+            const float even = right[8 * i * step], odd = right[(8 * i + 1) * step];
+            float(&to)[4] = sums.v[0][i];
+            to[0] += upper * even, to[1] += upper * odd, to[2] += lower * even, to[3] += lower * odd;
+        }
+    }
+
     TKI_DEVICE void scores(scores_type &s, const tile &own, const tile &streamed) {
         work &w = shared();
-        s = {};
+        scores_type sums = {};
         for (int left = 0; left < own.head_size; left += SLICE) {
             __syncthreads();
             stage(w.left, own, left, SLICE);
             stage(w.right, streamed, left, SLICE);
             __syncthreads();
             for (int k = 0; k < SLICE && left + k < own.head_size; k++)
-                TKI_EACH (r, s.HELD_ROWS)
-                    TKI_EACH (c, s.HELD_COLUMNS) s.at(r, c) += w.left[s.row(r)][k] * w.right[s.column(c)][k];
+                add_product(sums, &w.left[s.row(0)][k], &w.right[s.column(0)][k], COLUMNS + 1);
         }
+        s = sums;
     }
 
     TKI_DEVICE void gather(output_type &out, scores_type &s, const tile &streamed, int left) {
@@ -144,9 +156,10 @@ struct tki_plain_tiles : tki_block_engine<1, 32, 64> {
             TKI_EACH (c, s.HELD_COLUMNS) w.left[s.row(r)][s.column(c)] = s.at(r, c);
         stage(w.right, streamed, left, COLUMNS);
         __syncthreads();
+        output_type sums = out;
         for (int k = 0; k < STEP && k < streamed.count; k++)
-            TKI_EACH (r, out.HELD_ROWS)
-                TKI_EACH (c, out.HELD_COLUMNS) out.at(r, c) += w.left[out.row(r)][k] * w.right[k][out.column(c)];
+            add_product(sums, &w.left[out.row(0)][k], &w.right[k][out.column(0)], 1);
+        out = sums;
     }
 };
 

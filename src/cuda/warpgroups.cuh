@@ -262,7 +262,7 @@ TKI_DEVICE void tki_work_as_team(const tki_warpgroups_job &job, tki_warpgroups_r
 template <class Pass>
 static __global__ void __launch_bounds__((TKI_TEAMS + 1) * TKI_TEAM, 1)
     tki_warpgroups_kernel(const __grid_constant__ tki_warpgroups_job job) {
-#if defined(__CUDA_ARCH_FEAT_SM90_ALL) || !defined(__CUDA_ARCH__)
+#if TKI_HAS_HOPPER
     TKI_DYNAMIC_SHARED(memory);
     auto &room = *(tki_warpgroups_room<Pass> *)(memory + (0 - tki_shared_address(memory)) % TKI_PANEL_ALIGNMENT);
     const int warp =
@@ -280,6 +280,8 @@ static __global__ void __launch_bounds__((TKI_TEAMS + 1) * TKI_TEAM, 1)
         tki_raise_registers<232>();
         tki_work_as_team(job, room, warp / 4 - 1);
     }
+#else
+    (void)job;
 #endif
 }
 

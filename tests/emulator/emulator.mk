@@ -9,8 +9,11 @@ EMULATOR_MODE ?= plain
 CUDA_HOME ?= /usr/local/cuda
 BUILD ?= build
 EMULATOR_CXX ?= g++
-# The sanitizers' code takes longer to optimise than to run.
-EMULATOR_OPTIMIZE ?= $(if $(filter sanitize,$(EMULATOR_MODE)),-Og,-O2)
+# Of CUDA source. Instrumented code takes longer to optimise than to run.
+EMULATOR_OPTIMIZE_plain = -O2
+EMULATOR_OPTIMIZE_sanitize = -Og
+EMULATOR_OPTIMIZE_race = -O1
+EMULATOR_OPTIMIZE ?= $(EMULATOR_OPTIMIZE_$(EMULATOR_MODE))
 # Stand-ins to leave out, whose headers are not installed: nccl.
 EMULATOR_WITHOUT ?=
 
@@ -19,28 +22,41 @@ $(error EMULATOR_MODE is '$(EMULATOR_MODE)', not plain, sanitize or race)
 endif
 
 EMULATOR_BUILD = $(BUILD)/emulator-$(EMULATOR_MODE)
-EMULATOR_OBJECTS = $(patsubst tests/emulator/%.cpp,$(EMULATOR_BUILD)/%.o,\
-	$(filter-out $(EMULATOR_WITHOUT:%=tests/emulator/%.cpp),$(wildcard tests/emulator/*.cpp)))
+# A mode compiles only these parts of the emulator its own way, and shares the rest with the others.
+EMULATOR_OWN_sanitize = fiber heap shared
+EMULATOR_OWN_race = grid race shared warp
+EMULATOR_OWN = $(EMULATOR_OWN_$(EMULATOR_MODE))
+EMULATOR_PARTS = $(filter-out $(EMULATOR_WITHOUT),$(basename $(notdir $(wildcard tests/emulator/*.cpp))))
+EMULATOR_OWN_OBJECTS = $(EMULATOR_OWN:%=$(EMULATOR_BUILD)/%.o)
+EMULATOR_COMMON_OBJECTS = $(patsubst %,$(BUILD)/emulator/%.o,$(filter-out $(EMULATOR_OWN),$(EMULATOR_PARTS)))
+EMULATOR_OBJECTS = $(EMULATOR_OWN_OBJECTS) $(EMULATOR_COMMON_OBJECTS)
 
-# EMULATOR_SANITIZE also suits C files that go into the same program.
-EMULATOR_SANITIZE_sanitize = -fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer
+# EMULATOR_SANITIZE also suits C files that go into the same program. A null or a wrapped pointer faults when it is
+# used, with no check of its own.
+EMULATOR_SANITIZE_sanitize = -fsanitize=address,undefined -fno-sanitize=null,pointer-overflow -fno-sanitize-recover=all \
+	-fno-omit-frame-pointer
 EMULATOR_SANITIZE = $(EMULATOR_SANITIZE_$(EMULATOR_MODE))
 EMULATOR_DEFINES_race = -DEMULATOR_RACE
 EMULATOR_INSTRUMENT_race = -fsanitize=thread --param tsan-instrument-func-entry-exit=0 -Wno-tsan \
 	-fno-builtin-memcpy -fno-builtin-memset -U_FORTIFY_SOURCE
 
 # EMULATOR_CXXFLAGS is for host C++, and EMULATOR_CUDA_FLAGS for CUDA source. Neither is for linking.
-EMULATOR_CXXFLAGS = -std=c++17 $(EMULATOR_OPTIMIZE) -g1 -Wall -Wextra -pthread -fno-strict-aliasing -ffp-contract=off \
-	-Itests/emulator/include -isystem $(CUDA_HOME)/include $(EMULATOR_SANITIZE) $(EMULATOR_DEFINES_$(EMULATOR_MODE))
-EMULATOR_CUDA_FLAGS = $(EMULATOR_CXXFLAGS) $(EMULATOR_INSTRUMENT_$(EMULATOR_MODE)) -Wno-unknown-pragmas -Wno-psabi \
-	-include tests/emulator/device.h -x c++
+EMULATOR_COMMON_FLAGS = -std=c++17 -O2 -g1 -Wall -Wextra -pthread -fno-strict-aliasing -ffp-contract=off \
+	-Itests/emulator/include -isystem $(CUDA_HOME)/include
+EMULATOR_CXXFLAGS = $(EMULATOR_COMMON_FLAGS) $(EMULATOR_SANITIZE) $(EMULATOR_DEFINES_$(EMULATOR_MODE))
+EMULATOR_CUDA_FLAGS = $(EMULATOR_CXXFLAGS) $(EMULATOR_OPTIMIZE) $(EMULATOR_INSTRUMENT_$(EMULATOR_MODE)) \
+	-Wno-unknown-pragmas -Wno-psabi -include tests/emulator/device.h -x c++
 EMULATOR_COMPILE = $(EMULATOR_CXX) $(EMULATOR_CUDA_FLAGS)
 EMULATOR_LIBRARIES = $(EMULATOR_SANITIZE) -L$(CUDA_HOME)/lib64 -Wl,-rpath,$(CUDA_HOME)/lib64 -lcublasLt -lm -pthread
 
 # Including this file does not change the default goal.
 EMULATOR_EARLIER_GOAL := $(.DEFAULT_GOAL)
 
-$(EMULATOR_OBJECTS): $(EMULATOR_BUILD)/%.o: tests/emulator/%.cpp
+$(EMULATOR_COMMON_OBJECTS): $(BUILD)/emulator/%.o: tests/emulator/%.cpp
+	@mkdir -p $(@D)
+	$(EMULATOR_CXX) $(EMULATOR_COMMON_FLAGS) -MMD -MP -c $< -o $@
+
+$(EMULATOR_OWN_OBJECTS): $(EMULATOR_BUILD)/%.o: tests/emulator/%.cpp
 	@mkdir -p $(@D)
 	$(EMULATOR_CXX) $(EMULATOR_CXXFLAGS) -MMD -MP -c $< -o $@
 
@@ -55,7 +71,7 @@ $(EMULATOR_BUILD)/selftest/core: $(EMULATOR_SELFTEST) $(filter-out %/cublaslt.o 
 	$(EMULATOR_CXX) $^ -o $@ $(filter-out -lcublasLt,$(EMULATOR_LIBRARIES))
 
 .PHONY: test-emulator
-test-emulator:
+test-emulator: $(EMULATOR_COMMON_OBJECTS)
 	for mode in plain sanitize race; do \
 		$(MAKE) -f tests/emulator/emulator.mk BUILD="$(BUILD)" EMULATOR_MODE=$$mode \
 			"$(BUILD)/emulator-$$mode/selftest/core" || exit 1; \

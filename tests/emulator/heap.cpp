@@ -5,8 +5,11 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
+#include <algorithm>
 #include <map>
+#include <vector>
 
 #include "grid.h"
 #include "process.h"
@@ -17,6 +20,7 @@ using Allocations = std::map<char *, size_t>;
 
 constexpr size_t gap = 4096;       /* between allocations, for ASan to see overruns */
 constexpr size_t growth = 2 << 20; /* a huge page */
+constexpr size_t large = 4 << 20;  /* an allocation of which most may never be touched */
 
 /* These outlive static destructors, which may still free memory. */
 static Allocations &on_device = *new Allocations, &pinned = *new Allocations;
@@ -31,6 +35,25 @@ static char *start_of(int device) { return base + device * span; }
 
 static void protect(char *start, size_t bytes, bool accessible) {
     if (mprotect(start, bytes, accessible ? PROT_READ | PROT_WRITE : PROT_NONE)) emulator_fault("mprotect failed");
+}
+
+static int open_nans() {
+    const int file = memfd_create("NaNs", MFD_CLOEXEC);
+    const std::vector<char> nans(large, '\xff');
+    if (file < 0 || write(file, nans.data(), large) != (ssize_t)large) emulator_fault("cannot make a file of NaNs");
+    return file;
+}
+
+/* The whole pages of a large range become private copies of a file, so they cost nothing until they are used. */
+static void fill_with_nans(char *start, size_t bytes) {
+    if (bytes < large) return (void)memset(start, 0xff, bytes);
+    static const int nans = open_nans();
+    const size_t page = sysconf(_SC_PAGESIZE), front = -(uintptr_t)start % page, back = (bytes - front) % page;
+    for (size_t at = front; at < bytes - back; at += large)
+        if (mmap(start + at, std::min(large, bytes - back - at), PROT_READ | PROT_WRITE,
+                 MAP_PRIVATE | MAP_FIXED | MAP_NORESERVE, nans, 0) == MAP_FAILED)
+            emulator_fault("mmap failed");
+    memset(start, 0xff, front), memset(start + bytes - back, 0xff, back);
 }
 
 static void on_segfault(int, siginfo_t *info, void *) {
@@ -74,7 +97,7 @@ void *allocate(int device, size_t bytes) {
     ASAN_UNPOISON_MEMORY_REGION(place, bytes);
     size_t first = (place - start) / growth * growth;
     protect(start + first, end - first, true);
-    memset(place, 0xff, bytes);
+    fill_with_nans(place, bytes);
     protect(start + first, end - first, exposed >> device & 1);
     on_device[place] = bytes;
     in_use[device] += bytes;
@@ -90,17 +113,30 @@ void release(void *memory) {
     on_device.erase(found);
 }
 
+/* A large one is a mapping of its own, between inaccessible margins. */
 void *allocate_pinned(size_t bytes) {
     void *memory;
-    if (bytes > 1ull << 38 || posix_memalign(&memory, 256, bytes)) return nullptr;
+    if (bytes > 1ull << 38) return nullptr;
+    if (bytes < large) {
+        if (posix_memalign(&memory, 256, bytes)) return nullptr;
+    } else {
+        memory = mmap(nullptr, bytes + 2 * growth, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+        if (memory == MAP_FAILED) return nullptr;
+        memory = (char *)memory + growth;
+        protect((char *)memory, bytes, true);
+    }
     pinned[(char *)memory] = bytes;
     counts.allocations++;
-    return memset(memory, 0xff, bytes);
+    fill_with_nans((char *)memory, bytes);
+    return memory;
 }
 
 void release_pinned(void *memory) {
-    if (!pinned.erase((char *)memory)) emulator_fault("cudaFreeHost of %p, which is not live pinned memory", memory);
-    free(memory);
+    auto found = pinned.find((char *)memory);
+    if (found == pinned.end()) emulator_fault("cudaFreeHost of %p, which is not live pinned memory", memory);
+    if (found->second < large) free(memory);
+    if (found->second >= large) munmap((char *)memory - growth, found->second + 2 * growth);
+    pinned.erase(found);
 }
 
 static bool holds(const Allocations &allocations, const void *memory, size_t bytes) {

@@ -117,11 +117,17 @@ struct Batches {
 };
 static auto *const batches = new Batches[max_threads]();
 
-/* Element [row, column] of the panel that an operand points into. */
-static float element(const Product &product, uint32_t operand, int row, int column) {
-    uint16_t bits;
-    memcpy(&bits, shared::at_address(swizzled(16 * operand + 128 * row + 2 * column)), sizeof bits);
-    return product.bf16 ? from_bf16(bits) : from_f16(bits);
+/* Widens `count` elements of a row of the panel that an operand points into, and puts them `step` apart. */
+static void read_row(const Product &product, uint32_t operand, int row, int count, float *to, int step) {
+    const bool bf16 = product.bf16;
+    for (int column = 0; column < count; column += 8) {
+        const char *from = shared::at_address(swizzled(16 * operand + 128 * row + 2 * column));
+        shared::check_row("wgmma", from);
+        uint16_t bits[8];
+        memcpy(bits, from, sizeof bits);
+#pragma GCC unroll 8
+        for (int i = 0; i < 8; i++) to[(column + i) * step] = bf16 ? from_bf16(bits[i]) : from_f16(bits[i]);
+    }
 }
 
 /* The warp's 16 rows of the oldest product of each of its lanes. */
@@ -130,24 +136,30 @@ static void perform_product(void *const operands[32], uint32_t mask) {
     if (mask != ~0u) kernel_fault("wgmma in a warp of fewer than 32 threads");
     const Product &first = *(const Product *)operands[0];
     float a[16][16];
-    alignas(Quad) float b[16][64], d[16][64] = {};
+    alignas(Quad) float b[16][64], d[16][64];
     for (int lane = 0; lane < 32; lane++) {
         const Product &own = *(const Product *)operands[lane];
-        if (own.b != first.b || own.a_operand != first.a_operand) kernel_fault("the lanes' wgmma operands differ");
-        for (int e = 0; e < 8; e++) {
-            const auto [m, k] = mma_a(lane, e);
-            a[m][k] = !own.a_in_registers ? element(own, own.a_operand, current_thread / 32 % 4 * 16 + m, k)
-                      : own.bf16          ? from_bf16(own.a[e])
-                                          : from_f16(own.a[e]);
-        }
+        if (own.b != first.b || own.a_operand != first.a_operand || own.a_in_registers != first.a_in_registers)
+            kernel_fault("the lanes' wgmma operands differ");
+        for (int e = 0; own.a_in_registers && e < 8; e++)
+            a[mma_a(lane, e).row][mma_a(lane, e).column] = own.bf16 ? from_bf16(own.a[e]) : from_f16(own.a[e]);
     }
-    for (int k = 0; k < 16; k++)
-        for (int n = 0; n < 64; n++)
-            b[k][n] = first.a_in_registers ? element(first, first.b, k, n) : element(first, first.b, n, k);
+    if (first.a_in_registers) {
+        for (int k = 0; k < 16; k++) read_row(first, first.b, k, 64, b[k], 1);
+    } else {
+        for (int m = 0; m < 16; m++) read_row(first, first.a_operand, current_thread / 32 % 4 * 16 + m, 16, a[m], 1);
+        for (int n = 0; n < 64; n++) read_row(first, first.b, n, 16, &b[0][0] + n, 64);
+    }
     for (int m = 0; m < 16; m++)
-        for (int k = 0; k < 16; k++)
-            for (int n = 0; n < 64; n += 4) *(Quad *)&d[m][n] += a[m][k] * *(Quad *)&b[k][n];
+        for (int n = 0; n < 64; n += 32) {
+            Quad sums[8] = {};
+            for (int k = 0; k < 16; k++)
+#pragma GCC unroll 8
+                for (int i = 0; i < 8; i++) sums[i] += a[m][k] * *(Quad *)&b[k][n + 4 * i];
+            memcpy(&d[m][n], sums, sizeof sums);
+        }
     for (int lane = 0; lane < 32; lane++)
+#pragma GCC unroll 32
         for (int e = 0; e < 32; e++) {
             float &to = ((const Product *)operands[lane])->d[e / 4][e % 4];
             to = (first.add ? to : 0) + d[wgmma_d(lane, e).row][wgmma_d(lane, e).column];

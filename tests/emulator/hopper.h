@@ -7,7 +7,7 @@
 
 namespace emulator::hopper {
 
-/* Whether kernels count as built for sm_90a: with EMULATOR_CAPABILITY=90. */
+/* Whether the GPUs are Hoppers: with EMULATOR_CAPABILITY=90. */
 bool present();
 /* The driver's cuTensorMapEncodeTiled, for the maps that the copier here can follow. */
 extern const decltype(&cuTensorMapEncodeTiled) encode_tensor_map;
@@ -20,7 +20,12 @@ void wait(int pending);
 
 } // namespace emulator::hopper
 
-#define TKI_HAS_HOPPER emulator::hopper::present()
+/* The race detector does not follow these barriers, so in its mode the backend counts as built without them. */
+#ifdef EMULATOR_RACE
+#define TKI_HAS_HOPPER false
+#else
+#define TKI_HAS_HOPPER true
+#endif
 
 uint32_t tki_shared_address(const void *memory);
 void tki_barrier_init(uint64_t *barrier, int arrivals);

@@ -49,9 +49,22 @@ static uint64_t now, block_start, last_barrier;
 static WarpClock reads_over[max_threads / 32], published[max_threads / 32];
 static auto &pages = *new std::unordered_map<uintptr_t, Page>; /* outlives static destructors */
 
+/* The pages that were used last, by their numbers' low bits. */
+static struct Recent {
+    uintptr_t number;
+    Page *page;
+} recent[256];
+
+static Page &page_of(uintptr_t address) {
+    const uintptr_t number = address / page_bytes;
+    Recent &slot = recent[number % std::size(recent)];
+    if (slot.number != number) slot = {number, &pages[number]};
+    return *slot.page;
+}
+
 void begin_block() { block_start = ++now; }
 void sync_block() { last_barrier = ++now; }
-void end_launch() { pages.clear(); }
+void end_launch() { pages.clear(), memset(recent, 0, sizeof recent); }
 
 static void join(WarpClock &clock, uint32_t mask) {
     if (mask == ~0u) {
@@ -72,7 +85,7 @@ void sync_warp(uint32_t mask, bool publishes) {
     if (publishes) join(published[current_thread / 32], mask);
 }
 
-static Distance distance(Stamp earlier, const WarpClock *clocks, bool global) {
+static inline Distance distance(Stamp earlier, const WarpClock *clocks, bool global) {
     if (earlier.time < block_start) return earlier.time && global ? other_block : ordered;
     if (earlier.time < last_barrier || earlier.thread == current_thread) return ordered;
     if (earlier.thread / 32u != current_thread / 32) return other_warp;
@@ -131,7 +144,7 @@ static void track(const void *memory, size_t bytes, Kind kind, const void *code)
     Access access = {memory, code, kind, heap::owner(memory) >= 0};
     if (access.global || shared::holds(memory, 1))
         for (uintptr_t at = (uintptr_t)memory, end = at + bytes; at < end;) {
-            Page &page = pages[at / page_bytes];
+            Page &page = page_of(at);
             unsigned shift = __builtin_ctzll(at | end);
             if (shift < page.shift) refine(page, shift);
             for (uintptr_t stop = std::min(end, (at / page_bytes + 1) * page_bytes); at < stop; at += 1 << page.shift)

@@ -57,11 +57,15 @@ bool holds(const void *memory, size_t bytes) {
         return bytes <= size && (uintptr_t)memory - (uintptr_t)start <= size - bytes;
     };
     if (inside(dynamic(), dynamic_bytes)) return true;
+    static const symbols::Symbol *latest;
+    if (latest && inside(latest->address, latest->bytes)) return true;
     const Arrays &all = all_arrays();
     if (all.empty() || memory >= all.back().address + all.back().bytes) return false;
     auto next =
         std::upper_bound(all.begin(), all.end(), memory, [](auto at, auto &array) { return at < array.address; });
-    return next != all.begin() && inside(next[-1].address, next[-1].bytes);
+    if (next == all.begin()) return false;
+    latest = &next[-1];
+    return inside(latest->address, latest->bytes);
 }
 
 void check_row(const char *what, const void *address) {

@@ -1,7 +1,7 @@
 /* The tile copier, its barriers and wgmma. */
 #include "cases.h"
 
-enum Slip { no_slip, no_copy_wait, no_product_wait, too_many_bytes, misaligned_box };
+enum Slip { no_slip, no_copy_wait, no_product_wait, too_many_bytes, misaligned_box, operand_overrun };
 enum { ROWS = 50, COLUMNS = 16 };
 
 struct Boxes {
@@ -21,8 +21,9 @@ static __global__ void gram(const Boxes boxes, float *out, Slip slip) {
     }
     if (slip != no_copy_wait) tki_barrier_wait(barrier, 0);
     float d[8][4] = {};
+    const uint32_t operand = tki_shared_address(panel) / 16;
     tki_wgmma_begin();
-    tki_wgmma_transposed<true, 64, false>(d, tki_shared_address(panel) / 16, tki_shared_address(panel) / 16);
+    tki_wgmma_transposed<true, 64, false>(d, operand, operand + (slip == operand_overrun ? 4096 / 16 : 0));
     tki_wgmma_commit();
     if (slip != no_product_wait) tki_wgmma_wait<0>();
     const int row = threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4, column = threadIdx.x % 4 * 2;
@@ -55,4 +56,5 @@ static void run_gram(Slip slip) {
 CASE(box_wait) { run_gram(bug ? no_copy_wait : no_slip); }
 CASE(wgmma_wait) { run_gram(bug ? no_product_wait : no_slip); }
 CASE(expected_bytes) { run_gram(bug ? too_many_bytes : no_slip); }
+CASE(wgmma_overrun) { run_gram(bug ? operand_overrun : no_slip); }
 CASE(box_alignment) { run_gram(bug ? misaligned_box : no_slip); }

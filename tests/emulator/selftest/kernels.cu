@@ -1,4 +1,5 @@
 /* Cases for device code. */
+#include <algorithm>
 #include <chrono>
 
 #include "../../../src/cuda/hardware.cuh"
@@ -169,6 +170,22 @@ CASE(starts_as_nan) {
         for (float value : Buffer<float>(8).read()) CHECK(isnan(value));
         OK(launch({4, 1, 4}, peek_at_shared, out.data));
         for (float value : out.read()) CHECK(isnan(value));
+    }
+}
+
+/* These are mapped from a file, all but their ends. The second round finds what the first has written. */
+CASE(large_memory_starts_as_nan) {
+    const size_t count = (5 << 18) + 3;
+    const auto is_nan = [](float value) { return __float_as_uint(value) == ~0u; };
+    for (int round = 0; round < 2; round++) {
+        Buffer<float> in_front(1), device(count);
+        float *pinned;
+        OK(cudaMallocHost(&pinned, count * sizeof(float)));
+        const std::vector<float> values = device.read();
+        CHECK(std::all_of(values.begin(), values.end(), is_nan) && std::all_of(pinned, pinned + count, is_nan));
+        memset(pinned, 0, count * sizeof(float));
+        OK(cudaMemcpy(device.data, pinned, count * sizeof(float), cudaMemcpyHostToDevice));
+        OK(cudaFreeHost(pinned));
     }
 }
 

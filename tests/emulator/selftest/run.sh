@@ -67,6 +67,7 @@ caught sanitize forward "AddressSanitizer: \(use-after-poison\|unknown-crash\)"
 correct misaligned
 caught sanitize forward "misaligned address.*requires 16 byte alignment"
 correct starts_as_nan
+correct large_memory_starts_as_nan
 correct too_much_shared
 caught plain forward "40960 static and 8193 dynamic bytes are too much shared memory"
 
@@ -76,6 +77,8 @@ correct wgmma_wait EMULATOR_CAPABILITY=90
 caught plain forward "wrong result"
 correct expected_bytes EMULATOR_CAPABILITY=90
 caught plain forward "deadlock: 128 threads wait at a barrier in shared memory"
+correct wgmma_overrun EMULATOR_CAPABILITY=90
+caught plain forward "wgmma: 16 bytes at .* are outside shared memory"
 correct box_alignment EMULATOR_CAPABILITY=90
 caught plain forward "a box of 8192 bytes at .* is misaligned"
 
