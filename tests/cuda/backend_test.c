@@ -56,7 +56,7 @@ TEST(long_and_many_heads_equal_the_reference) {
     tk_context *tk = open_gpu(TK_F32);
     for (int i = 0; i < TKI_COUNT(shapes); i++) {
         compare_case(tk, op_named("attention"), shapes[i], (op_options){.type = TK_BF16});
-        compare_case(tk, op_named("attention_backward"), shapes[i], (op_options){.type = TK_BF16});
+        compare_case(tk, op_named("attention_backward"), shapes[i], (op_options){.type = TK_BF16, .residual = true});
     }
     CHECK(tk_close(tk) == 0);
 }
@@ -116,10 +116,14 @@ static uint64_t compare_large_cases(tk_context *tk) {
     return tki_key_at(hash, compare_case(tk, op_named("map"), (op_shape){.m = 301, .n = 264}, only_sums));
 }
 
+/* On the emulator a second run can differ only if the order of threads does, so it is left out unless that is shuffled.
+ */
 TEST(kernels_equal_the_reference_across_their_blocks_and_repeat_their_bits) {
     tk_context *tk = open_gpu(TK_F32);
+    const char *order = getenv("EMULATOR_ORDER");
+    const bool fixed = strstr(tk_device_name(tk), "Emulated GPU") && !(order && strcmp(order, "shuffle") == 0);
     const uint64_t first = compare_large_cases(tk);
-    CHECK(compare_large_cases(tk) == first);
+    if (!fixed) CHECK(compare_large_cases(tk) == first);
     CHECK(tk_close(tk) == 0);
 }
 
@@ -262,6 +266,27 @@ TEST(training_starts_from_the_cpus_weights_and_follows_it) {
         CHECK_NEAR(tiny_distance(&gpu.end, &cpu.end), 0, limits[type] / 50);
         train(open_gpu(type), 2, &recomputed);
         CHECK(tiny_same(&recomputed.gradients, &gpu.gradients) && tiny_same(&recomputed.end, &gpu.end));
+    }
+}
+
+static tiny_values gradients_with_one_head(tk_context *tk, int64_t head_size) {
+    tk_gpt_desc gpt = tiny_gpt_without_dropout(1);
+    gpt.width = head_size, gpt.heads = 1, gpt.hidden = 8, gpt.init_deviation = 0.1;
+    tk_model *model = tk_gpt(tk, gpt);
+    tiny_rows rows;
+    tk_forward_backward(model, tiny_batch(&rows, 1, 2, 21));
+    const tiny_values gradients = tiny_gradients(tk_params_of(model));
+    CHECK(tk_close(tk) == 0);
+    return gradients;
+}
+
+/* With no dropout the norms sum for the biases, and so does attention, unless its head is too large. */
+TEST(gradients_that_come_from_sums_are_the_cpus) {
+    static tiny_values cpu, gpu;
+    for (int64_t size = TKI_MAX_SUMMED_HEAD_SIZE; size <= TKI_MAX_SUMMED_HEAD_SIZE + 16; size += 16) {
+        cpu = gradients_with_one_head(tiny_open(TK_F32), size);
+        gpu = gradients_with_one_head(open_gpu(TK_F16), size);
+        CHECK_NEAR(tiny_distance(&gpu, &cpu), 0, 4e-3);
     }
 }
 

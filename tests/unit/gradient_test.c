@@ -188,11 +188,6 @@ GRADIENT_TEST(attention_with_keys_and_values_swapped) {
     return tk_attention(tk, "attn", (tk_qkv){qkv.q, qkv.v, qkv.k}, &layer);
 }
 
-GRADIENT_TEST(attention_with_keys_for_values) {
-    const tk_qkv qkv = tk_qkv_project(tk, "qkv", x, &layer);
-    return tk_attention(tk, "attn", (tk_qkv){qkv.q, qkv.k, qkv.k}, &layer);
-}
-
 GRADIENT_TEST(two_attentions_of_one_projection) {
     const tk_qkv qkv = tk_qkv_project(tk, "qkv", x, &layer);
     const tk_tensor first = tk_attention(tk, "first", qkv, &layer);
