@@ -20,7 +20,7 @@ using Allocations = std::map<char *, size_t>;
 
 constexpr size_t gap = 4096;       /* between allocations, for ASan to see overruns */
 constexpr size_t growth = 2 << 20; /* a huge page */
-constexpr size_t large = 4 << 20;  /* an allocation of which most may never be touched */
+constexpr size_t large = 8 << 20;  /* an allocation of which most may never be touched */
 
 /* These outlive static destructors, which may still free memory. */
 static Allocations &on_device = *new Allocations, &pinned = *new Allocations;
@@ -45,10 +45,10 @@ static int open_nans() {
 }
 
 /* The whole pages of a large range become private copies of a file, so they cost nothing until they are used. */
-static void fill_with_nans(char *start, size_t bytes) {
+static void fill_with_nans(char *start, size_t bytes, size_t page) {
     if (bytes < large) return (void)memset(start, 0xff, bytes);
     static const int nans = open_nans();
-    const size_t page = sysconf(_SC_PAGESIZE), front = -(uintptr_t)start % page, back = (bytes - front) % page;
+    const size_t front = -(uintptr_t)start % page, back = (bytes - front) % page;
     for (size_t at = front; at < bytes - back; at += large)
         if (mmap(start + at, std::min(large, bytes - back - at), PROT_READ | PROT_WRITE,
                  MAP_PRIVATE | MAP_FIXED | MAP_NORESERVE, nans, 0) == MAP_FAILED)
@@ -97,7 +97,7 @@ void *allocate(int device, size_t bytes) {
     ASAN_UNPOISON_MEMORY_REGION(place, bytes);
     size_t first = (place - start) / growth * growth;
     protect(start + first, end - first, true);
-    fill_with_nans(place, bytes);
+    fill_with_nans(place, bytes, growth); /* so that its neighbours keep their huge pages */
     protect(start + first, end - first, exposed >> device & 1);
     on_device[place] = bytes;
     in_use[device] += bytes;
@@ -105,10 +105,21 @@ void *allocate(int device, size_t bytes) {
     return place;
 }
 
+/* Undoes the mapping of fill_with_nans. */
+static void restore_huge_pages(char *start, size_t bytes) {
+    const size_t front = -(uintptr_t)start % growth, whole = (bytes - front) / growth * growth;
+    const int access = exposed >> owner(start) & 1 ? PROT_READ | PROT_WRITE : PROT_NONE;
+    if (mmap(start + front, whole, access, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED | MAP_NORESERVE, -1, 0) ==
+        MAP_FAILED)
+        emulator_fault("mmap failed");
+    madvise(start + front, whole, MADV_HUGEPAGE);
+}
+
 void release(void *memory) {
     auto found = on_device.find((char *)memory);
     if (found == on_device.end()) emulator_fault("cudaFree of %p, which is not a live device allocation", memory);
     ASAN_POISON_MEMORY_REGION(memory, round_up(found->second, 256));
+    if (found->second >= large) restore_huge_pages(found->first, found->second);
     in_use[owner(memory)] -= found->second;
     on_device.erase(found);
 }
@@ -127,7 +138,7 @@ void *allocate_pinned(size_t bytes) {
     }
     pinned[(char *)memory] = bytes;
     counts.allocations++;
-    fill_with_nans((char *)memory, bytes);
+    fill_with_nans((char *)memory, bytes, sysconf(_SC_PAGESIZE));
     return memory;
 }
 

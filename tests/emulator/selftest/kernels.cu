@@ -175,7 +175,7 @@ CASE(starts_as_nan) {
 
 /* These are mapped from a file, all but their ends. The second round finds what the first has written. */
 CASE(large_memory_starts_as_nan) {
-    const size_t count = (5 << 18) + 3;
+    const size_t count = (11 << 18) + 3;
     const auto is_nan = [](float value) { return __float_as_uint(value) == ~0u; };
     for (int round = 0; round < 2; round++) {
         Buffer<float> in_front(1), device(count);
