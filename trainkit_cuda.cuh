@@ -1114,11 +1114,38 @@ TKI_DEVICE void tki_put_one(const tki_strided &x, int64_t at, float value) {
         ((uint16_t *)x.data)[at] = (uint16_t)(x.remainders ? (bits + 0x8000) >> 16 : tki_narrow_pair(x.type, value, 0));
 }
 
+/* Whether neighbours along the last axis can move as a pack. */
+static __host__ __device__ bool tki_lies_in_packs(const tki_strided &x) {
+    return x.data && x.step[TK_MAX_RANK - 1] == 1 && x.type != TK_I32 && !x.remainders;
+}
+
+/* Up to a pack of neighbours along the last axis, of which `count` are left. */
+TKI_DEVICE tki_pack tki_get_neighbours(const tki_strided &x, int64_t at, int64_t count) {
+    if (tki_lies_in_packs(x)) return tki_get(tki_view_of(x.data, x.type, 0), 0, at, at + count);
+    tki_pack values;
+    TKI_EACH (i, TKI_PACK) values.v[i] = i < count ? tki_get_one(x, at + i * x.step[TK_MAX_RANK - 1]) : 0;
+    return values;
+}
+
+/* The results of one pack of a row, which have one term each. */
+TKI_DEVICE void tki_each_of_pack(const tki_each_args &args, int64_t row, int64_t column) {
+    const int64_t columns = args.size[TK_MAX_RANK - 1], count = columns - column;
+    int64_t at[4];
+    tki_each_offsets(&args, row * columns + column, 0, at);
+    tki_pack in[3], out;
+    TKI_EACH (j, 3) in[j] = tki_get_neighbours(args.in[j], at[j], count);
+    TKI_EACH (i, TKI_PACK) out.v[i] = tki_formula_at(args.formula, args.derivative, in[0].v[i], in[1].v[i], in[2].v[i]);
+    tki_view to = tki_view_of(args.out.data, args.out.type, 0);
+    to.accumulate = args.accumulate;
+    tki_emit(to, 0, at[3], at[3] + count, out);
+}
+
 /* `team` threads share a result's terms. Neighbouring threads are neighbours along the last axis. */
 struct tki_each_job {
     tki_each_args args;
     int64_t results, terms;
     int team;
+    int64_t row_packs; /* if not 0, a thread takes a pack of results instead, and `results` counts those */
 };
 
 static __global__ void __launch_bounds__(TKI_BLOCK) tki_each_kernel(const tki_each_job job) {
@@ -1127,6 +1154,10 @@ static __global__ void __launch_bounds__(TKI_BLOCK) tki_each_kernel(const tki_ea
     const int teams = TKI_BLOCK / job.team, apart = args.out.step[TK_MAX_RANK - 1] ? teams : 1;
     const int member = (int)threadIdx.x / apart % job.team;
     const int64_t result = (int64_t)blockIdx.x * teams + (apart > 1 ? threadIdx.x % teams : threadIdx.x / job.team);
+    if (job.row_packs) {
+        if (result < job.results) tki_each_of_pack(args, result / job.row_packs, result % job.row_packs * TKI_PACK);
+        return;
+    }
     int64_t at[4] = {};
     float fold = 0;
     for (int64_t term = member; result < job.results && term < job.terms; term += job.team) {
@@ -1147,7 +1178,12 @@ static __global__ void __launch_bounds__(TKI_BLOCK) tki_each_kernel(const tki_ea
 }
 
 void tki_cuda_each(tki_device *device, const tki_each_args *args) {
-    tki_each_job job = {*args, tki_each_count(args, false), tki_each_count(args, true), 1};
+    tki_each_job job = {*args, tki_each_count(args, false), tki_each_count(args, true), 1, 0};
+    const int64_t columns = args->size[TK_MAX_RANK - 1];
+    if (job.terms == 1 && columns >= TKI_PACK && tki_lies_in_packs(args->out)) {
+        job.row_packs = tki_ceil_div(columns, TKI_PACK);
+        job.results = job.results / columns * job.row_packs;
+    }
     const int most = args->out.step[TK_MAX_RANK - 1] ? TKI_BLOCK / 8 : TKI_BLOCK;
     while (job.team < most && 8 * job.team <= job.terms) job.team *= 2;
     const tki_grid grid = {"each", tki_ceil_div(job.results, TKI_BLOCK / job.team), dim3(TKI_BLOCK), 0};
