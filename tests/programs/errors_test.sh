@@ -107,7 +107,7 @@ test_each_allocation_of_the_trainer_may_fail() {
     export FAULTS_PER_CALLER="${FAULTS_PER_CALLER:-4}"
     at=0
     while at=$((at + 1)) && rm -rf saves saved board && cp -R first saves; do
-        ended=0 last_command="allocation $at"
+        ended=0
         LD_PRELOAD=$PWD/faults.so FAULT_AT=$at "$build/train" "$@" >out 2>err || ended=$?
         grep -q 'fault in' out || break
         case $ended in

@@ -168,6 +168,7 @@ for file in "$root/${SUITE:-tests/programs}"/*_test.sh; do
     names=$(sed -n 's/^test_\([a-z0-9_]*\)() {$/\1/p' "$file")
     for name in $names; do
         is_chosen "$@" || continue
+        started=$(date +%s)
         # Not in an if or a list, where the shell would ignore set -e.
         (
             set -e
@@ -186,6 +187,7 @@ for file in "$root/${SUITE:-tests/programs}"/*_test.sh; do
             failed=$((failed + 1))
             ;;
         esac
+        [ -z "${TEST_TIMES:-}" ] || echo "$(($(date +%s) - started)) s $name"
     done
 done
 echo "$passed passed, $failed failed, $skipped skipped"
