@@ -118,7 +118,7 @@ SOFTWARE.
 #define TK_API extern
 #endif
 
-/* The most axes of a tensor. */
+/* The most axes of a tensor. A later release may raise each TK_MAX_ limit. */
 #define TK_MAX_RANK 4
 
 /* A target that the loss leaves out. */
@@ -305,7 +305,7 @@ typedef struct tk_work {
     double flops; /* of the model's products and attention, with recomputation */
     /* That it has sent to other ranks, by tk_exchange_kind, if a collective among n is a ring: n - 1 times its count of
      * elements, or 2 (n - 1) / n times for an all-reduce, and once for a broadcast. */
-    int64_t bytes[TK_SEND + 1];
+    int64_t bytes[16];
     /* Only tk_shapes_only counts these: kernels and copies, and the bytes that they read and write on a GPU outside
      * products and attention. */
     double calls, traffic;
@@ -462,9 +462,10 @@ typedef enum tk_router {
     TK_ROUTER_BALANCED  /* token t of a micro-batch takes experts t k to t k + k - 1 in a circle, weighted as by TOP */
 } tk_router;
 
-/* For tk_apply. TK_SIGN and TK_FLOOR have a gradient of 0. */
+/* For tk_apply. TK_SIGN and TK_FLOOR have a gradient of 0. The numbers are no tk_activation's, so a mix-up is an error.
+ */
 typedef enum tk_function {
-    TK_EXP,
+    TK_EXP = 64,
     TK_LOG,
     TK_SQRT,
     TK_TANH,
@@ -926,7 +927,7 @@ typedef struct tk_head_desc {
 } tk_head_desc;
 
 /* The output layer, x[..., width] weight[vocab, width]^T. With no targets it returns those logits. With targets it
- * returns each position's cross-entropy in fp32, 0 for TK_IGNORE, and never holds more than 2^25 logits. That result
+ * returns each position's cross-entropy in fp32, 0 for TK_IGNORE, and holds a chunk of logits at a time. That result
  * ends the model: its gradient is formed at once, with the tape's loss_weight, so no op may take it.
  * Under tk_generate it may return the logits of the last position alone. */
 TK_API tk_tensor tk_head(tk_context *tk, const char *name, tk_tensor x, tk_tensor targets, tk_head_desc desc);
@@ -952,7 +953,7 @@ typedef tk_tensor (*tk_layer_fn)(tk_context *tk, tk_tensor x, const tk_layer *la
 
 #define TK_MAX_END_TOKENS 16
 
-/* The tokens at which generation stops. */
+/* The tokens that end a text. tk_generate does not look at them: stop it through go_on. */
 typedef struct tk_end_tokens {
     int64_t count;
     int64_t ids[TK_MAX_END_TOKENS];
@@ -1050,7 +1051,7 @@ typedef struct tk_rule {
     int64_t local_after;
     /* Optional: the elements of own_state for a slice of `count`. It may differ among replicas, so it starts again from
      * zeros if a run is resumed on another layout. */
-    int64_t (*own_count)(const tk_context *tk, int64_t count);
+    int64_t (*own_count)(const tk_context *tk, int64_t count, const void *args);
 } tk_rule;
 
 typedef struct tk_optimizer tk_optimizer;
@@ -1226,7 +1227,8 @@ typedef struct tk_generate_desc {
 
 /* Continues a prompt, and returns the number of new tokens. Each sees the last `context` tokens before it.
  * While they all fit, attention keeps its keys and values, and the model runs on one position at a time. A model that
- * attends both ways, or that makes or reads tensors of its own, runs on all of them for each token. */
+ * attends both ways, mixes positions by other ops, or makes or reads tensors of its own, runs on all of them for each
+ * token. */
 TK_API int64_t tk_generate(tk_model *model, tk_generate_desc desc);
 
 /* A host copy of a parameter, of an activation, or of the gradient of either, with the loss scale taken out.
@@ -1368,7 +1370,7 @@ typedef struct tk_dataset {
     const char *path;
     tk_data_format format;   /* default: the callback if there is one, else the loader's */
     const char *text_column; /* JSONL is documents under this key; default: the loader's */
-    double weight;           /* in a blend; default 1 */
+    double weight;           /* in a blend; give all datasets one, or none for equal ones */
 
     /* Gives record `number` of `records`, the same each time, in memory that lasts until its next call. Texts are read
      * in order during tk_load. Ids are read as batches need them, by one thread at a time, which may be the loader's.
@@ -1517,7 +1519,7 @@ TK_API tk_checkpoint *tk_checkpoint_open(tk_context *tk, const char *path);
 /* Its pointers last as long as the checkpoint. All zero for NULL. */
 TK_API tk_checkpoint_info tk_checkpoint_info_of(const tk_checkpoint *checkpoint);
 /* Loads it into the run's model, optimizer and loader, whatever ranks, backend and precision wrote it, and returns its
- * step. With NULL it returns 0. With no optimizer it loads the weights alone, and it leaves out states that no rule
+ * step. With NULL it returns 0. With only a model it loads the weights alone. It leaves out states that no rule
  * uses. Hyperparameters stay as you set them, the scaler's too, and so does the seed: with the same ones the run goes
  * on bit for bit. A model of another shape is an error that names the difference, before anything changes. */
 TK_API int64_t tk_resume(const tk_checkpoint *checkpoint, tk_run run);
@@ -4007,6 +4009,81 @@ void tki_input_close(tki_env *env, tki_input *input) {
     memset(input, 0, sizeof *input);
 }
 
+/* ======== format/text ============================================================================================= */
+
+/* Writing JSON. */
+
+/* A text that grows. It starts as all zero; `bytes` is terminated once something was added. */
+typedef struct tki_text {
+    char *bytes;
+    int64_t size, capacity;
+} tki_text;
+
+/* printf's real numbers follow the locale: use tki_text_number for those. */
+TKI_API void tki_text_add(tki_env *env, tki_text *text, const char *format, ...) TKI_PRINTF(3, 4);
+/* Quoted and escaped. Bytes that are not UTF-8 become U+FFFD. */
+TKI_API void tki_text_string(tki_env *env, tki_text *text, const char *string);
+/* Rounded to the fewest digits that read back as the same double, and spelled as Python does: 0.1, 2.0, 1e-05.
+ * A number that is not finite becomes null. */
+TKI_API void tki_text_number(tki_env *env, tki_text *text, double number);
+TKI_API void tki_text_close(tki_env *env, tki_text *text);
+
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+void tki_text_add(tki_env *env, tki_text *text, const char *format, ...) {
+    if (env->failed) return;
+    va_list arguments;
+    va_start(arguments, format);
+    int size = vsnprintf(NULL, 0, format, arguments);
+    va_end(arguments);
+    if (size < 0) tki_fail(env, "cannot write a piece of text of 2 GiB or more");
+    text->bytes = (char *)tki_grow(env, text->bytes, &text->capacity, text->size + size + 1, 1, "a text");
+    if (env->failed) return;
+    va_start(arguments, format);
+    text->size += vsnprintf(text->bytes + text->size, (size_t)size + 1, format, arguments);
+    va_end(arguments);
+}
+
+void tki_text_string(tki_env *env, tki_text *text, const char *string) {
+    tki_text_add(env, text, "\"");
+    for (const char *end = env->failed ? string : string + strlen(string); string < end;) {
+        int size = tki_utf8_size(string, end);
+        if (!size || (unsigned char)*string < ' ' || *string == 0x7F) {
+            tki_text_add(env, text, "\\u%04x", size ? (unsigned)*string : 0xFFFDU);
+        } else {
+            tki_text_add(env, text, "%s%.*s", *string == '"' || *string == '\\' ? "\\" : "", size, string);
+        }
+        string += tki_max(size, 1);
+    }
+    tki_text_add(env, text, "\"");
+}
+
+void tki_text_number(tki_env *env, tki_text *text, double number) {
+    if (!tki_is_finite(number)) {
+        tki_text_add(env, text, "null");
+        return;
+    }
+    char local[64]; /* snprintf and strtod agree on its decimal point, which may be several bytes */
+    int decimals = 0;
+    for (;; decimals++) {
+        snprintf(local, sizeof local, "%.*e", decimals, number);
+        if (decimals == 16 || strtod(local, NULL) == number) break;
+    }
+    int64_t exponent = strtol(strrchr(local, 'e') + 1, NULL, 10);
+    if (exponent >= -4 && exponent < 16)
+        snprintf(local, sizeof local, "%.*f", (int)tki_max(decimals - exponent, 1), number);
+    size_t before = strspn(local, "0123456789+-e"), point = strcspn(local + before, "0123456789");
+    tki_text_add(env, text, "%.*s%s%s", (int)before, local, point ? "." : "", local + before + point);
+}
+
+void tki_text_close(tki_env *env, tki_text *text) {
+    tki_free(env, text->bytes);
+    memset(text, 0, sizeof *text);
+}
+
 /* ======== format/json ============================================================================================= */
 
 /* JSON (RFC 8259), and Python's spellings of its values: True, False, None, 1. and .5. NaN and Infinity, which Python's
@@ -4080,22 +4157,8 @@ TKI_API int64_t tki_json_take_integer(tki_json *item);
 /* Whether the value is that string. */
 TKI_API bool tki_json_is(tki_json value, const char *string);
 
-/* A text that grows, for writing JSON. It starts as all zero; `bytes` is terminated once something was added. */
-typedef struct tki_text {
-    char *bytes;
-    int64_t size, capacity;
-} tki_text;
-
-/* printf's real numbers follow the locale: use tki_text_number for those. */
-TKI_API void tki_text_add(tki_env *env, tki_text *text, const char *format, ...) TKI_PRINTF(3, 4);
-/* Quoted and escaped. Bytes that are not UTF-8 become U+FFFD. */
-TKI_API void tki_text_string(tki_env *env, tki_text *text, const char *string);
 /* A copy of a JSON text that other programs read too: with no byte order mark, and with true for True, 1.0 for 1. */
 TKI_API void tki_text_json(tki_env *env, tki_text *text, const char *json, int64_t size);
-/* Rounded to the fewest digits that read back as the same double, and spelled as Python does: 0.1, 2.0, 1e-05.
- * A number that is not finite becomes null. */
-TKI_API void tki_text_number(tki_env *env, tki_text *text, double number);
-TKI_API void tki_text_close(tki_env *env, tki_text *text);
 
 #include <math.h>
 #include <stdarg.h>
@@ -4491,34 +4554,6 @@ bool tki_json_is(tki_json value, const char *string) {
     }
 }
 
-void tki_text_add(tki_env *env, tki_text *text, const char *format, ...) {
-    if (env->failed) return;
-    va_list arguments;
-    va_start(arguments, format);
-    int size = vsnprintf(NULL, 0, format, arguments);
-    va_end(arguments);
-    if (size < 0) tki_fail(env, "cannot write a piece of text of 2 GiB or more");
-    text->bytes = (char *)tki_grow(env, text->bytes, &text->capacity, text->size + size + 1, 1, "a text");
-    if (env->failed) return;
-    va_start(arguments, format);
-    text->size += vsnprintf(text->bytes + text->size, (size_t)size + 1, format, arguments);
-    va_end(arguments);
-}
-
-void tki_text_string(tki_env *env, tki_text *text, const char *string) {
-    tki_text_add(env, text, "\"");
-    for (const char *end = env->failed ? string : string + strlen(string); string < end;) {
-        int size = tki_utf8_size(string, end);
-        if (!size || (unsigned char)*string < ' ' || *string == 0x7F) {
-            tki_text_add(env, text, "\\u%04x", size ? (unsigned)*string : 0xFFFDU);
-        } else {
-            tki_text_add(env, text, "%s%.*s", *string == '"' || *string == '\\' ? "\\" : "", size, string);
-        }
-        string += tki_max(size, 1);
-    }
-    tki_text_add(env, text, "\"");
-}
-
 static void tki_text_bytes(tki_env *env, tki_text *text, const char *from, int64_t size) {
     text->bytes = (char *)tki_grow(env, text->bytes, &text->capacity, text->size + size + 1, 1, "a text");
     if (env->failed) return;
@@ -4541,29 +4576,6 @@ void tki_text_json(tki_env *env, tki_text *text, const char *json, int64_t size)
         done = at + (*at == '.' ? 1 : strlen(standard));
     }
     tki_text_bytes(env, text, done, end - done);
-}
-
-void tki_text_number(tki_env *env, tki_text *text, double number) {
-    if (!tki_is_finite(number)) {
-        tki_text_add(env, text, "null");
-        return;
-    }
-    char local[64]; /* snprintf and strtod agree on its decimal point, which may be several bytes */
-    int decimals = 0;
-    for (;; decimals++) {
-        snprintf(local, sizeof local, "%.*e", decimals, number);
-        if (decimals == 16 || strtod(local, NULL) == number) break;
-    }
-    int64_t exponent = strtol(strrchr(local, 'e') + 1, NULL, 10);
-    if (exponent >= -4 && exponent < 16)
-        snprintf(local, sizeof local, "%.*f", (int)tki_max(decimals - exponent, 1), number);
-    size_t before = strspn(local, "0123456789+-e"), point = strcspn(local + before, "0123456789");
-    tki_text_add(env, text, "%.*s%s%s", (int)before, local, point ? "." : "", local + before + point);
-}
-
-void tki_text_close(tki_env *env, tki_text *text) {
-    tki_free(env, text->bytes);
-    memset(text, 0, sizeof *text);
 }
 
 /* ======== format/safetensors ====================================================================================== */
@@ -9636,7 +9648,8 @@ tk_tensor tk_one_hot(tk_context *tk, tk_tensor input, int64_t count) {
 }
 
 tk_tensor tk_apply(tk_context *tk, tk_tensor x, tk_function function) {
-    if (tk && (unsigned)function >= TKI_COPY) tki_fail(&tk->env, "tk_apply: no function is numbered %d", function);
+    if (tk && (function < TK_EXP || (int)function >= TKI_COPY))
+        tki_fail(&tk->env, "tk_apply: no function is numbered %d; activations are for tk_activate", function);
     return tki_elementwise(tk, "apply", (int)function, x, x);
 }
 
@@ -13661,6 +13674,7 @@ TKI_API const char *tki_line_end(const char *at, const char *end);
 /* A little-endian integer of any alignment, with `width` as in tki_part. */
 TKI_API int64_t tki_integer_at(const char *at, int width);
 
+#include <stdio.h>
 #include <string.h>
 
 enum { TKI_SNIFFED_BYTES = 8192 };
@@ -13824,10 +13838,13 @@ static void tki_add_folder(tki_env *env, tki_corpus *corpus, const char *folder,
 
 /* Takes the format away from the texts that describe a folder, so that they are left out. */
 static void tki_mark_notes(tki_corpus *corpus) {
-    const char *const notes = "README|README.*|Readme.*|readme.*|LICENSE|LICENSE.*|LICENCE|LICENCE.*|COPYING";
-    for (tki_part *part = corpus->parts; part < corpus->parts + corpus->count; part++)
-        if (part->format == TK_DATA_TEXT && tki_matches(notes, tki_name_of(part->file.path)))
-            part->format = TK_DATA_AUTO;
+    const char *const notes = "readme|readme.*|readme_*|readme-*|licen?e|licen?e.*|licen?e-*|copying|#*#";
+    for (tki_part *part = corpus->parts; part < corpus->parts + corpus->count; part++) {
+        char name[256];
+        snprintf(name, sizeof name, "%s", tki_name_of(part->file.path));
+        for (char *at = name; *at; at++) *at = (char)(*at >= 'A' && *at <= 'Z' ? *at - 'A' + 'a' : *at);
+        if (part->format == TK_DATA_TEXT && tki_matches(notes, name)) part->format = TK_DATA_AUTO;
+    }
 }
 
 /* Leaves out the files that lie beside the data. Those that may be data too are an error, unless a format was named. */
@@ -14872,7 +14889,12 @@ static double tki_weight_of(const tk_dataset *dataset) { return dataset->weight 
 tki_turn *tki_blend(tki_env *env, const tk_dataset *datasets, int64_t count) {
     tki_turn *next = (tki_turn *)tki_alloc(env, count, sizeof *next, "a blend");
     double total = 0, sum = 0;
-    for (int64_t i = 0; i < count; i++) total += tki_weight_of(&datasets[i]);
+    for (int64_t i = 0; i < count; i++) {
+        total += tki_weight_of(&datasets[i]);
+        if (!datasets[i].weight != !datasets[0].weight)
+            tki_fail(env, "tk_load: dataset %lld has a weight of 0; give every dataset one, or none",
+                     (long long)(datasets[0].weight ? i : 0));
+    }
     for (int32_t i = 0, dealt = 0; next && i < count; dealt += next[i++].of) {
         sum += tki_weight_of(&datasets[i]);
         next[i].dataset = i;
@@ -16604,7 +16626,9 @@ static void tki_allocate_states(tk_optimizer *optimizer) {
         tki_entry *entry = &optimizer->entries[i];
         const bool owns = tki_is_trained(p) && p->count && entry->rule && entry->rule->own_count;
         entry->own_count =
-            owns ? tki_max(0, tki_min(entry->rule->own_count(optimizer->object.tk, p->count), TKI_TOO_LARGE)) : 0;
+            owns ? tki_max(0, tki_min(entry->rule->own_count(optimizer->object.tk, p->count, entry->rule->args),
+                                      TKI_TOO_LARGE))
+                 : 0;
         if (tki_is_trained(p))
             total =
                 tki_size_add(total, tki_state_count(entry) * tki_flat_size(p->count) + tki_flat_size(entry->own_count));
@@ -19654,6 +19678,7 @@ static tk_checkpoint_info tki_info_of_run(tk_run run) {
     tk_checkpoint_info info = TK_ZERO;
     info.step = run.step, info.seed = tk->seed, info.precision = tk->precision, info.ranks = tk->mesh.world.size;
     if (gpt) info.gpt = *gpt, info.own_block = gpt->block != tk_gpt_block;
+    info.gpt.lora = run.model->desc.lora;
     info.iteration = run.model->iteration, info.scaler = run.model->params->scaler, info.schedule = run.schedule;
     info.updates = run.optimizer ? run.optimizer->updates : -1;
     if (run.optimizer) info.adam = run.optimizer->desc;
@@ -19791,9 +19816,11 @@ void tki_manifest_close(tki_env *env, tki_manifest *manifest) {
     memset(manifest, 0, sizeof *manifest);
 }
 
-static void tki_compare_gpts(tki_env *env, const tki_manifest *manifest, const tk_gpt_desc *gpt) {
-    tk_checkpoint_info own = TK_ZERO;
-    own.gpt = *gpt;
+/* Unless both came from tk_gpt, only their adapters can be compared. */
+static void tki_compare_models(tki_env *env, const tki_manifest *manifest, const tk_model *model) {
+    tk_checkpoint_info own = manifest->info;
+    if (own.gpt.layers && tki_gpt_desc_of(model)) own.gpt = *tki_gpt_desc_of(model);
+    own.gpt.lora = model->desc.lora;
     for (const tki_field *field = tki_fields; field < tki_fields + TKI_COUNT(tki_fields); field++) {
         if (!field->fixed) continue;
         tki_text saved = TK_ZERO, wanted = TK_ZERO;
@@ -19808,7 +19835,7 @@ static void tki_compare_gpts(tki_env *env, const tki_manifest *manifest, const t
 bool tki_manifest_fits(const tki_manifest *manifest, const tk_model *model) {
     tki_env *env = &model->object.tk->env;
     const tk_params *params = model->params;
-    if (manifest->info.gpt.layers && tki_gpt_desc_of(model)) tki_compare_gpts(env, manifest, tki_gpt_desc_of(model));
+    tki_compare_models(env, manifest, model);
     bool *found = (bool *)tki_alloc(env, params->count + 1, sizeof *found, "a checkpoint's parameters");
     tki_json all = manifest->parameters;
     all.env = env;
@@ -19876,6 +19903,8 @@ TKI_API bool tki_slices_write(tki_env *env, tki_slices *slices);
 
 /* This rank's slice of a kind, which has no data if there is none. */
 TKI_API tki_weights tki_slice_of(tk_run run, int64_t index, int kind);
+/* Whether a run takes more from a checkpoint than its weights. */
+static inline bool tki_goes_on(tk_run run) { return run.optimizer || run.loader; }
 /* Adds the elements that a file has of this rank's slices to found[parameter][kind], and loads them if asked.
  * `growth` is the loss scale that the run will have over the one that it was saved with. */
 TKI_API void tki_slices_read(const char *path, tk_run run, bool load, double growth, int64_t *found);
@@ -20164,7 +20193,7 @@ void tki_slices_read(const char *path, tk_run run, bool load, double growth, int
                 tki_load_slice(&file, tensor, &placing, param, to, room);
         }
     }
-    for (int64_t i = 0; load && run.optimizer && i < params->count; i++)
+    for (int64_t i = 0; load && tki_goes_on(run) && i < params->count; i++)
         tki_load_records(&file, &params->list[i], growth);
     tki_free(env, room);
     tki_safetensors_close(env, &file);
@@ -20416,12 +20445,12 @@ int64_t tk_resume(const tk_checkpoint *checkpoint, tk_run run) {
                  run.optimizer->entries[i].own_count * (int64_t)sizeof(float));
     tki_visit_files(checkpoint, run, true);
     tk_seek(run.loader, info->consumed);
-    if (run.optimizer && tk_ok(tk)) {
+    if (tki_goes_on(run) && tk_ok(tk)) {
         tk_set_scaler(params, tki_resumed_scaler(params, info));
         tki_fp8_adopt(params);
-        tki_set_updates(run.optimizer, info->updates);
         run.model->iteration = info->iteration;
     }
+    if (run.optimizer && tk_ok(tk)) tki_set_updates(run.optimizer, info->updates);
     run.model->checkpointed = info->step;
     tki_agree(&tk->mesh, 0, "resuming");
     return tk_ok(tk) ? info->step : 0;

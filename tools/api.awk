@@ -51,8 +51,8 @@ function show(statement, name, body) {
     if ((in_comment = start > 0)) line = substr(line, 1, start - 1)
 }
 
-# The linkage and the version differ between builds and releases.
-line ~ /^#define TK_(API|ZERO|VERSION)/ { if (!named[$2]++) print "#define " $2; next }
+# These differ between builds or releases.
+line ~ /^#define TK_(API|ZERO|VERSION|MAX_)/ { if (!named[$2]++) print "#define " $2; next }
 line ~ /^#define/ { print trimmed(line) }
 line ~ /^#/ { next }
 

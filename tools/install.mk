@@ -7,9 +7,13 @@ VERSION = $(shell sed -n 's/^.define TK_VERSION "\(.*\)"/\1/p' src/base/api.h)
 PROGRAMS := train generate tokenize export bench
 TARGET = "$(DESTDIR)$(PREFIX)"
 
-.PHONY: install uninstall dist test-install
+.PHONY: absolute-prefix install uninstall dist test-install
 
-install: trainkit.h trainkit_cuda.cuh $(PROGRAMS:%=$(BUILD)/%) $(if $(NVCC),cuda)
+# Some shells leave the ~ of PREFIX=~/.local as it is.
+absolute-prefix:
+	@case "$(PREFIX)" in /*) ;; *) echo 'PREFIX has to start with /, as in PREFIX="$$HOME/.local"' >&2; exit 1 ;; esac
+
+install: absolute-prefix trainkit.h trainkit_cuda.cuh $(PROGRAMS:%=$(BUILD)/%) $(if $(NVCC),cuda)
 	install -d $(TARGET)/bin $(TARGET)/include $(TARGET)/share/pkgconfig $(if $(NVCC),$(TARGET)/lib/trainkit)
 	install -m 644 trainkit.h trainkit_cuda.cuh $(TARGET)/include
 	for program in $(PROGRAMS); do install $(BUILD)/$$program $(TARGET)/bin/trainkit-$$program || exit 1; done
@@ -19,7 +23,7 @@ install: trainkit.h trainkit_cuda.cuh $(PROGRAMS:%=$(BUILD)/%) $(if $(NVCC),cuda
 		'Libs: -lm -pthread' > $(TARGET)/share/pkgconfig/trainkit.pc
 	chmod 644 $(TARGET)/share/pkgconfig/trainkit.pc
 
-uninstall:
+uninstall: absolute-prefix
 	rm -f $(PROGRAMS:%=$(TARGET)/bin/trainkit-%) $(TARGET)/include/trainkit.h $(TARGET)/include/trainkit_cuda.cuh \
 		$(TARGET)/share/pkgconfig/trainkit.pc $(TARGET)/lib/trainkit/libtrainkit_cuda.so
 	[ ! -d $(TARGET)/lib/trainkit ] || rmdir $(TARGET)/lib/trainkit

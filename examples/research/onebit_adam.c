@@ -16,7 +16,8 @@ static int64_t round_up(int64_t count, int64_t multiple) { return (count + multi
 static int64_t chunk_of(int64_t count, int64_t replicas) { return round_up(count, 8 * replicas) / replicas; }
 
 /* A replica's own state is its error on all chunks, and then its error on the mean of its own. */
-static int64_t error_count(const tk_context *tk, int64_t count) {
+static int64_t error_count(const tk_context *tk, int64_t count, const void *args) {
+    (void)args;
     const int64_t replicas = tk_place_in(tk, TK_GROUP_REPLICA).size;
     return replicas > 1 ? (replicas + 1) * chunk_of(count, replicas) : 0;
 }

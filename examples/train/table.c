@@ -79,7 +79,8 @@ static flag flags[] = {
 
     HEADING("Sparse attention and gMLP"),
     TEXT(attention_config, "KIND,...,N|all",
-         "each layer's kind, such as global,local,all; docs/configs.md lists the kinds"),
+         "each layer's kind, such as global,local,all; also gmlp, amlp, sparse_fixed,\n"
+         "                                    sparse_variable, bigbird and bslongformer"),
     COUNT(sparsity_block, "16", 1, INT32_MAX, "positions in a block, which the next flags count"),
     COUNT(num_local_blocks, NULL, 1, INT32_MAX,
           "sparse_fixed's groups, and local's window, half of which looks back [4]"),

@@ -19,7 +19,7 @@
 #define TK_API extern
 #endif
 
-/* The most axes of a tensor. */
+/* The most axes of a tensor. A later release may raise each TK_MAX_ limit. */
 #define TK_MAX_RANK 4
 
 /* A target that the loss leaves out. */

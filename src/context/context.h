@@ -54,7 +54,7 @@ typedef struct tk_work {
     double flops; /* of the model's products and attention, with recomputation */
     /* That it has sent to other ranks, by tk_exchange_kind, if a collective among n is a ring: n - 1 times its count of
      * elements, or 2 (n - 1) / n times for an all-reduce, and once for a broadcast. */
-    int64_t bytes[TK_SEND + 1];
+    int64_t bytes[16];
     /* Only tk_shapes_only counts these: kernels and copies, and the bytes that they read and write on a GPU outside
      * products and attention. */
     double calls, traffic;

@@ -8,7 +8,12 @@ static double tki_weight_of(const tk_dataset *dataset) { return dataset->weight 
 tki_turn *tki_blend(tki_env *env, const tk_dataset *datasets, int64_t count) {
     tki_turn *next = (tki_turn *)tki_alloc(env, count, sizeof *next, "a blend");
     double total = 0, sum = 0;
-    for (int64_t i = 0; i < count; i++) total += tki_weight_of(&datasets[i]);
+    for (int64_t i = 0; i < count; i++) {
+        total += tki_weight_of(&datasets[i]);
+        if (!datasets[i].weight != !datasets[0].weight)
+            tki_fail(env, "tk_load: dataset %lld has a weight of 0; give every dataset one, or none",
+                     (long long)(datasets[0].weight ? i : 0));
+    }
     for (int32_t i = 0, dealt = 0; next && i < count; dealt += next[i++].of) {
         sum += tki_weight_of(&datasets[i]);
         next[i].dataset = i;

@@ -5,6 +5,7 @@
 #include "format/input.h"
 #include "format/json.h"
 
+#include <stdio.h>
 #include <string.h>
 
 enum { TKI_SNIFFED_BYTES = 8192 };
@@ -168,10 +169,13 @@ static void tki_add_folder(tki_env *env, tki_corpus *corpus, const char *folder,
 
 /* Takes the format away from the texts that describe a folder, so that they are left out. */
 static void tki_mark_notes(tki_corpus *corpus) {
-    const char *const notes = "README|README.*|Readme.*|readme.*|LICENSE|LICENSE.*|LICENCE|LICENCE.*|COPYING";
-    for (tki_part *part = corpus->parts; part < corpus->parts + corpus->count; part++)
-        if (part->format == TK_DATA_TEXT && tki_matches(notes, tki_name_of(part->file.path)))
-            part->format = TK_DATA_AUTO;
+    const char *const notes = "readme|readme.*|readme_*|readme-*|licen?e|licen?e.*|licen?e-*|copying|#*#";
+    for (tki_part *part = corpus->parts; part < corpus->parts + corpus->count; part++) {
+        char name[256];
+        snprintf(name, sizeof name, "%s", tki_name_of(part->file.path));
+        for (char *at = name; *at; at++) *at = (char)(*at >= 'A' && *at <= 'Z' ? *at - 'A' + 'a' : *at);
+        if (part->format == TK_DATA_TEXT && tki_matches(notes, name)) part->format = TK_DATA_AUTO;
+    }
 }
 
 /* Leaves out the files that lie beside the data. Those that may be data too are an error, unless a format was named. */

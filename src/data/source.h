@@ -41,7 +41,7 @@ typedef struct tk_dataset {
     const char *path;
     tk_data_format format;   /* default: the callback if there is one, else the loader's */
     const char *text_column; /* JSONL is documents under this key; default: the loader's */
-    double weight;           /* in a blend; default 1 */
+    double weight;           /* in a blend; give all datasets one, or none for equal ones */
 
     /* Gives record `number` of `records`, the same each time, in memory that lasts until its next call. Texts are read
      * in order during tk_load. Ids are read as batches need them, by one thread at a time, which may be the loader's.

@@ -5,9 +5,10 @@
 #include <math.h>
 
 /* BEGIN PUBLIC */
-/* For tk_apply. TK_SIGN and TK_FLOOR have a gradient of 0. */
+/* For tk_apply. TK_SIGN and TK_FLOOR have a gradient of 0. The numbers are no tk_activation's, so a mix-up is an error.
+ */
 typedef enum tk_function {
-    TK_EXP,
+    TK_EXP = 64,
     TK_LOG,
     TK_SQRT,
     TK_TANH,

@@ -2,7 +2,7 @@
  * json writes, are numbers that cannot be read. A text is checked once and then walked in place, so reading it
  * allocates nothing. */
 #pragma once
-#include "base/env.h"
+#include "format/text.h"
 
 enum { TKI_JSON_MOST_DEPTH = 128 };
 
@@ -71,19 +71,5 @@ TKI_API int64_t tki_json_take_integer(tki_json *item);
 /* Whether the value is that string. */
 TKI_API bool tki_json_is(tki_json value, const char *string);
 
-/* A text that grows, for writing JSON. It starts as all zero; `bytes` is terminated once something was added. */
-typedef struct tki_text {
-    char *bytes;
-    int64_t size, capacity;
-} tki_text;
-
-/* printf's real numbers follow the locale: use tki_text_number for those. */
-TKI_API void tki_text_add(tki_env *env, tki_text *text, const char *format, ...) TKI_PRINTF(3, 4);
-/* Quoted and escaped. Bytes that are not UTF-8 become U+FFFD. */
-TKI_API void tki_text_string(tki_env *env, tki_text *text, const char *string);
 /* A copy of a JSON text that other programs read too: with no byte order mark, and with true for True, 1.0 for 1. */
 TKI_API void tki_text_json(tki_env *env, tki_text *text, const char *json, int64_t size);
-/* Rounded to the fewest digits that read back as the same double, and spelled as Python does: 0.1, 2.0, 1e-05.
- * A number that is not finite becomes null. */
-TKI_API void tki_text_number(tki_env *env, tki_text *text, double number);
-TKI_API void tki_text_close(tki_env *env, tki_text *text);

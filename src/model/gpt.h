@@ -24,7 +24,7 @@ typedef tk_tensor (*tk_layer_fn)(tk_context *tk, tk_tensor x, const tk_layer *la
 
 #define TK_MAX_END_TOKENS 16
 
-/* The tokens at which generation stops. */
+/* The tokens that end a text. tk_generate does not look at them: stop it through go_on. */
 typedef struct tk_end_tokens {
     int64_t count;
     int64_t ids[TK_MAX_END_TOKENS];

@@ -35,7 +35,9 @@ static void tki_allocate_states(tk_optimizer *optimizer) {
         tki_entry *entry = &optimizer->entries[i];
         const bool owns = tki_is_trained(p) && p->count && entry->rule && entry->rule->own_count;
         entry->own_count =
-            owns ? tki_max(0, tki_min(entry->rule->own_count(optimizer->object.tk, p->count), TKI_TOO_LARGE)) : 0;
+            owns ? tki_max(0, tki_min(entry->rule->own_count(optimizer->object.tk, p->count, entry->rule->args),
+                                      TKI_TOO_LARGE))
+                 : 0;
         if (tki_is_trained(p))
             total =
                 tki_size_add(total, tki_state_count(entry) * tki_flat_size(p->count) + tki_flat_size(entry->own_count));

@@ -32,7 +32,7 @@ typedef struct tk_rule {
     int64_t local_after;
     /* Optional: the elements of own_state for a slice of `count`. It may differ among replicas, so it starts again from
      * zeros if a run is resumed on another layout. */
-    int64_t (*own_count)(const tk_context *tk, int64_t count);
+    int64_t (*own_count)(const tk_context *tk, int64_t count, const void *args);
 } tk_rule;
 /* END PUBLIC */
 

@@ -119,6 +119,7 @@ static tk_checkpoint_info tki_info_of_run(tk_run run) {
     tk_checkpoint_info info = TK_ZERO;
     info.step = run.step, info.seed = tk->seed, info.precision = tk->precision, info.ranks = tk->mesh.world.size;
     if (gpt) info.gpt = *gpt, info.own_block = gpt->block != tk_gpt_block;
+    info.gpt.lora = run.model->desc.lora;
     info.iteration = run.model->iteration, info.scaler = run.model->params->scaler, info.schedule = run.schedule;
     info.updates = run.optimizer ? run.optimizer->updates : -1;
     if (run.optimizer) info.adam = run.optimizer->desc;
@@ -256,9 +257,11 @@ void tki_manifest_close(tki_env *env, tki_manifest *manifest) {
     memset(manifest, 0, sizeof *manifest);
 }
 
-static void tki_compare_gpts(tki_env *env, const tki_manifest *manifest, const tk_gpt_desc *gpt) {
-    tk_checkpoint_info own = TK_ZERO;
-    own.gpt = *gpt;
+/* Unless both came from tk_gpt, only their adapters can be compared. */
+static void tki_compare_models(tki_env *env, const tki_manifest *manifest, const tk_model *model) {
+    tk_checkpoint_info own = manifest->info;
+    if (own.gpt.layers && tki_gpt_desc_of(model)) own.gpt = *tki_gpt_desc_of(model);
+    own.gpt.lora = model->desc.lora;
     for (const tki_field *field = tki_fields; field < tki_fields + TKI_COUNT(tki_fields); field++) {
         if (!field->fixed) continue;
         tki_text saved = TK_ZERO, wanted = TK_ZERO;
@@ -273,7 +276,7 @@ static void tki_compare_gpts(tki_env *env, const tki_manifest *manifest, const t
 bool tki_manifest_fits(const tki_manifest *manifest, const tk_model *model) {
     tki_env *env = &model->object.tk->env;
     const tk_params *params = model->params;
-    if (manifest->info.gpt.layers && tki_gpt_desc_of(model)) tki_compare_gpts(env, manifest, tki_gpt_desc_of(model));
+    tki_compare_models(env, manifest, model);
     bool *found = (bool *)tki_alloc(env, params->count + 1, sizeof *found, "a checkpoint's parameters");
     tki_json all = manifest->parameters;
     all.env = env;

@@ -230,12 +230,12 @@ int64_t tk_resume(const tk_checkpoint *checkpoint, tk_run run) {
                  run.optimizer->entries[i].own_count * (int64_t)sizeof(float));
     tki_visit_files(checkpoint, run, true);
     tk_seek(run.loader, info->consumed);
-    if (run.optimizer && tk_ok(tk)) {
+    if (tki_goes_on(run) && tk_ok(tk)) {
         tk_set_scaler(params, tki_resumed_scaler(params, info));
         tki_fp8_adopt(params);
-        tki_set_updates(run.optimizer, info->updates);
         run.model->iteration = info->iteration;
     }
+    if (run.optimizer && tk_ok(tk)) tki_set_updates(run.optimizer, info->updates);
     run.model->checkpointed = info->step;
     tki_agree(&tk->mesh, 0, "resuming");
     return tk_ok(tk) ? info->step : 0;

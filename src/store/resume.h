@@ -12,7 +12,7 @@ TK_API tk_checkpoint *tk_checkpoint_open(tk_context *tk, const char *path);
 /* Its pointers last as long as the checkpoint. All zero for NULL. */
 TK_API tk_checkpoint_info tk_checkpoint_info_of(const tk_checkpoint *checkpoint);
 /* Loads it into the run's model, optimizer and loader, whatever ranks, backend and precision wrote it, and returns its
- * step. With NULL it returns 0. With no optimizer it loads the weights alone, and it leaves out states that no rule
+ * step. With NULL it returns 0. With only a model it loads the weights alone. It leaves out states that no rule
  * uses. Hyperparameters stay as you set them, the scaler's too, and so does the seed: with the same ones the run goes
  * on bit for bit. A model of another shape is an error that names the difference, before anything changes. */
 TK_API int64_t tk_resume(const tk_checkpoint *checkpoint, tk_run run);

@@ -287,7 +287,7 @@ void tki_slices_read(const char *path, tk_run run, bool load, double growth, int
                 tki_load_slice(&file, tensor, &placing, param, to, room);
         }
     }
-    for (int64_t i = 0; load && run.optimizer && i < params->count; i++)
+    for (int64_t i = 0; load && tki_goes_on(run) && i < params->count; i++)
         tki_load_records(&file, &params->list[i], growth);
     tki_free(env, room);
     tki_safetensors_close(env, &file);

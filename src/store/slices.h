@@ -42,6 +42,8 @@ TKI_API bool tki_slices_write(tki_env *env, tki_slices *slices);
 
 /* This rank's slice of a kind, which has no data if there is none. */
 TKI_API tki_weights tki_slice_of(tk_run run, int64_t index, int kind);
+/* Whether a run takes more from a checkpoint than its weights. */
+static inline bool tki_goes_on(tk_run run) { return run.optimizer || run.loader; }
 /* Adds the elements that a file has of this rank's slices to found[parameter][kind], and loads them if asked.
  * `growth` is the loss scale that the run will have over the one that it was saved with. */
 TKI_API void tki_slices_read(const char *path, tk_run run, bool load, double growth, int64_t *found);

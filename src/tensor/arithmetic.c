@@ -100,7 +100,8 @@ tk_tensor tk_one_hot(tk_context *tk, tk_tensor input, int64_t count) {
 }
 
 tk_tensor tk_apply(tk_context *tk, tk_tensor x, tk_function function) {
-    if (tk && (unsigned)function >= TKI_COPY) tki_fail(&tk->env, "tk_apply: no function is numbered %d", function);
+    if (tk && (function < TK_EXP || (int)function >= TKI_COPY))
+        tki_fail(&tk->env, "tk_apply: no function is numbered %d; activations are for tk_activate", function);
     return tki_elementwise(tk, "apply", (int)function, x, x);
 }
 

@@ -16,6 +16,8 @@ make_repository() {
 }
 
 test_make_install_gives_programs_headers_and_a_pkg_config_file() {
+    run 2 make -C "$root" install BUILD="$build" PREFIX=relative
+    has err "PREFIX has to start with /"
     prefix="$PWD/a prefix"
     run 0 make -C "$root" install BUILD="$build" PREFIX="$prefix"
     run 0 "$prefix/bin/trainkit-train" --training_dir "$work/text" --num_layers 1 --hidden_width 16 --max_steps 2 \

@@ -562,7 +562,8 @@ static void prepare_each(op_case *c) {
     const op_options o = c->options;
     tki_each_args *args = &c->args.each;
     *args = (tki_each_args){.size = {1, 1, m, n}, .largest = o.dropout, .accumulate = o.accumulate};
-    args->formula = (int)((o.seed + TKI_ADD) % (o.variant ? TKI_AT_LEAST + 1 : TKI_FORMULAS));
+    args->formula =
+        TK_EXP + (int)((o.seed + TKI_ADD - TK_EXP) % ((o.variant ? TKI_AT_LEAST + 1 : TKI_FORMULAS) - TK_EXP));
     if (o.variant) args->derivative = args->formula > TKI_COPY && o.seed >> 40 & 1 ? TKI_BY_B : TKI_BY_A;
     const bool turned = o.activation;
     const maker make =

@@ -4,7 +4,7 @@
 flags_of() {
     "$build/$1" --help | awk -v program="$1" '/^  --/ && !/--version/ {
         print program, $1
-        for (i = split($2, words, "|"); i > 0 && $2 ~ /\|/; i--) print program, $1, words[i]
+        for (i = split($2, words, "|"); i > 0 && $2 ~ /^[a-z0-9].*\|/; i--) print program, $1, words[i]
     }'
 }
 

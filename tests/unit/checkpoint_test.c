@@ -70,6 +70,25 @@ static tk_run start_scaled(tk_context *tk, const char *data) {
     return run;
 }
 
+TEST(a_run_with_a_loader_and_no_optimizer_goes_on_with_its_dropout_masks) {
+    double losses[2];
+    const char *data = data_file();
+    for (int resumed = 0; resumed < 2; resumed++) {
+        tk_context *tk = tiny_open(TK_F32);
+        tk_run run = start(tk, tiny_gpt(1), data);
+        run.optimizer = NULL;
+        if (resumed) {
+            tk_resume(tk_checkpoint_open(tk, test_path("run")), run);
+        } else {
+            tk_forward_backward(run.model, tk_next(run.loader));
+            tk_save(saver_in(tk, "run", 1, false), run);
+        }
+        losses[resumed] = tk_forward_backward(run.model, tk_next(run.loader));
+        CHECK(tk_close(tk) == 0);
+    }
+    CHECK(losses[0] == losses[1]);
+}
+
 TEST(a_run_that_is_resumed_at_every_step_has_the_bits_of_an_unbroken_one) {
     static tiny_values unbroken;
     const char *data = data_file(), *const names[] = {"fp32", "bf16", "fp16"};

@@ -90,7 +90,7 @@ TEST(a_matrix_that_many_products_share_gets_all_of_their_gradients) {
 /* x is [2, 3, 4], and y is [3, 1] and positive. */
 static void many_ops(tk_context *tk, const tk_tensor *in, tk_tensor *out, const void *args) {
     const tk_tensor x = in[0], y = in[1], z = tk_multiply(tk, x, y);
-    const int which = *(const int *)args;
+    const int which = TK_EXP + *(const int *)args;
     const tk_tensor heads = tk_reshape(tk, z, (tk_shape){4, {2, 3, 2, 2}});
     const tk_tensor others[] = {tk_add(tk, x, y),
                                 tk_subtract(tk, y, x),
@@ -141,7 +141,9 @@ TEST(general_ops_name_what_does_not_fit) {
     const tk_tensor x = tk_filled(tk, tki_shape_2d(2, 3), 1), y = tk_filled(tk, tki_shape_2d(3, 2), 1);
     const tk_tensor ids = tk_tensor_new(tk, (tk_tensor_desc){{1, {2}}, .ids = (const int32_t[]){1, (1 << 24) + 1}});
     tk_multiply(tk, x, y), CHECK_ERROR(tk, "multiply", "[2, 3] and [3, 2] do not broadcast");
-    tk_apply(tk, x, (tk_function)10), CHECK_ERROR(tk, "no function is numbered 10");
+    tk_apply(tk, x, (tk_function)74), CHECK_ERROR(tk, "no function is numbered 74");
+    tk_apply(tk, x, (tk_function)TK_RELU), CHECK_ERROR(tk, "activations are for tk_activate");
+    tk_activate(tk, x, (tk_activation)TK_TANH), CHECK_ERROR(tk, "no activation is numbered");
     tk_reduce(tk, x, -3, TK_SUM), CHECK_ERROR(tk, "[2, 3] has no axis -3");
     tk_reduce(tk, x, 0, (tk_reduction)3), CHECK_ERROR(tk, "no reduction is numbered 3");
     tk_softmax(tk, ids, 0), CHECK_ERROR(tk, "holds ids");

@@ -49,6 +49,23 @@ TEST(adapters_start_as_nothing_train_alone_and_are_merged_on_export) {
     }
 }
 
+static tk_tensor one_linear(tk_context *tk, tk_inputs in, const void *args) {
+    const tk_tensor x = tk_embedding(tk, "tokens", in.tokens, (tk_embedding_desc){.width = *(const int *)args});
+    return tk_head(tk, "head", tk_linear(tk, "mix", x, (tk_linear_desc){.width = 4}), in.targets, (tk_head_desc){0});
+}
+
+TEST(a_model_of_ones_own_resumes_only_with_its_alpha) {
+    tk_context *tk = tiny_open(TK_F32);
+    tk_model_desc desc = {one_linear, &(int){4}, .vocab = 5, .context = 2, .lora = {.rank = 2, .alpha = 3}};
+    tk_save(tk_saver_open(tk, (tk_saver_desc){.folder = test_path("saves")}),
+            (tk_run){tk_model_new(tk, desc), .step = 7});
+    const tk_checkpoint *saved = tk_checkpoint_open(tk, test_path("saves"));
+    CHECK(tk_resume(saved, (tk_run){.model = tk_model_new(tk, desc)}) == 7);
+    desc.lora.alpha = 32;
+    tk_resume(saved, (tk_run){.model = tk_model_new(tk, desc)}), CHECK_ERROR(tk, "lora.alpha 3", "has 32");
+    tk_close(tk);
+}
+
 TEST(only_adapters_and_chosen_parameters_cost_gradients_and_moments) {
     tk_context *tk = tiny_open(TK_F32);
     tk_gpt_desc gpt = tiny_gpt(2);

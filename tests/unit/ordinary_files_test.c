@@ -75,6 +75,8 @@ TEST(stray_files_beside_text_are_not_learned) {
     CHECK(info.files == 1 && info.files_left_out == 2 && strstr(info.left_out, "README.md"));
     desc.path = test_path("d/*");
     CHECK_NEXT(load_with(tk, desc), "90>88;88>89;89>65;");
+    test_text("d/License.txt", "L"), test_text("d/README_zh.md", "R"), test_text("d/#a.txt#", "A");
+    CHECK(tk_loader_info_of(load_with(tk, (tk_loader_desc){.path = test_path("d")})).files_left_out == 5);
     test_file("d/cover.png", "\x89PNG\0", 5);
     load_with(tk, (tk_loader_desc){.path = test_path("d")});
     CHECK_ERROR(tk, "cover.png: holds binary data", "to leave it out, choose files by a pattern");
