@@ -6,6 +6,8 @@ DATA ?= trainkit.h
 # test-unit and test-programs run only the tests whose file or name contains one of these words.
 ONLY ?=
 PROGRAMS_ONLY ?= $(ONLY)
+# The files of unit tests to build, without their _test.c.
+SUITES ?= *
 # Goes in front of the unit tests: an emulator, for example.
 RUN ?=
 # For the benchmarks and `make gpu-check`: a Python that has PyTorch, and shapes as layers,width,heads,vocab,context,batch.
@@ -22,7 +24,8 @@ LIBRARIES = $(LDFLAGS) $(CBLAS) -lm -ldl -pthread
 SOURCES := $(wildcard src/*/*.c)
 TRAINER := $(patsubst %.c,$(BUILD)/objects/%.o,$(wildcard examples/train/*.c) \
 	$(addprefix examples/research/,sparse_attention.c gmlp.c onebit_adam.c))
-UNIT := $(patsubst %.c,$(BUILD)/objects/%.o,$(SOURCES) $(wildcard tests/unit/*.c tests/ops/*.c tests/ranks/*.c))
+UNIT_HARNESS := $(SOURCES) $(filter-out %_test.c,$(wildcard tests/unit/*.c tests/ops/*.c))
+UNIT := $(patsubst %.c,$(BUILD)/objects/%.o,$(UNIT_HARNESS) $(wildcard $(SUITES:%=tests/unit/%_test.c) $(SUITES:%=tests/ranks/%_test.c)))
 EXAMPLES := $(patsubst examples/%.c,$(BUILD)/%,$(wildcard examples/*.c))
 
 UNIT_TESTS = $(RUN) $(BUILD)/unit_tests

@@ -44,7 +44,6 @@ static void derive_split(options *o) {
     const number_list given = parse_numbers("split", o->split);
     double shares[3] = {0, 0, 0};
     for (int64_t i = 0; i < given.count && i < 3; i++) shares[i] = given.values[i];
-    free(given.values);
     if (given.count < 2 || given.count > 3 || shares[0] == 0)
         usage_error("--split takes the shares of training, of validation and optionally of what is left unused, "
                     "such as 98,2, not \"%s\"",

@@ -54,18 +54,27 @@ void *needed(void *memory) {
     exit(1);
 }
 
+/* Memory that lasts until the program ends, linked so that a leak checker finds it in use. */
+static void *kept_memory(size_t bytes) {
+    static struct kept {
+        struct kept *older;
+        double room[];
+    } *volatile newest;
+    struct kept *kept = needed(malloc(sizeof *kept + bytes));
+    kept->older = newest, newest = kept;
+    return kept->room;
+}
+
 char *formatted(const char *format, ...) {
-    static struct kept { struct kept *older; } *volatile newest; /* so that a leak checker finds them in use */
     va_list arguments, again;
     va_start(arguments, format);
     va_copy(again, arguments);
     const size_t size = (size_t)vsnprintf(NULL, 0, format, arguments) + 1;
-    struct kept *kept = needed(malloc(sizeof *kept + size));
-    vsnprintf((char *)(kept + 1), size, format, again);
+    char *text = kept_memory(size);
+    vsnprintf(text, size, format, again);
     va_end(again);
     va_end(arguments);
-    kept->older = newest, newest = kept;
-    return (char *)(kept + 1);
+    return text;
 }
 
 bool parse_real(const char *text, double *value) {
@@ -94,7 +103,7 @@ bool parse_switch(const char *text, bool *value) {
 }
 
 number_list parse_numbers(const char *flag_name, const char *text) {
-    number_list list = {needed(calloc(strlen(text) + 1, sizeof(double))), 0};
+    number_list list = {kept_memory((strlen(text) + 1) * sizeof(double)), 0};
     for (const char *at = text;; at++) {
         char item[LONGEST_NUMBER + 2];
         size_t length = strcspn(at, ",");

@@ -62,7 +62,7 @@ bool is_default(flag_table table, const char *name, const char *text);
 bool parse_real(const char *text, double *value);
 /* 0 or 1, or YAML's true, false, yes, no, on or off in any case. */
 bool parse_switch(const char *text, bool *value);
-/* A list such as "3, 1" of numbers from 0 up. Anything else is a usage error. */
+/* A list such as "3, 1" of numbers from 0 up, which lasts as long as the program. Anything else is a usage error. */
 number_list parse_numbers(const char *flag_name, const char *text);
 /* Among "a|b|c", in any case; -1 if it is not there. */
 int place_of_word(const char *choices, const char *word);

@@ -105,7 +105,6 @@ static void derive_pipeline(options *o) {
     for (int64_t i = 0; i < chunks; i++)
         if (counts.values[i] > INT32_MAX || (partition[i] = (int)counts.values[i]) != counts.values[i])
             usage_error("--partition_assignment takes whole numbers of layers, not \"%s\"", o->partition_assignment);
-    free(counts.values);
     o->layout.partition = partition;
 }
 
@@ -126,7 +125,6 @@ static void derive_ramp(options *o) {
                     o->rampup_batch_size);
     o->batching.ramp_start = (int64_t)sizes[0], o->batching.ramp_increment = (int64_t)sizes[1],
     o->batching.ramp_samples = (int64_t)sizes[2];
-    free(ramp.values);
     const char *problem = tk_derive_batching(&o->batching);
     if (problem)
         usage_error("--rampup_batch_size %s: %s; the global batch is %lld, in micro-batches of %lld on %lld ranks",

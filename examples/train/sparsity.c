@@ -28,7 +28,6 @@ static block_list read_list(const options *o, const char *const *text, const cha
                         MOST_LISTED_BLOCKS, least, *text);
         list.at[list.count] = (int64_t)number;
     }
-    free(numbers.values);
     return list;
 }
 

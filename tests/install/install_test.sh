@@ -1,9 +1,10 @@
 # Each way to get trainkit, used outside the checkout. `make test-install` runs these. They build at -O0, which is quick.
 
-learns() {
-    run 0 "$@" "$work/text" 4
-    awk '$1 == "step" { print $4 }' out >losses
-    holds "$(tail -n 1 losses) < $(head -n 1 losses) - 0.01"
+# works COMMAND...: runs a build of tests/api/release_1.c, which trains, resumes and exports.
+works() {
+    cp "$work/text" input.txt
+    run 0 "$@"
+    has out "all as promised"
 }
 
 # A repository of the working tree as it is, committed or not.
@@ -21,7 +22,7 @@ test_make_install_gives_programs_headers_and_a_pkg_config_file() {
     prefix="$PWD/a prefix"
     run 0 make -C "$root" install BUILD="$build" PREFIX="$prefix"
     run 0 "$prefix/bin/trainkit-train" --training_dir "$work/text" --num_layers 1 --hidden_width 16 --max_steps 2 \
-        --checkpoint_dir saves
+        --max_context_width 8 --checkpoint_dir saves
     [ -z "$NVCC" ] || has err "CUDA finds no GPU" # and so the backend was found
     run 0 "$prefix/bin/trainkit-export" --checkpoint saves --model_dir model
     run 0 "$prefix/bin/trainkit-generate" --model_dir model --max_new_tokens 3
@@ -30,9 +31,9 @@ test_make_install_gives_programs_headers_and_a_pkg_config_file() {
     run 0 "$prefix/bin/trainkit-bench" --version
     export PKG_CONFIG_PATH="$prefix/share/pkgconfig"
     same "trainkit $(pkg-config --modversion trainkit)" "$(cat out)"
-    cp "$root/examples/minimal.c" .
-    eval "run 0 cc minimal.c $(pkg-config --cflags --libs trainkit)"
-    learns ./a.out
+    cp "$root/tests/api/release_1.c" .
+    eval "run 0 cc release_1.c $(pkg-config --cflags --libs trainkit)"
+    works ./a.out
     run 0 make -C "$root" uninstall PREFIX="$prefix"
     same "$(find "$prefix" ! -type d)" ""
 }
@@ -53,19 +54,18 @@ test_cmake_fetches_it_from_a_git_url_as_the_manual_says() {
     make_repository
     # shellcheck disable=SC2016 # Markdown's fences
     sed -n '/^```cmake$/,/^```$/p' "$root/docs/vendoring.md" | grep -v '^```' >CMakeLists.txt
-    cp "$root/examples/minimal.c" main.c
-    run 0 cmake -B out.d -DTRAINKIT_URL="file://$PWD/repository" -DCMAKE_BUILD_TYPE=Debug
+    cp "$root/tests/api/release_1.c" main.c
+    run 0 cmake -B out.d -DTRAINKIT_URL="file://$PWD/repository"
     run 0 cmake --build out.d
-    learns out.d/main
+    works out.d/main
 }
 
 # cross COMPILER RUNNER...: the frozen sample program, from a copy of the header.
 cross() {
-    cp "$root/trainkit.h" "$root/tests/api/release_1.c" . && cp "$work/text" input.txt
+    cp "$root/trainkit.h" "$root/tests/api/release_1.c" .
     run 0 "$1" -std=c11 -Wall -Wextra -pedantic -Werror -static release_1.c -lm -pthread
     shift
-    run 0 "$@" ./a.out
-    has out "all as promised"
+    works "$@" ./a.out
 }
 
 test_the_copied_header_works_against_musl() {

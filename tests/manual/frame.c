@@ -16,6 +16,7 @@ int main(void) {
     const int count = 2;
     const int64_t bytes = 1 << 20;
     int sets = 0;
+    (void)data, (void)adamw;
     {
 #include "statements.inc"
         if (!tk_ok(tk)) return fputs(tk_error(tk), stderr), 1;

@@ -60,6 +60,7 @@ static bool advance(const tki_each_args *args, int64_t point[TK_MAX_RANK], bool 
 }
 
 void plain_each(const tki_each_args *args) {
+    if (!args->out.data) return;
     int64_t point[TK_MAX_RANK] = {0};
     do {
         double fold = args->largest ? -1e300 : 0;
