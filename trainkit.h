@@ -1575,6 +1575,20 @@ TK_API void tk_saver_free(tk_saver *saver);
 #define TKI_API extern
 #endif
 
+/* Around the modules that only direct the work, so that the header compiles sooner. Before version 12, gcc's pragma
+ * would drop the caller's other flags. */
+#if defined(__OPTIMIZE__) && __GNUC__ >= 12 && !defined(__clang__) && !defined(__CUDACC__)
+#define TKI_PRAGMA(words) _Pragma(#words)
+#define TKI_BEGIN_COLD           \
+    TKI_PRAGMA(GCC push_options) \
+    TKI_PRAGMA(                  \
+        GCC optimize("O1", "no-inline-functions-called-once", "no-inline-small-functions", "no-inline-functions"))
+#define TKI_END_COLD TKI_PRAGMA(GCC pop_options)
+#else
+#define TKI_BEGIN_COLD
+#define TKI_END_COLD
+#endif
+
 /* For the helpers that CUDA kernels call too. */
 #ifdef __CUDACC__
 #define TKI_INLINE static inline __host__ __device__
@@ -3201,6 +3215,8 @@ bool tki_names_match(const tki_names *names, const char *pattern) {
     }
 }
 
+TKI_BEGIN_COLD
+
 /* ======== base/launcher =========================================================================================== */
 
 /* Ranks: the copies of a program that train one model together. */
@@ -3284,6 +3300,8 @@ uint64_t tki_nonce(void) {
     const uint64_t now = tki_key_at(0, (uint64_t)(tki_seconds() * 1e9));
     return tki_key_at(tki_key_at(now, (uint64_t)getpid()), (uintptr_t)&now);
 }
+
+TKI_END_COLD
 
 /* ======== base/threads ============================================================================================ */
 
@@ -3515,6 +3533,8 @@ tki_digest tki_checksum_digest(const tki_checksum *sum) {
     snprintf(digest.text, sizeof digest.text, "%016llx", (unsigned long long)(x ^ x >> 32));
     return digest;
 }
+
+TKI_BEGIN_COLD
 
 /* ======== base/file =============================================================================================== */
 
@@ -4083,6 +4103,8 @@ void tki_text_close(tki_env *env, tki_text *text) {
     tki_free(env, text->bytes);
     memset(text, 0, sizeof *text);
 }
+
+TKI_END_COLD
 
 /* ======== format/json ============================================================================================= */
 
@@ -4874,6 +4896,8 @@ bool tki_safetensors_finish(tki_env *env, tki_safetensors_writer *writer) {
 }
 #endif /* TRAINKIT_NO_IO */
 
+TKI_BEGIN_COLD
+
 /* ======== device/traffic ========================================================================================== */
 
 /* The bytes that each kernel reads and writes, if it touches each operand once. Products and attention, which their
@@ -5067,6 +5091,8 @@ const tk_backend *tk_shapes_only(void) {
                                      TKI_KERNELS(TKI_SHAPES_ENTRY)};
     return &table;
 }
+
+TKI_END_COLD
 
 /* ======== device/pool ============================================================================================= */
 
@@ -5861,6 +5887,8 @@ const tk_backend *tki_cpu_backend(void) {
     return &table;
 }
 
+TKI_BEGIN_COLD
+
 /* ======== comm/comm =============================================================================================== */
 
 /* Communicators: a channel with its queue of exchanges. Every call accepts NULL, and then does nothing. */
@@ -6002,6 +6030,8 @@ void tki_sum_terms(void *to, const tk_exchange *terms, int term_count, int64_t f
         tki_narrow((char *)to + done * size, type, sum.reals, piece);
     }
 }
+
+TKI_END_COLD
 
 /* ======== comm/team =============================================================================================== */
 
@@ -6260,6 +6290,8 @@ void tki_team_join(tki_team *team, tki_channel *world) {
     member->team = team;
     world->transport = &table, world->state = member, world->alarm = &team->alarm;
 }
+
+TKI_BEGIN_COLD
 
 /* ======== comm/mpi ================================================================================================ */
 
@@ -12002,6 +12034,8 @@ static const int32_t tki_decomposed[] = {
 };
 /* clang-format on */
 
+TKI_END_COLD
+
 /* ======== data/unicode ============================================================================================ */
 
 /* Kinds of characters, and normalization form C. */
@@ -12724,6 +12758,8 @@ void tki_encoding_close(tki_env *env, tki_encoding *encoding) {
     tki_free(env, encoding->bonds.slots);
 }
 
+TKI_BEGIN_COLD
+
 /* ======== data/tokenizer_steps ==================================================================================== */
 
 /* The steps of a tokenizer.json that come before and after its model. */
@@ -13306,6 +13342,8 @@ void tki_read_tokenizer(tki_env *env, tki_tokenizer_files *files, const char *pa
     for (int i = 0; i < TKI_TOKENIZER_FILES; i++) tki_file_close(env, &mapped[i]);
 }
 
+TKI_END_COLD
+
 /* ======== data/tokenizer ========================================================================================== */
 
 /* Tokenizers: text to ids and back, as Hugging Face's `tokenizers` does it. */
@@ -13599,6 +13637,8 @@ tk_bytes tk_decode_piece(tk_tokenizer *tokenizer, const int32_t *ids, int64_t co
 }
 
 void tk_tokenizer_free(tk_tokenizer *tokenizer) { tki_object_free((tki_object *)tokenizer); }
+
+TKI_BEGIN_COLD
 
 /* ======== data/source ============================================================================================= */
 
@@ -13943,6 +13983,8 @@ void tki_corpus_close(tki_env *env, tki_corpus *corpus) {
     tki_free(env, corpus->parts);
     memset(corpus, 0, sizeof *corpus);
 }
+
+TKI_END_COLD
 
 /* ======== data/stream ============================================================================================= */
 
@@ -14328,6 +14370,8 @@ tk_data_record tki_shard_row(void *shard, int64_t number) {
     row.count = place.count;
     return row;
 }
+
+TKI_BEGIN_COLD
 
 /* ======== data/convert ============================================================================================ */
 
@@ -20692,6 +20736,8 @@ tk_saver *tk_saver_open(tk_context *tk, tk_saver_desc desc) {
 void tk_saver_free(tk_saver *saver) { tki_object_free((tki_object *)saver); }
 #endif /* TRAINKIT_NO_IO */
 
+TKI_END_COLD
+
 #endif /* TRAINKIT_IMPLEMENTATION */
 
 #else /* TKI_VECTOR_PASS */
@@ -20714,8 +20760,8 @@ void tk_saver_free(tk_saver *saver) { tki_object_free((tki_object *)saver); }
 #define TKV_TARGET __attribute__((target("avx512f,fma,prfchw")))
 #endif
 #define TKV_LANES 16
-#define TKV_TILE_ROWS 8
-#define TKV_TILE_VECTORS 2
+#define TKV_TILE_ROWS 6
+#define TKV_TILE_VECTORS 4
 #elif defined(TKV_AVX2)
 #define TKV_ISA avx2
 #define TKV_NAME "avx2"
@@ -20740,6 +20786,10 @@ void tk_saver_free(tk_saver *saver) { tki_object_free((tki_object *)saver); }
 #endif
 
 #define TKV_TILE_COLUMNS ((int64_t)TKV_TILE_VECTORS * TKV_LANES)
+/* Attention's tile, which is no wider than a small head. */
+#define TKV_STRIP_ROWS (TKV_LANES == 16 ? 8 : TKV_TILE_ROWS)
+#define TKV_STRIP_VECTORS (TKV_LANES == 16 ? 2 : TKV_TILE_VECTORS)
+#define TKV_STRIP ((int64_t)TKV_STRIP_VECTORS * TKV_LANES)
 #define TKV_FUNCTION static __attribute__((noinline)) TKV_TARGET
 #define TKV_INLINE static inline __attribute__((always_inline)) TKV_TARGET
 
@@ -21250,29 +21300,30 @@ typedef struct tkv_operands {
 
 /* c[i, j] (+)= sum over k of a[i a_row + k a_step] b[k b_step + j], for one tile, which stays in registers.
  * Every product of the backend, attention's too, is made of these. */
-TKV_INLINE void TKV(tile_of)(int64_t rows, const tkv_operands *shape, const float *a, const float *b, float *c) {
+TKV_INLINE void TKV(tile_of)(int64_t rows, int64_t vectors, const tkv_operands *shape, const float *a, const float *b,
+                             float *c) {
     const int64_t a_row = shape->a_row, a_step = shape->a_step, b_step = shape->b_step, c_row = shape->c_row;
-    tkv_float sums[TKV_TILE_ROWS][TKV_TILE_VECTORS], b_row[TKV_TILE_VECTORS];
+    tkv_float sums[8][TKV_TILE_VECTORS], b_row[TKV_TILE_VECTORS];
     TKV_UNROLL
     for (int64_t i = 0; i < rows; i++) {
         TKV_UNROLL
-        for (int64_t j = 0; j < TKV_TILE_VECTORS; j++) sums[i][j] = tkv_all(0);
+        for (int64_t j = 0; j < vectors; j++) sums[i][j] = tkv_all(0);
     }
     _Pragma("GCC unroll 4") for (int64_t k = shape->depth; k > 0; k--, a += a_step, b += b_step) {
         TKV_UNROLL
-        for (int64_t j = 0; j < TKV_TILE_VECTORS; j++) b_row[j] = tkv_load(b + j * TKV_LANES);
+        for (int64_t j = 0; j < vectors; j++) b_row[j] = tkv_load(b + j * TKV_LANES);
         TKV_UNROLL
         for (int64_t i = 0; i < rows; i++) {
             tkv_float a_all = tkv_all(a[i * a_row]);
             TKV_UNROLL
-            for (int64_t j = 0; j < TKV_TILE_VECTORS; j++) sums[i][j] = tkv_fma(a_all, b_row[j], sums[i][j]);
+            for (int64_t j = 0; j < vectors; j++) sums[i][j] = tkv_fma(a_all, b_row[j], sums[i][j]);
         }
     }
     const bool accumulate = shape->accumulate;
     TKV_UNROLL
     for (int64_t i = 0; i < rows; i++) {
         TKV_UNROLL
-        for (int64_t j = 0; j < TKV_TILE_VECTORS; j++) {
+        for (int64_t j = 0; j < vectors; j++) {
             float *to = c + i * c_row + j * TKV_LANES;
             tkv_store(to, accumulate ? tkv_load(to) + sums[i][j] : sums[i][j]);
         }
@@ -21281,13 +21332,17 @@ TKV_INLINE void TKV(tile_of)(int64_t rows, const tkv_operands *shape, const floa
 
 #define tkv_tile TKV(tile)
 TKV_FUNCTION void tkv_tile(const tkv_operands *shape, const float *a, const float *b, float *c) {
-    TKV(tile_of)(TKV_TILE_ROWS, shape, a, b, c);
+    TKV(tile_of)(TKV_TILE_ROWS, TKV_TILE_VECTORS, shape, a, b, c);
+}
+
+TKV_FUNCTION void TKV(strip_tile)(const tkv_operands *shape, const float *a, const float *b, float *c) {
+    TKV(tile_of)(TKV_STRIP_ROWS, TKV_STRIP_VECTORS, shape, a, b, c);
 }
 
 /* For a block's last rows. With fewer sums than these, each would only wait for its own last product. */
 #define TKV_LOW_ROWS (8 / TKV_TILE_VECTORS)
 TKV_FUNCTION void TKV(low_tile)(const tkv_operands *shape, const float *a, const float *b, float *c) {
-    TKV(tile_of)(TKV_LOW_ROWS, shape, a, b, c);
+    TKV(tile_of)(TKV_LOW_ROWS, TKV_TILE_VECTORS, shape, a, b, c);
 }
 
 /* Floats from one panel of b to the next. The odd row keeps the panels from sharing cache sets. */
@@ -21480,7 +21535,6 @@ TKV_FUNCTION void TKV(row_product)(const void *job, int64_t task, int thread) {
  * time. Scores are held as [keys, strip], a query to a lane, so that the softmax needs no sums across lanes.
  * Under a mask, the blocks and the meetings shrink to the stretches of keys that some of their queries see. */
 
-#define TKV_STRIP TKV_TILE_COLUMNS
 #define TKV_MASKED (-1e30F)
 
 /* One thread's buffers for one block of queries of one head. */
@@ -21508,7 +21562,7 @@ typedef struct tkv_meeting {
     int64_t offset; /* of the strip in q_t, dy_t and out_t */
 } tkv_meeting;
 
-TKV_INLINE int64_t TKV(strip_offset)(const tkv_head *h, int64_t lane) { return lane * (h->size + TKV_TILE_ROWS); }
+TKV_INLINE int64_t TKV(strip_offset)(const tkv_head *h, int64_t lane) { return lane * (h->size + TKV_STRIP_ROWS); }
 
 TKV_INLINE tki_view TKV(query_rows)(const tkv_head *h, tki_view view, int64_t lane) {
     return tki_view_at(view, h->sample * h->args->length + h->first_query + lane, h->head * h->args->head_size);
@@ -21533,8 +21587,8 @@ TKV_FUNCTION tkv_head TKV(open_queries)(const tki_attention_args *args, float *s
     h.head = sample_head % args->heads;
     h.first_query = first_query, h.key_to = args->length;
     h.queries = tki_min(TKI_QUERY_BLOCK, tki_min(end, args->length) - first_query);
-    h.size = tki_round_up(args->head_size, TKV_TILE_COLUMNS);
-    const int64_t keys = TKI_KEY_BLOCK + TKV_TILE_ROWS, lanes = tki_round_up(h.queries, TKV_STRIP);
+    h.size = tki_round_up(args->head_size, TKV_STRIP);
+    const int64_t keys = TKI_KEY_BLOCK + TKV_STRIP_ROWS, lanes = tki_round_up(h.queries, TKV_STRIP);
     const int64_t strips = TKV(strip_offset)(&h, lanes);
     h.shift = scratch, h.total = h.shift + lanes, h.key_low = h.total + lanes, h.key_high = h.key_low + lanes;
     h.p = h.key_high + lanes, h.ds = h.p + keys * TKV_STRIP;
@@ -21592,8 +21646,9 @@ TKV_INLINE bool TKV(meet)(const tkv_head *h, tkv_meeting *m) {
 TKV_FUNCTION void TKV(scores)(const tkv_head *h, tkv_meeting m, float *scores, const float *by_key,
                               const float *strips_t) {
     const tkv_operands tile = {h->args->head_size, h->size, 1, TKV_STRIP, TKV_STRIP, false};
-    for (int64_t j = 0; j < m.keys; j += TKV_TILE_ROWS)
-        tkv_tile(&tile, by_key + (m.key - h->first_key + j) * h->size, strips_t + m.offset, scores + j * TKV_STRIP);
+    for (int64_t j = 0; j < m.keys; j += TKV_STRIP_ROWS)
+        TKV(strip_tile)
+        (&tile, by_key + (m.key - h->first_key + j) * h->size, strips_t + m.offset, scores + j * TKV_STRIP);
 }
 
 /* Where a strip has queries of several of the mask's blocks, hides from each the keys that only the others see. */
@@ -21630,8 +21685,9 @@ TKV_FUNCTION void TKV(masked_scores)(const tkv_head *h, tkv_meeting m) {
 /* out_t[size, strip] += by_key[keys, size]^T weights[keys, strip] */
 TKV_FUNCTION void TKV(gather_by_query)(const tkv_head *h, tkv_meeting m, const float *by_key, const float *weights) {
     const tkv_operands tile = {m.keys, 1, h->size, TKV_STRIP, TKV_STRIP, true};
-    for (int64_t c = 0; c < h->args->head_size; c += TKV_TILE_ROWS)
-        tkv_tile(&tile, by_key + (m.key - h->first_key) * h->size + c, weights, h->out_t + m.offset + c * TKV_STRIP);
+    for (int64_t c = 0; c < h->args->head_size; c += TKV_STRIP_ROWS)
+        TKV(strip_tile)
+        (&tile, by_key + (m.key - h->first_key) * h->size + c, weights, h->out_t + m.offset + c * TKV_STRIP);
 }
 
 /* sheet[keys, size] += weights[keys, strip] by_query[strip, size] */
@@ -21639,11 +21695,12 @@ TKV_FUNCTION void TKV(gather_by_key)(const tkv_head *h, tkv_meeting m, float *sh
                                      const float *by_query) {
     const tkv_operands tile = {tki_min(TKV_STRIP, h->queries - m.lane), TKV_STRIP, 1, h->size, h->size, true};
     memset(weights + m.keys * TKV_STRIP, 0,
-           (size_t)((tki_round_up(m.keys, TKV_TILE_ROWS) - m.keys) * TKV_STRIP) * sizeof(float));
-    for (int64_t j = 0; j < m.keys; j += TKV_TILE_ROWS)
-        for (int64_t c = 0; c < h->size; c += TKV_TILE_COLUMNS)
-            tkv_tile(&tile, weights + j * TKV_STRIP, by_query + m.lane * h->size + c,
-                     sheet + (m.key - h->key_from + j) * h->size + c);
+           (size_t)((tki_round_up(m.keys, TKV_STRIP_ROWS) - m.keys) * TKV_STRIP) * sizeof(float));
+    for (int64_t j = 0; j < m.keys; j += TKV_STRIP_ROWS)
+        for (int64_t c = 0; c < h->size; c += TKV_STRIP)
+            TKV(strip_tile)
+            (&tile, weights + j * TKV_STRIP, by_query + m.lane * h->size + c,
+             sheet + (m.key - h->key_from + j) * h->size + c);
 }
 
 TKV_INLINE tkv_float TKV(score_dropout)(const tkv_head *h, int64_t lane, int64_t key) {
@@ -21773,7 +21830,7 @@ TKV_FUNCTION void TKV(queries_backward)(tkv_head *h, tki_view dq, float *dk, flo
 /* Some keys of one head of keys and values, with all the queries that see them. `dk` has room for two sheets. */
 TKV_FUNCTION void TKV(keys_backward)(const tki_attention_args *args, float *scratch, tki_share keys, tki_view dq,
                                      float *dk, int64_t sheet) {
-    const int64_t group = args->heads / args->kv_heads, size = tki_round_up(args->head_size, TKV_TILE_COLUMNS);
+    const int64_t group = args->heads / args->kv_heads, size = tki_round_up(args->head_size, TKV_STRIP);
     const tki_stretch own = tki_stretch_of(keys.column, keys.column + keys.columns);
     const int64_t end = tki_min(args->length, own.end + args->window);
     float *dv = dk + sheet;
@@ -21815,7 +21872,7 @@ TKV_FUNCTION void TKV(attention_dq)(const void *job, int64_t task, int thread) {
 /* and then one block of keys, whose sheets lie at the end of the scratch memory. */
 TKV_FUNCTION void TKV(attention_dkv)(const void *job, int64_t task, int thread) {
     const tki_attention_args *args = (const tki_attention_args *)tki_job_args(job);
-    const int64_t sheet = (TKI_KEY_BLOCK + TKV_TILE_ROWS) * tki_round_up(args->head_size, TKV_TILE_COLUMNS);
+    const int64_t sheet = (TKI_KEY_BLOCK + TKV_STRIP_ROWS) * tki_round_up(args->head_size, TKV_STRIP);
     float *scratch = tki_job_scratch(job, thread);
     TKV(keys_backward)
     (args, scratch, tki_job_share(job, task), tki_view_of(NULL, TK_F32, 0), scratch + TKI_SCRATCH - 2 * sheet, sheet);

@@ -2,7 +2,6 @@
  * time. Scores are held as [keys, strip], a query to a lane, so that the softmax needs no sums across lanes.
  * Under a mask, the blocks and the meetings shrink to the stretches of keys that some of their queries see. */
 
-#define TKV_STRIP TKV_TILE_COLUMNS
 #define TKV_MASKED (-1e30F)
 
 /* One thread's buffers for one block of queries of one head. */
@@ -30,7 +29,7 @@ typedef struct tkv_meeting {
     int64_t offset; /* of the strip in q_t, dy_t and out_t */
 } tkv_meeting;
 
-TKV_INLINE int64_t TKV(strip_offset)(const tkv_head *h, int64_t lane) { return lane * (h->size + TKV_TILE_ROWS); }
+TKV_INLINE int64_t TKV(strip_offset)(const tkv_head *h, int64_t lane) { return lane * (h->size + TKV_STRIP_ROWS); }
 
 TKV_INLINE tki_view TKV(query_rows)(const tkv_head *h, tki_view view, int64_t lane) {
     return tki_view_at(view, h->sample * h->args->length + h->first_query + lane, h->head * h->args->head_size);
@@ -55,8 +54,8 @@ TKV_FUNCTION tkv_head TKV(open_queries)(const tki_attention_args *args, float *s
     h.head = sample_head % args->heads;
     h.first_query = first_query, h.key_to = args->length;
     h.queries = tki_min(TKI_QUERY_BLOCK, tki_min(end, args->length) - first_query);
-    h.size = tki_round_up(args->head_size, TKV_TILE_COLUMNS);
-    const int64_t keys = TKI_KEY_BLOCK + TKV_TILE_ROWS, lanes = tki_round_up(h.queries, TKV_STRIP);
+    h.size = tki_round_up(args->head_size, TKV_STRIP);
+    const int64_t keys = TKI_KEY_BLOCK + TKV_STRIP_ROWS, lanes = tki_round_up(h.queries, TKV_STRIP);
     const int64_t strips = TKV(strip_offset)(&h, lanes);
     h.shift = scratch, h.total = h.shift + lanes, h.key_low = h.total + lanes, h.key_high = h.key_low + lanes;
     h.p = h.key_high + lanes, h.ds = h.p + keys * TKV_STRIP;
@@ -114,8 +113,9 @@ TKV_INLINE bool TKV(meet)(const tkv_head *h, tkv_meeting *m) {
 TKV_FUNCTION void TKV(scores)(const tkv_head *h, tkv_meeting m, float *scores, const float *by_key,
                               const float *strips_t) {
     const tkv_operands tile = {h->args->head_size, h->size, 1, TKV_STRIP, TKV_STRIP, false};
-    for (int64_t j = 0; j < m.keys; j += TKV_TILE_ROWS)
-        tkv_tile(&tile, by_key + (m.key - h->first_key + j) * h->size, strips_t + m.offset, scores + j * TKV_STRIP);
+    for (int64_t j = 0; j < m.keys; j += TKV_STRIP_ROWS)
+        TKV(strip_tile)
+        (&tile, by_key + (m.key - h->first_key + j) * h->size, strips_t + m.offset, scores + j * TKV_STRIP);
 }
 
 /* Where a strip has queries of several of the mask's blocks, hides from each the keys that only the others see. */
@@ -152,8 +152,9 @@ TKV_FUNCTION void TKV(masked_scores)(const tkv_head *h, tkv_meeting m) {
 /* out_t[size, strip] += by_key[keys, size]^T weights[keys, strip] */
 TKV_FUNCTION void TKV(gather_by_query)(const tkv_head *h, tkv_meeting m, const float *by_key, const float *weights) {
     const tkv_operands tile = {m.keys, 1, h->size, TKV_STRIP, TKV_STRIP, true};
-    for (int64_t c = 0; c < h->args->head_size; c += TKV_TILE_ROWS)
-        tkv_tile(&tile, by_key + (m.key - h->first_key) * h->size + c, weights, h->out_t + m.offset + c * TKV_STRIP);
+    for (int64_t c = 0; c < h->args->head_size; c += TKV_STRIP_ROWS)
+        TKV(strip_tile)
+        (&tile, by_key + (m.key - h->first_key) * h->size + c, weights, h->out_t + m.offset + c * TKV_STRIP);
 }
 
 /* sheet[keys, size] += weights[keys, strip] by_query[strip, size] */
@@ -161,11 +162,12 @@ TKV_FUNCTION void TKV(gather_by_key)(const tkv_head *h, tkv_meeting m, float *sh
                                      const float *by_query) {
     const tkv_operands tile = {tki_min(TKV_STRIP, h->queries - m.lane), TKV_STRIP, 1, h->size, h->size, true};
     memset(weights + m.keys * TKV_STRIP, 0,
-           (size_t)((tki_round_up(m.keys, TKV_TILE_ROWS) - m.keys) * TKV_STRIP) * sizeof(float));
-    for (int64_t j = 0; j < m.keys; j += TKV_TILE_ROWS)
-        for (int64_t c = 0; c < h->size; c += TKV_TILE_COLUMNS)
-            tkv_tile(&tile, weights + j * TKV_STRIP, by_query + m.lane * h->size + c,
-                     sheet + (m.key - h->key_from + j) * h->size + c);
+           (size_t)((tki_round_up(m.keys, TKV_STRIP_ROWS) - m.keys) * TKV_STRIP) * sizeof(float));
+    for (int64_t j = 0; j < m.keys; j += TKV_STRIP_ROWS)
+        for (int64_t c = 0; c < h->size; c += TKV_STRIP)
+            TKV(strip_tile)
+            (&tile, weights + j * TKV_STRIP, by_query + m.lane * h->size + c,
+             sheet + (m.key - h->key_from + j) * h->size + c);
 }
 
 TKV_INLINE tkv_float TKV(score_dropout)(const tkv_head *h, int64_t lane, int64_t key) {
@@ -295,7 +297,7 @@ TKV_FUNCTION void TKV(queries_backward)(tkv_head *h, tki_view dq, float *dk, flo
 /* Some keys of one head of keys and values, with all the queries that see them. `dk` has room for two sheets. */
 TKV_FUNCTION void TKV(keys_backward)(const tki_attention_args *args, float *scratch, tki_share keys, tki_view dq,
                                      float *dk, int64_t sheet) {
-    const int64_t group = args->heads / args->kv_heads, size = tki_round_up(args->head_size, TKV_TILE_COLUMNS);
+    const int64_t group = args->heads / args->kv_heads, size = tki_round_up(args->head_size, TKV_STRIP);
     const tki_stretch own = tki_stretch_of(keys.column, keys.column + keys.columns);
     const int64_t end = tki_min(args->length, own.end + args->window);
     float *dv = dk + sheet;
@@ -337,7 +339,7 @@ TKV_FUNCTION void TKV(attention_dq)(const void *job, int64_t task, int thread) {
 /* and then one block of keys, whose sheets lie at the end of the scratch memory. */
 TKV_FUNCTION void TKV(attention_dkv)(const void *job, int64_t task, int thread) {
     const tki_attention_args *args = (const tki_attention_args *)tki_job_args(job);
-    const int64_t sheet = (TKI_KEY_BLOCK + TKV_TILE_ROWS) * tki_round_up(args->head_size, TKV_TILE_COLUMNS);
+    const int64_t sheet = (TKI_KEY_BLOCK + TKV_STRIP_ROWS) * tki_round_up(args->head_size, TKV_STRIP);
     float *scratch = tki_job_scratch(job, thread);
     TKV(keys_backward)
     (args, scratch, tki_job_share(job, task), tki_view_of(NULL, TK_F32, 0), scratch + TKI_SCRATCH - 2 * sheet, sheet);

@@ -10,29 +10,30 @@ typedef struct tkv_operands {
 
 /* c[i, j] (+)= sum over k of a[i a_row + k a_step] b[k b_step + j], for one tile, which stays in registers.
  * Every product of the backend, attention's too, is made of these. */
-TKV_INLINE void TKV(tile_of)(int64_t rows, const tkv_operands *shape, const float *a, const float *b, float *c) {
+TKV_INLINE void TKV(tile_of)(int64_t rows, int64_t vectors, const tkv_operands *shape, const float *a, const float *b,
+                             float *c) {
     const int64_t a_row = shape->a_row, a_step = shape->a_step, b_step = shape->b_step, c_row = shape->c_row;
-    tkv_float sums[TKV_TILE_ROWS][TKV_TILE_VECTORS], b_row[TKV_TILE_VECTORS];
+    tkv_float sums[8][TKV_TILE_VECTORS], b_row[TKV_TILE_VECTORS];
     TKV_UNROLL
     for (int64_t i = 0; i < rows; i++) {
         TKV_UNROLL
-        for (int64_t j = 0; j < TKV_TILE_VECTORS; j++) sums[i][j] = tkv_all(0);
+        for (int64_t j = 0; j < vectors; j++) sums[i][j] = tkv_all(0);
     }
     _Pragma("GCC unroll 4") for (int64_t k = shape->depth; k > 0; k--, a += a_step, b += b_step) {
         TKV_UNROLL
-        for (int64_t j = 0; j < TKV_TILE_VECTORS; j++) b_row[j] = tkv_load(b + j * TKV_LANES);
+        for (int64_t j = 0; j < vectors; j++) b_row[j] = tkv_load(b + j * TKV_LANES);
         TKV_UNROLL
         for (int64_t i = 0; i < rows; i++) {
             tkv_float a_all = tkv_all(a[i * a_row]);
             TKV_UNROLL
-            for (int64_t j = 0; j < TKV_TILE_VECTORS; j++) sums[i][j] = tkv_fma(a_all, b_row[j], sums[i][j]);
+            for (int64_t j = 0; j < vectors; j++) sums[i][j] = tkv_fma(a_all, b_row[j], sums[i][j]);
         }
     }
     const bool accumulate = shape->accumulate;
     TKV_UNROLL
     for (int64_t i = 0; i < rows; i++) {
         TKV_UNROLL
-        for (int64_t j = 0; j < TKV_TILE_VECTORS; j++) {
+        for (int64_t j = 0; j < vectors; j++) {
             float *to = c + i * c_row + j * TKV_LANES;
             tkv_store(to, accumulate ? tkv_load(to) + sums[i][j] : sums[i][j]);
         }
@@ -41,13 +42,17 @@ TKV_INLINE void TKV(tile_of)(int64_t rows, const tkv_operands *shape, const floa
 
 #define tkv_tile TKV(tile)
 TKV_FUNCTION void tkv_tile(const tkv_operands *shape, const float *a, const float *b, float *c) {
-    TKV(tile_of)(TKV_TILE_ROWS, shape, a, b, c);
+    TKV(tile_of)(TKV_TILE_ROWS, TKV_TILE_VECTORS, shape, a, b, c);
+}
+
+TKV_FUNCTION void TKV(strip_tile)(const tkv_operands *shape, const float *a, const float *b, float *c) {
+    TKV(tile_of)(TKV_STRIP_ROWS, TKV_STRIP_VECTORS, shape, a, b, c);
 }
 
 /* For a block's last rows. With fewer sums than these, each would only wait for its own last product. */
 #define TKV_LOW_ROWS (8 / TKV_TILE_VECTORS)
 TKV_FUNCTION void TKV(low_tile)(const tkv_operands *shape, const float *a, const float *b, float *c) {
-    TKV(tile_of)(TKV_LOW_ROWS, shape, a, b, c);
+    TKV(tile_of)(TKV_LOW_ROWS, TKV_TILE_VECTORS, shape, a, b, c);
 }
 
 /* Floats from one panel of b to the next. The odd row keeps the panels from sharing cache sets. */

@@ -10,8 +10,8 @@
 #define TKV_TARGET __attribute__((target("avx512f,fma,prfchw")))
 #endif
 #define TKV_LANES 16
-#define TKV_TILE_ROWS 8
-#define TKV_TILE_VECTORS 2
+#define TKV_TILE_ROWS 6
+#define TKV_TILE_VECTORS 4
 #elif defined(TKV_AVX2)
 #define TKV_ISA avx2
 #define TKV_NAME "avx2"
@@ -36,6 +36,10 @@
 #endif
 
 #define TKV_TILE_COLUMNS ((int64_t)TKV_TILE_VECTORS * TKV_LANES)
+/* Attention's tile, which is no wider than a small head. */
+#define TKV_STRIP_ROWS (TKV_LANES == 16 ? 8 : TKV_TILE_ROWS)
+#define TKV_STRIP_VECTORS (TKV_LANES == 16 ? 2 : TKV_TILE_VECTORS)
+#define TKV_STRIP ((int64_t)TKV_STRIP_VECTORS * TKV_LANES)
 #define TKV_FUNCTION static __attribute__((noinline)) TKV_TARGET
 #define TKV_INLINE static inline __attribute__((always_inline)) TKV_TARGET
 
