@@ -50,8 +50,7 @@
 #define TKI_PRAGMA(words) _Pragma(#words)
 #define TKI_BEGIN_COLD           \
     TKI_PRAGMA(GCC push_options) \
-    TKI_PRAGMA(                  \
-        GCC optimize("O1", "no-inline-functions-called-once", "no-inline-small-functions", "no-inline-functions"))
+    TKI_PRAGMA(GCC optimize("O1", "no-inline"))
 #define TKI_END_COLD TKI_PRAGMA(GCC pop_options)
 #else
 #define TKI_BEGIN_COLD
