@@ -1,6 +1,6 @@
 /* Activations of more than 2^31 elements, through each kind of kernel in both directions. Only the last sample has
  * targets, so the batch has to give the loss and the gradients of that sample alone. `make test-large` runs these; they
- * take minutes, and 18 GB of memory. */
+ * take minutes, and 22 GB of memory. */
 #include "unit/models.h"
 
 enum { LENGTH = 4, THIN = 8, WIDE = 1024, HEAD_SIZE = 64, VOCAB = 4, SAMPLES = (1 << 19) + 3 };
