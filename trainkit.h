@@ -20786,8 +20786,13 @@ TKI_END_COLD
 
 #define TKV_TILE_COLUMNS ((int64_t)TKV_TILE_VECTORS * TKV_LANES)
 /* Attention's tile, which is no wider than a small head. */
-#define TKV_STRIP_ROWS (TKV_LANES == 16 ? 8 : TKV_TILE_ROWS)
-#define TKV_STRIP_VECTORS (TKV_LANES == 16 ? 2 : TKV_TILE_VECTORS)
+#ifdef TKV_AVX512
+#define TKV_STRIP_ROWS 8
+#define TKV_STRIP_VECTORS 2
+#else
+#define TKV_STRIP_ROWS TKV_TILE_ROWS
+#define TKV_STRIP_VECTORS TKV_TILE_VECTORS
+#endif
 #define TKV_STRIP ((int64_t)TKV_STRIP_VECTORS * TKV_LANES)
 #define TKV_FUNCTION static __attribute__((noinline)) TKV_TARGET
 #define TKV_INLINE static inline __attribute__((always_inline)) TKV_TARGET
@@ -21334,7 +21339,8 @@ TKV_FUNCTION void tkv_tile(const tkv_operands *shape, const float *a, const floa
     TKV(tile_of)(TKV_TILE_ROWS, TKV_TILE_VECTORS, shape, a, b, c);
 }
 
-TKV_FUNCTION void TKV(strip_tile)(const tkv_operands *shape, const float *a, const float *b, float *c) {
+#define tkv_strip_tile TKV(strip_tile)
+TKV_FUNCTION void tkv_strip_tile(const tkv_operands *shape, const float *a, const float *b, float *c) {
     TKV(tile_of)(TKV_STRIP_ROWS, TKV_STRIP_VECTORS, shape, a, b, c);
 }
 
@@ -21646,8 +21652,8 @@ TKV_FUNCTION void TKV(scores)(const tkv_head *h, tkv_meeting m, float *scores, c
                               const float *strips_t) {
     const tkv_operands tile = {h->args->head_size, h->size, 1, TKV_STRIP, TKV_STRIP, false};
     for (int64_t j = 0; j < m.keys; j += TKV_STRIP_ROWS)
-        TKV(strip_tile)
-        (&tile, by_key + (m.key - h->first_key + j) * h->size, strips_t + m.offset, scores + j * TKV_STRIP);
+        tkv_strip_tile(&tile, by_key + (m.key - h->first_key + j) * h->size, strips_t + m.offset,
+                       scores + j * TKV_STRIP);
 }
 
 /* Where a strip has queries of several of the mask's blocks, hides from each the keys that only the others see. */
@@ -21685,8 +21691,8 @@ TKV_FUNCTION void TKV(masked_scores)(const tkv_head *h, tkv_meeting m) {
 TKV_FUNCTION void TKV(gather_by_query)(const tkv_head *h, tkv_meeting m, const float *by_key, const float *weights) {
     const tkv_operands tile = {m.keys, 1, h->size, TKV_STRIP, TKV_STRIP, true};
     for (int64_t c = 0; c < h->args->head_size; c += TKV_STRIP_ROWS)
-        TKV(strip_tile)
-        (&tile, by_key + (m.key - h->first_key) * h->size + c, weights, h->out_t + m.offset + c * TKV_STRIP);
+        tkv_strip_tile(&tile, by_key + (m.key - h->first_key) * h->size + c, weights,
+                       h->out_t + m.offset + c * TKV_STRIP);
 }
 
 /* sheet[keys, size] += weights[keys, strip] by_query[strip, size] */
@@ -21697,9 +21703,8 @@ TKV_FUNCTION void TKV(gather_by_key)(const tkv_head *h, tkv_meeting m, float *sh
            (size_t)((tki_round_up(m.keys, TKV_STRIP_ROWS) - m.keys) * TKV_STRIP) * sizeof(float));
     for (int64_t j = 0; j < m.keys; j += TKV_STRIP_ROWS)
         for (int64_t c = 0; c < h->size; c += TKV_STRIP)
-            TKV(strip_tile)
-            (&tile, weights + j * TKV_STRIP, by_query + m.lane * h->size + c,
-             sheet + (m.key - h->key_from + j) * h->size + c);
+            tkv_strip_tile(&tile, weights + j * TKV_STRIP, by_query + m.lane * h->size + c,
+                           sheet + (m.key - h->key_from + j) * h->size + c);
 }
 
 TKV_INLINE tkv_float TKV(score_dropout)(const tkv_head *h, int64_t lane, int64_t key) {
@@ -22256,5 +22261,7 @@ static const tki_isa TKV(table) = {TKV_NAME,           TKV_TILE_ROWS,       TKV_
 #undef TKV_LANES
 #undef TKV_TILE_ROWS
 #undef TKV_TILE_VECTORS
+#undef TKV_STRIP_ROWS
+#undef TKV_STRIP_VECTORS
 
 #endif /* TKI_VECTOR_PASS */

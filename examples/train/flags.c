@@ -55,7 +55,7 @@ void *needed(void *memory) {
 }
 
 /* Memory that lasts until the program ends, linked so that a leak checker finds it in use. */
-static void *kept_memory(size_t bytes) {
+void *kept_memory(size_t bytes) {
     static struct kept {
         struct kept *older;
         double room[];

@@ -67,8 +67,9 @@ number_list parse_numbers(const char *flag_name, const char *text);
 /* Among "a|b|c", in any case; -1 if it is not there. */
 int place_of_word(const char *choices, const char *word);
 
-/* For what options keep until the program ends, before any thread starts. Both exit if memory runs out. */
+/* For what options keep until the program ends, before any thread starts. They exit if memory runs out. */
 void *needed(void *memory);
+void *kept_memory(size_t bytes);
 char *formatted(const char *format, ...) __attribute__((format(printf, 1, 2)));
 
 /* Each prints one line to stderr. The first then exits with 2. */

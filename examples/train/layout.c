@@ -101,7 +101,7 @@ static void derive_pipeline(options *o) {
     if (counts.count != chunks)
         usage_error("--partition_assignment has %lld numbers, but the pipeline has %lld chunks",
                     (long long)counts.count, (long long)chunks);
-    int *partition = needed(calloc((size_t)chunks, sizeof *partition));
+    int *partition = kept_memory((size_t)chunks * sizeof *partition);
     for (int64_t i = 0; i < chunks; i++)
         if (counts.values[i] > INT32_MAX || (partition[i] = (int)counts.values[i]) != counts.values[i])
             usage_error("--partition_assignment takes whole numbers of layers, not \"%s\"", o->partition_assignment);

@@ -34,3 +34,5 @@ static const tki_isa TKV(table) = {TKV_NAME,           TKV_TILE_ROWS,       TKV_
 #undef TKV_LANES
 #undef TKV_TILE_ROWS
 #undef TKV_TILE_VECTORS
+#undef TKV_STRIP_ROWS
+#undef TKV_STRIP_VECTORS

@@ -114,8 +114,8 @@ TKV_FUNCTION void TKV(scores)(const tkv_head *h, tkv_meeting m, float *scores, c
                               const float *strips_t) {
     const tkv_operands tile = {h->args->head_size, h->size, 1, TKV_STRIP, TKV_STRIP, false};
     for (int64_t j = 0; j < m.keys; j += TKV_STRIP_ROWS)
-        TKV(strip_tile)
-        (&tile, by_key + (m.key - h->first_key + j) * h->size, strips_t + m.offset, scores + j * TKV_STRIP);
+        tkv_strip_tile(&tile, by_key + (m.key - h->first_key + j) * h->size, strips_t + m.offset,
+                       scores + j * TKV_STRIP);
 }
 
 /* Where a strip has queries of several of the mask's blocks, hides from each the keys that only the others see. */
@@ -153,8 +153,8 @@ TKV_FUNCTION void TKV(masked_scores)(const tkv_head *h, tkv_meeting m) {
 TKV_FUNCTION void TKV(gather_by_query)(const tkv_head *h, tkv_meeting m, const float *by_key, const float *weights) {
     const tkv_operands tile = {m.keys, 1, h->size, TKV_STRIP, TKV_STRIP, true};
     for (int64_t c = 0; c < h->args->head_size; c += TKV_STRIP_ROWS)
-        TKV(strip_tile)
-        (&tile, by_key + (m.key - h->first_key) * h->size + c, weights, h->out_t + m.offset + c * TKV_STRIP);
+        tkv_strip_tile(&tile, by_key + (m.key - h->first_key) * h->size + c, weights,
+                       h->out_t + m.offset + c * TKV_STRIP);
 }
 
 /* sheet[keys, size] += weights[keys, strip] by_query[strip, size] */
@@ -165,9 +165,8 @@ TKV_FUNCTION void TKV(gather_by_key)(const tkv_head *h, tkv_meeting m, float *sh
            (size_t)((tki_round_up(m.keys, TKV_STRIP_ROWS) - m.keys) * TKV_STRIP) * sizeof(float));
     for (int64_t j = 0; j < m.keys; j += TKV_STRIP_ROWS)
         for (int64_t c = 0; c < h->size; c += TKV_STRIP)
-            TKV(strip_tile)
-            (&tile, weights + j * TKV_STRIP, by_query + m.lane * h->size + c,
-             sheet + (m.key - h->key_from + j) * h->size + c);
+            tkv_strip_tile(&tile, weights + j * TKV_STRIP, by_query + m.lane * h->size + c,
+                           sheet + (m.key - h->key_from + j) * h->size + c);
 }
 
 TKV_INLINE tkv_float TKV(score_dropout)(const tkv_head *h, int64_t lane, int64_t key) {

@@ -45,7 +45,8 @@ TKV_FUNCTION void tkv_tile(const tkv_operands *shape, const float *a, const floa
     TKV(tile_of)(TKV_TILE_ROWS, TKV_TILE_VECTORS, shape, a, b, c);
 }
 
-TKV_FUNCTION void TKV(strip_tile)(const tkv_operands *shape, const float *a, const float *b, float *c) {
+#define tkv_strip_tile TKV(strip_tile)
+TKV_FUNCTION void tkv_strip_tile(const tkv_operands *shape, const float *a, const float *b, float *c) {
     TKV(tile_of)(TKV_STRIP_ROWS, TKV_STRIP_VECTORS, shape, a, b, c);
 }
 

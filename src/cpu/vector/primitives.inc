@@ -37,8 +37,13 @@
 
 #define TKV_TILE_COLUMNS ((int64_t)TKV_TILE_VECTORS * TKV_LANES)
 /* Attention's tile, which is no wider than a small head. */
-#define TKV_STRIP_ROWS (TKV_LANES == 16 ? 8 : TKV_TILE_ROWS)
-#define TKV_STRIP_VECTORS (TKV_LANES == 16 ? 2 : TKV_TILE_VECTORS)
+#ifdef TKV_AVX512
+#define TKV_STRIP_ROWS 8
+#define TKV_STRIP_VECTORS 2
+#else
+#define TKV_STRIP_ROWS TKV_TILE_ROWS
+#define TKV_STRIP_VECTORS TKV_TILE_VECTORS
+#endif
 #define TKV_STRIP ((int64_t)TKV_STRIP_VECTORS * TKV_LANES)
 #define TKV_FUNCTION static __attribute__((noinline)) TKV_TARGET
 #define TKV_INLINE static inline __attribute__((always_inline)) TKV_TARGET
