@@ -31,7 +31,7 @@ INCLUDES := -I$(HEADERS) -I.
 SOURCES := $(wildcard src/*/*.c)
 TRAINER := $(patsubst %.c,$(BUILD)/objects/%.o,$(wildcard apps/train/*.c apps/cli/*.c) \
 	$(addprefix examples/research/,sparse_attention.c gmlp.c onebit_adam.c))
-UNIT_HARNESS := $(SOURCES) $(filter-out %_test.c,$(wildcard tests/unit/*.c tests/ops/*.c))
+UNIT_HARNESS := $(SOURCES) $(filter-out %_test.c,$(wildcard tests/unit/*.c tests/ops/*.c tests/ranks/*.c))
 UNIT := $(patsubst %.c,$(BUILD)/objects/%.o,$(UNIT_HARNESS) $(wildcard $(SUITES:%=tests/unit/%_test.c) $(SUITES:%=tests/ranks/%_test.c)))
 EXAMPLES := $(patsubst examples/%.c,$(BUILD)/%,$(wildcard examples/*.c))
 APPS := $(addprefix $(BUILD)/,generate tokenize export)
@@ -57,10 +57,21 @@ test-unit: $(BUILD)/unit_tests
 test-programs: $(BUILD)/train $(APPS) $(EXAMPLES)
 	@$(PROGRAM_TESTS) $(PROGRAMS_ONLY)
 
-test-reference: $(BUILD)/train $(APPS) $(EXAMPLES)
+# The same examples, but each of their passes leaves its batch, weights and gradients in a file.
+RECORDED := $(addprefix $(BUILD)/recorded_,dpo grpo distill reward_model)
+$(RECORDED): $(BUILD)/recorded_%: examples/%.c examples/post_training.h $(BUILD)/objects/tests/reference/record_passes.o \
+		$(BUILD)/objects/apps/cli/trainkit.o
+	$(COMPILE) $(INCLUDES) -Dtk_forward_backward=recorded_forward_backward $(filter-out %.h,$^) -o $@ $(LIBRARIES)
+-include $(BUILD)/objects/tests/reference/record_passes.d
+
+$(BUILD)/generate_batch: tests/reference/generate_batch.c $(BUILD)/objects/apps/cli/trainkit.o
+	$(COMPILE) $(INCLUDES) $^ -o $@ $(LIBRARIES)
+
+test-reference: $(BUILD)/train $(APPS) $(EXAMPLES) $(RECORDED) $(BUILD)/generate_batch
 	@{ $(PYTHON) -B tests/reference/check_tokenizers.py $(BUILD) $(addsuffix /tokenizers,$(REAL_DATA)); \
 		echo "suite ended with $$?"; \
-		for part in datasets models runs fp8 research; do \
+		$(PYTHON) -B tests/reference/check_patterns.py $(BUILD); echo "suite ended with $$?"; \
+		for part in datasets models families runs fp8 research post_training sequences; do \
 			$(PYTHON) -B tests/reference/check_$$part.py $(BUILD) $(REAL_DATA); echo "suite ended with $$?"; \
 		done; \
 		for version in "" 4; do \
@@ -106,8 +117,8 @@ $(BUILD)/large_tests: $(patsubst %.c,$(BUILD)/objects/%.o,$(SOURCES) tests/unit/
 	$(COMPILE) $^ -o $@ $(LIBRARIES)
 
 # The examples share one compiled copy of the header.
-$(EXAMPLES): $(BUILD)/%: examples/%.c $(call with_mpi,$(BUILD)/objects/apps/cli/trainkit.o)
-	$(COMPILE) $(INCLUDES) $^ -o $@ $(MPI_LIBRARIES) $(LIBRARIES)
+$(EXAMPLES): $(BUILD)/%: examples/%.c examples/post_training.h $(call with_mpi,$(BUILD)/objects/apps/cli/trainkit.o)
+	$(COMPILE) $(INCLUDES) $(filter-out %.h,$^) -o $@ $(MPI_LIBRARIES) $(LIBRARIES)
 
 $(APPS): $(BUILD)/%: apps/%.c $(call with_mpi,$(BUILD)/objects/apps/cli/trainkit.o)
 	$(COMPILE) $(INCLUDES) $^ -o $@ $(MPI_LIBRARIES) $(LIBRARIES)

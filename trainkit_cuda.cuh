@@ -70,6 +70,10 @@ SOFTWARE.
 TK_API const tk_backend *tk_cuda(void);
 /* The number of GPUs that this process can see. It is 0 if there is no driver. */
 TK_API int tk_cuda_count(void);
+/* Whether this build can run on the GPU with that number. It cannot if the GPU is missing or older than sm_80, if the
+ * build has no code for it, or if the driver is too old. The reason is then written to `why_not`, which holds `size`
+ * bytes. This may start an empty kernel on the GPU's default stream, and make it the thread's current device. */
+TK_API bool tk_cuda_supports(int device, char *why_not, size_t size);
 
 #endif /* TRAINKIT_CUDA_CUH */
 
@@ -82,6 +86,22 @@ TK_API int tk_cuda_count(void);
  * tests' emulator has a twin of each, so a new one needs a twin in tests/emulator/. */
 #include <cuda_runtime.h>
 #include <stdint.h>
+
+/* The second argument of __launch_bounds__ for a kernel that needs a few more registers on sm_120 than elsewhere. That
+ * argument is the number of blocks that must fit on a multiprocessor, and 0 leaves it to the compiler. With 1, the
+ * compiler takes the registers that it needs, and does not spill to make room for another block. */
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 1200
+#define TKI_ONE_ON_SM_120_ELSE(blocks) 1
+#else
+#define TKI_ONE_ON_SM_120_ELSE(blocks) (blocks)
+#endif
+
+/* The same for one that does on sm_100, where it gets the registers that three blocks leave it. */
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 1000
+#define TKI_THREE_FROM_SM_100_ON 3
+#else
+#define TKI_THREE_FROM_SM_100_ON 0
+#endif
 
 #ifndef TKI_CUDA_EMULATED
 
@@ -302,7 +322,7 @@ template <bool BF16> static __device__ __forceinline__ void tki_wgmma(float (*d)
 
 #include <cuda_runtime.h>
 
-#if !defined(TKI_BACKEND_VERSION) || TKI_BACKEND_VERSION != 8
+#if !defined(TKI_BACKEND_VERSION) || TKI_BACKEND_VERSION != 10
 #error "trainkit_cuda.cuh needs the trainkit.h that it came with"
 #endif
 
@@ -369,7 +389,8 @@ struct tki_grid {
     const char *name; /* for error messages */
     int64_t blocks;
     dim3 threads;
-    int shared_bytes; /* of dynamic shared memory */
+    int shared_bytes;           /* of dynamic shared memory */
+    cudaStream_t stream = NULL; /* NULL for the context's */
 };
 
 /* Queues a kernel. Its one argument is either its struct from device/kernels.h or a *job*, which is that struct and
@@ -388,7 +409,7 @@ template <class Job> static void tki_launch(tki_device *device, void (*kernel)(J
     config.gridDim = dim3((unsigned)grid.blocks);
     config.blockDim = grid.threads;
     config.dynamicSmemBytes = (size_t)grid.shared_bytes;
-    config.stream = tki_cuda_of(device)->stream;
+    config.stream = grid.stream ? grid.stream : tki_cuda_of(device)->stream;
     tki_cuda_check(device, cudaLaunchKernelEx(&config, kernel, job), grid.name);
 }
 /* Opens and closes a GPU, and allocates, copies and times on it. */
@@ -398,13 +419,37 @@ template <class Job> static void tki_launch(tki_device *device, void (*kernel)(J
 #include <nvtx3/nvToolsExt.h>
 #endif
 
+#if CUDART_VERSION < 12000
+#error "trainkit needs CUDA 12.0 or later"
+#endif
+
 /* Compute capabilities, as 10 major + minor. */
 enum { TKI_OLDEST_CAPABILITY = 80, TKI_FP8_CAPABILITY = 89, TKI_HOPPER_MAJOR = 9 };
+
+/* Why the kernels cannot start on a GPU, in words that follow its name. It is NULL if the status has another cause. */
+static const char *tki_cuda_mismatch(cudaError_t status) {
+    switch (status) {
+    case cudaErrorNoKernelImageForDevice:
+    case cudaErrorInvalidDeviceFunction:
+    case cudaErrorJitCompilerNotFound:
+    case cudaErrorJitCompilationDisabled:
+        return "has no code in this build of trainkit: compile the CUDA backend for its architecture";
+    case cudaErrorUnsupportedPtxVersion:
+    case cudaErrorCallRequiresNewerDriver:
+        return "has a driver that is too old for this build of trainkit: update it, or compile the CUDA backend for "
+               "this GPU with a toolkit that is no newer than the driver";
+    default: return NULL;
+    }
+}
 
 bool tki_cuda_check(tki_device *device, cudaError_t status, const char *what) {
     if (status == cudaSuccess) return true;
     tki_cuda_clear_status();
     device->broken = true;
+    const char *mismatch = tki_cuda_mismatch(status);
+    if (mismatch)
+        return tki_fail_as(device->env, TK_ERROR_DEVICE, "%s %s (%s)", device->description, mismatch,
+                           cudaGetErrorName(status));
     return tki_fail_as(device->env, TK_ERROR_DEVICE, "CUDA failed at or before %s: %s (%s)", what,
                        cudaGetErrorString(status), cudaGetErrorName(status));
 }
@@ -426,8 +471,14 @@ int tki_cuda_devices(tki_device *device) {
     const cudaError_t status = cudaGetDeviceCount(&count);
     if (status == cudaSuccess) return count;
     tki_cuda_clear_status();
-    tki_fail_as(device->env, TK_ERROR_DEVICE, "CUDA finds no GPU, or no driver for one: %s",
-                cudaGetErrorString(status));
+    if (status == cudaErrorInsufficientDriver) { /* which the runtime also says when there is no driver at all */
+        tki_fail_as(device->env, TK_ERROR_DEVICE,
+                    "CUDA finds no GPU, or no driver for one: the driver is missing, or is too old for CUDA %d",
+                    CUDART_VERSION / 1000);
+    } else {
+        tki_fail_as(device->env, TK_ERROR_DEVICE, "CUDA finds no GPU, or no driver for one: %s",
+                    cudaGetErrorString(status));
+    }
     return 0;
 }
 
@@ -451,6 +502,39 @@ static bool tki_cuda_inspect(tki_device *device, int ordinal, cudaDeviceProp &gp
                        device->description);
 }
 
+static __global__ void tki_empty_kernel(int) {}
+
+/* Only the driver knows whether it can use any of the machine code or PTX in this build, so a kernel is started. */
+static cudaError_t tki_cuda_try_a_kernel(int ordinal) {
+    cudaLaunchConfig_t config = {};
+    config.gridDim = dim3(1);
+    config.blockDim = dim3(1);
+    cudaError_t status = cudaSetDevice(ordinal);
+    if (status == cudaSuccess) status = cudaLaunchKernelEx(&config, tki_empty_kernel, 0);
+    if (status == cudaSuccess) status = cudaStreamSynchronize(config.stream);
+    tki_cuda_clear_status();
+    return status;
+}
+
+/* Sets an error that says why, and returns false, if this build cannot run on a GPU. A GPU that is merely full or taken
+ * passes, since that is no reason to do without it. */
+static bool tki_cuda_check_support(tki_device *device, int ordinal) {
+    cudaDeviceProp gpu;
+    if (!tki_cuda_inspect(device, ordinal, gpu)) return false;
+    const cudaError_t status = tki_cuda_try_a_kernel(ordinal);
+    if (!tki_cuda_mismatch(status)) return true;
+    return tki_cuda_check(device, status, "the first kernel");
+}
+
+bool tk_cuda_supports(int device, char *why_not, size_t size) {
+    tki_env env = {};
+    tki_device trial = {};
+    trial.env = &env;
+    if (tki_cuda_check_support(&trial, device)) return true;
+    snprintf(why_not, size, "%s", env.message);
+    return false;
+}
+
 static __global__ void tki_target_kernel(bool *has_hopper) { *has_hopper = TKI_HAS_HOPPER; }
 
 /* Whether Hopper's kernels can run. Only device code knows whether it was built for sm_90a, so a kernel is asked. The
@@ -461,10 +545,14 @@ static bool tki_cuda_find_hopper(tki_device *device) {
     tki_launch(device, tki_target_kernel, {"the first kernel", 1, dim3(1), 0}, (bool *)cuda->block_totals);
     tki_cuda_download(device, &built, cuda->block_totals, sizeof built);
     if (!built) return false;
+    const char *name = "cuTensorMapEncodeTiled";
+#if CUDART_VERSION >= 12050 /* CUDA 12.5 added this call, and 13 deprecates the other */
     enum { CUDA_12_0 = 12000 };
-    if (!TKI_CUDA(device, cudaGetDriverEntryPointByVersion, "cuTensorMapEncodeTiled", &cuda->encode_tensor_map,
-                  CUDA_12_0, cudaEnableDefault, NULL))
-        return false;
+    TKI_CUDA(device, cudaGetDriverEntryPointByVersion, name, &cuda->encode_tensor_map, CUDA_12_0, cudaEnableDefault,
+             NULL);
+#else
+    TKI_CUDA(device, cudaGetDriverEntryPoint, name, &cuda->encode_tensor_map, cudaEnableDefault, NULL);
+#endif
     return cuda->encode_tensor_map != NULL;
 }
 
@@ -618,22 +706,46 @@ void tki_cuda_annotate(tki_device *device, const char *name) {
 
 TKI_API void *tki_cuda_pin(tki_device *device, int64_t bytes, const char *what);
 TKI_API void tki_cuda_unpin(tki_device *device, void *memory);
-TKI_API int64_t tki_cuda_move(tki_device *device, void *to, const void *from, int64_t bytes);
-TKI_API void tki_cuda_wait_for_move(tki_device *device, int64_t ticket);
+TKI_API tki_move_ticket tki_cuda_move(tki_device *device, tki_move_direction direction, void *to, const void *from,
+                                      int64_t bytes);
+TKI_API void tki_cuda_wait_for_move(tki_device *device, tki_move_ticket ticket);
+/* Makes any stream of the current device wait for a move, and returns whether that succeeded. */
+TKI_API bool tki_cuda_follow_move(tki_device *device, cudaStream_t stream, tki_move_ticket ticket);
 TKI_API void tki_cuda_close_mover(tki_device *device);
-/* Moves run in order on a stream of their own. One event makes a move follow the context's work so far, and another
- * lets later work wait for it. The host waits for neither. A move's ticket is its number, from 1. */
+/* Each direction has a stream of its own, since a GPU can copy both ways at once. One event makes a move follow the
+ * context's work so far, and another lets later work wait for it. The host waits for neither. The two directions are
+ * ordered only through the context's stream: once that waits for a move, all later moves follow it. */
 
 enum { TKI_MOVE_RING = 256 };
 
-struct tki_moves {
+/* The moves in one direction. */
+struct tki_move_queue {
     cudaStream_t stream;
     cudaEvent_t reached; /* on the context's stream, where the latest move was asked for */
-    /* By ticket - 1, modulo the ring. If a later move has taken an event over, that only makes a wait longer. */
+    /* By number, modulo the ring. If a later move has taken an event over, that only makes a wait longer. */
     cudaEvent_t done[TKI_MOVE_RING];
-    int64_t started; /* the latest ticket */
-    int64_t landed;  /* the latest ticket that the context's stream waits for */
+    int64_t started; /* the latest move's number */
+    int64_t landed;  /* that of the latest which the context's stream waits for */
 };
+
+struct tki_moves {
+    tki_move_queue queues[TKI_MOVE_DIRECTIONS];
+};
+
+static bool tki_open_move_queue(tki_device *device, tki_move_queue *queue) {
+    if (!TKI_CUDA(device, cudaStreamCreateWithFlags, &queue->stream, cudaStreamNonBlocking)) return false;
+    if (!TKI_CUDA(device, cudaEventCreateWithFlags, &queue->reached, cudaEventDisableTiming)) return false;
+    for (cudaEvent_t &event : queue->done)
+        if (!TKI_CUDA(device, cudaEventCreateWithFlags, &event, cudaEventDisableTiming)) return false;
+    return true;
+}
+
+static void tki_close_move_queue(tki_device *device, const tki_move_queue *queue) {
+    for (cudaEvent_t event : queue->done)
+        if (event) TKI_CUDA(device, cudaEventDestroy, event);
+    if (queue->reached) TKI_CUDA(device, cudaEventDestroy, queue->reached);
+    if (queue->stream) TKI_CUDA(device, cudaStreamDestroy, queue->stream);
+}
 
 /* Creates the state on its first use. Returns NULL after an error. */
 static tki_moves *tki_moves_of(tki_device *device) {
@@ -643,10 +755,8 @@ static tki_moves *tki_moves_of(tki_device *device) {
     tki_moves *moves = (tki_moves *)tki_alloc(device->env, 1, sizeof *moves, "the CUDA backend");
     if (!moves) return NULL;
     cuda->moves = moves;
-    if (!TKI_CUDA(device, cudaStreamCreateWithFlags, &moves->stream, cudaStreamNonBlocking)) return NULL;
-    if (!TKI_CUDA(device, cudaEventCreateWithFlags, &moves->reached, cudaEventDisableTiming)) return NULL;
-    for (cudaEvent_t &event : moves->done)
-        if (!TKI_CUDA(device, cudaEventCreateWithFlags, &event, cudaEventDisableTiming)) return NULL;
+    for (tki_move_queue &queue : moves->queues)
+        if (!tki_open_move_queue(device, &queue)) return NULL;
     return moves;
 }
 
@@ -669,39 +779,46 @@ void tki_cuda_unpin(tki_device *device, void *memory) {
     const tki_cuda *cuda = tki_cuda_of(device);
     TKI_CUDA(device, cudaSetDevice, cuda->ordinal);
     TKI_CUDA(device, cudaStreamSynchronize, cuda->stream);
-    TKI_CUDA(device, cudaStreamSynchronize, cuda->moves->stream);
+    for (const tki_move_queue &queue : cuda->moves->queues) TKI_CUDA(device, cudaStreamSynchronize, queue.stream);
     TKI_CUDA(device, cudaFreeHost, memory);
 }
 
-int64_t tki_cuda_move(tki_device *device, void *to, const void *from, int64_t bytes) {
+tki_move_ticket tki_cuda_move(tki_device *device, tki_move_direction direction, void *to, const void *from,
+                              int64_t bytes) {
+    const tki_move_ticket none = {direction, 0};
     tki_moves *moves = tki_moves_of(device);
-    if (!moves) return 0;
-    const cudaEvent_t done = moves->done[moves->started % TKI_MOVE_RING];
-    if (!TKI_CUDA(device, cudaEventRecord, moves->reached, tki_cuda_of(device)->stream)) return 0;
-    if (!TKI_CUDA(device, cudaStreamWaitEvent, moves->stream, moves->reached, 0)) return 0;
-    if (!TKI_CUDA(device, cudaMemcpyAsync, to, from, (size_t)bytes, cudaMemcpyDefault, moves->stream)) return 0;
-    if (!TKI_CUDA(device, cudaEventRecord, done, moves->stream)) return 0;
-    moves->started++;
-    return moves->started;
+    if (!moves) return none;
+    tki_move_queue *queue = &moves->queues[direction];
+    const tki_move_ticket ticket = {direction, queue->started + 1};
+    if (!TKI_CUDA(device, cudaEventRecord, queue->reached, tki_cuda_of(device)->stream)) return none;
+    if (!TKI_CUDA(device, cudaStreamWaitEvent, queue->stream, queue->reached, 0)) return none;
+    if (!TKI_CUDA(device, cudaMemcpyAsync, to, from, (size_t)bytes, cudaMemcpyDefault, queue->stream)) return none;
+    if (!TKI_CUDA(device, cudaEventRecord, queue->done[ticket.number % TKI_MOVE_RING], queue->stream)) return none;
+    queue->started = ticket.number;
+    return ticket;
+}
+
+bool tki_cuda_follow_move(tki_device *device, cudaStream_t stream, tki_move_ticket ticket) {
+    if (!ticket.number) return true;
+    const tki_move_queue *queue = &tki_cuda_of(device)->moves->queues[ticket.direction];
+    return TKI_CUDA(device, cudaStreamWaitEvent, stream, queue->done[ticket.number % TKI_MOVE_RING], 0);
 }
 
 /* Makes later work wait for a move. It runs after an error too, since the move's memory is about to be freed. */
-void tki_cuda_wait_for_move(tki_device *device, int64_t ticket) {
+void tki_cuda_wait_for_move(tki_device *device, tki_move_ticket ticket) {
     const tki_cuda *cuda = tki_cuda_of(device);
-    if (ticket <= cuda->moves->landed) return;
+    tki_move_queue *queue = &cuda->moves->queues[ticket.direction];
+    if (ticket.number <= queue->landed) return;
     if (!TKI_CUDA(device, cudaSetDevice, cuda->ordinal)) return;
-    cuda->moves->landed = ticket;
-    TKI_CUDA(device, cudaStreamWaitEvent, cuda->stream, cuda->moves->done[(ticket - 1) % TKI_MOVE_RING], 0);
+    queue->landed = ticket.number;
+    tki_cuda_follow_move(device, cuda->stream, ticket);
 }
 
 void tki_cuda_close_mover(tki_device *device) {
     tki_moves *moves = device->state ? tki_cuda_of(device)->moves : NULL;
     if (!moves) return;
     TKI_CUDA(device, cudaSetDevice, tki_cuda_of(device)->ordinal);
-    for (cudaEvent_t event : moves->done)
-        if (event) TKI_CUDA(device, cudaEventDestroy, event);
-    if (moves->reached) TKI_CUDA(device, cudaEventDestroy, moves->reached);
-    if (moves->stream) TKI_CUDA(device, cudaStreamDestroy, moves->stream);
+    for (const tki_move_queue &queue : moves->queues) tki_close_move_queue(device, &queue);
     tki_free(device->env, moves);
 }
 
@@ -834,6 +951,7 @@ TKI_DEVICE tki_halves tki_narrow_pack(tk_type type, const tki_pack &x) {
  *     load      Loads the pack at [row, column].
  *     widen     Turns a loaded pack into floats.
  *     store     Rounds floats, and stores them at [row, column].
+ *     rounded   Gives floats as they would be after a store and a load.
  *     within    Says whether element i of the pack at `column` is inside the row.
  *     AT_ONCE   The number of loads that a kernel should start before it uses the first.
  */
@@ -862,6 +980,12 @@ struct tki_any_packs {
         }
     }
 
+    TKI_DEVICE tki_pack rounded(const tki_view &view, const tki_pack &x) {
+        if (view.type == TK_F32) return x;
+        if (view.type == TK_BF16) return tki_widen_halves(TK_BF16, tki_narrow_pack(TK_BF16, x));
+        return tki_widen_halves(TK_F16, tki_narrow_pack(TK_F16, x));
+    }
+
     TKI_DEVICE bool within(int64_t column, int i, int64_t columns) { return column + i < columns; }
 };
 
@@ -880,6 +1004,10 @@ template <tk_type TYPE> struct tki_whole_packs {
         const tki_halves pairs = tki_narrow_pack(TYPE, x);
         *(uint4 *)((uint16_t *)view.data + row * view.stride + column) =
             make_uint4(pairs.v[0], pairs.v[1], pairs.v[2], pairs.v[3]);
+    }
+
+    TKI_DEVICE tki_pack rounded(const tki_view &, const tki_pack &x) {
+        return tki_widen_halves(TYPE, tki_narrow_pack(TYPE, x));
     }
 
     TKI_DEVICE bool within(int64_t, int, int64_t) { return true; }
@@ -1089,7 +1217,8 @@ struct tki_map_job {
 /* out[rows, columns] = epilogue(scale x), and workspace[piece, columns] = the sum of those over a piece's rows. A block
  * has one piece, and a pack of columns for each threadIdx.x. With ONLY_SUMS the epilogue is empty and has no output. */
 template <class Packs, bool ONLY_SUMS>
-static __global__ void __launch_bounds__(TKI_BLOCK) tki_map_kernel(const tki_map_job job) {
+static __global__ void __launch_bounds__(TKI_BLOCK, TKI_ONE_ON_SM_120_ELSE(TKI_THREE_FROM_SM_100_ON))
+    tki_map_kernel(const tki_map_job job) {
     enum { AT_ONCE = ONLY_SUMS || Packs::AT_ONCE == 1 ? (int)Packs::AT_ONCE : (int)TKI_MAP_ROWS };
     const tki_map_args &args = job.args;
     const int64_t piece = blockIdx.x / job.across;
@@ -1277,7 +1406,8 @@ void tki_cuda_embed_backward(tki_device *device, const tki_embed_args *args) {
 
 TKI_API void tki_cuda_each(tki_device *device, const tki_each_args *args);
 /* One kernel for every formula, type and stride. It has two modes. If nothing is reduced and the output's rows are
- * contiguous, a thread computes a pack of results. Otherwise a team of threads shares the terms of each result. */
+ * contiguous, a thread computes a pack of results. Otherwise a team of threads shares the terms of each result.
+ * An indexed copy has a small kernel of its own. */
 
 /* tki_each_offsets gives the offsets of the three inputs, and then that of the output. */
 enum { TKI_FORMULA_INPUTS = 3, TKI_OUTPUT_OFFSET = TKI_FORMULA_INPUTS, TKI_FORMULA_OFFSETS };
@@ -1377,11 +1507,32 @@ static __global__ void __launch_bounds__(TKI_BLOCK) tki_each_kernel(const tki_ea
     tki_store_element(args.out, out, args.accumulate ? fold + tki_load_element(args.out, out) : fold);
 }
 
+/* An indexed copy. One thread takes all the terms of a result in order, so equal ids need no atomic additions. */
+static __global__ void __launch_bounds__(TKI_BLOCK) tki_indexed_copy_kernel(const tki_each_job job) {
+    const tki_each_args &args = job.args;
+    const int64_t result = (int64_t)blockIdx.x * TKI_BLOCK + threadIdx.x;
+    if (result >= job.results) return;
+    for (int64_t term = 0; term < job.terms; term++) {
+        int64_t at[TKI_FORMULA_OFFSETS];
+        tki_each_offsets(&args, result, term, at);
+        const bool has_id = tki_each_follow_id(&args, at);
+        if (!has_id && args.indexing == TKI_INDEXED_OUTPUT) continue;
+        float value = has_id ? tki_load_element(args.in[0], at[0]) : 0;
+        if (args.accumulate) value += tki_load_element(args.out, at[TKI_OUTPUT_OFFSET]);
+        tki_store_element(args.out, at[TKI_OUTPUT_OFFSET], value);
+    }
+}
+
 void tki_cuda_each(tki_device *device, const tki_each_args *args) {
     tki_each_job job = {};
     job.args = *args;
     job.results = tki_each_count(args, false);
     job.terms = tki_each_count(args, true);
+    if (args->indexing != TKI_NOT_INDEXED) {
+        const tki_grid grid = {"indexed copy", tki_ceil_div(job.results, TKI_BLOCK), dim3(TKI_BLOCK), 0};
+        tki_launch(device, tki_indexed_copy_kernel, grid, job);
+        return;
+    }
     job.team = 1;
     const int64_t columns = args->size[TK_MAX_RANK - 1];
     if (job.terms == 1 && columns >= TKI_PACK && tki_lies_in_packs(args->out)) {
@@ -1397,6 +1548,151 @@ void tki_cuda_each(tki_device *device, const tki_each_args *args) {
     tki_launch(device, tki_each_kernel, grid, job);
 }
 
+/* ======== cuda/quantize =========================================================================================== */
+
+/* Writing FP8: the kernel that only casts, and the steps with which a norm or a gate casts its own results.
+ *
+ * cuBLASLt takes FP8 operands in only one layout, so the backward products need a tensor's transpose too. A thread
+ * therefore has a *square* of 8 x 8 elements, which it writes by rows and by columns. A warp is 4 squares down and 8
+ * across, so that it fills whole 32-byte sectors either way, and a block is a *tile* of 16 squares each way. The same
+ * pass finds the tensor's largest magnitude (amax), for a later step's scale. */
+
+#include <cuda_fp8.h>
+
+TKI_API void tki_cuda_quantize(tki_device *device, const tki_quantize_args *args);
+/* Writes the transposed form of a result [rows, columns] from its plain form. */
+TKI_API void tki_cuda_transpose_fp8(tki_device *device, const tki_fp8_output &fp8, int64_t rows, int64_t columns);
+
+enum { TKI_CAST_TILE = 16 * TKI_PACK };
+
+static inline tki_grid tki_grid_of_tiles(const char *name, int64_t rows, int64_t columns) {
+    return {name, tki_ceil_div(rows, TKI_CAST_TILE) * tki_ceil_div(columns, TKI_CAST_TILE), dim3(TKI_BLOCK), 0};
+}
+
+/* The first row and column of a thread's square, in such a grid. */
+struct tki_corner {
+    int64_t top, left;
+};
+
+TKI_DEVICE tki_corner tki_corner_of_square(int64_t columns) {
+    const unsigned across = (unsigned)tki_ceil_div(columns, TKI_CAST_TILE);
+    const unsigned lane = threadIdx.x % TKI_WARP, warp = threadIdx.x / TKI_WARP;
+    const int64_t top = (int64_t)(blockIdx.x / across) * TKI_CAST_TILE + (warp / 2 * 4 + lane / 8) * TKI_PACK;
+    const int64_t left = (int64_t)(blockIdx.x % across) * TKI_CAST_TILE + (warp % 2 * 8 + lane % 8) * TKI_PACK;
+    return {top, left};
+}
+
+/* Returns fp8(scale x) as 8 bytes, and raises `largest` to the bits of max |x|. What is too large for the type becomes
+ * its largest finite value. */
+template <tk_type TYPE> TKI_DEVICE uint2 tki_cast_pack(const tki_pack &x, float scale, uint32_t &largest) {
+    uint32_t words[2] = {};
+    TKI_EACH (i, TKI_PACK) largest = max(largest, __float_as_uint(x.v[i]) & TKI_MAGNITUDE_BITS);
+    TKI_EACH (i, TKI_PACK / 2) {
+        const float2 scaled = make_float2(x.v[2 * i] * scale, x.v[2 * i + 1] * scale);
+        const uint32_t pair = __nv_cvt_float2_to_fp8x2(scaled, __NV_SATFINITE, TYPE == TK_E4M3 ? __NV_E4M3 : __NV_E5M2);
+        words[i / 2] |= pair << (i % 2 * 16);
+    }
+    return make_uint2(words[0], words[1]);
+}
+
+/* The bytes of a square, gathered by column. */
+struct tki_fp8_square {
+    uint32_t by_column[TKI_PACK][2] = {};
+
+    __device__ __forceinline__ void set_row(int r, uint2 bytes) {
+        TKI_EACH (i, TKI_PACK) {
+            const uint32_t word = i < 4 ? bytes.x : bytes.y;
+            const uint32_t byte = (word >> (i % 4 * 8)) & 0xFFU;
+            by_column[i][r / 4] |= byte << (r % 4 * 8);
+        }
+    }
+
+    /* Stores the square in the transposed form of a result with that many rows, if there is such a form. */
+    __device__ __forceinline__ void store_transposed(const tki_fp8_output &fp8, int64_t rows, tki_corner at) const {
+        if (!fp8.transposed) return;
+        const int64_t padded = tki_round_up(rows, TKI_FP8_MULTIPLE);
+        TKI_EACH (i, TKI_PACK)
+            *(uint2 *)(fp8.transposed + (at.left + i) * padded + at.top) = make_uint2(by_column[i][0], by_column[i][1]);
+    }
+};
+
+/* Stores one row of a square in the plain form of a result with that many columns, if there is such a form. */
+TKI_DEVICE void tki_store_plain(const tki_fp8_output &fp8, int64_t row, int64_t column, int64_t columns, uint2 bytes) {
+    if (fp8.plain) *(uint2 *)(fp8.plain + row * columns + column) = bytes;
+}
+
+/* Raises the tensor's amax to the largest of the block's threads. All of the block has to call it, once. */
+TKI_DEVICE void tki_note_largest(const tki_fp8_output &fp8, uint32_t largest) {
+    __shared__ uint32_t of_warps[TKI_WARP];
+    const unsigned thread = threadIdx.y * blockDim.x + threadIdx.x;
+    largest = tki_reduce_lanes<TKI_WARP>(largest, tki_larger());
+    if (thread % TKI_WARP == 0) of_warps[thread / TKI_WARP] = largest;
+    __syncthreads();
+    if (thread > 0) return;
+    for (unsigned warp = 1; warp < blockDim.x * blockDim.y / TKI_WARP; warp++) largest = max(largest, of_warps[warp]);
+    atomicMax(fp8.largest, largest);
+}
+/* The kernels that only cast or only transpose. quantize.cuh says how threads divide the work. */
+
+/* Writes fp8(scale x) as [rows, columns] and as [columns, padded rows], and raises the amax to max |x|. */
+template <class Packs, tk_type TYPE>
+static __global__ void __launch_bounds__(TKI_BLOCK) tki_quantize_kernel(const tki_quantize_args args) {
+    const tki_corner at = tki_corner_of_square(args.columns);
+    uint32_t largest = 0;
+    if (at.top < tki_round_up(args.rows, TKI_FP8_MULTIPLE) && at.left < args.columns) {
+        typename Packs::stored loaded[TKI_PACK];
+        TKI_EACH (r, TKI_PACK)
+            loaded[r] = Packs::load(args.x, tki_min(at.top + r, args.rows - 1), at.left, args.columns);
+        tki_fp8_square square;
+        TKI_EACH (r, TKI_PACK) {
+            const uint2 bytes = tki_cast_pack<TYPE>(Packs::widen(loaded[r]), args.fp8.scale, largest);
+            if (at.top + r >= args.rows) continue; /* The padding stays zeros. */
+            tki_store_plain(args.fp8, at.top + r, at.left, args.columns, bytes);
+            square.set_row(r, bytes);
+        }
+        square.store_transposed(args.fp8, args.rows, at);
+    }
+    tki_note_largest(args.fp8, largest);
+}
+
+void tki_cuda_quantize(tki_device *device, const tki_quantize_args *args) {
+    tki_with_packs(args->columns, {args->x}, [&](auto packs) {
+        typedef decltype(packs) Packs;
+        const auto kernel =
+            args->fp8.type == TK_E4M3 ? tki_quantize_kernel<Packs, TK_E4M3> : tki_quantize_kernel<Packs, TK_E5M2>;
+        tki_launch(device, kernel, tki_grid_of_tiles("quantize", args->rows, args->columns), *args);
+    });
+}
+
+struct tki_transpose_job {
+    tki_fp8_output fp8;
+    int64_t rows, columns;
+};
+
+/* A thread has two squares side by side, so that it loads 16 bytes at a time. To the grid, they are one.
+ * The bound on blocks keeps ptxas from spilling for the sake of a fourth. */
+static __global__ void __launch_bounds__(TKI_BLOCK, 2) tki_transpose_fp8_kernel(const tki_transpose_job job) {
+    tki_corner at = tki_corner_of_square(job.columns / 2);
+    at.left *= 2;
+    if (at.top >= tki_round_up(job.rows, TKI_FP8_MULTIPLE) || at.left >= job.columns) return;
+    uint4 loaded[TKI_PACK];
+    TKI_EACH (r, TKI_PACK)
+        loaded[r] = *(const uint4 *)(job.fp8.plain + tki_min(at.top + r, job.rows - 1) * job.columns + at.left);
+    tki_fp8_square first, second;
+    TKI_EACH (r, TKI_PACK) {
+        if (at.top + r >= job.rows) continue; /* The padding stays zeros. */
+        first.set_row(r, make_uint2(loaded[r].x, loaded[r].y));
+        second.set_row(r, make_uint2(loaded[r].z, loaded[r].w));
+    }
+    first.store_transposed(job.fp8, job.rows, at);
+    second.store_transposed(job.fp8, job.rows, {at.top, at.left + TKI_PACK});
+}
+
+void tki_cuda_transpose_fp8(tki_device *device, const tki_fp8_output &fp8, int64_t rows, int64_t columns) {
+    const tki_grid grid = tki_grid_of_tiles("transpose_fp8", rows, columns / 2);
+    tki_launch(device, tki_transpose_fp8_kernel, grid, tki_transpose_job{fp8, rows, columns});
+}
+
 /* ======== cuda/norm =============================================================================================== */
 
 /* LayerNorm and RMSNorm. */
@@ -1404,6 +1700,7 @@ void tki_cuda_each(tki_device *device, const tki_each_args *args) {
 TKI_API void tki_cuda_norm(tki_device *device, const tki_norm_args *args);
 /* The same, after taking x through an epilogue in place: bias, dropout, residual and norm in one pass. */
 TKI_API void tki_cuda_epilogue_and_norm(tki_device *device, const tki_epilogue *then, const tki_norm_args *args);
+TKI_API void tki_cuda_norm_to_fp8(tki_device *device, const tki_norm_to_fp8_args *args);
 TKI_API void tki_cuda_norm_backward(tki_device *device, const tki_norm_args *args);
 /* A norm makes several passes over a row, so the row stays in registers between them. The threads with one threadIdx.y
  * share a row, or a few rows at a time, and each holds one pack of it.
@@ -1458,10 +1755,11 @@ template <int COUNT> TKI_DEVICE void tki_sum_across(float (&sums)[COUNT]) {
 struct tki_norm_job {
     tki_norm_args args;
     tki_epilogue first; /* if it has an output, which is x, then x goes through it before the norm */
+    tki_fp8_output fp8; /* takes the place of y in the TO_FP8 kernels */
 };
 
 /* y[rows, columns] = gain (x - mean) / deviation + bias. Keeps the means and 1 / deviation in stats[rows, 2]. */
-template <class Packs, bool WIDE>
+template <class Packs, bool WIDE, bool TO_FP8>
 static __global__ void __launch_bounds__(TKI_NORM_THREADS, WIDE ? 1 : 0) tki_norm_kernel(const tki_norm_job job) {
     enum { ROWS = Packs::AT_ONCE };
     const tki_norm_args &args = job.args;
@@ -1472,7 +1770,8 @@ static __global__ void __launch_bounds__(TKI_NORM_THREADS, WIDE ? 1 : 0) tki_nor
     const int slabs = WIDE ? (width + slab - 1) / slab : 1;
 
     /* A thread later reads just the packs that it writes here, so no barrier follows. */
-    for (int64_t row = top; job.first.out.data && row < tki_min(top + ROWS, args.rows); row++)
+    const bool has_epilogue = !TO_FP8 && job.first.out.data;
+    for (int64_t row = top; has_epilogue && row < tki_min(top + ROWS, args.rows); row++)
         for (int c = own; c < width; c += slab)
             tki_apply_epilogue<Packs>(job.first, row, c, width, tki_load_pack<Packs>(args.x, row, c, width));
 
@@ -1499,6 +1798,7 @@ static __global__ void __launch_bounds__(TKI_NORM_THREADS, WIDE ? 1 : 0) tki_nor
     TKI_EACH (r, ROWS) inverses[r] = rsqrtf(__fdividef(inverses[r], (float)width) + args.epsilon);
 
     /* The output. */
+    uint32_t largest = 0;
     for (int s = 0, c = own; s < slabs && c < width; s++, c += slab) {
         if (WIDE) x.load(args, args.x, top, c);
         const tki_pack gain = tki_load_pack<Packs>(args.gain, 0, c, width);
@@ -1506,25 +1806,44 @@ static __global__ void __launch_bounds__(TKI_NORM_THREADS, WIDE ? 1 : 0) tki_nor
         TKI_EACH (r, ROWS) {
             tki_pack y = x[r];
             TKI_EACH (i, TKI_PACK) y.v[i] = (y.v[i] - means[r]) * inverses[r] * gain.v[i] + bias.v[i];
-            if (top + r < args.rows) Packs::store(args.y, top + r, c, width, y);
+            if (top + r >= args.rows) continue;
+            if (TO_FP8) {
+                const uint2 bytes = tki_cast_pack<TK_E4M3>(Packs::rounded(args.x, y), job.fp8.scale, largest);
+                tki_store_plain(job.fp8, top + r, c, width, bytes);
+            } else {
+                Packs::store(args.y, top + r, c, width, y);
+            }
         }
     }
     TKI_EACH (r, ROWS)
         if (threadIdx.x < 2 && top + r < args.rows)
             args.stats[2 * (top + r) + threadIdx.x] = threadIdx.x ? inverses[r] : means[r];
+    if (TO_FP8) tki_note_largest(job.fp8, largest);
+}
+
+template <bool TO_FP8> static void tki_launch_norm(tki_device *device, const tki_norm_job &job) {
+    const tki_norm_args &args = job.args;
+    const tki_epilogue &first = job.first;
+    const dim3 threads = tki_norm_threads(args);
+    const tki_views views = {args.x,     args.y,         args.gain,    args.bias,
+                             first.bias, first.residual, first.save_z, first.saved_z};
+    tki_with_packs(args.columns, views, [&](auto packs) {
+        typedef decltype(packs) Packs;
+        const auto kernel =
+            tki_norm_is_wide(args) ? tki_norm_kernel<Packs, true, TO_FP8> : tki_norm_kernel<Packs, false, TO_FP8>;
+        const int64_t block_rows = (int64_t)Packs::AT_ONCE * threads.y;
+        tki_launch(device, kernel, {"norm", tki_ceil_div(args.rows, block_rows), threads, 0}, job);
+    });
 }
 
 void tki_cuda_epilogue_and_norm(tki_device *device, const tki_epilogue *then, const tki_norm_args *args) {
-    const dim3 threads = tki_norm_threads(*args);
-    const tki_views views = {args->x,    args->y,        args->gain,   args->bias,
-                             then->bias, then->residual, then->save_z, then->saved_z};
-    tki_with_packs(args->columns, views, [&](auto packs) {
-        typedef decltype(packs) Packs;
-        const auto kernel = tki_norm_is_wide(*args) ? tki_norm_kernel<Packs, true> : tki_norm_kernel<Packs, false>;
-        const int64_t block_rows = (int64_t)Packs::AT_ONCE * threads.y;
-        const tki_grid grid = {"norm", tki_ceil_div(args->rows, block_rows), threads, 0};
-        tki_launch(device, kernel, grid, tki_norm_job{*args, *then});
-    });
+    tki_launch_norm<false>(device, {*args, *then, {}});
+}
+
+/* A block has too few rows to write whole sectors of the transposed form, so that is a pass of its own. */
+void tki_cuda_norm_to_fp8(tki_device *device, const tki_norm_to_fp8_args *args) {
+    tki_launch_norm<true>(device, {args->norm, {}, args->fp8});
+    if (args->fp8.transposed) tki_cuda_transpose_fp8(device, args->fp8, args->norm.rows, args->norm.columns);
 }
 
 void tki_cuda_norm(tki_device *device, const tki_norm_args *args) {
@@ -1537,7 +1856,7 @@ void tki_cuda_norm(tki_device *device, const tki_norm_args *args) {
  * where RMSNorm has no mean(dn). A block also sums dy n, dy and dx over its rows, into workspace[block, 2 or 3,
  * columns]. tki_cuda_sum_pieces turns those into dgain, dbias and dx_sums. */
 template <class Packs, bool WIDE>
-static __global__ void __launch_bounds__(TKI_NORM_THREADS, WIDE || Packs::AT_ONCE == 1 ? 1 : 2)
+static __global__ void __launch_bounds__(TKI_NORM_THREADS, WIDE || Packs::AT_ONCE == 1 ? 1 : TKI_ONE_ON_SM_120_ELSE(2))
     tki_norm_backward_kernel(const tki_norm_args args) {
     const int width = (int)args.columns;
     const int own = (int)threadIdx.x * TKI_PACK;
@@ -1625,71 +1944,154 @@ void tki_cuda_norm_backward(tki_device *device, const tki_norm_args *args) {
     tki_cuda_sum_pieces(device, sum);
 }
 
-/* ======== cuda/quantize =========================================================================================== */
+/* ======== cuda/gate =============================================================================================== */
 
-/* Casts to FP8. */
+/* Gated activations, such as SwiGLU, with their results in 16 or 32 bits or in FP8. */
 
-TKI_API void tki_cuda_quantize(tki_device *device, const tki_quantize_args *args);
-/* cuBLASLt takes FP8 operands in only one layout, so the backward products need a tensor's transpose too. One pass over
- * the tensor writes both, and finds its largest magnitude (amax) for a later step's scale. */
+TKI_API void tki_cuda_gate(tki_device *device, const tki_gate_args *args);
+TKI_API void tki_cuda_gate_to_fp8(tki_device *device, const tki_gate_to_fp8_args *args);
+/* Over [rows, columns], y = activation(z) factor. With dy, the kernels run backward instead:
+ *     dfactor = dy activation(z)    and    dz = dy factor activation'(z). */
 
-#include <cuda_fp8.h>
+/* What a gate reads at one pack. */
+template <class Packs> struct tki_gate_inputs { typename Packs::stored z, factor, dy; };
 
-/* A thread has a square of 8 x 8, which it writes by rows and by columns. A warp is 4 of those down and 8 across, so
- * that it fills whole 32-byte sectors either way, and a block is 16 each way. */
-enum { TKI_CAST_TILE = 16 * TKI_PACK };
-
-/* Two floats rounded to FP8, the first in the low byte. One that is too large becomes the largest finite value. */
-TKI_DEVICE uint32_t tki_fp8_pair(tk_type type, float low, float high) {
-    return __nv_cvt_float2_to_fp8x2(make_float2(low, high), __NV_SATFINITE, type == TK_E4M3 ? __NV_E4M3 : __NV_E5M2);
+template <class Packs>
+TKI_DEVICE tki_gate_inputs<Packs> tki_load_gate_inputs(const tki_gate_args &args, bool backward, int64_t row,
+                                                       int64_t column) {
+    tki_gate_inputs<Packs> inputs = {};
+    inputs.z = Packs::load(args.z, row, column, args.columns);
+    if (args.factor.data) inputs.factor = Packs::load(args.factor, row, column, args.columns);
+    if (backward) inputs.dy = Packs::load(args.dy, row, column, args.columns);
+    return inputs;
 }
 
-/* Writes fp8(scale x) as [rows, columns] and as [columns, padded rows], and raises *largest to max |x|. */
+struct tki_gate_results {
+    tki_pack product; /* y going forward, and dfactor going backward */
+    tki_pack dz;
+};
+
+template <class Packs>
+TKI_DEVICE tki_gate_results tki_apply_gate(const tki_gate_args &args, bool backward,
+                                           const tki_gate_inputs<Packs> &inputs) {
+    const tki_pack ones = {{1, 1, 1, 1, 1, 1, 1, 1}};
+    const tki_pack factor = args.factor.data ? Packs::widen(inputs.factor) : ones;
+    const tki_pack multiplier = backward ? Packs::widen(inputs.dy) : factor;
+    tki_pack x = Packs::widen(inputs.z);
+    tki_pack slope = args.activation ? tki_activate(args.activation, x) : ones;
+    TKI_EACH (i, TKI_PACK) {
+        x.v[i] *= multiplier.v[i];
+        slope.v[i] *= multiplier.v[i] * factor.v[i];
+    }
+    return {x, slope};
+}
+
+/* A warp has some columns of a row, and a thread one pack. */
+template <class Packs> static __global__ void __launch_bounds__(TKI_BLOCK) tki_gate_kernel(const tki_gate_args args) {
+    const unsigned across = (unsigned)tki_ceil_div(args.columns, TKI_WARP_COLUMNS);
+    const int64_t row = (int64_t)(blockIdx.x / across) * TKI_WARPS + threadIdx.y;
+    const int64_t c = (int64_t)(blockIdx.x % across) * TKI_WARP_COLUMNS + threadIdx.x * TKI_PACK;
+    if (row >= args.rows || c >= args.columns) return;
+    const bool backward = args.dy.data;
+    const tki_gate_results results =
+        tki_apply_gate(args, backward, tki_load_gate_inputs<Packs>(args, backward, row, c));
+    if (!backward) {
+        tki_store_output<Packs>(args.y, row, c, args.columns, results.product);
+        return;
+    }
+    tki_store_output<Packs>(args.dfactor, row, c, args.columns, results.product);
+    tki_store_output<Packs>(args.dz, row, c, args.columns, results.dz);
+}
+
+void tki_cuda_gate(tki_device *device, const tki_gate_args *args) {
+    const tki_grid grid = {"gate", tki_ceil_div(args->rows, TKI_WARPS) * tki_ceil_div(args->columns, TKI_WARP_COLUMNS),
+                           dim3(TKI_WARP, TKI_WARPS), 0};
+    tki_with_packs(args->columns, {args->z, args->factor, args->y, args->dy, args->dz, args->dfactor},
+                   [&](auto packs) { tki_launch(device, tki_gate_kernel<decltype(packs)>, grid, *args); });
+}
+
+/* ---- The same, with its result in FP8. A thread has a square, as quantize.cuh describes. ---- */
+
+static_assert((int)TKI_FP8_SUMMED_ROWS == (int)TKI_CAST_TILE, "a tile leaves one row of sums");
+
+/* A thread's square of y, of dz or of dfactor. */
+struct tki_gate_square {
+    tki_corner at; /* in the whole result */
+    tki_fp8_square bytes;
+    tki_pack sums; /* over its rows */
+};
+
 template <class Packs, tk_type TYPE>
-static __global__ void __launch_bounds__(TKI_BLOCK) tki_quantize_kernel(const tki_quantize_args args) {
-    const unsigned across = (unsigned)tki_ceil_div(args.columns, TKI_CAST_TILE);
+TKI_DEVICE void tki_cast_gate_row(const tki_gate_to_fp8_args &args, tki_gate_square &square, int r, const tki_pack &x,
+                                  uint32_t &largest) {
+    const uint2 bytes = tki_cast_pack<TYPE>(Packs::rounded(args.gate.z, x), args.fp8.scale, largest);
+    tki_store_plain(args.fp8, square.at.top + r, square.at.left, tki_gate_result_columns(&args.gate), bytes);
+    square.bytes.set_row(r, bytes);
+    tki_add_pack(square.sums, x);
+}
+
+/* Adds up the sums of the 16 squares in each column of a tile. The first of those stores the total if it `is_inside`
+ * the result. The whole block has to call it. */
+TKI_DEVICE void tki_store_tile_sums(const tki_gate_to_fp8_args &args, const tki_gate_square &square, bool is_inside) {
+    enum { LANES_ACROSS = 8, WARPS_ACROSS = 2 };
+    __shared__ __align__(16) tki_pack of_warps[TKI_WARPS][LANES_ACROSS];
     const unsigned lane = threadIdx.x % TKI_WARP, warp = threadIdx.x / TKI_WARP;
-    const int64_t top = (int64_t)(blockIdx.x / across) * TKI_CAST_TILE + (warp / 2 * 4 + lane / 8) * TKI_PACK;
-    const int64_t left = (int64_t)(blockIdx.x % across) * TKI_CAST_TILE + (warp % 2 * 8 + lane % 8) * TKI_PACK;
-    const int64_t padded = tki_round_up(args.rows, TKI_FP8_MULTIPLE);
+    tki_pack sums = square.sums;
+    TKI_EACH (i, TKI_PACK) {
+        sums.v[i] += __shfl_xor_sync(TKI_ALL_LANES, sums.v[i], LANES_ACROSS);
+        sums.v[i] += __shfl_xor_sync(TKI_ALL_LANES, sums.v[i], 2 * LANES_ACROSS);
+    }
+    __syncthreads();
+    if (lane < LANES_ACROSS) of_warps[warp][lane] = sums;
+    __syncthreads();
+    if (lane >= LANES_ACROSS || warp >= WARPS_ACROSS || !is_inside) return;
+    for (unsigned below = warp + WARPS_ACROSS; below < TKI_WARPS; below += WARPS_ACROSS)
+        tki_add_pack(sums, of_warps[below][lane]);
+    const int64_t row = square.at.top / TKI_CAST_TILE;
+    tki_store_floats(args.sums + row * tki_gate_result_columns(&args.gate) + square.at.left, TKI_PACK, sums);
+}
+
+template <class Packs, bool BACKWARD>
+static __global__ void __launch_bounds__(TKI_BLOCK) tki_gate_to_fp8_kernel(const tki_gate_to_fp8_args args) {
+    constexpr tk_type TYPE = BACKWARD ? TK_E5M2 : TK_E4M3;
+    const tki_gate_args &gate = args.gate;
+    const tki_corner at = tki_corner_of_square(gate.columns);
+    const bool is_inside = at.top < tki_round_up(gate.rows, TKI_FP8_MULTIPLE) && at.left < gate.columns;
+    const bool has_dfactor = BACKWARD && gate.factor.data;
+    tki_gate_square first = {at, {}, {}}; /* of y or of dz */
+    tki_gate_square dfactor = {{at.top, at.left + gate.columns}, {}, {}};
     uint32_t largest = 0;
-    if (top < padded && left < args.columns) {
-        typename Packs::stored loaded[TKI_PACK];
-        TKI_EACH (r, TKI_PACK) loaded[r] = Packs::load(args.x, tki_min(top + r, args.rows - 1), left, args.columns);
-        uint32_t by_column[TKI_PACK][2] = {}; /* a row or a column of the square is 8 bytes, in two words */
-        TKI_EACH (r, TKI_PACK) {
-            tki_pack x = Packs::widen(loaded[r]);
-            uint32_t by_row[2] = {};
-            TKI_EACH (i, TKI_PACK) largest = max(largest, __float_as_uint(x.v[i]) & TKI_MAGNITUDE_BITS);
-            TKI_EACH (i, TKI_PACK / 2)
-                by_row[i / 2] |= tki_fp8_pair(TYPE, x.v[2 * i] * args.scale, x.v[2 * i + 1] * args.scale)
-                                 << (i % 2 * 16);
-            if (top + r >= args.rows) {
-                by_row[0] = 0;
-                by_row[1] = 0;
+    if (is_inside) {
+        TKI_EACH (batch, TKI_PACK / Packs::AT_ONCE) {
+            tki_gate_inputs<Packs> inputs[Packs::AT_ONCE];
+            TKI_EACH (i, Packs::AT_ONCE) {
+                const int64_t row = tki_min(at.top + batch * Packs::AT_ONCE + i, gate.rows - 1);
+                inputs[i] = tki_load_gate_inputs<Packs>(gate, BACKWARD, row, at.left);
             }
-            if (args.plain && top + r < args.rows)
-                *(uint2 *)(args.plain + (top + r) * args.columns + left) = make_uint2(by_row[0], by_row[1]);
-            TKI_EACH (i, TKI_PACK) {
-                const uint32_t byte = (by_row[i / 4] >> (i % 4 * 8)) & 0xFFU;
-                by_column[i][r / 4] |= byte << (r % 4 * 8);
+            TKI_EACH (i, Packs::AT_ONCE) {
+                const int r = batch * Packs::AT_ONCE + i;
+                if (at.top + r >= gate.rows) continue; /* The padding stays zeros. */
+                const tki_gate_results results = tki_apply_gate(gate, BACKWARD, inputs[i]);
+                tki_cast_gate_row<Packs, TYPE>(args, first, r, BACKWARD ? results.dz : results.product, largest);
+                if (has_dfactor) tki_cast_gate_row<Packs, TYPE>(args, dfactor, r, results.product, largest);
             }
         }
-        TKI_EACH (i, TKI_PACK)
-            if (args.transposed)
-                *(uint2 *)(args.transposed + (left + i) * padded + top) = make_uint2(by_column[i][0], by_column[i][1]);
+        first.bytes.store_transposed(args.fp8, gate.rows, first.at);
+        if (has_dfactor) dfactor.bytes.store_transposed(args.fp8, gate.rows, dfactor.at);
     }
-    largest = tki_reduce_block(largest, tki_larger());
-    if (threadIdx.x == 0) atomicMax(args.largest, largest);
+    if (BACKWARD && args.sums) {
+        tki_store_tile_sums(args, first, is_inside);
+        if (has_dfactor) tki_store_tile_sums(args, dfactor, is_inside);
+    }
+    tki_note_largest(args.fp8, largest);
 }
 
-void tki_cuda_quantize(tki_device *device, const tki_quantize_args *args) {
-    const int64_t blocks = tki_ceil_div(args->rows, TKI_CAST_TILE) * tki_ceil_div(args->columns, TKI_CAST_TILE);
-    tki_with_packs(args->columns, {args->x}, [&](auto packs) {
+void tki_cuda_gate_to_fp8(tki_device *device, const tki_gate_to_fp8_args *args) {
+    const tki_gate_args &gate = args->gate;
+    tki_with_packs(gate.columns, {gate.z, gate.factor, gate.dy}, [&](auto packs) {
         typedef decltype(packs) Packs;
-        const auto kernel =
-            args->type == TK_E4M3 ? tki_quantize_kernel<Packs, TK_E4M3> : tki_quantize_kernel<Packs, TK_E5M2>;
-        tki_launch(device, kernel, {"quantize", blocks, dim3(TKI_BLOCK), 0}, *args);
+        const auto kernel = gate.dy.data ? tki_gate_to_fp8_kernel<Packs, true> : tki_gate_to_fp8_kernel<Packs, false>;
+        tki_launch(device, kernel, tki_grid_of_tiles("gate_to_fp8", gate.rows, gate.columns), *args);
     });
 }
 
@@ -1702,6 +2104,10 @@ TKI_API void tki_cuda_close_cublas(tki_device *device);
 TKI_API void tki_cuda_matmul(tki_device *device, const tki_matmul_args *args);
 /* A product runs in cuBLASLt, with its epilogue if cuBLASLt can fuse that. Otherwise a plain product is followed by one
  * pass of our own. cuBLASLt's heuristic chooses an algorithm for each new problem, and the choice is cached.
+ *
+ * An expert's rows change with every step, and would fill the cache with problems that never come again. Such a product
+ * takes the algorithm of a *typical* problem, whose size is rounded up, if cuBLASLt confirms that it suits the real
+ * one. So the choice still depends on the sizes alone, and not on the order in which they came.
  *
  * cuBLASLt is column-major, so it is given the transposed problem: out^T[n, m] = b^T a^T. Its A is our b, and its B our
  * a. It computes D = epilogue(alpha A B + beta C), and can keep the input of its GELU in AUX. */
@@ -1805,6 +2211,9 @@ static void tki_lt_describe(tki_device *device, const tki_lt_problem &p, const t
     tki_lt_set(device, lt, CUBLASLT_MATMUL_DESC_TRANSA, (int32_t)(p.b_transposed ? CUBLAS_OP_T : CUBLAS_OP_N));
     tki_lt_set(device, lt, CUBLASLT_MATMUL_DESC_TRANSB, (int32_t)(p.a_transposed ? CUBLAS_OP_T : CUBLAS_OP_N));
     tki_lt_set(device, lt, CUBLASLT_MATMUL_DESC_EPILOGUE, (uint32_t)p.epilogue);
+    /* Two E4M3 operands are a forward pass, where tensor cores may keep the sum to themselves, in fewer bits. Gradients
+     * sum over far more terms, and have their partial sums moved to fp32. */
+    if (operands[TKI_LT_B].type == TK_E4M3) tki_lt_set(device, lt, CUBLASLT_MATMUL_DESC_FAST_ACCUM, (int8_t)1);
     if (operands[TKI_LT_BIAS].data)
         tki_lt_set(device, lt, CUBLASLT_MATMUL_DESC_BIAS_POINTER, operands[TKI_LT_BIAS].data);
     if (operands[TKI_LT_AUX].data) {
@@ -1850,7 +2259,7 @@ static void tki_lt_search(tki_device *device, tki_lt_descriptors *lt, tki_lt_cho
 }
 
 /* The cache's entry for a problem, after a search if the problem is new. */
-static tki_lt_choice *tki_lt_choose(tki_device *device, const tki_lt_problem &problem, tki_lt_descriptors *lt) {
+static tki_lt_choice *tki_lt_choose(tki_device *device, const tki_lt_problem &problem, const tki_view *operands) {
     int64_t words[sizeof problem / sizeof(int64_t)];
     memcpy(words, &problem, sizeof problem);
     uint64_t hash = 0;
@@ -1863,7 +2272,9 @@ static tki_lt_choice *tki_lt_choose(tki_device *device, const tki_lt_problem &pr
         if (is_empty) break;
     }
     choice->problem = problem;
-    tki_lt_search(device, lt, choice);
+    tki_lt_descriptors lt;
+    tki_lt_describe(device, problem, operands, &lt);
+    tki_lt_search(device, &lt, choice);
     return choice;
 }
 
@@ -1893,6 +2304,49 @@ static tki_lt_problem tki_lt_problem_of(const tki_matmul_args &args, const tki_e
     return problem;
 }
 
+/* Rounds up to one of four sizes in each doubling, all of which FP8 can take. */
+static int64_t tki_typical_size(int64_t size) {
+    int64_t step = TKI_FP8_MULTIPLE;
+    while (8 * step < size) step *= 2;
+    return tki_round_up(size, step);
+}
+
+/* The choice for the typical problem of a product whose size varies, or NULL if it does not suit the real one, `lt`. */
+static tki_lt_choice *tki_lt_choose_typical(tki_device *device, tki_matmul_args args, const tki_epilogue &then,
+                                            const tki_view *real_operands, tki_lt_descriptors *lt) {
+    tki_view operands[TKI_LT_OPERANDS];
+    memcpy(operands, real_operands, sizeof operands);
+    if (args.m_varies) args.m = tki_typical_size(args.m);
+    if (args.k_varies) args.k = tki_typical_size(args.k);
+    /* Where a size is the length of an operand's rows, the stride follows it. */
+    if (args.k_varies && args.b_transposed) operands[TKI_LT_A].stride = args.k;
+    if (args.k_varies && !args.a_transposed) operands[TKI_LT_B].stride = args.k;
+    if (args.m_varies && args.a_transposed) operands[TKI_LT_B].stride = args.m;
+    tki_lt_choice *choice = tki_lt_choose(device, tki_lt_problem_of(args, then, operands), operands);
+    if (device->env->failed || !choice->found) return NULL;
+
+    cublasLtMatmulHeuristicResult_t needs = {};
+    const cublasStatus_t status = cublasLtMatmulAlgoCheck(
+        tki_cuda_of(device)->cublas->handle, &lt->product, &lt->layouts[TKI_LT_A], &lt->layouts[TKI_LT_B],
+        &lt->layouts[TKI_LT_C], &lt->layouts[TKI_LT_D], &choice->algorithm, &needs);
+    return status == CUBLAS_STATUS_SUCCESS && needs.workspaceSize <= TKI_LT_WORKSPACE ? choice : NULL;
+}
+
+/* Runs the product that `lt` describes. Returns false, with no error, if cuBLASLt refuses the algorithm, as it may even
+ * for one that its own heuristic chose. */
+static bool tki_lt_run(tki_device *device, const tki_matmul_args &args, bool adds_c, const tki_view *operands,
+                       tki_lt_descriptors *lt, const cublasLtMatmulAlgo_t &algorithm) {
+    const tki_cuda *cuda = tki_cuda_of(device);
+    const float alpha = tki_is_fp8(args.a.type) ? args.unscale : 1;
+    const float beta = adds_c ? 1 : 0;
+    const cublasStatus_t status =
+        cublasLtMatmul(cuda->cublas->handle, &lt->product, &alpha, operands[TKI_LT_A].data, &lt->layouts[TKI_LT_A],
+                       operands[TKI_LT_B].data, &lt->layouts[TKI_LT_B], &beta, operands[TKI_LT_C].data,
+                       &lt->layouts[TKI_LT_C], operands[TKI_LT_D].data, &lt->layouts[TKI_LT_D], &algorithm,
+                       cuda->cublas->workspace, TKI_LT_WORKSPACE, cuda->stream);
+    return status != CUBLAS_STATUS_NOT_SUPPORTED && tki_lt_check(device, status, "cublasLtMatmul");
+}
+
 /* Runs the product with an epilogue that tki_lt_fuses accepts. Returns false, with no error, if cuBLASLt has no
  * algorithm for it. */
 static bool tki_lt_multiply(tki_device *device, const tki_matmul_args &args, const tki_epilogue &then) {
@@ -1907,22 +2361,15 @@ static bool tki_lt_multiply(tki_device *device, const tki_matmul_args &args, con
     tki_lt_descriptors lt;
     tki_lt_describe(device, problem, operands, &lt);
     if (!tki_cuda_enter(device)) return false;
-    tki_lt_choice *choice = tki_lt_choose(device, problem, &lt);
-    if (device->env->failed || !choice->found) return false;
-
-    const tki_cuda *cuda = tki_cuda_of(device);
-    const float alpha = tki_is_fp8(args.a.type) ? args.unscale : 1;
-    const float beta = problem.adds_c ? 1 : 0;
-    const cublasStatus_t status =
-        cublasLtMatmul(cuda->cublas->handle, &lt.product, &alpha, operands[TKI_LT_A].data, &lt.layouts[TKI_LT_A],
-                       operands[TKI_LT_B].data, &lt.layouts[TKI_LT_B], &beta, operands[TKI_LT_C].data,
-                       &lt.layouts[TKI_LT_C], operands[TKI_LT_D].data, &lt.layouts[TKI_LT_D], &choice->algorithm,
-                       cuda->cublas->workspace, TKI_LT_WORKSPACE, cuda->stream);
-    if (status == CUBLAS_STATUS_NOT_SUPPORTED) { /* it may refuse what its own heuristic chose */
-        choice->found = false;
-        return false;
+    if (args.m_varies || args.k_varies) {
+        const tki_lt_choice *typical = tki_lt_choose_typical(device, args, then, operands, &lt);
+        if (typical && tki_lt_run(device, args, problem.adds_c, operands, &lt, typical->algorithm)) return true;
+        if (device->env->failed) return false;
     }
-    return tki_lt_check(device, status, "cublasLtMatmul");
+    tki_lt_choice *choice = tki_lt_choose(device, problem, operands);
+    if (device->env->failed || !choice->found) return false;
+    choice->found = tki_lt_run(device, args, problem.adds_c, operands, &lt, choice->algorithm);
+    return choice->found;
 }
 
 /* Whether to ask cuBLASLt to fuse the whole epilogue. */
@@ -1999,7 +2446,8 @@ void tki_cuda_matmul(tki_device *device, const tki_matmul_args *args) {
  * The engine's kernel fetches the tiles. It calls a pass's `begin` once, `step` for each streamed tile, and `end`. A
  * step may leave its last products running, and the pass's `wait` waits for them.
  *
- * A pass also has two constants: OWNS_QUERIES, and OWN_OPERANDS, the number of tiles that it keeps throughout. */
+ * A pass also has three constants. OWNS_QUERIES tells its side, and OWN_OPERANDS is the number of its tiles of own
+ * rows. It reads the first KEPT_OPERANDS of those in every step, and the others only in `begin`. */
 
 /* It is finite, so that the difference of two masked scores is not NaN. */
 #define TKI_MASKED_SCORE (-1e30F)
@@ -2043,7 +2491,18 @@ struct tki_owned_rows {
     int first;                /* the first row */
     int left;                 /* the first column, within the head */
     int first_head, end_head; /* the streamed heads, of which there are several if keys serve a group of heads */
+
+    /* A regular call has the same of these everywhere, so a kernel that takes no other keeps them in no register. */
+    int queries, keys;                 /* of the sample */
+    int row;                           /* where a sequence starts. Its `sample` is then 0. */
+    int dropout_sample, dropout_query; /* what a sequence adds to those coordinates */
+
+    template <bool QUERIES> TKI_METHOD int count() const { return QUERIES ? queries : keys; }
 };
+
+TKI_DEVICE uint64_t tki_query_key(const tki_attention_args &args, const tki_owned_rows &at, int query) {
+    return tki_dropout_query_key(&args.dropout, at.sample + at.dropout_sample, at.head, at.dropout_query + query);
+}
 
 /* Numbers the work of a pass, as [samples, own heads, per_head] items. */
 struct tki_work_items {
@@ -2052,15 +2511,15 @@ struct tki_work_items {
     tki_divisor group; /* the query heads of each KV head */
     int64_t count;
 
-    /* An item's sample and heads. The caller fills in its first row and column. */
-    template <class Pass> TKI_METHOD tki_owned_rows head_of(unsigned item) const {
+    /* An item's sample and heads, as in a regular call. The caller fills in its first row and column. */
+    template <class Pass> TKI_METHOD tki_owned_rows head_of(const tki_attention_args &args, unsigned item) const {
         const int head = (int)tki_remainder(tki_quotient(item, per_head), heads);
         const int streamed = Pass::OWNS_QUERIES ? (int)tki_quotient(head, group) : head * (int)group.value;
-        tki_owned_rows at;
+        tki_owned_rows at = {};
+        at.queries = (int)args.length;
+        at.keys = (int)args.length;
         at.sample = (int)tki_quotient(tki_quotient(item, per_head), heads);
         at.head = head;
-        at.first = 0;
-        at.left = 0;
         at.first_head = streamed;
         at.end_head = streamed + (Pass::OWNS_QUERIES ? 1 : (int)group.value);
         return at;
@@ -2084,10 +2543,12 @@ static tki_work_items tki_work_items_of(tki_device *device, const tki_attention_
     return items;
 }
 
-TKI_DEVICE tki_head_rows tki_rows_from(const tki_attention_args &args, const tki_view &view, int sample, int head,
-                                       int first) {
-    return {tki_view_at(view, sample * args.length + first, head * args.head_size), (int)args.length - first,
-            (int)args.head_size};
+/* The queries' rows of a view, or else the keys', from `first` on. */
+template <bool QUERIES>
+TKI_DEVICE tki_head_rows tki_rows_from(const tki_attention_args &args, const tki_view &view, const tki_owned_rows &at,
+                                       int head, int first) {
+    const int64_t row = at.sample * args.length + at.row + first;
+    return {tki_view_at(view, row, head * args.head_size), at.count<QUERIES>() - first, (int)args.head_size};
 }
 
 /* ---- Writing a team's output ---- */
@@ -2108,10 +2569,10 @@ TKI_DEVICE void tki_transpose_pairs(tki_pack &x, int lane) {
 }
 
 /* Writes factor x a team's output to its rows of `view`, in whole packs, 16 x 16 elements a warp at a time. */
-template <class Packs, int STRIPS, int COLUMNS>
+template <class Packs, bool OWNS_QUERIES, int STRIPS, int COLUMNS>
 TKI_DEVICE void tki_store_tile(const tki_attention_args &args, const tki_view &view, const tki_owned_rows &at,
                                tki_fragment<STRIPS, COLUMNS> &out, float factor) {
-    const tki_head_rows to = tki_rows_from(args, view, at.sample, at.head, at.first);
+    const tki_head_rows to = tki_rows_from<OWNS_QUERIES>(args, view, at, at.head, at.first);
     const int lane = (int)(threadIdx.x % 4);
     TKI_EACH (strip, STRIPS)
         TKI_EACH (k, COLUMNS / 16) {
@@ -2158,8 +2619,9 @@ TKI_DEVICE void tki_store_column_sums(const tki_attention_args &args, const tki_
 
 /* The first (x) and the last (y) of the keys that a query sees, or of the queries that see a key, leaving the block
  * mask aside. The first may be negative. */
-template <bool QUERY> TKI_DEVICE int2 tki_visible_range(const tki_attention_args &args, int row) {
-    const int last = (int)args.length - 1;
+template <bool QUERY>
+TKI_DEVICE int2 tki_visible_range(const tki_attention_args &args, const tki_owned_rows &at, int row) {
+    const int last = at.count<!QUERY>() - 1;
     const int behind = (int)args.window - 1;
     if (QUERY) return make_int2(row - behind, args.causal ? min(row, last) : last);
     return make_int2(args.causal ? row : 0, min(row, last - behind) + behind);
@@ -2169,8 +2631,9 @@ template <bool QUERY> TKI_DEVICE int2 tki_visible_range(const tki_attention_args
 template <class Pass>
 TKI_DEVICE tki_range tki_streamed_range(const tki_attention_args &args, const tki_owned_rows &at, int rows) {
     enum { STEP = Pass::engine::STEP };
-    const int begin = max(0, tki_visible_range<Pass::OWNS_QUERIES>(args, at.first).x) / STEP * STEP;
-    const int end = at.first < args.length ? tki_visible_range<Pass::OWNS_QUERIES>(args, at.first + rows - 1).y + 1 : 0;
+    const int begin = max(0, tki_visible_range<Pass::OWNS_QUERIES>(args, at, at.first).x) / STEP * STEP;
+    const bool has_rows = at.first < at.count<Pass::OWNS_QUERIES>();
+    const int end = has_rows ? tki_visible_range<Pass::OWNS_QUERIES>(args, at, at.first + rows - 1).y + 1 : 0;
     return {begin, end};
 }
 
@@ -2181,7 +2644,7 @@ TKI_DEVICE tki_range tki_next_steps(const tki_attention_args &args, const tki_ow
     if (!Pass::engine::has_mask(args)) return steps;
     const tki_mask_side *mask = Pass::OWNS_QUERIES ? &args.mask.by_query : &args.mask.by_key;
     const int query_head = Pass::OWNS_QUERIES ? at.head : head;
-    steps = tki_next_allowed(mask, query_head, {at.first, min(at.first + rows, (int)args.length)}, steps);
+    steps = tki_next_allowed(mask, query_head, {at.first, min(at.first + rows, at.count<Pass::OWNS_QUERIES>())}, steps);
     if (steps.begin < steps.end) steps.begin &= -Pass::engine::STEP; /* down to a whole step */
     return steps;
 }
@@ -2194,8 +2657,8 @@ struct __align__(16) tki_query_stats {
 };
 
 /* The index of a query's log_sum, and of its tki_query_stats. */
-TKI_DEVICE int64_t tki_query_index(const tki_attention_args &args, int sample, int head, int query) {
-    return (sample * args.heads + head) * args.length + query;
+TKI_DEVICE int64_t tki_query_index(const tki_attention_args &args, const tki_owned_rows &at, int head, int query) {
+    return at.row * args.heads + (at.sample * args.heads + head) * at.queries + query;
 }
 
 /* A step's streamed rows: keys and values, or else queries, their dy and their tki_query_stats. */
@@ -2234,17 +2697,17 @@ TKI_DEVICE void tki_apply_masks(const tki_attention_args &args, typename Engine:
                                 const tki_owned_rows &at, const tki_streamed<Engine> &rows, float masked) {
     const tki_mask_side &blocks = OWNS_QUERIES ? args.mask.by_query : args.mask.by_key;
     const int own = at.first, streamed = rows.first;
-    const int last = (int)args.length - 1;
+    const int last_own = at.count<OWNS_QUERIES>() - 1, last = at.count<!OWNS_QUERIES>() - 1;
     const bool all_seen = !Engine::has_mask(args) &&
-                          tki_visible_range<OWNS_QUERIES>(args, own + Engine::ROWS - 1).x <= streamed &&
-                          tki_visible_range<OWNS_QUERIES>(args, own).y >= streamed + Engine::STEP - 1;
+                          tki_visible_range<OWNS_QUERIES>(args, at, own + Engine::ROWS - 1).x <= streamed &&
+                          tki_visible_range<OWNS_QUERIES>(args, at, own).y >= streamed + Engine::STEP - 1;
     if (__builtin_expect(all_seen, 1)) return;
     TKI_EACH (r, s.HELD_ROWS) {
-        const int2 reach = tki_visible_range<OWNS_QUERIES>(args, own + s.row(r));
+        const int2 reach = tki_visible_range<OWNS_QUERIES>(args, at, own + s.row(r));
         const int first_held = streamed + s.column(0);
         uint32_t seen = tki_held_below(reach.y + 1 - first_held) & ~tki_held_below(reach.x - first_held);
         if (Engine::has_mask(args))
-            seen = tki_held_unmasked(blocks, OWNS_QUERIES ? at.head : rows.head, min(own + s.row(r), last),
+            seen = tki_held_unmasked(blocks, OWNS_QUERIES ? at.head : rows.head, min(own + s.row(r), last_own),
                                      min(first_held, last), min(streamed + Engine::STEP - 1, last), seen);
         TKI_EACH (c, s.HELD_COLUMNS) s.at(r, c) = seen & (1U << c) ? s.at(r, c) : masked;
     }
@@ -2263,7 +2726,7 @@ struct tki_pass_operands {
  * and its y so far shrink to match. Keeps the log of each query's denominator for the backward passes. */
 template <class Engine> struct tki_y_pass {
     typedef Engine engine;
-    enum { OWNS_QUERIES = true, OWN_OPERANDS = 1, HELD_ROWS = Engine::output_type::HELD_ROWS };
+    enum { OWNS_QUERIES = true, OWN_OPERANDS = 1, KEPT_OPERANDS = 1, HELD_ROWS = Engine::output_type::HELD_ROWS };
     static __host__ __device__ tki_pass_operands operands(const tki_attention_args &a) { return {{a.q, a.k, a.v}}; }
 
     typename Engine::tile q;
@@ -2278,9 +2741,7 @@ template <class Engine> struct tki_y_pass {
         TKI_EACH (r, HELD_ROWS) {
             row_max[r] = TKI_MASKED_SCORE / 2; /* far above a masked score, whose weight is then 0 */
             row_sum[r] = 0;
-            dropout_keys[r] = Engine::has_dropout(args)
-                                  ? tki_dropout_query_key(&args.dropout, at.sample, at.head, at.first + y.row(r))
-                                  : 0;
+            dropout_keys[r] = Engine::has_dropout(args) ? tki_query_key(args, at, at.first + y.row(r)) : 0;
         }
     }
 
@@ -2320,11 +2781,11 @@ template <class Engine> struct tki_y_pass {
             const bool sees_no_key = Engine::has_mask(args) && sum == 0;
             const float inverse = sees_no_key ? 0 : __fdividef(1, sum);
             TKI_EACH (c, y.HELD_COLUMNS) y.at(r, c) *= inverse;
-            if (query < args.length && at.left + y.column(0) == 0)
-                args.log_sums[tki_query_index(args, at.sample, at.head, query)] =
+            if (query < at.queries && at.left + y.column(0) == 0)
+                args.log_sums[tki_query_index(args, at, at.head, query)] =
                     sees_no_key ? TKI_LOG_OF_NOTHING : row_max[r] * args.scale + logf(sum);
         }
-        tki_store_tile<typename Engine::packs>(args, args.y, at, y, 1);
+        tki_store_tile<typename Engine::packs, OWNS_QUERIES>(args, args.y, at, y, 1);
     }
 };
 
@@ -2359,7 +2820,7 @@ TKI_DEVICE void tki_softmax_backward(const tki_attention_args &args, const tki_o
 /* dq[queries, head] = scale ds k. It also computes each tki_query_stats, and so has to run before the dkv pass. */
 template <class Engine> struct tki_dq_pass {
     typedef Engine engine;
-    enum { OWNS_QUERIES = true, OWN_OPERANDS = 3, HELD_ROWS = Engine::output_type::HELD_ROWS };
+    enum { OWNS_QUERIES = true, OWN_OPERANDS = 3, KEPT_OPERANDS = 2, HELD_ROWS = Engine::output_type::HELD_ROWS };
     static __host__ __device__ tki_pass_operands operands(const tki_attention_args &a) {
         return {{a.q, a.dy, a.y, a.k, a.v}};
     }
@@ -2370,11 +2831,10 @@ template <class Engine> struct tki_dq_pass {
 
     TKI_METHOD void begin(const tki_attention_args &args, const tki_owned_rows &at, const typename Engine::tile *own) {
         TKI_EACH (r, HELD_ROWS) {
-            const int query = min(at.first + dq.row(r), (int)args.length - 1);
-            queries[r].shift = -TKI_LOG2_E * args.log_sums[tki_query_index(args, at.sample, at.head, query)];
+            const int query = min(at.first + dq.row(r), at.queries - 1);
+            queries[r].shift = -TKI_LOG2_E * args.log_sums[tki_query_index(args, at, at.head, query)];
             queries[r].dy_y = 0;
-            queries[r].dropout_key =
-                Engine::has_dropout(args) ? tki_dropout_query_key(&args.dropout, at.sample, at.head, query) : 0;
+            queries[r].dropout_key = Engine::has_dropout(args) ? tki_query_key(args, at, query) : 0;
         }
         for (int c = (int)(threadIdx.x % 4) * TKI_PACK; c < args.head_size; c += 4 * TKI_PACK)
             TKI_EACH (r, HELD_ROWS) {
@@ -2399,10 +2859,10 @@ template <class Engine> struct tki_dq_pass {
 
     TKI_METHOD void end(const tki_attention_args &args, const tki_owned_rows &at) {
         TKI_EACH (r, HELD_ROWS)
-            if (at.first + dq.row(r) < args.length && at.left + dq.column(0) == 0)
-                ((tki_query_stats *)args.workspace)[tki_query_index(args, at.sample, at.head, at.first + dq.row(r))] =
+            if (at.first + dq.row(r) < at.queries && at.left + dq.column(0) == 0)
+                ((tki_query_stats *)args.workspace)[tki_query_index(args, at, at.head, at.first + dq.row(r))] =
                     queries[r];
-        tki_store_tile<typename Engine::packs>(args, args.dq, at, dq, args.scale);
+        tki_store_tile<typename Engine::packs, OWNS_QUERIES>(args, args.dq, at, dq, args.scale);
         tki_store_column_sums(args, args.dq_sums, at, dq, args.scale);
     }
 };
@@ -2411,7 +2871,7 @@ template <class Engine> struct tki_dq_pass {
  * head. Its own rows are keys, so the fragments p and ds are already transposed. */
 template <class Engine> struct tki_dkv_pass {
     typedef Engine engine;
-    enum { OWNS_QUERIES = false, OWN_OPERANDS = 2 };
+    enum { OWNS_QUERIES = false, OWN_OPERANDS = 2, KEPT_OPERANDS = 2 };
     static __host__ __device__ tki_pass_operands operands(const tki_attention_args &a) {
         return {{a.k, a.v, a.q, a.dy}};
     }
@@ -2441,8 +2901,8 @@ template <class Engine> struct tki_dkv_pass {
     }
 
     TKI_METHOD void end(const tki_attention_args &args, const tki_owned_rows &at) {
-        tki_store_tile<typename Engine::packs>(args, args.dk, at, dk, args.scale);
-        tki_store_tile<typename Engine::packs>(args, args.dv, at, dv, 1);
+        tki_store_tile<typename Engine::packs, OWNS_QUERIES>(args, args.dk, at, dk, args.scale);
+        tki_store_tile<typename Engine::packs, OWNS_QUERIES>(args, args.dv, at, dv, 1);
         tki_store_column_sums(args, args.dk_sums, at, dk, args.scale);
         tki_store_column_sums(args, args.dv_sums, at, dv, 1);
     }
@@ -2454,22 +2914,46 @@ template <class Engine> struct tki_dkv_pass {
  * mma.sync on 16-bit operands, as FlashAttention-2 does. tki_plain_tiles uses fp32 arithmetic, and takes everything
  * else.
  *
- * A block is one team and owns one tile. The streamed tiles are double-buffered: the block copies the next step's while
- * it multiplies this step's. Its dynamic shared memory holds the own tiles, and then two stages of streamed ones. */
+ * A block owns one tile, and is usually one team. Where the output would not fit in one team's registers, the block has
+ * two teams that share its tiles. Each forms all of the scores, and keeps half of the output's columns.
+ *
+ * The streamed tiles are double-buffered: the block copies the next step's while it multiplies this step's. Its dynamic
+ * shared memory holds the own tiles, and then two stages of streamed ones. */
 
-enum { TKI_TILE_STAGES = 2 };
+enum {
+    TKI_TILE_STAGES = 2,
+    TKI_LEAST_SHARED_BYTES = 99 << 10 /* a block's limit on sm_86, 89 and 120. The other GPUs allow more. */
+};
 
 struct tki_tiles_job {
     tki_attention_args args;
     tki_work_items items; /* one for each block. A head has [tiles of rows, parts] of them. */
-    tki_divisor parts;    /* into which a head's columns are split */
+    tki_divisor parts;    /* the blocks among which a head's columns are split */
+};
+
+/* Where a pass's tiles lie in dynamic shared memory, in bytes. If they do not all fit side by side, the stages overlay
+ * the own tiles that only `begin` reads. */
+template <class Pass> struct tki_tiles_layout {
+    enum {
+        OWN_TILE = Pass::engine::ROWS * Pass::engine::ROW_BYTES,
+        STREAMED_TILE = Pass::engine::STEP * Pass::engine::ROW_BYTES,
+        ALL_OWN = Pass::OWN_OPERANDS * OWN_TILE,
+        ALL_STAGES = TKI_TILE_STAGES * TKI_STREAMED_OPERANDS * STREAMED_TILE,
+        STATS = TKI_TILE_STAGES * Pass::engine::STEP * (int)sizeof(tki_query_stats), /* in static shared memory */
+        OVERLAID = ALL_OWN + ALL_STAGES + STATS > TKI_LEAST_SHARED_BYTES,
+        FIRST_STAGE = OVERLAID ? Pass::KEPT_OPERANDS * OWN_TILE : ALL_OWN,
+        TOTAL = FIRST_STAGE + ALL_STAGES
+    };
+    static_assert(ALL_OWN <= TOTAL, "the stages must cover the tiles that they overlay");
+    static_assert(TOTAL + STATS <= TKI_LEAST_SHARED_BYTES, "the tiles must fit on every GPU");
 };
 
 template <class Pass> static __global__ void tki_tiles_kernel(const __grid_constant__ tki_tiles_job job);
 
 /* What the two engines share. Their products have ended when they return, so there is nothing to wait for. */
-template <int STRIPS, int STEP_, int COLUMNS_> struct tki_block_engine {
-    enum { ROWS = 64 * STRIPS, STEP = STEP_, COLUMNS = COLUMNS_ };
+template <int STRIPS, int STEP_, int COLUMNS_, int TEAMS_ = 1> struct tki_block_engine {
+    enum { ROWS = 64 * STRIPS, STEP = STEP_, COLUMNS = COLUMNS_ }; /* COLUMNS is of one team's output */
+    enum { TEAMS = TEAMS_, THREADS = TEAMS * TKI_TEAM };           /* of a block */
     typedef tki_fragment<STRIPS, STEP> scores_type;
     typedef tki_fragment<STRIPS, COLUMNS> output_type;
 
@@ -2478,34 +2962,45 @@ template <int STRIPS, int STEP_, int COLUMNS_> struct tki_block_engine {
     template <int PENDING, class Fragment> TKI_DEVICE void wait_for(Fragment &) {}
 
     template <class Pass> static void launch(tki_device *device, const tki_attention_args &args) {
-        const int64_t parts = tki_ceil_div(args.head_size, COLUMNS);
-        const int64_t tiles = tki_ceil_div(args.length, ROWS);
+        const int64_t parts = tki_ceil_div(args.head_size, TEAMS * COLUMNS);
+        const int64_t tiles = tki_ceil_div(Pass::OWNS_QUERIES ? args.length : tki_key_count(&args), ROWS);
         const tki_tiles_job job = {args, tki_work_items_of<Pass>(device, args, tiles * parts), tki_divisor_of(parts)};
-        const int shared_rows = Pass::OWN_OPERANDS * ROWS + TKI_TILE_STAGES * TKI_STREAMED_OPERANDS * STEP;
-        const tki_grid grid = {"attention", job.items.count, dim3(TKI_TEAM), shared_rows * Pass::engine::ROW_BYTES};
+        const tki_grid grid = {"attention", job.items.count, dim3(THREADS), tki_tiles_layout<Pass>::TOTAL};
         tki_launch(device, tki_tiles_kernel<Pass>, grid, job);
     }
 };
 
 /* For whole, aligned packs of a 16-bit type, and heads of exactly HEAD columns. A tile is in shared memory. */
-template <tk_type TYPE, int HEAD, int STRIPS, int STEP> struct tki_tensor_cores : tki_block_engine<STRIPS, STEP, HEAD> {
-    /* A row in shared memory is an odd number of 16 bytes, so the eight rows of an ldmatrix lie in different banks. */
-    enum { PITCH = HEAD + 8, ROW_BYTES = 2 * PITCH };
+template <tk_type TYPE, int HEAD, int STRIPS, int STEP, int TEAMS = 1>
+struct tki_tensor_cores : tki_block_engine<STRIPS, STEP, HEAD / TEAMS, TEAMS> {
+    /* The eight rows of an ldmatrix are an odd number of 16 bytes apart, so that they lie in different banks. That
+     * takes 16 bytes of padding after each row. The widest heads have no room for so much, so their rows are PAIRED: in
+     * every 16 rows, row i + 8 directly follows row i, and the padding follows the pair. Either way, 16 rows take
+     * 16 PITCH elements. */
+    enum { PAIRED = HEAD > 128, PITCH = PAIRED ? HEAD + 4 : HEAD + 8, ROW_BYTES = 2 * PITCH };
+    typedef tki_block_engine<STRIPS, STEP, HEAD / TEAMS, TEAMS> base;
     typedef tki_whole_packs<TYPE> packs;
     typedef const uint16_t *tile;
 
+    /* The index in a tile of a row's first element. */
+    TKI_DEVICE int start_of(int row) {
+        if (!PAIRED) return row * PITCH;
+        const int pair = row / 16 * 8 + row % 8;
+        return pair * 2 * PITCH + row / 8 % 2 * HEAD;
+    }
+
     /* Starts to copy COUNT rows, a pack a thread in each round. Rows past the last become zeros. */
     template <int COUNT> TKI_DEVICE tile fetch(char *storage, const tki_head_rows &rows) {
-        enum { ROW_THREADS = HEAD / TKI_PACK, ROWS_AT_ONCE = TKI_TEAM / ROW_THREADS };
-        static_assert(TKI_TEAM % ROW_THREADS || COUNT % ROWS_AT_ONCE == 0, "a round would pass the last row");
+        enum { ROW_THREADS = HEAD / TKI_PACK, THREADS = base::THREADS, ROWS_AT_ONCE = THREADS / ROW_THREADS };
+        static_assert(THREADS % ROW_THREADS || COUNT % ROWS_AT_ONCE == 0, "a round would pass the last row");
         const int first = (int)(threadIdx.x / ROW_THREADS);
         const int column = (int)(threadIdx.x % ROW_THREADS) * TKI_PACK;
         const uint16_t *start = (const uint16_t *)rows.view.data;
         const uint16_t *from = start + first * rows.view.stride + column;
         TKI_EACH (round, (COUNT + ROWS_AT_ONCE - 1) / ROWS_AT_ONCE) {
             const int row = first + round * ROWS_AT_ONCE;
-            if (TKI_TEAM % ROW_THREADS == 0 || (first < ROWS_AT_ONCE && row < COUNT))
-                tki_copy_async((uint16_t *)storage + row * PITCH + column, row < rows.count ? from : start,
+            if (THREADS % ROW_THREADS == 0 || (first < ROWS_AT_ONCE && row < COUNT))
+                tki_copy_async((uint16_t *)storage + start_of(row) + column, row < rows.count ? from : start,
                                row < rows.count);
             from += ROWS_AT_ONCE * rows.view.stride;
         }
@@ -2513,7 +3008,7 @@ template <tk_type TYPE, int HEAD, int STRIPS, int STEP> struct tki_tensor_cores 
     }
 
     TKI_DEVICE tki_pack read(tile own, int row, int column) {
-        return packs::widen(*(const uint4 *)(own + row * PITCH + column));
+        return packs::widen(*(const uint4 *)(own + start_of(row) + column));
     }
 
     /* d[16, 16] += a[16, 16] b[16, 16], as two products of 8 columns. */
@@ -2530,8 +3025,8 @@ template <tk_type TYPE, int HEAD, int STRIPS, int STEP> struct tki_tensor_cores 
     TKI_DEVICE void scores(tki_fragment<STRIPS, STEP> &s, tile own, tile streamed) {
         const int lane = (int)threadIdx.x % TKI_WARP;
         /* Each lane points ldmatrix at one row of one 8 x 8 quarter of a 16 x 16 operand. */
-        own += (s.warp_row() + lane % 16) * PITCH + lane / 16 * 8;
-        streamed += (lane / 16 * 8 + lane % 8) * PITCH + lane / 8 % 2 * 8;
+        own += start_of(s.warp_row() + lane % 16) + lane / 16 * 8;
+        streamed += start_of(lane / 16 * 8 + lane % 8) + lane / 8 % 2 * 8;
         s = {};
         TKI_EACH (k, HEAD / 16) {
             uint32_t a[STRIPS][4], b[4];
@@ -2543,13 +3038,15 @@ template <tk_type TYPE, int HEAD, int STRIPS, int STEP> struct tki_tensor_cores 
         }
     }
 
-    TKI_DEVICE void accumulate(tki_fragment<STRIPS, HEAD> &out, tki_fragment<STRIPS, STEP> &s, tile streamed, int) {
+    TKI_DEVICE void accumulate(typename base::output_type &out, tki_fragment<STRIPS, STEP> &s, tile streamed,
+                               int left) {
         const int lane = (int)threadIdx.x % TKI_WARP;
-        streamed += lane % 16 * PITCH + lane / 16 * 8;
+        streamed += start_of(lane % 16) + lane / 16 * 8;
+        if (TEAMS > 1) streamed += left; /* A lone team has the whole head. */
         TKI_EACH (k, STEP / 16) {
             uint32_t a[STRIPS][4], b[4];
             TKI_EACH (strip, STRIPS) s.narrow(TYPE, a[strip], strip, k);
-            TKI_EACH (n, HEAD / 16) {
+            TKI_EACH (n, base::COLUMNS / 16) {
                 tki_ldmatrix_transposed(b, streamed + 16 * (k * PITCH + n));
                 TKI_EACH (strip, STRIPS) multiply(&out.v[strip][2 * n], a[strip], b);
             }
@@ -2635,41 +3132,55 @@ struct tki_plain_tiles : tki_block_engine<1, 32, 64> {
     }
 };
 
-/* This block's tile. Under a causal mask the last queries and the first keys have the most work, so they go first. */
+/* This block's tile, and this team's columns of it. Under a causal mask the last queries and the first keys have the
+ * most work, so they go first. */
 template <class Pass> TKI_DEVICE tki_owned_rows tki_owned_rows_of(const tki_tiles_job &job) {
+    typedef typename Pass::engine Engine;
     const unsigned rising = tki_remainder(blockIdx.x, job.items.per_head);
     const unsigned item = Pass::OWNS_QUERIES ? job.items.per_head.value - 1 - rising : rising;
-    tki_owned_rows at = job.items.head_of<Pass>(blockIdx.x);
-    at.first = (int)tki_quotient(item, job.parts) * Pass::engine::ROWS;
-    at.left = (int)tki_remainder(item, job.parts) * Pass::engine::COLUMNS;
+    tki_owned_rows at = job.items.head_of<Pass>(job.args, blockIdx.x);
+    if (job.args.sequences) {
+        const tki_sequence sequence = job.args.sequences[at.sample];
+        at.sample = 0;
+        at.row = sequence.row;
+        at.queries = sequence.length;
+        at.dropout_sample = sequence.sample;
+        at.dropout_query = sequence.index;
+    }
+    at.keys = at.queries + (int)job.args.extra_keys;
+    at.first = (int)tki_quotient(item, job.parts) * Engine::ROWS;
+    at.left = (int)tki_remainder(item, job.parts) * Engine::TEAMS * Engine::COLUMNS;
+    if (Engine::TEAMS > 1) at.left += (int)(threadIdx.x / TKI_TEAM) * Engine::COLUMNS;
     return at;
 }
 
 /* Runs a pass over one tile.
- * Asking for two blocks on a multiprocessor leaves a thread all 255 registers, so the compiler spills none. */
+ * Asking for two teams on a multiprocessor leaves a thread all 255 registers, so the compiler spills none. */
 template <class Pass>
-static __global__ void __launch_bounds__(TKI_TEAM, 2) tki_tiles_kernel(const __grid_constant__ tki_tiles_job job) {
+static __global__ void __launch_bounds__(Pass::engine::THREADS, 2 / Pass::engine::TEAMS)
+    tki_tiles_kernel(const __grid_constant__ tki_tiles_job job) {
     typedef typename Pass::engine Engine;
+    typedef tki_tiles_layout<Pass> Layout;
     const tki_attention_args &args = job.args;
-    enum { OWN_BYTES = Engine::ROWS * Engine::ROW_BYTES, STEP_BYTES = Engine::STEP * Engine::ROW_BYTES };
     TKI_DYNAMIC_SHARED(memory);
     __shared__ tki_query_stats queries[TKI_TILE_STAGES][Pass::OWNS_QUERIES ? 1 : Engine::STEP];
     const tki_pass_operands operands = Pass::operands(args);
     const tki_owned_rows at = tki_owned_rows_of<Pass>(job);
+    if (at.first >= at.count<Pass::OWNS_QUERIES>()) return; /* The grid has the longest sequence's tiles for each. */
     const tki_range range = tki_streamed_range<Pass>(args, at, Engine::ROWS);
 
     /* Starts to copy one step's rows into a stage. */
     const auto fetch = [&](int stage, int head, int first) {
         tki_streamed<Engine> rows = {head, first, {}, queries[stage]};
         TKI_EACH (i, TKI_STREAMED_OPERANDS) {
-            char *to = memory + Pass::OWN_OPERANDS * OWN_BYTES + (TKI_STREAMED_OPERANDS * stage + i) * STEP_BYTES;
+            char *to = memory + Layout::FIRST_STAGE + (TKI_STREAMED_OPERANDS * stage + i) * Layout::STREAMED_TILE;
             rows.tiles[i] = Engine::template fetch<Engine::STEP>(
-                to, tki_rows_from(args, operands.views[Pass::OWN_OPERANDS + i], at.sample, head, first));
+                to, tki_rows_from<!Pass::OWNS_QUERIES>(args, operands.views[Pass::OWN_OPERANDS + i], at, head, first));
         }
         const int query = first + (int)threadIdx.x;
         if (!Pass::OWNS_QUERIES && threadIdx.x < Engine::STEP) {
-            const bool exists = query < args.length;
-            const int64_t index = tki_query_index(args, at.sample, head, exists ? query : 0);
+            const bool exists = query < at.queries;
+            const int64_t index = tki_query_index(args, at, head, exists ? query : 0);
             tki_copy_async(&queries[stage][threadIdx.x], (tki_query_stats *)args.workspace + index, exists);
         }
         return rows;
@@ -2678,7 +3189,8 @@ static __global__ void __launch_bounds__(TKI_TEAM, 2) tki_tiles_kernel(const __g
     typename Engine::tile own[Pass::OWN_OPERANDS];
     TKI_EACH (i, Pass::OWN_OPERANDS)
         own[i] = Engine::template fetch<Engine::ROWS>(
-            memory + i * OWN_BYTES, tki_rows_from(args, operands.views[i], at.sample, at.head, at.first));
+            memory + i * Layout::OWN_TILE,
+            tki_rows_from<Pass::OWNS_QUERIES>(args, operands.views[i], at, at.head, at.first));
 
     /* Finds the next step, and fetches it as `next`. `steps` is what is left of a run of steps in `head`. Once there
      * are no more, `head` is at.end_head. */
@@ -2698,11 +3210,18 @@ static __global__ void __launch_bounds__(TKI_TEAM, 2) tki_tiles_kernel(const __g
         steps.begin += Engine::STEP;
     };
 
-    fetch_next(0);
+    /* The first step's rows arrive together with the own rows, unless they have to wait for the room. */
+    if (!Layout::OVERLAID) fetch_next(0);
     tki_copy_wait();
     __syncthreads();
     Pass pass;
     pass.begin(args, at, own);
+    if (Layout::OVERLAID) {
+        __syncthreads();
+        fetch_next(0);
+        tki_copy_wait();
+        __syncthreads();
+    }
     for (int stage = 1; head < at.end_head; stage ^= 1) {
         const tki_streamed<Engine> now = next;
         fetch_next(stage);
@@ -2730,8 +3249,9 @@ enum { TKI_PANEL = 64, TKI_PANEL_ROW_BYTES = 128, TKI_PANEL_ALIGNMENT = 1024 };
 
 enum {
     TKI_TEAMS = 2,
-    TKI_HOPPER_TILE_BYTES = 225 << 10, /* the bytes of shared memory for tiles */
-    TKI_DOUBLED_OWN_BYTES = 72 << 10,  /* the teams' own tiles are double-buffered if one set takes at most this */
+    TKI_HOPPER_SHARED_BYTES = 227 << 10, /* a block's limit */
+    TKI_HOPPER_TILE_BYTES = 225 << 10,   /* the bytes of shared memory for tiles */
+    TKI_DOUBLED_OWN_BYTES = 72 << 10,    /* the teams' own tiles are double-buffered if one set takes at most this */
     TKI_MAX_STEP_SLOTS = 8,
     TKI_PRODUCER_REGISTERS = 40, /* of a thread. The three warpgroups together nearly fill the 65536. */
     TKI_CONSUMER_REGISTERS = 232
@@ -2917,7 +3437,7 @@ template <class Pass, class Visit> TKI_DEVICE void tki_each_tile(const tki_warpg
     for (unsigned n = 2 * blockIdx.x; n < 2 * (unsigned)job.pairs.count; n += n % 2 ? 2 * gridDim.x - 1 : 1) {
         const unsigned pair = tki_remainder(n / 2, job.pairs.per_head);
         if (n % 2 && 2 * pair + 1 == tiles) continue; /* the middle tile has no partner */
-        tki_owned_rows tile = job.pairs.head_of<Pass>(n / 2);
+        tki_owned_rows tile = job.pairs.head_of<Pass>(job.args, n / 2);
         tki_owned_rows own = tile;
         tile.first = (int)(n % 2 ? pair : tiles - 1 - pair) * TKI_TEAMS * ROWS;
         own.first = tile.first + (n % 2 ? TKI_TEAMS - 1 - team : team) * ROWS;
@@ -3097,9 +3617,10 @@ void tki_warpgroups<TYPE, HEAD, STEP, EXTRAS>::launch(tki_device *device, const 
                               tki_boxed_operand(args, operands.views[i], streamed_heads, STEP));
     if (!Pass::OWNS_QUERIES) tki_encode_tensor_map(device, &job.queries, tki_boxed_queries(args, STEP));
 
+    constexpr int shared_bytes = (int)sizeof(tki_warpgroups_storage<Pass>) + TKI_PANEL_ALIGNMENT;
+    static_assert(shared_bytes <= TKI_HOPPER_SHARED_BYTES, "the tiles must fit on Hopper");
     const tki_grid grid = {"attention", tki_min(job.pairs.count, tki_cuda_of(device)->multiprocessors),
-                           dim3((TKI_TEAMS + 1) * TKI_TEAM),
-                           sizeof(tki_warpgroups_storage<Pass>) + TKI_PANEL_ALIGNMENT};
+                           dim3((TKI_TEAMS + 1) * TKI_TEAM), shared_bytes};
     tki_launch(device, tki_warpgroups_kernel<Pass>, grid, job);
 }
 
@@ -3112,15 +3633,15 @@ TKI_API void tki_cuda_attention_backward(tki_device *device, const tki_attention
 /* Chooses the fastest engine that can run a call: Hopper's warpgroups, then mma.sync, then plain arithmetic. The choice
  * depends on the build, the type, the head size and the alignment. Each branch here instantiates three kernels. */
 
-/* Launches the forward pass or the two backward ones, each direction with its own engine. */
-template <class Forward, class Backward>
+/* Launches the forward pass or the two backward ones, each with its own engine. */
+template <class Forward, class ForDq, class ForDkv = ForDq>
 static void tki_attend_by(tki_device *device, const tki_attention_args &args, bool backward) {
     if (!backward) {
         Forward::template launch<tki_y_pass<Forward>>(device, args);
         return;
     }
-    Backward::template launch<tki_dq_pass<Backward>>(device, args);
-    if (args.dk.data || args.dv.data) Backward::template launch<tki_dkv_pass<Backward>>(device, args);
+    ForDq::template launch<tki_dq_pass<ForDq>>(device, args);
+    if (args.dk.data || args.dv.data) ForDkv::template launch<tki_dkv_pass<ForDkv>>(device, args);
 }
 
 /* The tiles are as large as registers allow, within the 99 KB of shared memory that every sm_8x has. */
@@ -3130,6 +3651,17 @@ static void tki_attend_by_mma(tki_device *device, const tki_attention_args &args
     typedef tki_tensor_cores<TYPE, HEAD, FORWARD_STRIPS, FORWARD_STEP> Forward;
     typedef tki_tensor_cores<TYPE, HEAD, 1, BACKWARD_STEP> Backward;
     tki_attend_by<Forward, Backward>(device, args, backward);
+}
+
+/* A head of 256 leaves room for 192 rows in shared memory, which sets the steps. One output takes 128 of a thread's
+ * registers, so dk and dv together need two teams. */
+template <tk_type TYPE>
+static void tki_attend_wide_by_mma(tki_device *device, const tki_attention_args &args, bool backward) {
+    enum { HEAD = 256, FORWARD_STEP = 32, BACKWARD_STEP = 16, DKV_TEAMS = 2 };
+    typedef tki_tensor_cores<TYPE, HEAD, 1, FORWARD_STEP> Forward;
+    typedef tki_tensor_cores<TYPE, HEAD, 1, BACKWARD_STEP> ForDq;
+    typedef tki_tensor_cores<TYPE, HEAD, 1, BACKWARD_STEP, DKV_TEAMS> ForDkv;
+    tki_attend_by<Forward, ForDq, ForDkv>(device, args, backward);
 }
 
 template <tk_type TYPE, int HEAD, tki_extras EXTRAS>
@@ -3157,7 +3689,8 @@ static bool tki_try_tensor_cores(tki_device *device, const tki_attention_args &a
     if (!tki_has_whole_packs(TYPE, args.head_size,
                              {args.q, args.k, args.v, args.y, args.dy, args.dq, args.dk, args.dv}))
         return false;
-    const bool on_hopper = tki_cuda_of(device)->encode_tensor_map != NULL;
+    const bool is_regular = !args.sequences && !args.extra_keys; /* Hopper's copies are described for one length. */
+    const bool on_hopper = is_regular && tki_cuda_of(device)->encode_tensor_map != NULL;
     if (on_hopper && args.head_size <= 64) {
         tki_attend_on_hopper<TYPE, 64>(device, args, backward);
         return true;
@@ -3172,6 +3705,7 @@ static bool tki_try_tensor_cores(tki_device *device, const tki_attention_args &a
     case 80: tki_attend_by_mma<TYPE, 80>(device, args, backward); return true;
     case 96: tki_attend_by_mma<TYPE, 96>(device, args, backward); return true;
     case 128: tki_attend_by_mma<TYPE, 128>(device, args, backward); return true;
+    case 256: tki_attend_wide_by_mma<TYPE>(device, args, backward); return true;
     default: return false;
     }
 }
@@ -3226,19 +3760,22 @@ __device__ __forceinline__ tki_pack tki_load_partners<tki_any_packs>(const tki_r
 /* y[rows, heads, head_size] = x cos(angle) + partner sin(angle), where the first of a pair has the negative angle.
  * A thread has the same pack of every head of a row, since those share their angles. */
 template <class Packs>
-static __global__ void __launch_bounds__(TKI_BLOCK) tki_rope_kernel(const __grid_constant__ tki_rope_args args) {
+static __global__ void __launch_bounds__(TKI_BLOCK, TKI_ONE_ON_SM_120_ELSE(0))
+    tki_rope_kernel(const __grid_constant__ tki_rope_args args) {
     const int64_t thread = (int64_t)blockIdx.x * TKI_BLOCK + threadIdx.x;
     const int64_t packs = tki_ceil_div(args.head_size, TKI_PACK);
     const int64_t row = thread / packs;
     const int c = (int)(thread % packs) * TKI_PACK;
     const int rotated = 2 * (int)args.pairs;
     if (row >= args.rows) return;
-    const uint32_t position = (uint32_t)tki_global_position(&args.position_map, row % args.positions);
+    const uint32_t position = (uint32_t)tki_position_of_row(&args.position_map, row, args.positions);
     tki_pack sines, cosines;
     TKI_EACH (i, TKI_PACK) {
         /* A phase counts 2^-32 of a circle, so the product wraps round at whole circles. */
         const uint32_t phase = c + i < rotated ? tki_channel_frequency(&args, c + i) * position : 0;
         sincospif((float)(int32_t)phase * 0x1p-31F, &sines.v[i], &cosines.v[i]);
+        sines.v[i] *= args.scale;
+        cosines.v[i] *= args.scale;
     }
     for (int64_t first = 0; first < args.heads; first += Packs::AT_ONCE) {
         typename Packs::stored own[Packs::AT_ONCE], others[Packs::AT_ONCE] = {};
@@ -3292,25 +3829,25 @@ void tki_cuda_merge(tki_device *device, const tki_merge_args *args) {
     tki_launch(device, tki_merge_kernel, grid, *args);
 }
 
-/* y[heads, head_size] = softmax(scale q k^T) v for one query. A block has one head. */
+/* y[heads, head_size] = softmax(scale q k^T) v for one query. A block has one head of one sequence. */
 static __global__ void __launch_bounds__(TKI_BLOCK) tki_decode_kernel(const __grid_constant__ tki_decode_args args) {
     __shared__ tki_pack sums[TKI_BLOCK];
     const int size = (int)args.head_size;
     const int packs = (size + TKI_PACK - 1) / TKI_PACK;
     const int own = (int)threadIdx.x;
-    const int64_t left = (int64_t)blockIdx.x * size;                         /* of the head in q and y */
-    const int64_t column = blockIdx.x / (args.heads / args.kv_heads) * size; /* of its KV head in k and v */
-    float *scores = args.workspace + blockIdx.x * args.keys;
+    const unsigned head = blockIdx.x % (unsigned)args.heads;
+    const tki_decode_query query = tki_decode_query_of(&args, blockIdx.x / (unsigned)args.heads, head);
+    float *scores = query.scores;
 
     /* The softmax, in which a thread takes whole keys. */
     float top = -FLT_MAX;
     float total = 0;
-    for (int64_t j = own; j < args.keys; j += TKI_BLOCK) {
-        const bool seen = tki_mask_allows(&args.mask, blockIdx.x, 0, j);
+    for (int64_t j = own; j < query.keys; j += TKI_BLOCK) {
+        const bool seen = tki_mask_allows(&query.mask, head, 0, j);
         float dot = 0;
         for (int c = 0; seen && c < size; c += TKI_PACK) {
-            const tki_pack q = tki_load_pack(args.q, 0, left + c, left + size);
-            const tki_pack k = tki_load_pack(args.k, j, column + c, column + size);
+            const tki_pack q = tki_load_pack(query.q, 0, c, size);
+            const tki_pack k = tki_load_pack(query.k, j, c, size);
             TKI_EACH (i, TKI_PACK) dot += q.v[i] * k.v[i];
         }
         const float score = seen ? dot * args.scale : -INFINITY;
@@ -3318,7 +3855,7 @@ static __global__ void __launch_bounds__(TKI_BLOCK) tki_decode_kernel(const __gr
         top = fmaxf(top, score);
     }
     top = tki_reduce_block(top, tki_larger());
-    for (int64_t j = own; j < args.keys; j += TKI_BLOCK) {
+    for (int64_t j = own; j < query.keys; j += TKI_BLOCK) {
         const float weight = __expf(scores[j] - top);
         scores[j] = weight;
         total += weight;
@@ -3329,9 +3866,9 @@ static __global__ void __launch_bounds__(TKI_BLOCK) tki_decode_kernel(const __gr
     const int c = own % packs * TKI_PACK;
     const int shares = TKI_BLOCK / packs;
     tki_pack y = {};
-    for (int64_t j = own / packs; j < args.keys && own < shares * packs; j += shares) {
-        if (!tki_mask_allows(&args.mask, blockIdx.x, 0, j)) continue;
-        const tki_pack v = tki_load_pack(args.v, j, column + c, column + size);
+    for (int64_t j = own / packs; j < query.keys && own < shares * packs; j += shares) {
+        if (!tki_mask_allows(&query.mask, head, 0, j)) continue;
+        const tki_pack v = tki_load_pack(query.v, j, c, size);
         TKI_EACH (i, TKI_PACK) y.v[i] += scores[j] * v.v[i];
     }
     sums[own] = y;
@@ -3339,18 +3876,17 @@ static __global__ void __launch_bounds__(TKI_BLOCK) tki_decode_kernel(const __gr
     if (own >= packs) return;
     for (int share = 1; share < shares; share++) tki_add_pack(y, sums[share * packs + own]);
     TKI_EACH (i, TKI_PACK) y.v[i] /= total == 0 ? 1 : total;
-    tki_store_output(args.y, 0, left + c, left + size, y);
+    tki_store_output(query.y, 0, c, size, y);
 }
 
 void tki_cuda_decode(tki_device *device, const tki_decode_args *args) {
-    tki_launch(device, tki_decode_kernel, {"decode", args->heads, dim3(TKI_BLOCK), 0}, *args);
+    tki_launch(device, tki_decode_kernel, {"decode", args->samples * args->heads, dim3(TKI_BLOCK), 0}, *args);
 }
 
 /* ======== cuda/mixing ============================================================================================= */
 
-/* Gated activations such as SwiGLU, and a mixture of experts' routing and combining. */
+/* A mixture of experts' routing and combining. */
 
-TKI_API void tki_cuda_gate(tki_device *device, const tki_gate_args *args);
 TKI_API void tki_cuda_route(tki_device *device, const tki_route_args *args);
 TKI_API void tki_cuda_route_backward(tki_device *device, const tki_route_args *args);
 TKI_API void tki_cuda_combine(tki_device *device, const tki_combine_args *args);
@@ -3363,43 +3899,6 @@ TKI_DEVICE int64_t tki_thread_number() { return (int64_t)blockIdx.x * TKI_BLOCK 
 
 static tki_grid tki_grid_of(const char *name, int64_t threads) {
     return {name, tki_ceil_div(threads, TKI_BLOCK), dim3(TKI_BLOCK), 0};
-}
-
-/* Over [rows, columns], y = activation(z) factor. With dy it runs backward instead:
- *     dfactor = dy activation(z)    and    dz = dy factor activation'(z).
- * A warp has some columns of a row, and a thread one pack. */
-template <class Packs> static __global__ void __launch_bounds__(TKI_BLOCK) tki_gate_kernel(const tki_gate_args args) {
-    const unsigned across = (unsigned)tki_ceil_div(args.columns, TKI_WARP_COLUMNS);
-    const int64_t row = (int64_t)(blockIdx.x / across) * TKI_WARPS + threadIdx.y;
-    const int64_t c = (int64_t)(blockIdx.x % across) * TKI_WARP_COLUMNS + threadIdx.x * TKI_PACK;
-    if (row >= args.rows || c >= args.columns) return;
-    enum { Z, FACTOR, DY, INPUTS };
-    typename Packs::stored loaded[INPUTS] = {Packs::load(args.z, row, c, args.columns)};
-    if (args.factor.data) loaded[FACTOR] = Packs::load(args.factor, row, c, args.columns);
-    if (args.dy.data) loaded[DY] = Packs::load(args.dy, row, c, args.columns);
-
-    const tki_pack ones = {{1, 1, 1, 1, 1, 1, 1, 1}};
-    const tki_pack factor = args.factor.data ? Packs::widen(loaded[FACTOR]) : ones;
-    const tki_pack multiplier = args.dy.data ? Packs::widen(loaded[DY]) : factor;
-    tki_pack x = Packs::widen(loaded[Z]);
-    tki_pack slope = args.activation ? tki_activate(args.activation, x) : ones;
-    TKI_EACH (i, TKI_PACK) {
-        x.v[i] *= multiplier.v[i];
-        slope.v[i] *= multiplier.v[i] * factor.v[i];
-    }
-    if (!args.dy.data) {
-        tki_store_output<Packs>(args.y, row, c, args.columns, x);
-        return;
-    }
-    tki_store_output<Packs>(args.dfactor, row, c, args.columns, x);
-    tki_store_output<Packs>(args.dz, row, c, args.columns, slope);
-}
-
-void tki_cuda_gate(tki_device *device, const tki_gate_args *args) {
-    const tki_grid grid = {"gate", tki_ceil_div(args->rows, TKI_WARPS) * tki_ceil_div(args->columns, TKI_WARP_COLUMNS),
-                           dim3(TKI_WARP, TKI_WARPS), 0};
-    tki_with_packs(args->columns, {args->z, args->factor, args->y, args->dy, args->dz, args->dfactor},
-                   [&](auto packs) { tki_launch(device, tki_gate_kernel<decltype(packs)>, grid, *args); });
 }
 
 /* Sinkhorn's iteration, which rescales the affinities[tokens, experts] by token and by expert in turn. It leaves the
@@ -3611,17 +4110,19 @@ static __global__ void __launch_bounds__(TKI_LOSS_THREADS, 2) tki_cross_entropy_
         all.sum = tki_reduce_block(sum * __expf(top - all.top), tki_plus());
     }
     if (threadIdx.x == 0 && args.stats) args.stats[blockIdx.x] = all;
+    const float row_weight = args.weights ? args.weights[blockIdx.x] : 1;
     if (threadIdx.x == 0 && !args.stats)
-        args.losses[blockIdx.x] = counts ? logf(all.sum) - (all.at_target - all.top) : 0;
+        args.losses[blockIdx.x] = counts ? row_weight * (logf(all.sum) - (all.at_target - all.top)) : 0;
 
     /* The second pass. Only the target's pack and those with padding need more than the softmax. */
-    const float factor = counts ? args.weight / all.sum : 0;
+    const float weight = row_weight * args.weight;
+    const float factor = counts ? weight / all.sum : 0;
     const int gradient_columns = args.gradient && !args.stats ? (int)args.padded : 0;
     each_pack(gradient_columns, [&](int column, tki_pack x) {
         TKI_EACH (i, TKI_PACK) x.v[i] = tki_exp2((x.v[i] - all.top) * TKI_LOG2_E) * factor;
         if (column == (hot & -TKI_PACK) || column > vocab - TKI_PACK) {
             TKI_EACH (i, TKI_PACK) {
-                const float one_hot = column + i == hot ? args.weight : 0;
+                const float one_hot = column + i == hot ? weight : 0;
                 x.v[i] = i >= vocab - column ? 0 : x.v[i] - one_hot;
             }
         }
@@ -3640,6 +4141,132 @@ void tki_cuda_cross_entropy(tki_device *device, const tki_cross_entropy_args *ar
         const tki_grid grid = {"cross_entropy", args->rows, threads, kept * (int)sizeof(uint16_t)};
         tki_launch(device, tki_cross_entropy_kernel<decltype(packs)>, grid, tki_loss_job{*args, kept});
     });
+}
+
+/* ======== cuda/soft_loss ========================================================================================== */
+
+/* The head's loss with its options. */
+
+TKI_API void tki_cuda_logit_stats(tki_device *device, const tki_soft_loss_args *args);
+TKI_API void tki_cuda_soft_loss(tki_device *device, const tki_soft_loss_args *args);
+/* device/soft_loss.h has the formulas and their letters. A block has one row of logits, and a thread every 256th pack
+ * of it. The statistics take one pass, in which a thread's sums shrink whenever its maximum rises. */
+
+#include <float.h>
+
+/* A pack of the block's row, after the cap. */
+TKI_DEVICE tki_pack tki_load_capped(const tki_view &view, int64_t column, int64_t columns, float cap) {
+    tki_pack x = tki_load_pack(view, blockIdx.x, column, columns);
+    if (cap > 0)
+        TKI_EACH (i, TKI_PACK) x.v[i] = cap * tanhf(__fdividef(x.v[i], cap));
+    return x;
+}
+
+/* Shrinks the sums to fit new tops, which are at least the old ones. */
+TKI_DEVICE void tki_raise_tops(tki_logit_stats &stats, float top, float teacher_top, float cooling) {
+    const float teacher_shrink = __expf((stats.teacher_top - teacher_top) * cooling);
+    stats.sum *= __expf(stats.top - top);
+    stats.warm_sum *= __expf((stats.top - top) * cooling);
+    stats.teacher_sum *= teacher_shrink;
+    stats.gap *= teacher_shrink;
+    stats.top = top;
+    stats.teacher_top = teacher_top;
+}
+
+TKI_DEVICE void tki_add_logits(const tki_soft_loss_args &args, int64_t column, float cooling, tki_logit_stats &stats) {
+    const int64_t count = args.vocab - column;
+    const int64_t target = args.targets[blockIdx.x] - args.first_id;
+    const tki_pack z = tki_load_capped(args.logits, column, args.vocab, args.loss.cap);
+    tki_pack u = {};
+    if (args.teacher.data) u = tki_load_capped(args.teacher, column, args.vocab, args.loss.teacher_cap);
+    float top = stats.top, teacher_top = stats.teacher_top;
+    TKI_EACH (i, TKI_PACK) {
+        if (i >= count) continue;
+        top = fmaxf(top, z.v[i]);
+        teacher_top = fmaxf(teacher_top, u.v[i]);
+    }
+    tki_raise_tops(stats, top, teacher_top, cooling);
+    TKI_EACH (i, TKI_PACK) {
+        if (i >= count) continue;
+        stats.sum += __expf(z.v[i] - top);
+        stats.total += z.v[i];
+        if (column + i == target) stats.at_target = z.v[i];
+        if (!args.teacher.data) continue;
+        const float share = __expf((u.v[i] - teacher_top) * cooling);
+        stats.warm_sum += __expf((z.v[i] - top) * cooling);
+        stats.teacher_sum += share;
+        if (share != 0) stats.gap += share * (u.v[i] - z.v[i]) * cooling; /* u may be -infinity */
+    }
+}
+
+static __global__ void __launch_bounds__(TKI_BLOCK) tki_logit_stats_kernel(const tki_soft_loss_args args) {
+    tki_logit_stats *out = args.stats + args.rank * args.rows + blockIdx.x;
+    if (args.targets[blockIdx.x] == TK_IGNORE) {
+        if (threadIdx.x == 0) *out = tki_logit_stats();
+        return;
+    }
+    const float cooling = __fdividef(1, args.loss.temperature);
+    tki_logit_stats stats = {-FLT_MAX, 0, 0, 0, 0, args.teacher.data ? -FLT_MAX : 0, 0, 0};
+    for (int64_t c = threadIdx.x * TKI_PACK; c < args.vocab; c += TKI_BLOCK * TKI_PACK)
+        tki_add_logits(args, c, cooling, stats);
+    const float top = tki_reduce_block(stats.top, tki_larger());
+    const float teacher_top = tki_reduce_block(stats.teacher_top, tki_larger());
+    tki_raise_tops(stats, top, teacher_top, cooling);
+    stats.sum = tki_reduce_block(stats.sum, tki_plus());
+    stats.at_target = tki_reduce_block(stats.at_target, tki_plus());
+    stats.total = tki_reduce_block(stats.total, tki_plus());
+    stats.warm_sum = tki_reduce_block(stats.warm_sum, tki_plus());
+    stats.teacher_sum = tki_reduce_block(stats.teacher_sum, tki_plus());
+    stats.gap = tki_reduce_block(stats.gap, tki_plus());
+    if (threadIdx.x == 0) *out = stats;
+}
+
+/* A pack of dlogits = dz (1 - (z / cap)^2), which is 0 past the vocabulary. */
+TKI_DEVICE tki_pack tki_soft_gradient(const tki_soft_loss_args &args, const tki_logit_stats &stats,
+                                      const tki_soft_slopes &slopes, int64_t column) {
+    const float cooling = __fdividef(1, args.loss.temperature);
+    const float inverse_cap = args.loss.cap > 0 ? __fdividef(1, args.loss.cap) : 0;
+    const int64_t target = args.targets[blockIdx.x] - args.first_id;
+    const tki_pack z = tki_load_capped(args.logits, column, args.vocab, args.loss.cap);
+    tki_pack u = {}, dlogits;
+    if (args.teacher.data) u = tki_load_capped(args.teacher, column, args.vocab, args.loss.teacher_cap);
+    TKI_EACH (i, TKI_PACK) {
+        float dz = __expf(z.v[i] - stats.top) * slopes.plain - slopes.even;
+        if (column + i == target) dz -= slopes.hot;
+        if (args.teacher.data) {
+            dz += __expf((z.v[i] - stats.top) * cooling) * slopes.warm;
+            dz -= __expf((u.v[i] - stats.teacher_top) * cooling) * slopes.teacher;
+        }
+        if (inverse_cap > 0) dz *= 1 - (z.v[i] * inverse_cap) * (z.v[i] * inverse_cap);
+        dlogits.v[i] = column + i < args.vocab ? dz : 0;
+    }
+    return dlogits;
+}
+
+static __global__ void __launch_bounds__(TKI_BLOCK)
+    tki_soft_loss_kernel(const __grid_constant__ tki_soft_loss_args args) {
+    const bool counts = args.targets[blockIdx.x] != TK_IGNORE;
+    const float weight = args.weights ? args.weights[blockIdx.x] : 1;
+    const tki_logit_stats stats = tki_merge_logit_stats(&args.loss, args.stats + blockIdx.x, args.ranks, args.rows);
+    if (threadIdx.x == 0) {
+        if (args.losses) args.losses[blockIdx.x] = counts ? weight * tki_soft_loss_of(&args.loss, &stats) : 0;
+        if (args.log_probs) args.log_probs[blockIdx.x] = counts ? tki_target_log_prob(&stats) : 0;
+    }
+    if (!args.dlogits.data) return;
+    const tki_soft_slopes slopes = tki_soft_slopes_of(&args.loss, &stats, weight * args.weight);
+    for (int64_t c = threadIdx.x * TKI_PACK; c < args.padded; c += TKI_BLOCK * TKI_PACK) {
+        tki_pack dlogits = {};
+        if (counts && c < args.vocab) dlogits = tki_soft_gradient(args, stats, slopes, c);
+        tki_any_packs::store(args.dlogits, blockIdx.x, c, args.padded, dlogits);
+    }
+}
+
+void tki_cuda_logit_stats(tki_device *device, const tki_soft_loss_args *args) {
+    tki_launch(device, tki_logit_stats_kernel, {"logit_stats", args->rows, dim3(TKI_BLOCK), 0}, *args);
+}
+
+void tki_cuda_soft_loss(tki_device *device, const tki_soft_loss_args *args) {
+    tki_launch(device, tki_soft_loss_kernel, {"soft_loss", args->rows, dim3(TKI_BLOCK), 0}, *args);
 }
 
 /* ======== cuda/update ============================================================================================= */
@@ -3818,7 +4445,9 @@ void tki_cuda_init(tki_device *device, const tki_init_args *args) {
 }
 
 /* Adam on a pack a thread. One pass unscales and clips the gradients, updates the moments and the masters, rounds the
- * weights, and zeroes the gradients. tki_adam_args gives the formulas. */
+ * weights, and zeroes the gradients. tki_adam_args gives the formulas. ALL_FP32 is the usual case, in which no
+ * run has 16-bit gradients. */
+template <bool ALL_FP32>
 static __global__ void __launch_bounds__(TKI_BLOCK)
     tki_adam_kernel(const __grid_constant__ tki_list_job<tki_adam_args> job) {
     int64_t first;
@@ -3826,7 +4455,8 @@ static __global__ void __launch_bounds__(TKI_BLOCK)
     const int64_t at = first + threadIdx.x * TKI_PACK;
     const int64_t left = args.count - at;
     if (left <= 0) return;
-    const tki_pack gradients = tki_load_floats(args.gradients + at, left);
+    const tki_view gradient_view = tki_view_of(args.gradients, ALL_FP32 ? TK_F32 : args.gradient_type, 0);
+    const tki_pack gradients = tki_any_packs::load(gradient_view, 0, at, args.count);
     tki_pack m = tki_load_floats(args.m + at, left);
     tki_pack v = tki_load_floats(args.v + at, left);
     tki_pack w = tki_load_masters(args.weights, at, args.count);
@@ -3839,12 +4469,16 @@ static __global__ void __launch_bounds__(TKI_BLOCK)
     tki_store_masters(args.weights, at, args.count, w);
     tki_store_floats(args.m + at, left, m);
     tki_store_floats(args.v + at, left, v);
-    tki_store_floats(args.gradients + at, left, tki_pack());
+    tki_any_packs::store(gradient_view, 0, at, args.count, tki_pack());
 }
 
 void tki_cuda_adam(tki_device *device, const tki_adam_args *args) {
     const tki_list_job<tki_adam_args> job = tki_list_job_of(args, (int64_t)TKI_BLOCK * TKI_PACK);
-    tki_launch(device, tki_adam_kernel, {"adam", job.blocks(), dim3(TKI_BLOCK), 0}, job);
+    bool all_fp32 = true;
+    for (const tki_adam_args *run = args; run; run = run->next)
+        if (run->gradient_type != TK_F32) all_fp32 = false;
+    const tki_grid grid = {"adam", job.blocks(), dim3(TKI_BLOCK), 0};
+    tki_launch(device, all_fp32 ? tki_adam_kernel<true> : tki_adam_kernel<false>, grid, job);
 }
 
 /* ======== cuda/nccl =============================================================================================== */
@@ -3863,10 +4497,16 @@ TKI_API void tki_nccl_close(tki_channel *channel);
 #endif
 /* Each channel, which is a group of ranks, has a *link*: a nonblocking communicator and a stream of its own. A batch of
  * exchanges is one NCCL group call on that stream. One event makes it follow the context's stream, and another lets
- * that stream wait for it.
+ * that stream wait for it. These streams have the highest priority, so that an exchange does not queue behind the
+ * blocks of the kernel that it is meant to overlap.
+ *
+ * Kernels of two communicators deadlock if two GPUs start them in opposite orders and cannot run both at once. So each
+ * batch also follows the one before it on any other link, unless NCCL has been asked to keep that order itself.
  *
  * An NCCL kernel whose peer has died never ends, and the rank's thread may be stuck waiting for the GPU. So each rank
  * has a watchdog thread, which aborts all of its communicators after a timeout or an error. That frees the GPU.
+ * The stuck thread may hold a lock of the driver, as a kernel's first launch does, and then any CUDA call would block.
+ * So the watchdog makes none while it watches. It reads counters in pinned memory, which the links' streams write.
  *
  * One lock guards all the state here, and every use of a communicator. It is never held in a call that may wait for the
  * GPU or set the context's error. A failure under the lock goes to a separate tki_env, whose first error aborts every
@@ -3874,12 +4514,23 @@ TKI_API void tki_nccl_close(tki_channel *channel);
 
 #ifdef TRAINKIT_NCCL
 #include <nccl.h>
+#include <stdlib.h>
+
+#if NCCL_VERSION_CODE < NCCL_VERSION(2, 18, 0)
+#error "TRAINKIT_NCCL needs NCCL 2.18 or later, for ncclCommSplit"
+#endif
 
 enum { TKI_NCCL_RING = 64 }; /* the batches of a channel by which the host may run ahead of the GPU */
 
 #define TKI_NCCL_WATCH_SECONDS 0.01 /* between the watchdog's rounds */
 /* A wait spins for this long before it sleeps, since a launch takes microseconds and a new connection far longer. */
 #define TKI_NCCL_SPIN_SECONDS 0.01
+
+/* How far a link's stream has got, in launches. The GPU writes it, and the watchdog reads it. */
+struct tki_nccl_progress {
+    int64_t reached;
+    int64_t finished;
+};
 
 /* A channel's state. */
 struct tki_nccl_link {
@@ -3892,8 +4543,10 @@ struct tki_nccl_link {
     cudaEvent_t reached[TKI_NCCL_RING]; /* on the context's stream, before the batch */
     cudaEvent_t done[TKI_NCCL_RING];    /* on this stream, after it */
     int64_t started;                    /* the latest ticket that is on the stream */
-    int64_t finished;                   /* the latest that is known to be done */
-    double deadline;                    /* of the oldest unfinished batch, or 0 until the GPU has reached that */
+    int64_t launches;                   /* so far. A batch that comes in parts takes several. */
+    tki_nccl_progress *progress;        /* in pinned memory */
+    int64_t watched;                    /* the latest launch that the watchdog has seen running */
+    double deadline;                    /* of that launch */
 };
 
 /* What all of a rank's channels share with its watchdog. */
@@ -3901,11 +4554,14 @@ struct tki_nccl {
     tki_nccl_link first; /* the world's link, which heads the list of all */
     tki_monitor monitor; /* the lock */
     tki_thread watchdog;
-    tki_env env;        /* takes the failures that happen under the lock */
-    tki_device device;  /* a copy of the rank's device, whose errors go to that env */
-    tki_channel world;  /* likewise, of the rank's world */
-    ncclComm_t awaited; /* the communicator whose call may be in progress */
-    bool must_leak;     /* a split that we cannot abort may yet write to first.comm, so this is never freed */
+    bool watching;         /* the watchdog has made its one CUDA call */
+    tki_env env;           /* takes the failures that happen under the lock */
+    tki_device device;     /* a copy of the rank's device, whose errors go to that env */
+    tki_channel world;     /* likewise, of the rank's world */
+    ncclComm_t awaited;    /* the communicator whose call may be in progress */
+    bool orders_launches;  /* NCCL itself keeps the host's order among communicators */
+    tki_nccl_link *latest; /* the open link that launched last, or NULL. Only the rank's thread uses it. */
+    bool must_leak;        /* a split that we cannot abort may yet write to first.comm, so this is never freed */
 };
 
 static tki_nccl_link *tki_link_of(const tki_channel *channel) { return (tki_nccl_link *)channel->state; }
@@ -3970,26 +4626,18 @@ static bool tki_nccl_wait_and_unlock(tki_channel *channel, ncclComm_t comm, cons
     return tki_cuda_poll_errors(channel->device);
 }
 
-static bool tki_nccl_has_passed(tki_nccl *nccl, cudaEvent_t event) {
-    const cudaError_t status = cudaEventQuery(event);
-    if (status == cudaErrorNotReady) return false;
-    return tki_cuda_check(&nccl->device, status, "cudaEventQuery");
-}
-
-/* The watchdog's look at one link. A batch's time counts from when the GPU reaches it, so that a long queue of other
+/* The watchdog's look at one link. A launch's time counts from when the GPU reaches it, so that a long queue of other
  * work is not taken for a hang. */
 static void tki_nccl_inspect(tki_nccl *nccl, tki_nccl_link *link) {
     if (tki_nccl_comm(link)) tki_nccl_is_busy(nccl, tki_nccl_comm(link), "an exchange");
-    while (link->finished < link->started) {
-        const int64_t slot = (link->finished + 1) % TKI_NCCL_RING;
-        if (!tki_nccl_has_passed(nccl, link->done[slot])) {
-            if (link->deadline && tki_seconds() > link->deadline) tki_fail_to_wait(&nccl->world);
-            if (!link->deadline && tki_nccl_has_passed(nccl, link->reached[slot]))
-                link->deadline = tki_seconds() + nccl->world.timeout;
-            return;
-        }
-        link->finished++;
-        link->deadline = 0;
+    const int64_t reached = __atomic_load_n(&link->progress->reached, __ATOMIC_ACQUIRE);
+    const int64_t finished = __atomic_load_n(&link->progress->finished, __ATOMIC_ACQUIRE);
+    if (finished >= reached) return;
+    if (link->watched != reached) {
+        link->watched = reached;
+        link->deadline = tki_seconds() + nccl->world.timeout;
+    } else if (tki_seconds() > link->deadline) {
+        tki_fail_to_wait(&nccl->world);
     }
 }
 
@@ -3997,7 +4645,9 @@ static void tki_nccl_inspect(tki_nccl *nccl, tki_nccl_link *link) {
 static void *tki_nccl_watch(void *argument) {
     tki_nccl *nccl = (tki_nccl *)argument;
     tki_lock(&nccl->monitor);
-    tki_cuda_enter(&nccl->device);
+    tki_cuda_enter(&nccl->device); /* An abort on a thread with no current device would open GPU 0. */
+    nccl->watching = true;
+    tki_notify(&nccl->monitor);
     while (!nccl->first.ended && !nccl->env.failed) {
         const char *alarm = nccl->world.alarm ? __atomic_load_n(nccl->world.alarm, __ATOMIC_ACQUIRE) : NULL;
         if (alarm) tki_fail_as(&nccl->env, TK_ERROR_RANKS, "%s", alarm);
@@ -4008,15 +4658,34 @@ static void *tki_nccl_watch(void *argument) {
     return NULL;
 }
 
-/* Creates a link's stream and its events. */
+struct tki_progress_job {
+    int64_t *counter;
+    int64_t value;
+};
+
+static __global__ void tki_progress_kernel(tki_progress_job job) { *job.counter = job.value; }
+
+/* Sets one of a link's counters to its number of launches, once its stream gets here. */
+static void tki_nccl_report_progress(tki_device *device, const tki_nccl_link *link, int64_t *counter) {
+    const tki_progress_job job = {counter, link->launches};
+    tki_launch(device, tki_progress_kernel, {"an exchange", 1, dim3(1), 0, link->stream}, job);
+}
+
+/* Creates a link's stream, its counters and its events. */
 static bool tki_nccl_create_stream(tki_device *device, tki_nccl_link *link) {
+    int lowest = 0;
+    int highest = 0;
     if (!tki_cuda_enter(device)) return false;
-    if (!TKI_CUDA(device, cudaStreamCreateWithFlags, &link->stream, cudaStreamNonBlocking)) return false;
+    if (!TKI_CUDA(device, cudaDeviceGetStreamPriorityRange, &lowest, &highest)) return false;
+    if (!TKI_CUDA(device, cudaStreamCreateWithPriority, &link->stream, cudaStreamNonBlocking, highest)) return false;
+    if (!TKI_CUDA(device, cudaMallocHost, (void **)&link->progress, sizeof *link->progress)) return false;
+    memset(link->progress, 0, sizeof *link->progress);
+    tki_nccl_report_progress(device, link, &link->progress->reached); /* This loads the kernel before any exchange. */
     for (int i = 0; i < TKI_NCCL_RING; i++) {
         if (!TKI_CUDA(device, cudaEventCreateWithFlags, &link->reached[i], cudaEventDisableTiming)) return false;
         if (!TKI_CUDA(device, cudaEventCreateWithFlags, &link->done[i], cudaEventDisableTiming)) return false;
     }
-    return true;
+    return !device->env->failed;
 }
 
 static void tki_nccl_destroy_stream(tki_device *device, tki_nccl_link *link) {
@@ -4024,7 +4693,28 @@ static void tki_nccl_destroy_stream(tki_device *device, tki_nccl_link *link) {
         if (link->reached[i]) TKI_CUDA(device, cudaEventDestroy, link->reached[i]);
         if (link->done[i]) TKI_CUDA(device, cudaEventDestroy, link->done[i]);
     }
-    if (link->stream) TKI_CUDA(device, cudaStreamDestroy, link->stream);
+    if (!link->stream) return;
+    TKI_CUDA(device, cudaStreamSynchronize, link->stream); /* It may have yet to write a counter. */
+    TKI_CUDA(device, cudaStreamDestroy, link->stream);
+    if (link->progress) TKI_CUDA(device, cudaFreeHost, link->progress);
+}
+
+/* Refuses the release whose nonblocking communicators hang at random, and finds out who keeps the order of launches. It
+ * asks the library that was loaded, which need not be the header's. */
+static bool tki_nccl_check_release(tki_env *env, tki_nccl *nccl) {
+    int version = 0;
+    if (!tki_nccl_check(env, ncclGetVersion(&version), "ncclGetVersion")) return false;
+    const int first_that_hangs = NCCL_VERSION(2, 26, 0);
+    const int first_that_is_mended = NCCL_VERSION(2, 27, 0);
+    if (version >= first_that_hangs && version < first_that_is_mended)
+        return tki_fail_as(env, TK_ERROR_UNSUPPORTED,
+                           "NCCL 2.26.%d can hang with the nonblocking communicators that trainkit uses: install 2.27 "
+                           "or later",
+                           version - first_that_hangs);
+    const char *setting = getenv("NCCL_LAUNCH_ORDER_IMPLICIT");
+    const bool knows_the_setting = version >= NCCL_VERSION(2, 26, 0);
+    nccl->orders_launches = knows_the_setting && setting && strcmp(setting, "1") == 0;
+    return true;
 }
 
 void tki_nccl_identify(tki_device *device, tki_unique_id *id) {
@@ -4059,6 +4749,7 @@ void tki_nccl_open(tki_channel *world, const tki_unique_id *id, void *callers) {
     nccl->world.device = &nccl->device;
     nccl->first.nccl = nccl;
     world->state = &nccl->first;
+    if (!tki_nccl_check_release(device->env, nccl)) return;
     if (!tki_nccl_create_stream(device, &nccl->first)) return;
     if (!tki_thread_start(device->env, &nccl->watchdog, tki_nccl_watch, nccl, "NCCL's watchdog")) return;
 
@@ -4067,6 +4758,7 @@ void tki_nccl_open(tki_channel *world, const tki_unique_id *id, void *callers) {
     ncclUniqueId unique;
     memcpy(&unique, id, sizeof unique);
     tki_lock(&nccl->monitor);
+    while (!nccl->watching) tki_monitor_wait(&nccl->monitor, tki_seconds() + TKI_NCCL_WATCH_SECONDS);
     if (callers) {
         tki_nccl_duplicate(nccl, world, (ncclComm_t)callers, &config);
         return;
@@ -4122,16 +4814,18 @@ static ncclResult_t tki_nccl_post(const tki_channel *channel, tk_exchange e) {
     return status;
 }
 
-/* Frees the events of a ticket's place in the ring. That waits only if the batch of a whole ring ago is unfinished. */
-static bool tki_nccl_reclaim_events(tki_device *device, tki_nccl_link *link, int64_t ticket) {
-    if (!TKI_CUDA(device, cudaEventSynchronize, link->done[ticket % TKI_NCCL_RING])) return false;
-    tki_lock(&link->nccl->monitor);
-    if (link->finished < ticket - TKI_NCCL_RING) { /* the watchdog must not take the new events for the old batch's */
-        link->finished = ticket - TKI_NCCL_RING;
-        link->deadline = 0;
-    }
-    tki_unlock(&link->nccl->monitor);
-    return true;
+/* Makes a link's stream wait for all that a batch has to follow. */
+static bool tki_nccl_order_batch(const tki_channel *channel, int64_t ticket) {
+    tki_device *device = channel->device;
+    const tki_nccl_link *link = tki_link_of(channel);
+    const cudaEvent_t reached = link->reached[ticket % TKI_NCCL_RING];
+    if (!TKI_CUDA(device, cudaEventRecord, reached, tki_cuda_of(device)->stream)) return false;
+    if (!TKI_CUDA(device, cudaStreamWaitEvent, link->stream, reached, 0)) return false;
+    if (!tki_cuda_follow_move(device, link->stream, channel->upload)) return false;
+
+    const tki_nccl_link *latest = link->nccl->latest;
+    if (link->nccl->orders_launches || !latest || latest == link) return true;
+    return TKI_CUDA(device, cudaStreamWaitEvent, link->stream, latest->done[latest->started % TKI_NCCL_RING], 0);
 }
 
 /* Makes a batch one group call. The caller holds the lock. */
@@ -4150,20 +4844,22 @@ void tki_nccl_start(tki_channel *channel, const tk_exchange *batch, int64_t coun
     tki_device *device = channel->device;
     tki_nccl_link *link = tki_link_of(channel);
     tki_nccl *nccl = link->nccl;
-    const cudaEvent_t reached = link->reached[ticket % TKI_NCCL_RING];
     const cudaEvent_t done = link->done[ticket % TKI_NCCL_RING];
     if (!tki_cuda_enter(device)) return;
-    if (!tki_nccl_reclaim_events(device, link, ticket)) return;
-    if (!TKI_CUDA(device, cudaEventRecord, reached, tki_cuda_of(device)->stream)) return;
-    if (!TKI_CUDA(device, cudaStreamWaitEvent, link->stream, reached, 0)) return;
+    /* A new batch takes over the events of the one a whole ring ago, so it waits if that is unfinished. */
+    const bool is_new_batch = ticket != link->started;
+    if (is_new_batch && !TKI_CUDA(device, cudaEventSynchronize, done)) return;
+    if (!tki_nccl_order_batch(channel, ticket)) return;
+    link->launches++;
+    tki_nccl_report_progress(device, link, &link->progress->reached);
 
     tki_lock(&nccl->monitor);
     tki_nccl_post_batch(channel, batch, count);
     if (!tki_nccl_wait_and_unlock(channel, link->comm, "an exchange")) return;
     if (!TKI_CUDA(device, cudaEventRecord, done, link->stream)) return;
-    tki_lock(&nccl->monitor);
+    tki_nccl_report_progress(device, link, &link->progress->finished);
     link->started = ticket;
-    tki_unlock(&nccl->monitor);
+    nccl->latest = link;
 }
 
 void tki_nccl_wait(tki_channel *channel, int64_t ticket) {
@@ -4218,6 +4914,7 @@ void tki_nccl_close(tki_channel *channel) {
     tki_nccl *nccl = link->nccl;
     const bool is_world = link == &nccl->first;
     tki_nccl_finalize(channel);
+    if (nccl->latest == link) nccl->latest = NULL;
     const ncclComm_t comm = tki_nccl_unlink(link);
     if (is_world) {
         tki_thread_join(&nccl->watchdog);

@@ -110,13 +110,8 @@ int main(int argc, char **argv) {
     if (!model_dir && !checkpoint)
         usage_error("there is no model: give --model_dir DIR or --checkpoint DIR; see --help");
     if (model_dir && checkpoint) usage_error("--model_dir and --checkpoint both name the model: give only one");
-    const char *why_not = NULL;
-    const tk_backend *backend = device == CPU ? NULL : find_gpu(&why_not);
-    if (!backend && device == CUDA) {
-        print_error("--device cuda: %s", why_not);
-        return 1;
-    }
-    if (!backend && device == AUTO) notice("using the CPU: %s", why_not);
+    const gpu_request request = {.required = device == CUDA, .gpu = (int)gpu, .ranks = 1};
+    const tk_backend *backend = device == CPU ? NULL : choose_gpu(request);
     const tk_type types[] = {backend ? TK_BF16 : TK_F32, TK_F32, TK_BF16, TK_F16}; /* by the words of --precision */
     tk_context *tk = tk_open((tk_context_desc){.seed = (uint64_t)seed,
                                                .precision = types[precision],

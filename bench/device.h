@@ -4,5 +4,5 @@
 
 enum { DEVICE_AUTO, DEVICE_CPU, DEVICE_CUDA };
 
-/* NULL for the CPU. Exits if a GPU is asked for and there is none. */
-const struct tk_backend *choose_backend(int device);
+/* NULL for the CPU. Exits if a GPU is asked for and the one with that number cannot be used. */
+const struct tk_backend *choose_backend(int device, int gpu);

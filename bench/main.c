@@ -10,7 +10,7 @@ static const char *const activations[] = {
     [TK_GELU_TANH] = "gelu", [TK_RELU] = "relu",       [TK_RELU2] = "relu2",
     [TK_SILU] = "silu",      [TK_GELU] = "gelu_exact", [TK_GELU_SIGMOID] = "gelu_sigmoid"};
 
-enum { KERNEL_AND_SHAPE_COLUMNS = 45 };
+enum { KERNEL_AND_SHAPE_COLUMNS = 53 };
 
 static const char *size_flags_of(const op_row *row) {
     if (strchr(row->sizes, 'a')) return "--samples --length --heads --kv_heads --head_size --window";
@@ -20,7 +20,7 @@ static const char *size_flags_of(const op_row *row) {
 
 static void print_list(const options *o) {
     for (const op_row *row = o->rows; row < o->rows + o->row_count; row++) {
-        printf("%-20s%s", row->name, size_flags_of(row));
+        printf("%-27s%s", row->name, size_flags_of(row));
         if (row->variant) printf("; --variant 1: %s", row->variant);
         printf("\n");
     }
@@ -32,7 +32,7 @@ static void print_heading(const tk_context *tk, const options *o, tk_ceilings ce
     if (o->ceilings)
         printf(" Measured ceilings: %.1f GB/s, %.4g TFLOP/s.", ceilings.bytes_per_second / 1e9,
                ceilings.flops_per_second / 1e12);
-    printf("\n\n%-19s%-26s%11s%8s%10s%7s%10s%7s\n", "kernel", "shape", "median us", "spread", "GB/s", "share",
+    printf("\n\n%-27s%-26s%11s%8s%10s%7s%10s%7s\n", "kernel", "shape", "median us", "spread", "GB/s", "share",
            "TFLOP/s", "share");
 }
 
@@ -63,7 +63,7 @@ static int print_shape(op_shape s) {
 }
 
 static void print_row(const op_row *row, measurement m, tk_ceilings ceilings) {
-    int width = printf("%-19s", row->name);
+    int width = printf("%-27s", row->name);
     width += print_shape(m.shape);
     const int padding = (int)tki_max(0, KERNEL_AND_SHAPE_COLUMNS - width);
     const double spread_percent = 100 * (m.seconds.most - m.seconds.least) / m.seconds.median;

@@ -163,7 +163,7 @@ const options *read_options(int argc, char **argv) {
     parse_flags(table, argc, argv);
     choose_rows();
     if (parsed.list) return &parsed;
-    context->backend = choose_backend(device);
+    context->backend = choose_backend(device, (int)gpu);
     context->precision = choose_precision(context->backend != NULL);
     context->threads = (int)threads;
     context->device = context->backend ? (int)gpu : 0;

@@ -36,7 +36,7 @@ def time_theirs(tokenizer: Path, text: Path, threads: int) -> float:
 def time_ours(build: Path, tokenizer: Path, text: Path, threads: int) -> float:
     flags = [f"--tokenizer={tokenizer}", f"--input={text}", f"--output={text}.bin", f"--threads={threads}"]
     start = time.perf_counter()
-    subprocess.run([build / "tokenize", *flags], check=True)
+    subprocess.run([build / "tokenize", "--overwrite=1", *flags], check=True)
     return time.perf_counter() - start
 
 

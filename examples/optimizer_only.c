@@ -1,7 +1,8 @@
 /* AdamW, a schedule and clipping on buffers of your own, with no model and no tape. It fits y = w . x + b, with
- * gradients that are written out by hand.
- *     cc -O2 -I. -DTRAINKIT_IMPLEMENTATION -DTRAINKIT_NO_IO examples/optimizer_only.c -o optimizer_only -lm -pthread
- * The first macro compiles the library into this file, and the second leaves out its file formats. */
+ * gradients that are written out by hand. Given a folder, it saves checkpoints there and goes on from the latest.
+ *     cc -O2 -I. -DTRAINKIT_IMPLEMENTATION examples/optimizer_only.c -o optimizer_only -lm -pthread
+ *     ./optimizer_only [FOLDER]
+ * The macro compiles the library into this file. */
 #include "trainkit.h"
 
 #include <math.h>
@@ -28,7 +29,7 @@ static double forward_backward(void) {
     return loss;
 }
 
-int main(void) {
+int main(int argc, char **argv) {
     tk_context *tk = tk_open((tk_context_desc){.threads = 1});
     const tk_segment segments[] = {
         {.name = "w", .weights = w, .gradients = dw, .count = FEATURES},
@@ -38,15 +39,26 @@ int main(void) {
     tk_set_lr_scale(adamw, "b", 0.5); /* the bias learns at half the rate */
     const tk_schedule schedule = {.style = TK_COSINE, .peak = 0.05, .warmup = 20, .steps = STEPS};
 
-    double loss = 0;
-    for (int step = 0; step < STEPS && tk_ok(tk); step++) {
-        loss = forward_backward();
+    /* A checkpoint holds w and b, Adam's moments and its count of updates. */
+    tk_run run = {.optimizer = adamw};
+    tk_saver *saver = NULL;
+    if (argc > 1) {
+        saver = tk_saver_open(tk, (tk_saver_desc){.folder = argv[1], .keep = 2});
+        run.step = tk_resume(tk_checkpoint_open(tk, argv[1]), run); /* 0 if there is none yet */
+    }
+
+    while (run.step < STEPS && tk_ok(tk)) {
+        const double loss = forward_backward();
         const double lr = tk_lr(schedule, tk_updates(adamw));
         const tk_step_result result = tk_step(adamw, (tk_step_desc){.lr = lr, .clip = 1});
-        if (step % 100 == 0) printf("step %d loss %.6f gradient norm %.4f\n", step, loss, result.gradients.norm);
+        run.step++;
+        if (run.step % 100 == 0) {
+            printf("step %d loss %.6f gradient norm %.4f\n", (int)run.step, loss, result.gradients.norm);
+            tk_save(saver, run); /* With no saver it does nothing. */
+        }
     }
     printf("y = %.2f x0 %+.2f x1 %+.2f x2 %+.2f\n", w[0], w[1], w[2], b);
-    if (tk_ok(tk) && loss > 1e-3) tk_fail(tk, "the fit did not converge");
+    if (tk_ok(tk) && forward_backward() > 1e-3) tk_fail(tk, "the fit did not converge");
     if (!tk_ok(tk)) fprintf(stderr, "%s\n", tk_error(tk));
     return tk_close(tk);
 }

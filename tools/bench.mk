@@ -5,7 +5,10 @@ CUDA_EXAMPLES := $(patsubst examples/%.cu,$(BUILD)/%,$(wildcard examples/cuda/*.
 LIBRARY_OBJECT := $(BUILD)/objects/apps/cli/trainkit.o
 EMULATED_EXAMPLES := $(CUDA_EXAMPLES:=_emulated)
 TOOLKIT = BUILD="$(BUILD)" NVCC="$(NVCC)" CUDA_HOME="$(CUDA_HOME)"
-GPU_CHECK = $(TOOLKIT) PYTHON="$(PYTHON)" bash tools/gpu-check.sh
+# For `make gpu-check`: the parts to run, and the path of the Tiny Shakespeare text. docs/benchmarks.md has the rest.
+PARTS ?=
+SHAKESPEARE ?=
+GPU_CHECK = $(TOOLKIT) PYTHON="$(PYTHON)" PARTS="$(PARTS)" SHAKESPEARE="$(SHAKESPEARE)" bash tools/gpu-check.sh
 
 .PHONY: benchmarks cuda-examples emulated-examples test-cuda-programs check-sass gpu-check gpu-rehearsal
 
@@ -19,8 +22,15 @@ emulated-examples: $(EMULATED_EXAMPLES)
 test-cuda-programs: $(BUILD)/train $(BUILD)/bench cuda cuda-examples emulated emulated-examples
 	@$(TOOLKIT) NCCL="$(NCCL)" CC="$(CC)" sh tests/cuda/programs.sh
 
+ifneq ($(ARCHS_WERE_GIVEN),)
 check-sass: $(BUILD)/objects/trainkit_cuda.o
 	@sh tools/check-sass.sh $< $(CUDA_ARCHS)
+else
+# Every architecture that we look after, whatever GPUs are here, in a folder of its own.
+check-sass:
+	@test -n "$(NVCC)" || { echo "$(NO_NVCC)" >&2; exit 1; }
+	@$(MAKE) --no-print-directory $@ BUILD="$(BUILD)/sass" CUDA_ARCHS="$$(sh tools/cuda-archs.sh "$(NVCC)" checked)"
+endif
 
 gpu-check:
 	@$(GPU_CHECK)

@@ -23,11 +23,12 @@ function require(holds, problem) {
 END {
     for (i = 1; i <= count; i++) {
         kernel = kernels[i]
-        if (kernel == "tki_init_kernel") continue # no part of a step
+        if (kernel == "tki_init_kernel" || kernel == "tki_empty_kernel") continue # no part of a step
         require(!local_accesses[kernel], kernel " spills or keeps an array in local memory: " \
             local_accesses[kernel] " LDL and STL")
         if (kernel ~ /tki_tensor_cores/) {
             on_tensor_cores++
+            if (kernel ~ /tki_tensor_cores<[^,]*, 256,/) for_wide_heads++
             require(products[kernel], kernel " has no tensor-core product (HMMA)")
             require(matrix_loads[kernel], kernel " has no ldmatrix (LDSM)")
             require(wide_copies[kernel], kernel " has no 16-byte cp.async (LDGSTS)")
@@ -37,13 +38,15 @@ END {
             require(box_copies[kernel], kernel " has no tile copy (UTMALDG)")
             require(batches[kernel] && 4 * batches[kernel] <= group_products[kernel], \
                 kernel " has no wgmma (HGMMA), or waits for each alone")
-        } else if (kernel !~ /^tki_measure_finish_|^tki_route_|^tki_target_/) { # which read only a few numbers at a time
+        } else if (kernel !~ /^tki_measure_finish_|^tki_route_|^tki_target_|^tki_progress_|^tki_indexed_copy_/) { # these read single numbers
             streaming++
             require(wide_loads[kernel], kernel " has no 128-bit load (LDG)")
         }
     }
     require(on_tensor_cores && streaming && (on_warpgroups || arch != "sm_90a"), \
         "the object lacks the backend's kernels for this architecture")
+    require(for_wide_heads == 6, "heads of 256 need 6 kernels on tensor cores, which is three passes in two types, " \
+        "but the object has " for_wide_heads + 0)
     if (!failed)
         print arch ": no spills in a step; " on_tensor_cores + on_warpgroups " kernels on tensor cores, " \
             streaming " with 128-bit loads"

@@ -117,6 +117,8 @@ void derive_data(options *o) {
     o->split_ends[0] = 1;
     o->split_ends[1] = 1;
     if (o->split) derive_split(o);
+    if (o->document_mask && o->use_synthetic_data)
+        usage_error("--document_mask and --use_synthetic_data contradict each other");
     const bool is_turned_off = o->val_limit.kind && o->val_limit.amount == 0;
     o->validates = o->test_dir && !is_turned_off;
     o->train_paths = paths_of_flag("training_dir", o->training_dir);
@@ -240,6 +242,7 @@ feeds open_feeds(const options *o, tk_context *tk, const tk_gpt_desc *gpt) {
                                    .vocab = gpt->vocab,
                                    .tokenizer = f.tokenizer,
                                    .end_token = o->end_token,
+                                   .document_mask = o->document_mask,
                                    .cache = o->cache_dir,
                                    .ignored = outputs_of(o),
                                    .progress = tk_world_of(tk).rank == 0 ? show_progress : NULL,
@@ -267,7 +270,9 @@ feeds open_feeds(const options *o, tk_context *tk, const tk_gpt_desc *gpt) {
 
     const bool documents =
         tk_loader_info_of(f.train.loader).end_token >= 0 || tk_loader_info_of(f.test.loader).end_token >= 0;
-    if (o->text_column && !documents && !o->use_synthetic_data)
+    const tk_data_format format = tk_loader_info_of(f.train.loader).format;
+    const bool masks_without_columns = o->document_mask && format != TK_DATA_JSONL && format != TK_DATA_CALLBACK;
+    if (o->text_column && (!documents || masks_without_columns) && !o->use_synthetic_data)
         tk_fail(tk, "--text_column needs JSONL or Arrow, but the data is plain text or ids; save a table as JSONL");
     if (o->end_token && !documents && tk_ok(tk))
         notice("--end_token is not added to plain text or ids; it only names the saved model's end token");

@@ -56,10 +56,13 @@ static void advise_accumulation(advice *a, options *o, tk_context *tk, tk_gpt_de
     advise(a, o, changed, flags, tk, gpt);
 }
 
-/* The bytes that a rank may use, or 0 for any number. */
+/* The bytes that a rank may use beside NCCL's, or 0 for any number. */
 static int64_t room_of(const options *o, tk_context *tk) {
-    if (GIVEN(memory_limit_gib)) return (int64_t)(o->memory_limit_gib * (1 << 30));
-    return tk_memory_available(tk) / (o->backend ? 1 : o->world.local_size);
+    if (!GIVEN(memory_limit_gib)) return tk_memory_available(tk) / (o->backend ? 1 : o->world.local_size);
+    const int64_t limit = (int64_t)(o->memory_limit_gib * (1 << 30));
+    if (limit == 0) return 0;
+    const int64_t room = limit - tk_nccl_reserve(tk);
+    return room > 0 ? room : 1;
 }
 
 /* The share of its room that the fullest rank needs. */
@@ -101,15 +104,20 @@ static const char *what_limits(const options *o) {
     return is_shared ? "its share of the free memory is" : "the free memory is";
 }
 
+static const char *what_nccl_takes(const tk_context *tk) {
+    const int64_t reserve = tk_nccl_reserve(tk);
+    return reserve ? formatted(" once %s is left for NCCL", size_text(reserve).text) : "";
+}
+
 /* The remedies are tried from the cheapest to the dearest, each on top of those before, until the run fits. */
 static void refuse(const options *o, const options *sized, tk_context *tk, tk_gpt_desc gpt, int64_t room) {
     const plan p = fullest_plan(sized, tk, gpt, NULL);
     advice a = {.room = room, .bytes = p.peaks[TK_MEMORY_TOTAL]};
     snprintf(a.text, sizeof a.text,
-             "%s needs %lld bytes (%s: weights %s, gradients %s, optimizer %s, activations %s), but %s %s.",
+             "%s needs %lld bytes (%s: weights %s, gradients %s, optimizer %s, activations %s), but %s %s%s.",
              who_needs(o), (long long)a.bytes, size_text(a.bytes).text, size_text(p.peaks[TK_MEMORY_WEIGHTS]).text,
              size_text(p.peaks[TK_MEMORY_GRADIENTS]).text, size_text(p.peaks[TK_MEMORY_OPTIMIZER]).text,
-             size_text(p.peaks[TK_MEMORY_ACTIVATIONS]).text, what_limits(o), size_text(room).text);
+             size_text(p.peaks[TK_MEMORY_ACTIVATIONS]).text, what_limits(o), size_text(room).text, what_nccl_takes(tk));
 
     options best = *sized;
     options changed = *sized;

@@ -198,7 +198,10 @@ void derive_layout(options *o) {
                             .offload_weights = o->cpu_offload,
                             .placement = placements[o->placement_strategy],
                             .sequence_parallel = o->sequence_parallel,
-                            .bucket_bytes = 1 + (int64_t)(o->bucket_cap_mb * (1 << 20))};
+                            .bucket_bytes = 1 + (int64_t)(o->bucket_cap_mb * (1 << 20)),
+                            .reduce_type = o->reduce_dtype == REDUCE_IN_BF16 ? TK_BF16 : TK_F32};
+    if (o->reduce_dtype == REDUCE_IN_BF16 && o->world.size == 1 && !o->config.count)
+        notice("--reduce_dtype has no effect on one rank");
     if (o->sequence_parallel && o->tensor_parallel_degree == 1)
         notice("--sequence_parallel has no effect without --tensor_parallel_degree");
     if (o->global_token_shuffle && o->expert_parallel_degree == 1)

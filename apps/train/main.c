@@ -13,6 +13,7 @@
 
 #include <signal.h>
 #include <stdatomic.h>
+#include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -61,6 +62,8 @@ static void run_rank(tk_context *tk, void *user) {
 int main(int argc, char **argv) {
     options *o = read_options(argc, argv);
     job j = {.o = o};
+    /* With this NCCL orders the groups' exchanges itself, and lets them overlap. Otherwise they run one at a time. */
+    if (o->backend) setenv("NCCL_LAUNCH_ORDER_IMPLICIT", "1", 0);
     tk_context *planner = tk_open((tk_context_desc){.backend = tk_shapes_only(), .ranks.count = 1});
     j.gpt = model_of(j.o, planner);
     o->longest_sample = stream_window(o, &j.gpt);

@@ -15,7 +15,7 @@ enum { PRETRAINED_WINDOW = 1024, LONGEST_ROW_OF_A_NEW_MODEL = 2048 };
 
 /* The words of --norm, of --rope_scaling_type and of --moe_load_balancing. */
 enum { NORM_LAYER, NORM_RMS };
-enum { ROPE_UNSCALED, ROPE_LLAMA3 };
+enum { ROPE_UNSCALED, ROPE_LLAMA3, ROPE_LINEAR, ROPE_YARN };
 enum { BALANCING_NONE, BALANCING_AUX_LOSS, BALANCING_SINKHORN, BALANCING_CIRCLE };
 
 typedef struct activation_choice {
@@ -125,13 +125,61 @@ static void set_block(const options *o, tk_gpt_desc *gpt) {
     gpt->tied = AGREED(tie_word_embeddings, gpt->tied);
 }
 
-static void set_rope_scaling(const options *o, tk_rope_desc *rope) {
-    if (o->rope_scaling_type == ROPE_LLAMA3 && rope->factor == 0) { /* Llama 3.1's values */
-        rope->factor = 8;
-        rope->low = 1;
-        rope->high = 4;
-        rope->original_context = 8192;
+/* Sets `set` if the flag with this pattern was given. With `fixed`, a pretrained model has to have the same layers. */
+static void set_layer_set(const options *o, const char *const *pattern, const tk_gpt_desc *gpt, tk_layer_set *set,
+                          bool fixed) {
+    if (!*pattern) return;
+    const char *label = flag_label(o->table, pattern);
+    const size_t length = strlen(*pattern);
+    if (!length || length > TK_MAX_LAYER_MARKS || strspn(*pattern, "01") != length)
+        usage_error("%s takes up to %d zeros and ones, a digit for each layer, which repeat", label,
+                    TK_MAX_LAYER_MARKS);
+    tk_layer_set asked = {{0}};
+    if (strchr(*pattern, '1')) memcpy(asked.marks, *pattern, length);
+    if (!fixed || !is_pretrained(o)) {
+        *set = asked;
+        return;
     }
+    const int64_t common_period = (int64_t)TK_MAX_LAYER_MARKS * TK_MAX_LAYER_MARKS; /* Both have repeated by then. */
+    for (int64_t i = 0; i < gpt->layers && i < common_period; i++)
+        if (tk_has_layer(&asked, i) != tk_has_layer(set, i))
+            usage_error("%s differs from the pretrained model in layer %lld", label, (long long)i);
+}
+
+/* QK-norm, the placement of norms, the multipliers and the layers with a window. */
+static void set_variations(const options *o, tk_gpt_desc *gpt) {
+    gpt->qk_norm = AGREED(qk_norm, gpt->qk_norm);
+    if (GIVEN(norm_placement) && is_pretrained(o) && o->norm_placement != (int)gpt->norm_placement)
+        usage_error("--norm_placement needs other weights than the pretrained model has");
+    if (GIVEN(norm_placement)) gpt->norm_placement = (tk_norm_placement)o->norm_placement;
+    if (GIVEN(embedding_multiplier)) {
+        gpt->embedding_scale = o->embedding_multiplier;
+        gpt->root_width_embedding = false;
+    }
+    if (GIVEN(attention_multiplier)) gpt->attention_scale = o->attention_multiplier;
+    if (GIVEN(residual_multiplier)) gpt->residual_scale = o->residual_multiplier;
+    if (GIVEN(logits_scaling)) gpt->logit_divisor = o->logits_scaling;
+    if (GIVEN(final_logit_softcapping)) gpt->logit_cap = o->final_logit_softcapping;
+    set_layer_set(o, &o->full_attention_layers, gpt, &gpt->full_layers, false);
+    if (o->full_attention_layers && !gpt->window)
+        notice("--full_attention_layers has no effect without --sliding_window");
+}
+
+/* Starts another kind of scaling than the model has. The defaults are Llama 3.1's. */
+static void begin_rope_scaling(tk_rope_desc *rope, tk_rope_scaling scaling, int64_t pretrained_context) {
+    if (rope->factor > 0 && rope->scaling == scaling) return;
+    *rope = (tk_rope_desc){
+        .share = rope->share, .base = rope->base, .interleaved = rope->interleaved, .factor = 8, .scaling = scaling};
+    if (scaling == TK_ROPE_LINEAR) return;
+    rope->low = 1;
+    rope->high = scaling == TK_ROPE_YARN ? 32 : 4;
+    rope->original_context = scaling == TK_ROPE_YARN && pretrained_context ? pretrained_context : 8192;
+}
+
+static void set_rope_scaling(const options *o, tk_rope_desc *rope, int64_t pretrained_context) {
+    if (o->rope_scaling_type == ROPE_LLAMA3) begin_rope_scaling(rope, TK_ROPE_LLAMA3, pretrained_context);
+    if (o->rope_scaling_type == ROPE_LINEAR) begin_rope_scaling(rope, TK_ROPE_LINEAR, pretrained_context);
+    if (o->rope_scaling_type == ROPE_YARN) begin_rope_scaling(rope, TK_ROPE_YARN, pretrained_context);
     if (GIVEN(rope_scaling_type) && o->rope_scaling_type == ROPE_UNSCALED) rope->factor = 0;
     if (GIVEN(rope_scaling_factor) && rope->factor > 0) rope->factor = o->rope_scaling_factor;
     if (GIVEN(rope_scaling_low_freq_factor)) rope->low = o->rope_scaling_low_freq_factor;
@@ -140,25 +188,39 @@ static void set_rope_scaling(const options *o, tk_rope_desc *rope) {
         rope->original_context = o->rope_scaling_original_max_position_embeddings;
 }
 
-static void set_rope(const options *o, tk_gpt_desc *gpt) {
+/* Whether rope_local_base_freq takes the place of the other flags of RoPE in every layer. */
+static bool has_only_local_rope(const tk_gpt_desc *gpt) {
+    for (int64_t i = 0; i < gpt->layers && i < TK_MAX_LAYER_MARKS; i++)
+        if (tk_has_layer(&gpt->full_layers, i)) return false;
+    return gpt->window && gpt->window_rope_base > 0;
+}
+
+static void set_rope(const options *o, tk_gpt_desc *gpt, int64_t pretrained_context) {
     if (GIVEN(rotary_pct)) gpt->rope.share = o->rotary_pct;
     if (GIVEN(rotary_emb_base)) gpt->rope.base = o->rotary_emb_base;
     if (GIVEN(rotary_interleaved)) gpt->rope.interleaved = o->rotary_interleaved;
-    set_rope_scaling(o, &gpt->rope);
+    if (GIVEN(rope_local_base_freq)) gpt->window_rope_base = o->rope_local_base_freq;
+    set_rope_scaling(o, &gpt->rope, pretrained_context);
+    set_layer_set(o, &o->unrotated_layers, gpt, &gpt->unrotated_layers, true);
 
-    const bool asks_for_rope =
-        GIVEN(rotary_pct) || GIVEN(rotary_emb_base) || o->rotary_interleaved || o->rope_scaling_type != ROPE_UNSCALED;
+    const bool asks_for_rope = GIVEN(rotary_pct) || GIVEN(rotary_emb_base) || o->rotary_interleaved ||
+                               o->rope_scaling_type != ROPE_UNSCALED || o->unrotated_layers ||
+                               GIVEN(rope_local_base_freq);
     const bool asks_for_scaling = GIVEN(rope_scaling_factor) || GIVEN(rope_scaling_low_freq_factor) ||
                                   GIVEN(rope_scaling_high_freq_factor) ||
                                   GIVEN(rope_scaling_original_max_position_embeddings);
     if (asks_for_rope && gpt->positions != TK_POSITIONS_ROTARY)
         notice("the flags of RoPE have no effect on a model without it; see --pos_emb");
-    if (asks_for_scaling && gpt->rope.factor == 0) notice("RoPE is not scaled without --rope_scaling_type llama3");
+    if ((GIVEN(rotary_emb_base) || o->rope_scaling_type != ROPE_UNSCALED) && has_only_local_rope(gpt))
+        notice("RoPE's base and scaling have no effect, as every layer has the window; see --rope_local_base_freq");
+    if (o->rope_scaling_type == ROPE_YARN && gpt->rope.original_context > gpt->context)
+        notice(
+            "YaRN's original context is longer than the model's; see --rope_scaling_original_max_position_embeddings");
+    if (asks_for_scaling && gpt->rope.factor == 0) notice("RoPE is not scaled without --rope_scaling_type");
 }
 
 static void set_router(const options *o, tk_mixture *mixture) {
     const int balancing = o->moe_load_balancing;
-    mixture->router = TK_ROUTER_TOP;
     if (balancing == BALANCING_SINKHORN) mixture->router = TK_ROUTER_SINKHORN;
     if (balancing == BALANCING_CIRCLE) mixture->router = TK_ROUTER_BALANCED;
     mixture->aux_loss = balancing == BALANCING_AUX_LOSS ? o->moe_aux_loss_coeff : 0;
@@ -173,7 +235,8 @@ static void set_router(const options *o, tk_mixture *mixture) {
                     "be exported");
 }
 
-static void set_mixture(const options *o, tk_mixture *mixture) {
+static void set_mixture(const options *o, tk_gpt_desc *gpt) {
+    tk_mixture *mixture = &gpt->mixture;
     if (o->moe && !mixture->experts) {
         agree(o, "moe", 1, 0);
         mixture->experts = o->num_local_experts;
@@ -181,14 +244,29 @@ static void set_mixture(const options *o, tk_mixture *mixture) {
     }
     if (!mixture->experts) {
         if (GIVEN(num_local_experts) || GIVEN(num_experts_per_tok) || GIVEN(moe_load_balancing) ||
-            GIVEN(moe_aux_loss_coeff) || GIVEN(moe_z_loss_coeff))
+            GIVEN(moe_aux_loss_coeff) || GIVEN(moe_z_loss_coeff) || GIVEN(moe_intermediate_size) ||
+            GIVEN(norm_topk_prob) || o->dense_layers)
             notice("the flags of experts have no effect without --moe 1 or --model_type mixtral");
         return;
     }
-    if (GIVEN(moe) && !o->moe) notice("--moe 0 has no effect on a Mixtral; its dense family is mistral");
+    if (GIVEN(moe) && !o->moe)
+        notice("--moe 0 has no effect on a family with experts; the dense ones are mistral and qwen3");
     if (GIVEN(mlp_bias) && o->mlp_bias) notice("--mlp_bias has no effect on experts");
     mixture->experts = AGREED(num_local_experts, mixture->experts);
     if (GIVEN(num_experts_per_tok)) mixture->active = o->num_experts_per_tok;
+    if (mixture->active > mixture->experts && !GIVEN(num_experts_per_tok) && gpt->expert_hidden)
+        usage_error("each token takes %lld experts, but there are only %lld; give --num_experts_per_tok",
+                    (long long)mixture->active, (long long)mixture->experts);
+    if (GIVEN(intermediate_size) && gpt->expert_hidden && !o->dense_layers && !is_pretrained(o))
+        notice("--intermediate_size has no effect on this family's experts; see --moe_intermediate_size");
+    if (GIVEN(moe_intermediate_size) && is_pretrained(o)) {
+        agree(o, "moe_intermediate_size", o->moe_intermediate_size,
+              gpt->expert_hidden ? gpt->expert_hidden : gpt->hidden);
+    } else if (GIVEN(moe_intermediate_size)) {
+        gpt->expert_hidden = o->moe_intermediate_size;
+    }
+    set_layer_set(o, &o->dense_layers, gpt, &gpt->dense_layers, true);
+    if (GIVEN(norm_topk_prob)) mixture->router = o->norm_topk_prob ? TK_ROUTER_TOP : TK_ROUTER_TOP_UNNORMALIZED;
     mixture->z_loss = o->moe_z_loss_coeff;
     if (!is_pretrained(o) || GIVEN(moe_load_balancing) || GIVEN(moe_aux_loss_coeff)) set_router(o, mixture);
 }
@@ -292,13 +370,23 @@ static tk_gpt_desc new_model(const options *o) {
     return tk_gpt_preset(family, o->num_layers, o->hidden_width, o->num_heads, o->vocab_size);
 }
 
+/* The context that the weights were trained with before any YaRN, or 0 if they are new. */
+static int64_t trained_context(const options *o, const tk_gpt_desc *gpt) {
+    if (!starts_from_gpt(o)) return is_pretrained(o) ? gpt->context : 0;
+    const tk_gpt_desc *saved = &o->start.info.gpt;
+    return saved->rope.factor > 0 && saved->rope.scaling == TK_ROPE_YARN ? saved->rope.original_context
+                                                                         : saved->context;
+}
+
 tk_gpt_desc model_of(const options *o, tk_context *tk) {
     tk_gpt_desc gpt = is_pretrained(o) ? pretrained_model(o, tk) : new_model(o);
     if (!tk_ok(tk)) return gpt;
+    const int64_t pretrained_context = trained_context(o, &gpt);
     set_block(o, &gpt);
     set_shape(o, &gpt);
-    set_rope(o, &gpt);
-    set_mixture(o, &gpt.mixture);
+    set_variations(o, &gpt);
+    set_rope(o, &gpt, pretrained_context);
+    set_mixture(o, &gpt);
     set_lora(o, &gpt);
     if (o->expert_parallel_degree > 1 && !gpt.mixture.experts)
         notice("--expert_parallel_degree has no effect on a model with no experts");

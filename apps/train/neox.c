@@ -271,6 +271,29 @@ static void apply_precision(const config *c) {
           formatted("%.17g", exp2(number_at(c, "fp16.initial_scale_power", 16))));
 }
 
+/* DeepSpeed names the type in which gradients are summed. GPT-NeoX's older switch chooses between fp32 and the model's
+ * own type, so this comes after the precision. */
+static void apply_reduce_type(const config *c) {
+    enum { UNSAID, FP32, FP16, BF16, BFP16 };
+    const char *const passed_on = "deepspeed_extra_args.communication_data_type";
+    const char *const words = "|fp32|fp16|bf16|bfp16";
+    const char *key = "communication_data_type";
+    int named = choice_at(c, key, words);
+    if (take(c->all, passed_on)) {
+        key = passed_on;
+        named = choice_at(c, key, words);
+    }
+    const bool in_models_type = !switch_at(c, "fp32_allreduce", true);
+    const bool model_is_bf16 = c->o->precision == PRECISION_BF16 || c->o->bf16;
+    if (named == FP16) {
+        notice("%s: gradients are not summed in fp16; see --reduce_dtype", key);
+    } else if (named != UNSAID) {
+        offer(c, "reduce_dtype", key, named == FP32 ? "fp32" : "bf16");
+    } else if (in_models_type && model_is_bf16) {
+        offer(c, "reduce_dtype", "fp32_allreduce", "bf16");
+    }
+}
+
 /* ZeRO has an older switch and a newer device for each of the two things that it offloads. */
 static void apply_offload(const config *c, const char *flag_name, const char *switch_key, const char *device_key) {
     enum { NOWHERE, CPU, NVME };
@@ -435,6 +458,7 @@ void apply_neox_config(options *o) {
     apply_optimizer(&c);
     apply_decay_fraction(&c);
     apply_precision(&c);
+    apply_reduce_type(&c);
     apply_layout(&c);
     apply_devices(&c);
     apply_batch(&c);

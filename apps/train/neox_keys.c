@@ -31,8 +31,8 @@ static const char *const idle_keys[] = {
     "optimizer.params.foreach optimizer.params.set_grad_none graph_harvesting",
     /* Memory and communication. */
     "partition_activations synchronize_each_layer contiguous_checkpointing deepspeed_activation_checkpointing "
-    "activation_checkpointing.* output_layer_parallelism pipe_partition_method distributed_backend fp32_allreduce "
-    "communication_data_type prescale_gradients gradient_predivide_factor sparse_gradients disable_allgather "
+    "activation_checkpointing.* output_layer_parallelism pipe_partition_method distributed_backend "
+    "prescale_gradients gradient_predivide_factor sparse_gradients disable_allgather "
     "lazy_mpu_init aio.* optimizer.params.cuda_aware optimizer.params.comm_backend_name zero_allow_untested_optimizer "
     "zero_force_ds_cpu_optimizer",
     /* ZeRO's tuning. */

@@ -22,14 +22,11 @@
 
 /* A dry run plans for the device that was named, whether or not it is here. */
 static void derive_device(options *o) {
-    const char *why_not = NULL;
     if (o->device == DEVICE_CPU || (o->device == DEVICE_CUDA && o->dry_run)) return;
-    o->backend = find_gpu(&why_not);
-    if (!o->backend && o->device == DEVICE_CUDA) {
-        print_error("--device cuda: %s", why_not);
-        exit(1);
-    }
-    if (!o->backend) notice("using the CPU: %s", why_not);
+    o->backend = choose_gpu((gpu_request){.required = o->device == DEVICE_CUDA,
+                                          .gpu = (int)o->gpu,
+                                          .local_rank = o->world.local_rank,
+                                          .ranks = o->threaded ? o->world.size : 1});
     o->device = o->backend ? DEVICE_CUDA : DEVICE_CPU;
 }
 

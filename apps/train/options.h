@@ -5,6 +5,7 @@
 
 /* The words of the flags that are choices, in their order in table.c. */
 enum { DEVICE_AUTO, DEVICE_CPU, DEVICE_CUDA };
+enum { REDUCE_IN_FP32, REDUCE_IN_BF16 };
 enum { PRECISION_AUTO, PRECISION_FP32, PRECISION_BF16, PRECISION_FP16, PRECISION_FP8 /* becomes `fp8` */ };
 enum { OPTIMIZER_ADAM, OPTIMIZER_ONEBIT_ADAM };
 enum { DATA_GPT, DATA_BERT };
@@ -44,12 +45,17 @@ typedef struct options {
     int64_t num_key_value_heads, head_dim, sliding_window;
     int activation, norm, pos_emb, init_method, output_layer_init_method;
     bool parallel_residual, attention_bias, mlp_bias, tie_word_embeddings;
+    bool qk_norm;
+    int norm_placement;
+    const char *full_attention_layers, *unrotated_layers, *dense_layers;
     double norm_epsilon;
+    double embedding_multiplier, attention_multiplier, residual_multiplier, logits_scaling, final_logit_softcapping;
     tk_tokenizer_info tokens;
 
     double rotary_pct, rotary_emb_base, rope_scaling_factor, rope_scaling_low_freq_factor,
         rope_scaling_high_freq_factor;
     int64_t rope_scaling_original_max_position_embeddings;
+    double rope_local_base_freq;
     int rope_scaling_type;
     bool rotary_interleaved;
 
@@ -58,8 +64,8 @@ typedef struct options {
     bool different_layout_per_head;
     int64_t gmlp_attn_dim;
 
-    bool moe;
-    int64_t num_local_experts, num_experts_per_tok;
+    bool moe, norm_topk_prob;
+    int64_t moe_intermediate_size, num_local_experts, num_experts_per_tok;
     int moe_load_balancing;
     double moe_aux_loss_coeff, moe_z_loss_coeff;
 
@@ -75,7 +81,7 @@ typedef struct options {
     const char *tokenizer, *end_token, *text_column, *cache_dir;
     const char *tokenizer_problem; /* why the pretrained model's cannot be loaded */
     tk_tokens prompt;              /* of --sample_prompt */
-    bool use_synthetic_data, shuffle, replace_tokenizer;
+    bool use_synthetic_data, shuffle, document_mask, replace_tokenizer;
     int64_t show_samples;
     int64_t longest_sample; /* no flag: the positions that memory is planned for */
     int64_t train_batch_size, gradient_accumulation_steps, global_batch_size;
@@ -94,7 +100,7 @@ typedef struct options {
     double weight_decay, beta1, beta2, adam_epsilon, grad_clip, grad_norm_type;
     const char *freeze, *lr_scales, *weight_decays;
 
-    int device, precision;
+    int device, precision, reduce_dtype;
     const tk_backend *backend; /* NULL for the CPU */
     int64_t gpu, threads;
     const char *isa;

@@ -5,6 +5,7 @@
 typedef struct plan {
     int64_t parameters, trained;
     int64_t peaks[TK_MEMORY_HOST + 1];
+    int64_t nccl; /* the bytes to leave free for NCCL, beside the peak */
     tk_work work; /* of a step */
 } plan;
 

@@ -14,9 +14,8 @@
 /* The search keeps tensor and context groups within a machine. */
 enum { MOST_TRIED_DEGREE = USUAL_MACHINE, MOST_LISTED = 20 };
 
-static const char left_out[] = "the memory of the CUDA driver, cuBLASLt and NCCL; uneven loads on experts; and, in the "
-                               "bubble, uneven stages and the "
-                               "time of exchanges";
+static const char left_out[] = "the memory of the CUDA driver and cuBLASLt; uneven loads on experts; and, in the "
+                               "bubble, uneven stages and the time of exchanges";
 
 static int64_t bytes_sent(tk_work work) {
     int64_t bytes = 0;
@@ -30,6 +29,7 @@ typedef struct candidate {
     bool recomputed;
     int64_t batch, accumulation, micro_batches;
     int64_t peak, sent; /* the most bytes of any stage */
+    int64_t nccl;       /* the bytes that it leaves free for NCCL */
     int64_t order;      /* in which it was found, which settles ties */
 } candidate;
 
@@ -55,13 +55,14 @@ static bool fits(const search *s, const options *o, candidate *c) {
                      .order = s->count};
     /* If the layers do not divide evenly, this stage is the first to have one more. */
     const int64_t first_longer = stages - s->gpt.layers % stages;
-    for (int stage = 0; stage < stages && c->peak <= s->limit && tk_ok(tk); stage++) {
+    for (int stage = 0; stage < stages && c->peak + c->nccl <= s->limit && tk_ok(tk); stage++) {
         if (stage > 1 && stage != first_longer && stage != stages - 1) continue;
         const plan p = make_plan(o, tk, s->gpt, stage);
         if (p.peaks[TK_MEMORY_TOTAL] > c->peak) c->peak = p.peaks[TK_MEMORY_TOTAL];
         if (bytes_sent(p.work) > c->sent) c->sent = bytes_sent(p.work);
+        c->nccl = p.nccl;
     }
-    return tk_close(tk) == 0 && c->peak <= s->limit;
+    return tk_close(tk) == 0 && c->peak + c->nccl <= s->limit;
 }
 
 /* A bound from below on a rank's weights, gradients and moments, which spares most rehearsals that would fail. */
@@ -131,8 +132,8 @@ static void print_candidate(const candidate *c) {
            "--virtual_pipeline_degree 1 --train_batch_size %lld --gradient_accumulation_steps %lld\", ",
            l->tensor, l->sequence_parallel, l->pipeline, l->context, l->expert, l->zero_stage, c->recomputed,
            (long long)c->batch, (long long)c->accumulation);
-    printf("\"peak\": %lld, \"sent\": %lld, \"idle\": %.4f}", (long long)c->peak, (long long)c->sent,
-           tk_pipeline_bubble(*l, c->micro_batches));
+    printf("\"peak\": %lld, \"sent\": %lld, \"idle\": %.4f, \"nccl_reserve\": %lld}", (long long)c->peak,
+           (long long)c->sent, tk_pipeline_bubble(*l, c->micro_batches), (long long)c->nccl);
 }
 
 static void print_layouts(const options *o, tk_gpt_desc gpt, int64_t trained) {
@@ -174,6 +175,7 @@ void print_plan(const options *o, tk_context *tk, tk_gpt_desc gpt) {
         (long long)o->train_batch_size, (long long)o->gradient_accumulation_steps, (long long)o->longest_sample,
         precision_name(o), o->world.size);
     print_peaks(stdout, p->peaks);
+    printf(", \"nccl_reserve\": %lld", (long long)p->nccl);
     printf(", \"bubble\": %.4f,\n \"stages\": [",
            o->layout.pipeline > 1 ? tk_pipeline_bubble(o->layout, micro_batches_of(o)) : 0);
     for (int i = 0; i < o->layout.pipeline; i++) {

@@ -78,7 +78,8 @@ flop_rule flop_rule_of(const options *o, learner l, tk_gpt_desc gpt) {
         if (strstr(param.name, ".attn_out.weight")) rule.per_pair += attention_each * (double)o->gmlp_attn_dim;
         if (strstr(param.name, ".out.weight")) {
             const int64_t layer = strtol(param.name + strlen("block."), NULL, 10);
-            rule.per_pair += attention_each * (double)channels * seen_share(l.tk, &gpt, o->longest_sample, layer);
+            double *per_pair = tk_has_layer(&gpt.full_layers, layer) ? &rule.per_pair : &rule.per_pair_in_window;
+            *per_pair += attention_each * (double)channels * seen_share(l.tk, &gpt, o->longest_sample, layer);
         }
         if (!param.frozen) backward_reaches = true;
     }
@@ -88,7 +89,9 @@ flop_rule flop_rule_of(const options *o, learner l, tk_gpt_desc gpt) {
 double flops_of(flop_rule rule, int64_t length) {
     const double tokens = (double)length;
     const double seen = rule.window && rule.window < length ? (double)rule.window : tokens;
-    return rule.per_token * tokens + rule.per_pair * (tokens * seen - seen * (seen - 1) / 2);
+    const double pairs = tokens * (tokens + 1) / 2;
+    const double pairs_in_window = tokens * seen - seen * (seen - 1) / 2;
+    return rule.per_token * tokens + rule.per_pair * pairs + rule.per_pair_in_window * pairs_in_window;
 }
 
 double peak_flops(const options *o, tk_context *tk) {

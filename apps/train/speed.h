@@ -21,6 +21,7 @@ void range_over_ranks(tk_context *tk, timers own, timers *least, timers *most);
 /* Of the matrix products of a sample of that length, forward and backward, without masked scores or recomputation. */
 typedef struct flop_rule {
     double per_token, per_pair;
+    double per_pair_in_window; /* of the layers that have the window */
     int64_t window;
 } flop_rule;
 

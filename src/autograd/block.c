@@ -36,7 +36,7 @@ static bool tki_enter_block(tk_context *tk, const tki_block_call *call, tki_fram
  * uses of a dropout's name. If only the shape matters, the pipeline may remember it from an earlier pass. */
 static void tki_infer_block_outputs(tk_context *tk, const tki_block_call *call, tki_scope scope) {
     const tki_frame *frame = scope.frame;
-    if (call->desc.output_count != 1 || frame->generation.cache || frame->reuses_dropout) {
+    if (call->desc.output_count != 1 || tki_running_cache(tk) || frame->reuses_dropout) {
         tki_call_run(tk, call, scope);
         return;
     }
@@ -114,10 +114,10 @@ void tki_run_frame(tk_context *tk, tki_frame *frame, tk_block_desc desc, tk_tens
     scope.frame = frame;
     scope.targets = targets.id ? tki_use(tk, "tk_forward", targets) : NULL;
     if (scope.targets && scope.targets->type != TK_I32) scope.targets = NULL;
+    if (!targets.id && scope.sequences && !scope.nested) scope.targets = scope.sequences->counted;
     frame->position.block = 0;
     frame->position.inside_block = false;
     frame->recompute.first_block = 0;
-    if (frame->generation.cache) frame->generation.cache->calls = 0;
 
     if (frame->pipeline_hooks) frame->pipeline_hooks->begin_pass(tk, frame->stages);
     tki_run_block(tk, NULL, desc, scope);

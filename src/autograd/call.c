@@ -28,7 +28,9 @@ static void tki_call_take_outputs(tk_context *tk, const tki_block_call *call, co
     const char *name = call->name ? call->name : "the model";
     for (int i = 0; i < call->desc.output_count; i++) {
         if (!returned[i].id) tki_fail(&tk->env, "%s did not return its output %d", name, i);
-        tki_value *output = tki_use(tk, name, returned[i]);
+        tki_value *output = tki_peek(tk, name, returned[i]);
+        /* A frozen model's logits may stay deferred, so that its caller's head can form them a chunk at a time. */
+        if (call->name || !tk->graph->scope.nested) tki_materialize(tk, output);
         call->outputs[i] = tki_retain(output);
         /* A packed gradient whose parts leave a recomputed block can get no attachment. Recomputation is to change no
          * bit, so it gets none from any block. */

@@ -30,23 +30,18 @@ typedef struct tki_recompute_state {
     struct tki_node *latest; /* the node of the latest block of the open group, or NULL */
 } tki_recompute_state;
 
-/* The keys and values of the positions that generation has been through. */
-typedef struct tki_cache {
-    int64_t past;       /* the positions that it holds */
-    int64_t room;       /* the positions that it can hold */
-    tki_value **layers; /* [2, room, kv_heads x head_size] for each call of attention, retained */
-    int64_t count, capacity;
-    int64_t calls;  /* of attention, so far in this pass */
-    uint64_t trace; /* of the model at a length of 1, or 0 until that is needed */
-} tki_cache;
-
-/* Generation's cache, and what tells whether it can serve this model. */
-typedef struct tki_generation_state {
-    tki_cache *cache; /* optional */
-    bool uncachable;  /* a position's result may depend on more than the cache keeps */
-    bool asks_shapes; /* the model has called tk_shape_of, so what it does may depend on its length */
-    uint64_t *trace;  /* optional: a hash of the ops that have run, and of their arguments */
-} tki_generation_state;
+/* What the kit has seen a model do. That decides whether its passes can be packed, and whether generation's cache can
+ * serve it. No flag is ever cleared. */
+typedef struct tki_habits {
+    bool mixes_positions;  /* A token's result depends on other rows, or on its own row's number, in a way that the
+                              description of the pass's sequences does not govern. Only passes with a loss count. */
+    bool uncachable;       /* A position's result may depend on more than generation's cache keeps. */
+    bool asks_shapes;      /* It has called tk_shape_of, so what it does may depend on its length. */
+    bool has_sample_loss;  /* It has called tk_sample_loss. */
+    bool has_added_head;   /* It has called tk_add_head, whose targets are not the batch's. */
+    int64_t short_context; /* Unless this is 0, its RoPE changes in a batch that has a longer sequence. */
+    uint64_t *trace;       /* optional: a hash of the ops that have run, and of their arguments */
+} tki_habits;
 
 enum { TKI_MOST_LOSS_TERMS = 8 };
 
@@ -67,8 +62,9 @@ typedef struct tki_frame {
     struct tk_model *model;
     tki_block_position position;
     tki_recompute_state recompute;
-    tki_generation_state generation;
+    tki_habits habits;
     tki_loss_totals losses;
+    bool in_fp8;         /* the model's linear layers are trained in FP8 */
     bool reuses_dropout; /* some dropout's name has been used twice on one tape */
 
     void (*observe)(struct tki_frame *frame, tki_event event, const char *name, tki_value *value); /* optional */

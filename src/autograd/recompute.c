@@ -47,6 +47,7 @@ static void tki_replay_forward(tk_context *tk, tki_node *node) {
     tki_scope scope = TK_ZERO;
     scope.depth = 1; /* as in the model's forward function */
     scope.frame = node->frame;
+    scope.sequences = node->sequences;
     scope.tape = replay->tape;
     scope.replaying = true;
     scope.targets = node->extras[node->output_count].value;

@@ -16,6 +16,7 @@ tki_node *tki_append(tk_context *tk, tki_node_desc desc) {
     node->op = desc.op;
     node->name = desc.name;
     node->frame = graph->scope.frame;
+    node->sequences = graph->scope.sequences;
     node->input_count = desc.input_count;
     node->output_count = desc.output_count;
     node->extra_count = desc.extra_count;
@@ -36,6 +37,17 @@ tki_node *tki_append_marker(tk_context *tk, const tki_op *op, const char *name, 
     desc.name = name;
     desc.state_bytes = state_bytes;
     return tki_append(tk, desc);
+}
+
+static void tki_kept_sequences_dispose(tk_context *tk, tki_node *node) { tki_release_sequences(tk, node->sequences); }
+
+void tki_keep_sequences(tk_context *tk, tki_sequences *sequences) {
+    static const tki_op op = {NULL, tki_kept_sequences_dispose, false};
+    if (!sequences || !tk_ok(tk) || !tk->graph->scope.tape) return;
+    tki_node *node = tki_append_marker(tk, &op, "sequences", 0);
+    if (!node) return;
+    node->sequences = sequences;
+    sequences->refs++;
 }
 
 static bool tki_any_input_wants_gradient(const tki_node_desc *desc) {
@@ -130,7 +142,7 @@ tki_view tki_gradient_view(tk_context *tk, tki_value *x, int64_t columns) {
 
 void tki_add_gradient(tk_context *tk, tki_value *x, tki_value *gradient) {
     if (!tk_ok(tk) || !tki_wants_gradient(x)) return;
-    const bool can_share = !x->gradient && !x->packed.buffer && gradient->memory.span;
+    const bool can_share = !x->gradient && !x->packed.buffer && (gradient->memory.span || tki_is_deferred(gradient));
     if (can_share) {
         tki_set_gradient(tk, x, gradient);
     } else {
@@ -156,6 +168,7 @@ void tki_publish(tk_context *tk, const char *name, tki_value *result) {
     if (!result || !name || !tk || !tk_ok(tk)) return;
     const tki_scope *scope = &tk->graph->scope;
     if (!scope->frame || !scope->frame->observe || tk->graph->pipeline.shapes_only) return;
+    tki_materialize(tk, result);
     if (!scope->replaying) tki_observe(tk, scope->frame, TKI_SAW_OUTPUT, name, result);
     tki_node_desc probe = TK_ZERO;
     probe.op = &tki_probe_op;
@@ -180,7 +193,7 @@ static void tki_observe_input_gradients(tk_context *tk, const tki_node *node) {
     if (!node->output_count || !node->frame || !node->frame->observe) return;
     for (int i = 0; i < node->input_count; i++) {
         tki_value *x = node->inputs[i].value;
-        if (!x) continue;
+        if (!x || tki_is_deferred(x->gradient)) continue; /* A deferred one is inside an op, which shows its effect. */
         if (x->needs_gradient && x->param.provider) x->param.provider->gradient(tk, x);
         tki_observe(tk, node->frame, TKI_SAW_INPUT_GRADIENT, node->name, x->gradient);
     }
@@ -216,7 +229,10 @@ static void tki_run_backward_rule(tk_context *tk, tki_node *node) {
     const int64_t mark = tki_mark(tk);
     tki_annotate(tk->device, node->name);
     tki_fetch_param_inputs(tk, node);
+    tki_sequences *const outer_sequences = tk->graph->scope.sequences;
+    tk->graph->scope.sequences = node->sequences;
     if (tk_ok(tk)) node->op->backward(tk, node);
+    tk->graph->scope.sequences = outer_sequences;
     tki_annotate(tk->device, NULL);
     tki_unwind(tk, mark);
     tki_observe_input_gradients(tk, node);

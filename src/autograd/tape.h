@@ -10,6 +10,7 @@
  * never from its state, because offload and ZeRO-3 bring data back at another address. */
 #pragma once
 #include "autograd/dropout_uses.h"
+#include "autograd/sequences.h"
 
 /* BEGIN PUBLIC */
 /* A record of ops, to be run backward. tk_forward_backward makes its own; these calls are for other schedules. */
@@ -56,6 +57,7 @@ typedef struct tki_node {
     const struct tki_op *op;
     const char *name;
     tki_frame *frame;
+    tki_sequences *sequences; /* of its pass, which an earlier node keeps alive; the scope has them during its rule */
     int input_count, output_count, extra_count;
     tki_edge *inputs, *outputs, *extras; /* one array, in this order */
     void *state;                         /* whatever else the backward rule needs */
@@ -99,6 +101,8 @@ TKI_API tki_node *tki_record(tk_context *tk, tki_node_desc desc);
 TKI_API tki_node *tki_append(tk_context *tk, tki_node_desc desc);
 /* Appends a node with no operands, whose op is `always`, to act at this point of the backward pass. */
 TKI_API tki_node *tki_append_marker(tk_context *tk, const tki_op *op, const char *name, size_t state_bytes);
+/* Makes the open tape, if there is one, keep a description alive for the nodes that follow. */
+TKI_API void tki_keep_sequences(tk_context *tk, tki_sequences *sequences);
 /* Keeps an edge's data until the node has run. */
 TKI_API void tki_save(tki_edge *edge);
 /* Saves a value that is neither an input nor an output, such as a norm's statistics. */
@@ -110,7 +114,8 @@ static inline bool tki_wants_gradient(const tki_value *x) { return x && x->needs
 
 /* Where a kernel is to put x's gradient, as rows of `columns`; absent if x needs none. */
 TKI_API tki_view tki_gradient_view(tk_context *tk, tki_value *x, int64_t columns);
-/* Adds a finished gradient to x's. It is shared if it is the first, and copied only if it has to change. */
+/* Adds a finished gradient to x's. It is shared if it is the first, and copied only if it has to change.
+ * It may be deferred only if it is all of x's gradient, and the rule that will read it expects that. */
 TKI_API void tki_add_gradient(tk_context *tk, tki_value *x, tki_value *gradient);
 
 /* Shows a result, and later its gradient, to the model's observer, if it has a name. */

@@ -96,13 +96,14 @@ tki_value *tki_retain_record(tki_value *x) {
     return x;
 }
 
-/* NOLINTBEGIN(misc-no-recursion): it goes only from a value to its gradient, base or attachment. */
+/* NOLINTBEGIN(misc-no-recursion): it goes only from a value to its gradient, base, attachment or recipe. */
 void tki_release_record(tk_context *tk, tki_value *x) {
     if (!x) return;
     x->refs.record--;
     if (x->refs.record) return;
     tki_release(tk, x->gradient);
     tki_release_record(tk, x->packed.buffer);
+    tki_recycler_give(&tk->graph->records, x->known.targets);
     tki_recycler_give(&tk->graph->records, x);
 }
 
@@ -119,11 +120,20 @@ void tki_drop_attachment(tk_context *tk, tki_value *gradient) {
     gradient->attachment.value = NULL;
 }
 
+void tki_drop_recipe(tk_context *tk, tki_value *x) {
+    tki_recipe *recipe = x->memory.recipe;
+    if (!recipe) return;
+    x->memory.recipe = NULL;
+    for (int i = 0; i < TKI_RECIPE_OPERANDS; i++) tki_release(tk, recipe->operands[i]);
+    tki_recycler_give(&tk->graph->records, recipe);
+}
+
 static void tki_free_value_data(tk_context *tk, tki_value *x) {
     tki_pool_give(tk->pool, x->memory.span);
     if (x->memory.offload) tk->graph->offload_hooks->free_record(tk, x->memory.offload);
     tki_release(tk, x->memory.base);
     tki_drop_attachment(tk, x);
+    tki_drop_recipe(tk, x);
     x->data = NULL;
     x->memory.span = NULL;
     x->memory.offload = NULL;
@@ -156,7 +166,7 @@ static bool tki_is_from_another_chunk(const tki_graph *graph, const tki_value *x
     return graph->pipeline.chunk && x->origin.chunk && x->origin.chunk != graph->pipeline.chunk;
 }
 
-tki_value *tki_use(tk_context *tk, const char *op, tk_tensor x) {
+tki_value *tki_peek(tk_context *tk, const char *op, tk_tensor x) {
     const tki_graph *graph = tki_graph_of(tk);
     if (!graph) return NULL;
     const tki_slot *slot = tki_slot_of(graph, x);
@@ -174,6 +184,12 @@ tki_value *tki_use(tk_context *tk, const char *op, tk_tensor x) {
     }
     tki_fail(&tk->env, "%s: %s", op, problem);
     return NULL;
+}
+
+tki_value *tki_use(tk_context *tk, const char *op, tk_tensor x) {
+    tki_value *value = tki_peek(tk, op, x);
+    tki_materialize(tk, value);
+    return tk_ok(tk) ? value : NULL;
 }
 
 tk_tensor tki_handle(tk_context *tk, tki_value *x) {
@@ -219,8 +235,8 @@ tki_value *tki_value_over(tk_context *tk, tk_type type, tk_shape shape, void *da
 }
 
 void tki_value_allocate(tk_context *tk, tki_value *x) {
-    if (tk->graph->pipeline
-            .shapes_only) { /* It gets an address that nothing reads, so that it is not taken as absent. */
+    if (tk->graph->pipeline.shapes_only) {
+        /* It gets an address that nothing reads, so that it is not taken as absent. */
         x->memory.span = NULL;
         x->data = tk->device->backend->allocate(tk->device, 0, "");
         return;
@@ -234,6 +250,22 @@ tki_value *tki_value_new(tk_context *tk, tk_type type, tk_shape shape) {
     tki_value *x = tki_value_over(tk, type, shape, NULL);
     if (x) tki_value_allocate(tk, x);
     return tk_ok(tk) ? x : NULL;
+}
+
+void tki_defer(tk_context *tk, tki_value *x, const tki_recipe *recipe) {
+    if (!tk_ok(tk)) return;
+    x->memory.recipe = (tki_recipe *)tki_recycler_take(&tk->env, &tk->graph->records, sizeof *recipe);
+    if (!x->memory.recipe) return;
+    *x->memory.recipe = *recipe;
+    for (int i = 0; i < TKI_RECIPE_OPERANDS; i++) tki_retain(recipe->operands[i]);
+}
+
+void tki_materialize(tk_context *tk, tki_value *x) {
+    if (!tki_is_deferred(x)) return;
+    tki_value_allocate(tk, x);
+    if (!tk_ok(tk)) return;
+    x->memory.recipe->run(tk, x, NULL);
+    tki_drop_recipe(tk, x);
 }
 
 tki_value *tki_value_part(tk_context *tk, tki_value *base, tk_shape shape, int64_t offset, int64_t run) {
@@ -282,24 +314,11 @@ tki_value *tki_dense(tk_context *tk, tki_value *x) {
     return dense;
 }
 
-/* ---- Positions, and generation's trace ---- */
-
-/* Context parallelism divides a sample into 2 x ranks ranges. Rank r holds range r from the start and range r from the
- * end, which balances the work of causal attention. */
-tki_position_map tki_position_map_of(const tk_context *tk, int64_t positions) {
-    const tk_place place = tk->mesh.places[TK_GROUP_CONTEXT];
-    const int64_t half = tk->graph->positions.split && positions % 2 == 0 ? positions / 2 : 0;
-    const int later_ranks = place.size - 1 - place.rank;
-    tki_position_map map;
-    map.first = tki_past(tk) + place.rank * half;
-    map.half = half;
-    map.skipped = 2 * half * later_ranks;
-    return map;
-}
+/* ---- The trace of a model's ops ---- */
 
 static uint64_t *tki_running_trace(const tk_context *tk) {
     const tki_frame *frame = tk && tk->graph ? tk->graph->scope.frame : NULL;
-    return frame ? frame->generation.trace : NULL;
+    return frame ? frame->habits.trace : NULL;
 }
 
 void tki_trace_name(const tk_context *tk, const char *name) {
@@ -312,12 +331,6 @@ void tki_trace_number(const tk_context *tk, double number) {
     uint64_t bits;
     memcpy(&bits, &number, sizeof bits);
     if (trace) *trace = tki_key_at(*trace, bits);
-}
-
-void tki_expose_positions(tk_context *tk, const char *call) {
-    tki_forbid_cache(tk);
-    if (tk && tk->graph && tk->graph->scope.frame && tk->mesh.layout.context > 1)
-        tki_fail(&tk->env, "%s cannot be called in a model whose positions the context group divides", call);
 }
 
 /* ---- The public calls ---- */
@@ -334,7 +347,8 @@ static void tki_write_values(tk_context *tk, const tki_value *x, const float *va
     }
 }
 
-/* Noting the range of the ids here lets ops check them with no look at device memory. */
+/* Noting the range of the ids here lets ops check them with no look at device memory, and the copy of
+ * targets tells a head which rows it can leave out. */
 static void tki_write_ids(tk_context *tk, tki_value *x, const int32_t *ids) {
     const int64_t count = tki_elements(x->shape);
     for (int64_t i = 0; i < count; i++) {
@@ -345,7 +359,16 @@ static void tki_write_ids(tk_context *tk, tki_value *x, const int32_t *ids) {
         x->known.ids.lowest = (int32_t)tki_min(x->known.ids.lowest, ids[i]);
         x->known.ids.highest = (int32_t)tki_max(x->known.ids.highest, ids[i]);
     }
-    tki_upload(tk->device, x->data, ids, count * (int64_t)sizeof *ids);
+    const int64_t bytes = count * (int64_t)sizeof *ids;
+    tki_upload(tk->device, x->data, ids, bytes);
+    if (x->known.ids.has_ignored) x->known.targets = (int32_t *)tki_recycler_take(&tk->env, &tk->graph->records, bytes);
+    if (x->known.targets) memcpy(x->known.targets, ids, (size_t)bytes);
+}
+
+tki_value *tki_ids_new(tk_context *tk, tk_shape shape, const int32_t *ids) {
+    tki_value *x = tki_value_new(tk, TK_I32, shape);
+    if (x) tki_write_ids(tk, x, ids);
+    return tk_ok(tk) ? x : NULL;
 }
 
 static bool tki_has_one_source(const tk_tensor_desc *desc) {
@@ -393,17 +416,17 @@ void tk_drop(tk_context *tk, tk_tensor x) {
 
 tk_shape tki_shape_of(tk_context *tk, tk_tensor x) {
     const tk_shape none = TK_ZERO;
-    const tki_value *value = tki_use(tk, "tk_shape_of", x);
+    const tki_value *value = tki_peek(tk, "tk_shape_of", x);
     return value ? tki_whole_shape(value) : none;
 }
 
 tk_shape tk_shape_of(tk_context *tk, tk_tensor x) {
     const tki_graph *graph = tki_graph_of(tk);
-    if (graph && graph->scope.frame) graph->scope.frame->generation.asks_shapes = true;
+    if (graph && graph->scope.frame) graph->scope.frame->habits.asks_shapes = true;
     return tki_shape_of(tk, x);
 }
 
 tk_type tk_type_of(tk_context *tk, tk_tensor x) {
-    const tki_value *value = tki_use(tk, "tk_type_of", x);
+    const tki_value *value = tki_peek(tk, "tk_type_of", x);
     return value ? value->type : TK_F32;
 }

@@ -16,14 +16,14 @@ typedef struct tk_tensor_desc {
     void *memory;        /* instead of either: device memory of yours in the context's precision, used in place */
 } tk_tensor_desc;
 
-/* A tensor from exactly one of values, ids and memory. In a model it turns generation's cache off, and is refused under
- * context parallelism; tk_filled is not. */
+/* A tensor from exactly one of values, ids and memory. In a model it counts as mixing positions, as tk_filled explains;
+ * that and tk_input do not. */
 TK_API tk_tensor tk_tensor_new(tk_context *tk, tk_tensor_desc desc);
 /* Ends a handle early. The memory goes back to the pool unless a tape still needs it. Works after an error too. */
 TK_API void tk_drop(tk_context *tk, tk_tensor x);
 /* The shape of the whole tensor, even if it is split among ranks. After an error it has no axes. */
 TK_API tk_shape tk_shape_of(tk_context *tk, tk_tensor x);
-/* The context's precision, TK_I32 for ids, or TK_F32 for a loss. */
+/* The context's precision, TK_I32 for ids, or TK_F32 for a loss and for a wide tensor; see tk_widen. */
 TK_API tk_type tk_type_of(tk_context *tk, tk_tensor x);
 /* END PUBLIC */
 
@@ -37,11 +37,13 @@ typedef struct tki_scope {
     int64_t first_slot; /* handles below it belong to enclosing blocks */
     int depth;          /* the blocks that are running; a model's forward function counts as one */
     size_t path_length;
-    tki_frame *frame;     /* of the model that is running, if one is */
-    struct tk_tape *tape; /* there is one exactly while training */
-    tki_value *targets;   /* of the model's pass, if it has any */
-    bool no_grad;         /* in the first run of a recomputed block: nothing is recorded */
-    bool replaying;       /* in its second run: nothing is observed */
+    tki_frame *frame;                /* of the model that is running, if one is */
+    struct tk_tape *tape;            /* there is one exactly while training */
+    struct tki_sequences *sequences; /* of the model's pass, if it has a description */
+    bool nested;                     /* The running model is a frozen one, which another has called. */
+    tki_value *targets;              /* of the model's pass, if it has any */
+    bool no_grad;                    /* in the first run of a recomputed block: nothing is recorded */
+    bool replaying;                  /* in its second run: nothing is observed */
 } tki_scope;
 
 typedef struct tki_slot {
@@ -71,12 +73,6 @@ typedef struct tki_pipeline_state {
     bool shapes_only; /* this rank does not compute the chunk, so values have no memory and nothing is recorded */
 } tki_pipeline_state;
 
-/* What context parallelism has done to the positions of the running micro-batch. train/ sets it. */
-typedef struct tki_position_state {
-    bool split;  /* the context group divides them */
-    bool padded; /* and some were added to make that possible */
-} tki_position_state;
-
 /* A context's tensors, and the state of the computation on them. */
 typedef struct tki_graph {
     tki_object object;
@@ -87,7 +83,6 @@ typedef struct tki_graph {
     tki_recycler records;    /* the host memory of values, nodes and tapes */
     tki_tape_state tapes;
     tki_pipeline_state pipeline;
-    tki_position_state positions;
     const tki_offload_hooks *offload_hooks; /* NULL unless activations are offloaded */
     struct tki_offloader *offloader;        /* their state, which is an object of the context */
 } tki_graph;
@@ -99,27 +94,18 @@ static inline void tki_end_offload_group(tk_context *tk, bool send) {
     if (tk->graph->offload_hooks) tk->graph->offload_hooks->end_group(tk, send);
 }
 
-/* The positions that generation's cache holds, in front of the first one of this pass. */
-static inline int64_t tki_past(const tk_context *tk) {
-    const tki_frame *frame = tk->graph->scope.frame;
-    return frame && frame->generation.cache ? frame->generation.cache->past : 0;
-}
-
-/* Where this rank's positions lie, if it has that many of each sample. */
-TKI_API tki_position_map tki_position_map_of(const tk_context *tk, int64_t positions);
-
 /* Notes that generation cannot use a KV cache for the running model. */
 static inline void tki_forbid_cache(const tk_context *tk) {
-    if (tk && tk->graph && tk->graph->scope.frame) tk->graph->scope.frame->generation.uncachable = true;
+    if (tk && tk->graph && tk->graph->scope.frame) tk->graph->scope.frame->habits.uncachable = true;
 }
+
+/* For a call through which a model could mix its positions, or tell them apart, without the kit's knowing. Such a model
+ * gets rectangles, and cannot use generation's cache. It is an error under context parallelism. sequences.c has it. */
+TKI_API void tki_expose_positions(tk_context *tk, const char *call);
 
 /* Adds an op's name, or an argument of it that is no tensor, to the running model's trace if one is being taken. */
 TKI_API void tki_trace_name(const tk_context *tk, const char *name);
 TKI_API void tki_trace_number(const tk_context *tk, double number);
-
-/* For a call through which a model could mix its positions, or tell them apart, without the kit's knowing. It forbids
- * the KV cache, and is an error under context parallelism. */
-TKI_API void tki_expose_positions(tk_context *tk, const char *call);
 
 /* The name under the current block, or `name` itself after a leading slash. It lives as long as the context.
  * Returns "" on failure. */
@@ -147,8 +133,10 @@ static inline int64_t tki_rows(const tki_value *x) { return tki_elements(x->shap
 TKI_API tki_view tki_view_by(const tki_value *x, int64_t columns);
 TKI_API tki_view tki_matrix(const tki_value *x); /* by its last axis */
 
-/* A handle's value, or NULL and an error that names `op`. */
+/* A handle's value, or NULL and an error that names `op`. A deferred value is computed first. */
 TKI_API tki_value *tki_use(tk_context *tk, const char *op, tk_tensor x);
+/* The same, but the value may still be deferred. */
+TKI_API tki_value *tki_peek(tk_context *tk, const char *op, tk_tensor x);
 /* A new handle, on top of the stack, which retains the value. */
 TKI_API tk_tensor tki_handle(tk_context *tk, tki_value *x);
 /* The height of the stack. Unwinding to it releases every handle that has been made since. */
@@ -160,10 +148,20 @@ TKI_API tki_value *tki_value_over(tk_context *tk, tk_type type, tk_shape shape, 
 TKI_API tki_value *tki_value_new(tk_context *tk, tk_type type, tk_shape shape);
 /* This one is a view of `base` from element `offset` on: `run` elements of each row, or dense if `run` is 0. */
 TKI_API tki_value *tki_value_part(tk_context *tk, tki_value *base, tk_shape shape, int64_t offset, int64_t run);
+/* This one holds a copy of those ids. */
+TKI_API tki_value *tki_ids_new(tk_context *tk, tk_shape shape, const int32_t *ids);
 /* Uninitialised fp32 memory on the device, until the stack is unwound. */
 TKI_API float *tki_workspace(tk_context *tk, int64_t rows, int64_t columns);
 /* Gives a dense value that has no data its own, uninitialised. */
 TKI_API void tki_value_allocate(tk_context *tk, tki_value *x);
+
+/* Makes a dense value that has no data a deferred one. It retains the recipe's operands. */
+TKI_API void tki_defer(tk_context *tk, tki_value *x, const tki_recipe *recipe);
+static inline bool tki_is_deferred(const tki_value *x) { return x && x->memory.recipe; }
+/* Gives x its data if it is deferred. It accepts NULL. */
+TKI_API void tki_materialize(tk_context *tk, tki_value *x);
+/* Frees x's recipe, if it has one, without running it. */
+TKI_API void tki_drop_recipe(tk_context *tk, tki_value *x);
 
 /* The first two count a reference to the record alone, and the other two one to the data too. All accept NULL. */
 TKI_API tki_value *tki_retain_record(tki_value *x);

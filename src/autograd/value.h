@@ -43,12 +43,31 @@ typedef struct tki_param_provider {
     const struct tki_scaling *scalings;                    /* if it is trained in FP8 */
 } tki_param_provider;
 
+enum { TKI_RECIPE_OPERANDS = 4 };
+
+/* How to compute a *deferred* value, which has no data because its kernel has not run yet. In FP8, the next op is often
+ * a product that needs only the value's FP8 forms, and the kernel can write those instead. So the op that makes such a
+ * value leaves the choice to the op that reads it. Either way gives the same bits. A teacher's logits are deferred too,
+ * since its student needs only a chunk of them at a time. */
+typedef struct tki_recipe {
+    /* Runs the kernel. It writes to `fp8` if that is given, and otherwise to x's data. */
+    void (*run)(tk_context *tk, struct tki_value *x, const tki_fp8_output *fp8);
+    bool writes_fp8;                                 /* If not, `fp8` is never given. */
+    struct tki_value *operands[TKI_RECIPE_OPERANDS]; /* what the kernel's arguments point into, retained; or NULL */
+    union {
+        tki_norm_args norm;
+        tki_gate_args gate;
+        float cap; /* of logits */
+    } args;
+} tki_recipe;
+
 /* What keeps a value's data alive: a span of its own, or another value. With neither, the memory is someone else's. */
 typedef struct tki_value_memory {
     tki_span *span;
     struct tki_value *base;             /* the value whose memory it shares, retained */
     int64_t base_offset;                /* bytes from the base's data to its own */
     struct tki_offload_record *offload; /* NULL unless parallel/offload.c, which owns it, has visited the value */
+    tki_recipe *recipe;                 /* NULL unless the value is deferred */
 } tki_value_memory;
 
 /* A tape may need a value's record, to reach the gradient, for longer than it needs the data. So each has a count. */
@@ -75,6 +94,7 @@ typedef struct tki_known_contents {
     bool constant;  /* it is the one number below */
     float number;
     tki_id_range ids;
+    int32_t *targets; /* optional: a copy of ids among which some are TK_IGNORE, freed with the record */
 } tki_known_contents;
 
 /* Where in a model's pass a value was made. Each is 0 if there is none. */

@@ -19,8 +19,17 @@ TK_API tk_world tk_launched(void);
 
 /* Rank 0 of 1, with no launcher and no transport. */
 TKI_API tk_world tki_world_of_one(void);
-/* Whether the launcher has set up what MPI_Init needs to find the other ranks. */
-TKI_API bool tki_launched_for_mpi(void);
+
+/* What the launcher has set up for MPI_Init to find the other ranks with. PMI and PMIx are two protocols for that. srun
+ * offers the one that --mpi or the cluster's MpiDefault names, whether or not the program's MPI speaks it. */
+typedef enum tki_mpi_offer {
+    TKI_OFFER_NONE,
+    TKI_OFFER_MPIRUN,
+    TKI_OFFER_SLURM_PMI,
+    TKI_OFFER_SLURM_PMIX
+} tki_mpi_offer;
+
+TKI_API tki_mpi_offer tki_offered_mpi(void);
 /* A number that the ranks of one job share, and that jobs which run at the same time do not. */
 TKI_API uint64_t tki_job_key(void);
 /* A number that no earlier call, in any process, has returned. */

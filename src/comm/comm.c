@@ -76,6 +76,7 @@ static const tk_exchange *tki_stage_on_host(tki_comm *comm) {
 /* Runs the batch to its end on host copies, for a GPU whose ranks are connected only by threads or MPI. */
 static void tki_flush_through_host(tki_comm *comm) {
     tki_channel *channel = &comm->channel;
+    tki_wait_for_move(channel->device, channel->upload);
     const tk_exchange *staged = tki_stage_on_host(comm);
     if (!staged) return;
     channel->transport->start(channel, staged, comm->count, comm->started);
@@ -102,10 +103,13 @@ void tki_flush(tki_comm *comm) {
     const bool is_host_transport = channel->transport->open == NULL;
     if (has_own_memory && is_host_transport) {
         tki_flush_through_host(comm);
+    } else if (comm->start_in_rounds) {
+        comm->start_in_rounds(comm);
     } else {
         channel->transport->start(channel, comm->posted, comm->count, comm->started);
     }
     comm->count = 0;
+    channel->upload.number = 0;
 }
 
 void tki_await(tki_comm *comm, int64_t ticket) {
@@ -119,6 +123,7 @@ void tki_await(tki_comm *comm, int64_t ticket) {
 void tki_comm_close(tki_comm *comm) {
     if (!comm || !comm->channel.device) return;
     if (comm->channel.transport) comm->channel.transport->close(&comm->channel);
+    if (comm->host.transport) comm->host.transport->close(&comm->host);
     tki_free(comm->channel.device->env, comm->posted);
     tki_free(comm->channel.device->env, comm->staging);
     memset(comm, 0, sizeof *comm);

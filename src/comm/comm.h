@@ -14,10 +14,18 @@ typedef struct tki_comm {
     char *staging;            /* host memory, for a transport that cannot reach the device's */
     int64_t staging_capacity;
     int64_t sent[TKI_EXCHANGE_KINDS]; /* bytes so far, by kind */
+
+    /* These are set only if the ranks are threads that use their devices' transport. See rounds.h. */
+    tki_channel host; /* connects the same ranks' threads */
+    void (*start_in_rounds)(struct tki_comm *comm);
 } tki_comm;
 
 /* Adds an exchange to the next batch, and returns that batch's ticket. */
 TKI_API int64_t tki_post(tki_comm *comm, tk_exchange exchange);
+/* Makes the next batch wait for a copy to the device, and for the earlier ones. The device's other work does not. */
+static inline void tki_follow_upload(tki_comm *comm, tki_move_ticket ticket) {
+    if (comm) comm->channel.upload = ticket;
+}
 /* Starts the batch. */
 TKI_API void tki_flush(tki_comm *comm);
 /* Starts that batch if need be, and waits for it and all earlier ones. */

@@ -45,11 +45,26 @@ static bool tki_check_ranks(tki_env *env, tk_ranks ranks, tk_world world) {
     return !env->failed;
 }
 
+/* Whether to do without MPI because MPI_Init might end the process, and NCCL can start through the folder instead. */
+static bool tki_prefers_folder(const tki_mesh *mesh, tk_ranks ranks, tki_mpi_offer offer) {
+#if defined(TRAINKIT_MPI) && !defined(TRAINKIT_NO_IO)
+    const bool folder_is_enough = mesh->pool->device->backend->transport && ranks.folder && *ranks.folder;
+    return folder_is_enough && !tki_mpi_usually_accepts(offer);
+#else
+    (void)mesh;
+    (void)ranks;
+    (void)offer;
+    return false;
+#endif
+}
+
 static bool tki_wants_mpi(const tki_mesh *mesh, tk_ranks ranks) {
     if (ranks.mpi_comm_address) return true;
     if (ranks.count || ranks.nccl_comm) return false;
     const bool dry_run = mesh->pool->device->backend == tk_shapes_only();
-    return mesh->world.size > 1 && !dry_run && tki_launched_for_mpi();
+    if (mesh->world.size == 1 || dry_run) return false;
+    const tki_mpi_offer offer = tki_offered_mpi();
+    return offer != TKI_OFFER_NONE && !tki_prefers_folder(mesh, ranks, offer);
 }
 
 static void tki_meet_by_mpi(tki_mesh *mesh, tk_ranks ranks) {
@@ -119,6 +134,22 @@ static bool tki_pass_id(tki_mesh *mesh, const char *folder, tki_unique_id *id) {
                     side->size, side->device->backend->transport->name);
 }
 
+/* Each process chooses its own backend, and a program may fall back to the CPU on one machine alone. Such ranks would
+ * wait for each other on different transports, or train at the CPU's pace, so this is checked first. */
+static void tki_agree_on_kind_of_device(tki_channel *side) {
+    tki_env *env = side->device->env;
+    const float own = side->device->backend->devices ? 1 : 0;
+    float on_gpus = 0;
+    const tk_exchange sum = tki_exchange_of(TK_ALL_REDUCE, &own, &on_gpus, 1, TK_F32);
+    const int64_t ticket = 1;
+    side->transport->start(side, &sum, 1, ticket);
+    if (!env->failed) side->transport->wait(side, ticket);
+    if (env->failed || on_gpus == 0 || (int)on_gpus == side->size) return;
+    tki_fail_as(env, TK_ERROR_RANKS,
+                "%d of the %d ranks would use a GPU, and the rest the CPU: ask for the same device on all",
+                (int)on_gpus, side->size);
+}
+
 static bool tki_wants_device_transport(const tki_channel *world, tk_ranks ranks, const tki_team *team) {
     const tk_backend *backend = world->device->backend;
     if (!backend->transport) return false;
@@ -144,9 +175,9 @@ static void tki_connect_devices(tki_mesh *mesh, tk_ranks ranks) {
 static void tki_fail_without_transport(const tki_mesh *mesh) {
     const tki_device *device = mesh->pool->device;
     const char *starter = *mesh->world.launcher ? mesh->world.launcher : "the program";
-    const char *advice = device->backend->devices
-                             ? "build with TRAINKIT_NCCL, or with TRAINKIT_MPI and use mpirun"
-                             : "on CPUs, build with TRAINKIT_MPI and use mpirun, or srun with --mpi=pmix";
+    const char *advice = device->backend->devices ? "build with TRAINKIT_NCCL, or with TRAINKIT_MPI and use mpirun"
+                                                  : "on CPUs, build with TRAINKIT_MPI and use mpirun, or srun with "
+                                                    "--mpi=pmix (Open MPI) or --mpi=pmi2 (MPICH)";
     tki_fail_as(device->env, TK_ERROR_NOT_BUILT, "%s started %d ranks, but they have no way to meet: %s", starter,
                 mesh->world.size, advice);
 }
@@ -159,6 +190,7 @@ void tki_mesh_connect(tki_mesh *mesh, tk_ranks ranks, const tki_team *team) {
     if (ranks.nccl_comm && !backend->transport)
         tki_fail_as(env, TK_ERROR_NOT_BUILT,
                     "an ncclComm_t was given, but the backend is not CUDA built with TRAINKIT_NCCL");
+    if (!env->failed && side->transport && !team) tki_agree_on_kind_of_device(side);
     if (env->failed) return;
     world->rank = side->rank;
     world->size = side->size;

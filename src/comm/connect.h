@@ -15,7 +15,7 @@ typedef struct tk_ranks {
     int count, rank;              /* These replace the launcher's. With a count of 1, the context works alone. */
     const void *mpi_comm_address; /* The address of an MPI_Comm of yours, which is duplicated. */
     void *nccl_comm;              /* An ncclComm_t of yours, which is duplicated. */
-    const char *folder;           /* A folder that all ranks share, through which NCCL starts if there is no MPI. */
+    const char *folder;           /* A folder that all ranks share, through which NCCL starts if MPI cannot. */
     double timeout;               /* Waiting this many seconds for another rank is an error. The default is 600. */
 } tk_ranks;
 /* END PUBLIC */

@@ -9,6 +9,7 @@
 #include "base/system.h"
 
 #include <stdio.h>
+#include <string.h>
 
 /* The content of both files. A nonce is never 0. */
 typedef struct tki_id_file {
@@ -36,12 +37,28 @@ static tki_id_file tki_read_id_file(const tki_env *env, const char *path) {
     return content;
 }
 
+/* An NFS client remembers for up to a minute which names a folder has and lacks. Opening the folder makes it ask the
+ * server whether that still holds. Nothing is read, since a listing would grow with the number of ranks. */
+static void tki_refresh_folder(const tki_env *env, const char *folder) {
+    tki_env quiet; /* It takes the error that a folder is no file, which comes after the opening. */
+    tki_env_init(&quiet, env->allocator);
+    tki_file file = TK_ZERO;
+    tki_file_open(&quiet, &file, folder);
+    tki_file_close(&quiet, &file);
+}
+
+static void tki_fail_to_meet(const tki_channel *world, const char *folder, int awaited) {
+    const bool by_torchrun = strcmp(tk_launched().launcher, "torchrun") == 0;
+    tki_fail_as(world->device->env, TK_ERROR_TIMEOUT,
+                "%s: timed out after %g s of waiting there for rank %d; all ranks have to share that folder%s", folder,
+                world->timeout, awaited, by_torchrun ? ", and to spell MASTER_ADDR alike" : "");
+}
+
 /* Sleeps between two looks at the folder, and sets an error once the wait for rank `awaited` has been too long. */
 static void tki_folder_pause(const tki_channel *world, const char *folder, int awaited, double began) {
-    if (tki_seconds() - began > world->timeout)
-        tki_fail_as(world->device->env, TK_ERROR_TIMEOUT, "%s: timed out after %g s of waiting there for rank %d",
-                    folder, world->timeout, awaited);
+    if (tki_seconds() - began > world->timeout) tki_fail_to_meet(world, folder, awaited);
     tki_pause(TKI_FOLDER_PAUSE);
+    tki_refresh_folder(world->device->env, folder);
 }
 
 static void tki_ask_for_id(const tki_channel *world, const char *folder, tki_unique_id *id) {

@@ -35,16 +35,16 @@ void tki_agree(tki_mesh *mesh, uint64_t key, const char *what) {
             tki_fail_as(mesh->pool->device->env, TK_ERROR_RANKS, "ranks 0 and %d differ in %s", rank, what);
 }
 
-void tki_merge_over_ranks(tki_mesh *mesh, float *values, int64_t count) {
-    const int64_t size = sizeof *values;
+void tki_merge_over_ranks(tki_mesh *mesh, void *words, int64_t count) {
+    const int64_t size = sizeof(int32_t);
     tki_span *span = tki_pool_take(mesh->pool, tki_min(count, TKI_UNITED_AT_ONCE) * size, TK_MEMORY_ACTIVATIONS);
     if (!span) return;
     for (int64_t done = 0; done < count; done += TKI_UNITED_AT_ONCE) {
         const int64_t piece = tki_min(count - done, TKI_UNITED_AT_ONCE);
-        tki_upload(mesh->pool->device, span->data, values + done, piece * size);
+        tki_upload(mesh->pool->device, span->data, (char *)words + done * size, piece * size);
         tki_exchange_now(mesh->comms[TK_GROUP_WORLD],
                          tki_exchange_of(TK_ALL_REDUCE, span->data, span->data, piece, TK_I32));
-        tki_download(mesh->pool->device, values + done, span->data, piece * size);
+        tki_download(mesh->pool->device, (char *)words + done * size, span->data, piece * size);
     }
     tki_pool_give(mesh->pool, span);
 }

@@ -7,6 +7,6 @@
 TKI_API const void *tki_gather(tki_mesh *mesh, tk_group group, const void *own, int64_t bytes);
 /* Sets an error that names `what` unless every rank has this key. */
 TKI_API void tki_agree(tki_mesh *mesh, uint64_t key, const char *what);
-/* Merges the ranks' arrays in place. Each element must have zero bits on all ranks but one. The bits are summed as
+/* Merges the ranks' arrays of 32-bit words in place. Each must be zero on all ranks but one. They are summed as
  * integers, so that every rank gets that one's value exactly. */
-TKI_API void tki_merge_over_ranks(tki_mesh *mesh, float *values, int64_t count);
+TKI_API void tki_merge_over_ranks(tki_mesh *mesh, void *words, int64_t count);

@@ -2,6 +2,8 @@
  * and each group along that axis is one of its digits. So four numbers describe any group: see tki_extent. */
 #include "comm/mesh.h"
 
+#include "comm/rounds.h"
+
 #include <stdio.h>
 
 enum { TKI_DEFAULT_BUCKET_BYTES = 25 << 20 };
@@ -158,6 +160,8 @@ static bool tki_check_layout(tki_env *env, const tk_layout *layout, int ranks) {
         return tki_fail(env, "the placement \"%s\" is not the letters D, P and T in some order", layout->placement);
     if (layout->zero_stage < 0 || layout->zero_stage > 3)
         return tki_fail(env, "the ZeRO stage is 0 to 3, not %d", layout->zero_stage);
+    if (layout->reduce_type != TK_F32 && layout->reduce_type != TK_BF16)
+        return tki_fail(env, "a layout's reduce_type must be TK_F32 or TK_BF16");
     if (layout->shard_degree > 1 && layout->zero_stage == 0)
         return tki_fail(env, "a shard degree of %d needs a ZeRO stage from 1 to 3", layout->shard_degree);
     const int64_t model_ranks = tki_size_mul(tki_size_mul(layout->tensor, layout->pipeline), layout->context);
@@ -180,6 +184,19 @@ static int tki_first_equal_group(const tki_mesh *mesh, int group) {
     return group;
 }
 
+/* Whether the ranks are threads that exchange over their devices' transport. Only then is a team's channel left on the
+ * side. */
+static bool tki_mesh_needs_rounds(const tki_mesh *mesh) { return tki_is_team_channel(&mesh->side.channel); }
+
+static void tki_split_world(tki_channel *world, tki_channel *part, tk_place place, int color) {
+    *part = *world;
+    part->state = NULL;
+    part->rank = place.rank;
+    part->size = place.size;
+    if (part->size == 1) part->transport = NULL;
+    if (part->transport) part->transport->split(world, part, color);
+}
+
 /* Finds this rank's place in a group, and gives the group a communicator. */
 static void tki_make_group(tki_mesh *mesh, int group) {
     const tki_extent extent = tki_extent_of(mesh, group);
@@ -196,16 +213,11 @@ static void tki_make_group(tki_mesh *mesh, int group) {
 
     const int owner = tki_first_equal_group(mesh, group);
     mesh->comms[group] = &mesh->own_comms[owner];
-    if (group == TK_GROUP_WORLD || owner != group) return;
+    if (owner != group) return;
 
-    tki_channel *world = tki_world_channel(mesh);
-    tki_channel *part = &mesh->own_comms[group].channel;
-    *part = *world;
-    part->state = NULL;
-    part->rank = place->rank;
-    part->size = place->size;
-    if (part->size == 1) part->transport = NULL;
-    if (part->transport) part->transport->split(world, part, lowest_member);
+    tki_comm *comm = &mesh->own_comms[group];
+    if (group != TK_GROUP_WORLD) tki_split_world(tki_world_channel(mesh), &comm->channel, *place, lowest_member);
+    if (place->size > 1 && tki_mesh_needs_rounds(mesh)) tki_use_rounds(comm, &mesh->side.channel, lowest_member);
 }
 
 /* Stores a checked layout, with copies of the caller's placement and partition. */
@@ -267,6 +279,8 @@ void tki_mesh_drain(tki_mesh *mesh) {
 
 void tki_mesh_close(tki_mesh *mesh) {
     tki_env *env = mesh->pool->device->env;
+    /* Closing frees device memory and waits for the other ranks, so it must not begin while they still exchange. */
+    if (tki_mesh_needs_rounds(mesh)) tki_team_leave_rounds(&mesh->side.channel);
     for (int group = TKI_GROUPS - 1; group >= 0; group--) tki_comm_close(&mesh->own_comms[group]);
     tki_comm_close(&mesh->side);
     env->on_failure = NULL;

@@ -54,6 +54,11 @@ typedef struct tk_layout {
     int offload_horizon;      /* The backward pass fetches that this many blocks ahead. The default is 1. */
     bool offload_optimizer;   /* Offloads master weights and moments. */
     bool offload_weights;     /* Offloads the weights, which are then fetched a block at a time, as at ZeRO stage 3. */
+
+    /* The type in which the ranks sum their gradients, like FSDP's reduce_dtype: TK_F32, the default, or TK_BF16, which
+     * sends half the bytes and rounds each rank's term and the sum. A rank's own passes always accumulate in fp32, and
+     * the stages of a pipeline always sum a tied parameter in fp32. */
+    tk_type reduce_type;
 } tk_layout;
 
 /* A rank's number in a group, and the group's size. A group's ranks are in the world's order. */
@@ -82,7 +87,7 @@ typedef struct tki_mesh {
     tk_place places[TKI_GROUPS];
     tki_comm *comms[TKI_GROUPS]; /* Each points into own_comms. Groups of the same ranks share one. */
     tki_comm own_comms[TKI_GROUPS];
-    tki_comm side;  /* the host's connection, while a device's transport opens or to hear of failures */
+    tki_comm side;  /* the host's connection, while a device's transport opens or for rounds and failures */
     char *gathered; /* the result of tki_gather */
     int64_t gathered_capacity;
 } tki_mesh;

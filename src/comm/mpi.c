@@ -227,11 +227,44 @@ static void tki_mpi_abort(tki_channel *world) {
     }
 }
 
+/* Whether this MPI is an MPICH before 4.2 that runs over UCX. Its MPI_Finalize needs an answer from each rank that this
+ * one has sent to over TCP, and then stops answering. So a rank that enters it late waits for ever. */
+static bool tki_mpi_must_finalize_together(void) {
+#if defined(MPICH_NUMVERSION) && MPICH_NUMVERSION < 40200000
+    char version[MPI_MAX_LIBRARY_VERSION_STRING] = "";
+    int length;
+    MPI_Get_library_version(version, &length);
+    return strstr(version, "ch4:ucx") != NULL;
+#else
+    return false;
+#endif
+}
+
+/* Keeps any rank from getting through such an MPI_Finalize before all have entered it. Each rank sends to every other,
+ * so it will need an answer from all. The pause then lets all leave MPI, so that none answers before it has asked. */
+static bool tki_mpi_line_up(tki_channel *world, MPI_Comm comm) {
+    for (int distance = 1; distance < world->size; distance++) {
+        const int receiver = (world->rank + distance) % world->size;
+        const int sender = (world->rank + world->size - distance) % world->size;
+        MPI_Request send;
+        MPI_Request receive;
+        if (!TKI_MPI(world, MPI_Isend, NULL, 0, MPI_CHAR, receiver, TKI_MPI_TAG, comm, &send)) return false;
+        if (!TKI_MPI(world, MPI_Irecv, NULL, 0, MPI_CHAR, sender, TKI_MPI_TAG, comm, &receive)) return false;
+        if (!tki_mpi_finish(world, &send) || !tki_mpi_finish(world, &receive)) return false;
+    }
+    if (!tki_mpi_barrier(world, comm)) return false;
+    const double until = tki_seconds() + 1;
+    while (tki_seconds() < until) tki_pause(10); /* A signal would cut one long pause short. */
+    return true;
+}
+
 /* The barrier lets a rank that has finished learn of a failure, and keeps MPI_Finalize from waiting for ever.
  * On the communicator of the exchanges, it could match one that a rank which is still at work starts. */
 static void tki_mpi_end_job(tki_channel *world, tki_mpi *mpi) {
     tki_mpi_job *job = mpi->job;
     if (!tki_mpi_barrier(world, job->notices)) return;
+    const bool lines_up = job->initialized_here && tki_mpi_must_finalize_together();
+    if (lines_up && !tki_mpi_line_up(world, mpi->comm)) return;
     MPI_Cancel(&job->listening);
     MPI_Wait(&job->listening, MPI_STATUS_IGNORE);
     MPI_Op_free(&job->sum_bf16);
@@ -261,6 +294,15 @@ static bool tki_mpi_copy_comm(tki_channel *world, MPI_Comm from, MPI_Comm *to) {
     if (!TKI_MPI(world, MPI_Comm_idup, from, to, &request)) return false;
     if (!tki_mpi_finish(world, &request)) return false;
     return TKI_MPI(world, MPI_Comm_set_errhandler, *to, MPI_ERRORS_RETURN);
+}
+
+bool tki_mpi_usually_accepts(tki_mpi_offer offer) {
+    if (offer == TKI_OFFER_MPIRUN) return true;
+#ifdef OPEN_MPI
+    return offer == TKI_OFFER_SLURM_PMIX;
+#else
+    return offer == TKI_OFFER_SLURM_PMI;
+#endif
 }
 
 /* Calls MPI_Init unless the program has. Returns whether it did. */

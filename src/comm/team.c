@@ -16,6 +16,8 @@ enum { TKI_SENDER_SLOT = 0, TKI_RECEIVER_SLOT = 1, TKI_PAIR_SLOTS = 2 };
 enum { TKI_NOT_ARRIVED = 0, TKI_HAS_LEFT = -1 }; /* in place of a ticket */
 enum { TKI_WORLD_GROUP_ID = 0 };
 
+#define TKI_TEAM_POLL_SECONDS 0.01 /* between a waiting thread's looks at its device's transport */
+
 /* A collective, with a slot for each rank of its group, or a send and its receive. */
 typedef struct tki_rendezvous {
     struct tki_rendezvous *next;
@@ -39,9 +41,14 @@ struct tki_team {
     int size;
     int working;     /* threads that are in a task */
     int idle;        /* threads that have begun to wait since the last change */
-    int ended;       /* ranks that have closed their world */
+    int ended;       /* ranks that have closed their world, or have left the rounds */
     int last_ended;  /* the latest of those */
     int64_t changes; /* counts the events that may let a waiting thread go on */
+
+    /* A round begins and ends with a barrier. */
+    int at_barrier;         /* threads that wait at the next one */
+    int64_t barriers;       /* counts those that have been passed */
+    int64_t round_group_id; /* of the group that launches in this round */
 };
 
 /* The state of a channel. */
@@ -49,6 +56,7 @@ typedef struct tki_team_member {
     tki_team *team;
     int64_t group_id; /* the same for the ranks of one channel, and for no others */
     int64_t splits;   /* how often this channel has been split */
+    bool ended;       /* in the world's channel: the team counts this rank as ended */
 } tki_team_member;
 
 static tki_team_member *tki_team_member_of(const tki_channel *channel) { return (tki_team_member *)channel->state; }
@@ -260,6 +268,7 @@ static bool tki_team_idle(tki_team *team, double deadline) {
         tki_fail_as(&team->env, TK_ERROR_RANKS, "the ranks wait for each other in different exchanges");
     }
     while (team->changes == changes && tki_seconds() < deadline) tki_monitor_wait(&team->monitor, deadline);
+    if (team->changes == changes) team->idle--;
     return team->changes != changes;
 }
 
@@ -325,6 +334,101 @@ static void tki_team_wait(tki_channel *channel, int64_t ticket) {
     if (!in_time) tki_fail_to_wait(channel);
 }
 
+/* Counts the rank as ended, once. The caller holds the monitor. */
+static void tki_team_end_rank(const tki_channel *world) {
+    tki_team_member *member = tki_team_member_of(world);
+    if (member->ended) return;
+    member->ended = true;
+    member->team->ended++;
+    member->team->last_ended = world->rank;
+    tki_team_changed(member->team);
+}
+
+/* ---- Rounds ---- */
+
+/* Gives the next round to the group of the oldest rendezvous that all have arrived at. Returns whether there is one. */
+static bool tki_team_choose_group(tki_team *team) {
+    for (const tki_rendezvous *rendezvous = team->pending; rendezvous; rendezvous = rendezvous->next) {
+        if (rendezvous->arrived < rendezvous->size) continue;
+        team->round_group_id = rendezvous->group_id;
+        return true;
+    }
+    return false;
+}
+
+/* Waits until all ranks that have not ended are here, or the team has failed. Returns false if the time ran out. If
+ * they are to begin a round but have nothing to launch, they all become idle, which is reported as a deadlock. */
+static bool tki_team_barrier(tki_comm *comm, bool begins_round, double deadline) {
+    tki_team *team = tki_team_member_of(&comm->host)->team;
+    const int64_t barriers = team->barriers;
+    team->at_barrier++;
+    while (!team->env.failed && team->barriers == barriers) {
+        if (tki_seconds() >= deadline) return false;
+        bool may_pass = team->at_barrier + team->ended == team->size;
+        if (may_pass && begins_round) may_pass = tki_team_choose_group(team);
+        if (may_pass) {
+            team->at_barrier = 0;
+            team->barriers++;
+            tki_team_changed(team);
+        } else if (!tki_team_idle(team, tki_seconds() + TKI_TEAM_POLL_SECONDS)) {
+            /* A failure of this rank's earlier exchanges may be what keeps another rank away. */
+            tki_unlock(&team->monitor);
+            comm->channel.transport->poll(&comm->channel);
+            tki_lock(&team->monitor);
+        }
+    }
+    return true;
+}
+
+/* Takes this rank's exchanges out of the rendezvous that all have arrived at. All ranks find them in the same order. */
+static int64_t tki_team_take_matched(tki_team *team, const tki_channel *channel, tk_exchange *matched) {
+    int64_t count = 0;
+    tki_rendezvous *next = NULL;
+    for (tki_rendezvous *rendezvous = team->pending; rendezvous; rendezvous = next) {
+        next = rendezvous->next;
+        const int slot = tki_rendezvous_slot(rendezvous, channel);
+        if (slot == TKI_NOBODY || rendezvous->arrived < rendezvous->size) continue;
+        matched[count++] = rendezvous->slots[slot];
+        tki_rendezvous_leave(team, rendezvous, slot);
+    }
+    return count;
+}
+
+int64_t tki_team_begin_round(tki_comm *comm, tk_exchange *matched, double deadline) {
+    tki_channel *channel = &comm->host;
+    const tki_team_member *member = tki_team_member_of(channel);
+    tki_team *team = member->team;
+    int64_t count = 0;
+    tki_lock(&team->monitor);
+    const bool in_time = tki_team_barrier(comm, true, deadline);
+    if (in_time && !team->env.failed && team->round_group_id == member->group_id)
+        count = tki_team_take_matched(team, channel, matched);
+    tki_team_unlock(channel, team);
+    if (!in_time) tki_fail_to_wait(channel);
+    return count;
+}
+
+void tki_team_end_round(tki_comm *comm) {
+    tki_channel *channel = &comm->host;
+    tki_team *team = tki_team_member_of(channel)->team;
+    tki_lock(&team->monitor);
+    const bool in_time = tki_team_barrier(comm, false, tki_seconds() + channel->timeout);
+    tki_team_unlock(channel, team);
+    if (!in_time) tki_fail_to_wait(channel);
+}
+
+void tki_team_leave_rounds(tki_channel *world) {
+    tki_team *team = tki_team_member_of(world)->team;
+    const double deadline = tki_seconds() + world->timeout;
+    tki_lock(&team->monitor);
+    tki_team_end_rank(world);
+    while (!team->env.failed && team->ended < team->size && tki_seconds() < deadline)
+        tki_monitor_wait(&team->monitor, deadline);
+    const bool all_have_left = team->ended == team->size;
+    tki_team_unlock(world, team);
+    if (!all_have_left) tki_fail_to_wait(world);
+}
+
 /* ---- Channels ---- */
 
 /* Every rank splits in the same order, so the split's number and the color name a group without any exchange. */
@@ -353,12 +457,9 @@ static void tki_team_abort_world(tki_channel *world) {
 static void tki_team_close(tki_channel *channel) {
     tki_team_member *member = tki_team_member_of(channel);
     if (member && member->group_id == TKI_WORLD_GROUP_ID) {
-        tki_team *team = member->team;
-        tki_lock(&team->monitor);
-        team->ended++;
-        team->last_ended = channel->rank;
-        tki_team_changed(team);
-        tki_unlock(&team->monitor);
+        tki_lock(&member->team->monitor);
+        tki_team_end_rank(channel);
+        tki_unlock(&member->team->monitor);
     }
     tki_free(channel->device->env, member);
 }
@@ -374,6 +475,8 @@ static const tki_transport tki_team_transport = {
     /* identify */ NULL,
     /* open */ NULL,
 };
+
+bool tki_is_team_channel(const tki_channel *channel) { return channel->transport == &tki_team_transport; }
 
 void tki_team_join(tki_team *team, tki_channel *world) {
     tki_team_member *member = (tki_team_member *)tki_alloc(world->device->env, 1, sizeof *member, "a group of ranks");

@@ -51,6 +51,7 @@ typedef struct tki_channel {
     double timeout;           /* the seconds after which any wait for another rank is an error */
     const char *const *alarm; /* optional, atomic: NULL until a rank in this process has failed, and then its error */
     int64_t process;          /* the process that opened it */
+    tki_move_ticket upload;   /* a device's own transport starts the next batch only after this copy too */
 } tki_channel;
 
 /* The child of a fork shares the parent's connections but has none of its threads, so it must not call a transport. */
@@ -63,11 +64,13 @@ typedef struct tki_transport {
      * `part`, whose other fields are set already. */
     void (*split)(tki_channel *world, tki_channel *part, int color);
     /* Starts exchanges that may run in any order, after the device's work so far. Tickets count a channel's batches
-     * from 1. Counts are positive. The array is read only during the call. */
+     * from 1. Counts are positive. The array is read only during the call. A device's own transport may be given a
+     * batch in several parts, each with the batch's ticket. */
     void (*start)(tki_channel *channel, const tk_exchange *batch, int64_t count, int64_t ticket);
     /* The device's later work comes after the batches up to that one. */
     void (*wait)(tki_channel *channel, int64_t ticket);
-    /* Optional: moves exchanges along, and finds out whether a rank has failed. It does not block. */
+    /* Optional: moves exchanges along, and finds out whether a rank has failed. It does not block. A device's own
+     * transport must have it, and accepts any of its channels. */
     void (*poll)(tki_channel *world);
     /* Ends the exchanges of the world and its parts, and tells the other ranks if it can. It is called once, by the
      * tki_fail that sets the first error, even if that is within another of these calls. */

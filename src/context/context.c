@@ -3,6 +3,7 @@
 
 #include "base/system.h"
 #include "cpu/cpu.h"
+#include "device/shapes.h"
 
 /* ---- Opening and closing ---- */
 
@@ -51,7 +52,8 @@ static void tki_agree_on_options(tk_context *tk) {
                                layout->balanced,
                                layout->context_gathers,
                                layout->shuffle_tokens,
-                               layout->offload_weights};
+                               layout->offload_weights,
+                               layout->reduce_type};
     uint64_t key = tki_key_named(0, layout->placement);
     const int chunks = layout->partition ? layout->pipeline * layout->virtual_stages : 0;
     for (int i = 0; i < chunks; i++) key = tki_key_at(key, (uint64_t)layout->partition[i]);
@@ -185,7 +187,28 @@ tk_work tk_work_of(const tk_context *tk) {
     return work;
 }
 
-int64_t tk_memory_available(tk_context *tk) { return tk_ok(tk) ? tk->device->backend->available(tk->device) : 0; }
+/* NCCL's buffers take about 10 MiB for each connection, and a ring or a tree has a few on each of up to 32 channels. */
+enum { TKI_COMMUNICATOR_BYTES = 768 << 20 };
+
+int64_t tk_nccl_reserve(const tk_context *tk) {
+    if (!tk) return 0;
+    const tk_backend *backend = tk->own_device.backend;
+    const bool dry_run = backend == tk_shapes_only();
+    int64_t bytes = 0;
+    for (int group = 0; group < TKI_GROUPS; group++) {
+        const tki_channel *channel = &tk->mesh.own_comms[group].channel;
+        const bool over_nccl = channel->transport && channel->transport == backend->transport;
+        if (channel->size > 1 && (over_nccl || dry_run)) bytes += TKI_COMMUNICATOR_BYTES;
+    }
+    return bytes;
+}
+
+int64_t tk_memory_available(tk_context *tk) {
+    if (!tk_ok(tk)) return 0;
+    const int64_t free_bytes = tk->device->backend->available(tk->device);
+    if (free_bytes == 0) return 0;
+    return tki_max(free_bytes - tk_nccl_reserve(tk), 1);
+}
 
 /* ---- Objects ---- */
 

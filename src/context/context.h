@@ -11,7 +11,7 @@ typedef struct tk_context tk_context;
 
 typedef struct tk_context_desc {
     uint64_t seed;             /* seeds weights, dropout, shuffling and sampling; 0 is a seed like any other */
-    tk_type precision;         /* of weights and activations; gradients, master weights and sums are always fp32 */
+    tk_type precision;         /* of weights and activations; gradients and master weights are always fp32 */
     const tk_backend *backend; /* default: the CPU */
     int threads;               /* default: this rank's share of the cores that may be used */
     const char *isa;           /* the CPU's instruction set, such as "amx" or "avx2"; default: the best that it has */
@@ -73,7 +73,11 @@ typedef struct tk_work {
 
 /* Subtract two of these for the work of a step. */
 TK_API tk_work tk_work_of(const tk_context *tk);
-/* The bytes that the device has left, or 0 if it cannot tell. */
+/* The bytes to leave free for NCCL, which allocates a communicator's buffers only once exchanges need them. This is an
+ * allowance of 768 MiB for each different group of several ranks, and 0 if the ranks do not exchange over NCCL. On
+ * tk_shapes_only it is what the layout would need over NCCL. */
+TK_API int64_t tk_nccl_reserve(const tk_context *tk);
+/* The bytes that the device has left beyond tk_nccl_reserve, or 0 if it cannot tell. If it can, they are at least 1. */
 TK_API int64_t tk_memory_available(tk_context *tk);
 /* END PUBLIC */
 

@@ -32,7 +32,8 @@ typedef struct tk_ticket {
 /* Starts exchanges among a group. They run after the device's work so far, in any order among themselves. If the peer
  * sends too, start the send and the receive in one call. The array is read only during the call, but the buffers are in
  * use until the wait. A group's exchanges end in order, and trainkit's own are among them, so the other ranks must not
- * put their matching exchanges off until after a step. */
+ * put their matching exchanges off until after a step. Ranks that are threads with GPUs wait here until their
+ * peers have started too, and until every other rank has come to an exchange or to its end. */
 TK_API tk_ticket tk_exchange_start(tk_context *tk, tk_group group, const tk_exchange *exchanges, int64_t count);
 /* Makes the device's later work wait for those exchanges, and for the group's earlier ones. */
 TK_API void tk_exchange_wait(tk_context *tk, tk_ticket ticket);

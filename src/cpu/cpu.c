@@ -11,8 +11,10 @@
 #include "base/system.h"
 #include "cpu/blas.h"
 #include "cpu/blocking.h"
+#include "cpu/casts.h"
 #include "cpu/choice.h"
 #include "cpu/each.h"
+#include "cpu/ragged.h"
 #include "cpu/route.h"
 
 #include <stdio.h>
@@ -280,6 +282,14 @@ static void tki_cpu_cross_entropy(tki_device *device, const tki_cross_entropy_ar
     tki_cpu_run(device, tki_vectors(device)->cross_entropy, tki_job_by_whole_rows(args, args->rows, args->padded));
 }
 
+static void tki_cpu_logit_stats(tki_device *device, const tki_soft_loss_args *args) {
+    tki_cpu_run(device, tki_vectors(device)->logit_stats, tki_job_by_whole_rows(args, args->rows, args->padded));
+}
+
+static void tki_cpu_soft_loss(tki_device *device, const tki_soft_loss_args *args) {
+    tki_cpu_run(device, tki_vectors(device)->soft_loss, tki_job_by_whole_rows(args, args->rows, args->padded));
+}
+
 static void tki_cpu_each(tki_device *device, const tki_each_args *args) {
     const int64_t terms = tki_each_count(args, true);
     const int64_t results = tki_each_count(args, false);
@@ -291,7 +301,16 @@ static void tki_cpu_each(tki_device *device, const tki_each_args *args) {
 
 /* ---- Matrix products ---- */
 
-/* Splits the columns of a product of one row into about four tasks for each thread, if that leaves each enough work. */
+enum { TKI_FEW_ROWS = 16 };
+
+/* Whether packing would cost more than it saves. In 16 bits it pays from two rows on, since it widens b only once. */
+static bool tki_is_row_product(const tki_matmul_args *args) {
+    if (!args->b_transposed || tki_is_fp8(args->a.type)) return false;
+    return args->m == 1 || (args->m <= TKI_FEW_ROWS && args->a.type == TK_F32 && !args->a_transposed);
+}
+
+/* Splits the columns of a product of few rows into about four tasks for each thread, if that leaves each enough work.
+ */
 static tki_job tki_job_for_row_product(const tki_cpu *cpu, const tki_matmul_args *args) {
     const int64_t tasks_per_thread = 4;
     const int64_t widest_vector = 16;
@@ -317,7 +336,7 @@ static void tki_cpu_epilogue_in_place(tki_device *device, const tki_matmul_args 
 /* A product takes one of four ways: vector/row_product.inc, an engine, a BLAS, or the tiles of vector/matmul.inc. */
 static void tki_cpu_matmul(tki_device *device, const tki_matmul_args *args) {
     const tki_cpu *cpu = tki_cpu_of(device);
-    if (args->m == 1 && args->b_transposed && !tki_is_fp8(args->a.type)) {
+    if (tki_is_row_product(args)) {
         tki_cpu_run(device, cpu->isa.vectors->row_product, tki_job_for_row_product(cpu, args));
     } else if (cpu->isa.engine && args->a.type == TK_BF16) {
         tki_cpu_run(device, cpu->isa.vectors->engine_product,
@@ -330,76 +349,58 @@ static void tki_cpu_matmul(tki_device *device, const tki_matmul_args *args) {
     if (args->norm) tki_cpu_norm(device, args->norm);
 }
 
-/* *largest = max(*largest, value), while other threads do the same. A failed exchange updates `seen`. */
-static void tki_cpu_atomic_max(uint32_t *largest, uint32_t value) { /* NOLINT(readability-non-const-parameter) */
-    uint32_t seen = 0;
-    while (seen < value) {
-        if (__atomic_compare_exchange_n(largest, &seen, value, true, __ATOMIC_RELAXED, __ATOMIC_RELAXED)) return;
-    }
-}
-
-/* Rounds a rectangle of x to FP8. The job's rows include the zeros that pad the transposed output.
- * The CPU has FP8 to serve as a reference, and gains no speed by it. */
-static void tki_cpu_quantize_task(const void *job, int64_t task, int thread) {
-    const tki_quantize_args args = *(const tki_quantize_args *)tki_job_args(job);
-    const tki_job_part part = tki_job_part_of(job, task);
-    const int64_t padded_rows = ((const tki_job *)job)->rows;
-    float *x = tki_job_scratch(job, thread);
-    uint32_t largest = 0;
-    for (int64_t r = part.row; r < part.row + part.rows; r++) {
-        const bool is_padding = r >= args.rows;
-        if (is_padding) {
-            memset(x, 0, (size_t)part.columns * sizeof *x);
-        } else {
-            tki_widen(x, tki_view_at(args.x, r, part.column).data, args.x.type, part.columns);
-        }
-        for (int64_t i = 0; i < part.columns; i++) {
-            const uint8_t byte = tki_fp8_from(x[i] * args.scale, args.type);
-            largest = (uint32_t)tki_max(largest, tki_bits_of(x[i]) & TKI_ALL_BUT_SIGN);
-            if (args.plain && !is_padding) args.plain[r * args.columns + part.column + i] = byte;
-            if (args.transposed) args.transposed[(part.column + i) * padded_rows + r] = byte;
-        }
-    }
-    tki_cpu_atomic_max(args.largest, largest);
-}
+/* ---- Kernels that write FP8 ---- */
 
 static void tki_cpu_quantize(tki_device *device, const tki_quantize_args *args) {
-    const int64_t task_rows = 128; /* a part is small in both directions, so that its transpose stays in the cache */
-    const int64_t task_columns = 64;
-    const int64_t padded_rows = tki_round_up(args->rows, TKI_FP8_MULTIPLE);
-    tki_cpu_run(device, tki_cpu_quantize_task, tki_job_grid(args, padded_rows, args->columns, task_rows, task_columns));
+    tki_cpu_run(device, tki_cpu_quantize_task, tki_job_for_cast(args, args->rows, args->columns));
+}
+
+static void tki_cpu_norm_to_fp8(tki_device *device, const tki_norm_to_fp8_args *args) {
+    const tki_cast_job cast = {args, tki_vectors(device)->norm};
+    tki_cpu_run(device, tki_cpu_norm_to_fp8_task, tki_job_by_rows(&cast, args->norm.rows, args->norm.columns));
+}
+
+static void tki_cpu_gate_to_fp8(tki_device *device, const tki_gate_to_fp8_args *args) {
+    const tki_cast_job cast = {args, tki_vectors(device)->gate};
+    tki_cpu_run(device, tki_cpu_gate_to_fp8_task, tki_job_for_cast(&cast, args->gate.rows, args->gate.columns));
 }
 
 /* ---- Attention ---- */
 
-/* The job's rows are the heads of all samples, and its columns are positions. A task is one block of one head. */
-static tki_job tki_job_by_heads(const tki_cpu *cpu, const tki_attention_args *args, int64_t heads, int64_t block) {
-    tki_job job = tki_job_grid(args, args->samples * heads, args->length, 1, block);
+/* Runs one of attention's tasks on each block of each head. The job's rows are the heads of all samples, and its
+ * columns are the queries or, `by_keys`, the keys. */
+static void tki_cpu_attend(tki_device *device, const tki_attention_args *args, tki_task_fn task, bool by_keys,
+                           int64_t block) {
+    const int64_t heads = by_keys ? args->kv_heads : args->heads;
+    tki_job job = tki_job_grid(args, args->samples * heads, by_keys ? tki_key_count(args) : args->length, 1, block);
     const bool dy_is_bf16 = !args->dy.data || args->dy.type == TK_BF16;
     if (args->q.type == TK_BF16 && args->k.type == TK_BF16 && args->v.type == TK_BF16 && dy_is_bf16)
-        job.engine = cpu->isa.engine;
-    return job;
+        job.engine = tki_cpu_of(device)->isa.engine;
+    const tki_ragged_job ragged = {args, task};
+    if (args->sequences) {
+        job.args = &ragged;
+        task = tki_cpu_ragged_task;
+    }
+    tki_cpu_run(device, task, job);
 }
 
 static void tki_cpu_attention(tki_device *device, const tki_attention_args *args) {
-    const tki_cpu *cpu = tki_cpu_of(device);
-    tki_cpu_run(device, cpu->isa.vectors->attention, tki_job_by_heads(cpu, args, args->heads, TKI_QUERY_BLOCK));
+    tki_cpu_attend(device, args, tki_vectors(device)->attention, false, TKI_QUERY_BLOCK);
 }
 
 /* One pass over whole KV heads is the least work. Where that would leave a third of the threads idle, two passes over
  * smaller blocks are faster, though each forms the scores. Both ways give the same bits. */
 static void tki_cpu_attention_backward(tki_device *device, const tki_attention_args *args) {
     const tki_cpu *cpu = tki_cpu_of(device);
-    const int64_t kv_heads = args->samples * args->kv_heads;
+    const int64_t full_samples = args->sequences ? args->sequence_rows / args->length : args->samples;
+    const int64_t kv_heads = full_samples * args->kv_heads;
     const bool keeps_threads_busy = 3 * kv_heads > 2 * tki_round_up(kv_heads, cpu->thread_count);
-    if (keeps_threads_busy || args->length <= TKI_KEY_BLOCK) {
-        tki_cpu_run(device, cpu->isa.vectors->attention_backward,
-                    tki_job_by_heads(cpu, args, args->kv_heads, args->length));
+    if (keeps_threads_busy || tki_key_count(args) <= TKI_KEY_BLOCK) {
+        tki_cpu_attend(device, args, cpu->isa.vectors->attention_backward, true, tki_key_count(args));
         return;
     }
-    if (args->dq.data)
-        tki_cpu_run(device, cpu->isa.vectors->attention_dq, tki_job_by_heads(cpu, args, args->heads, TKI_QUERY_BLOCK));
-    tki_cpu_run(device, cpu->isa.vectors->attention_dkv, tki_job_by_heads(cpu, args, args->kv_heads, TKI_KEY_BLOCK));
+    if (args->dq.data) tki_cpu_attend(device, args, cpu->isa.vectors->attention_dq, false, TKI_QUERY_BLOCK);
+    tki_cpu_attend(device, args, cpu->isa.vectors->attention_dkv, true, TKI_KEY_BLOCK);
 }
 
 static void tki_cpu_merge(tki_device *device, const tki_merge_args *args) {
@@ -408,7 +409,7 @@ static void tki_cpu_merge(tki_device *device, const tki_merge_args *args) {
 }
 
 static void tki_cpu_decode(tki_device *device, const tki_decode_args *args) {
-    tki_cpu_run(device, tki_vectors(device)->decode, tki_job_by_columns(args, args->heads, 1));
+    tki_cpu_run(device, tki_vectors(device)->decode, tki_job_by_columns(args, args->samples * args->heads, 1));
 }
 
 /* ---- Kernels over flat arrays ---- */

@@ -118,11 +118,26 @@ static void tki_each_several_results(const tki_each_args *args, int64_t result, 
     for (int64_t i = 0; i < count; i++) in[0][i] = (float)reduced[i];
 }
 
+/* One point of an indexed copy. */
+static void tki_each_copy_indexed(const tki_each_args *args, int64_t result, int64_t term) {
+    int64_t at[TKI_EACH_OPERANDS];
+    tki_each_offsets(args, result, term, at);
+    const bool has_id = tki_each_follow_id(args, at);
+    float value = 0;
+    if (has_id) tki_each_load(&value, &args->in[0], at[0], 1);
+    if (has_id || args->indexing == TKI_INDEXED_INPUT) tki_each_store(args, at[TKI_EACH_OUTPUT], &value, 1);
+}
+
 void tki_cpu_each_task(const void *job, int64_t task, int thread) {
     const tki_each_args *args = (const tki_each_args *)tki_job_args(job);
     const tki_job_part part = tki_job_part_of(job, task);
     const int64_t end = part.column + part.columns;
     const int64_t terms = tki_each_count(args, true);
+    if (args->indexing != TKI_NOT_INDEXED) {
+        for (int64_t result = part.column; result < end; result++)
+            for (int64_t term = 0; term < terms; term++) tki_each_copy_indexed(args, result, term);
+        return;
+    }
     const int64_t axis_size = args->size[TKI_EACH_LAST_AXIS];
     const bool last_axis_reduced = args->out.step[TKI_EACH_LAST_AXIS] == 0;
     float in[TKI_EACH_INPUTS][TKI_EACH_RUN] = {{0}};

@@ -136,6 +136,8 @@ typedef struct tki_sum_pieces_args {
     X(combine)              \
     X(combine_backward)     \
     X(cross_entropy)        \
+    X(logit_stats)          \
+    X(soft_loss)            \
     X(measure)              \
     X(adam)
 

@@ -2,15 +2,15 @@
  * depends on the build, the type, the head size and the alignment. Each branch here instantiates three kernels. */
 #include "cuda/attention.cuh"
 
-/* Launches the forward pass or the two backward ones, each direction with its own engine. */
-template <class Forward, class Backward>
+/* Launches the forward pass or the two backward ones, each with its own engine. */
+template <class Forward, class ForDq, class ForDkv = ForDq>
 static void tki_attend_by(tki_device *device, const tki_attention_args &args, bool backward) {
     if (!backward) {
         Forward::template launch<tki_y_pass<Forward>>(device, args);
         return;
     }
-    Backward::template launch<tki_dq_pass<Backward>>(device, args);
-    if (args.dk.data || args.dv.data) Backward::template launch<tki_dkv_pass<Backward>>(device, args);
+    ForDq::template launch<tki_dq_pass<ForDq>>(device, args);
+    if (args.dk.data || args.dv.data) ForDkv::template launch<tki_dkv_pass<ForDkv>>(device, args);
 }
 
 /* The tiles are as large as registers allow, within the 99 KB of shared memory that every sm_8x has. */
@@ -20,6 +20,17 @@ static void tki_attend_by_mma(tki_device *device, const tki_attention_args &args
     typedef tki_tensor_cores<TYPE, HEAD, FORWARD_STRIPS, FORWARD_STEP> Forward;
     typedef tki_tensor_cores<TYPE, HEAD, 1, BACKWARD_STEP> Backward;
     tki_attend_by<Forward, Backward>(device, args, backward);
+}
+
+/* A head of 256 leaves room for 192 rows in shared memory, which sets the steps. One output takes 128 of a thread's
+ * registers, so dk and dv together need two teams. */
+template <tk_type TYPE>
+static void tki_attend_wide_by_mma(tki_device *device, const tki_attention_args &args, bool backward) {
+    enum { HEAD = 256, FORWARD_STEP = 32, BACKWARD_STEP = 16, DKV_TEAMS = 2 };
+    typedef tki_tensor_cores<TYPE, HEAD, 1, FORWARD_STEP> Forward;
+    typedef tki_tensor_cores<TYPE, HEAD, 1, BACKWARD_STEP> ForDq;
+    typedef tki_tensor_cores<TYPE, HEAD, 1, BACKWARD_STEP, DKV_TEAMS> ForDkv;
+    tki_attend_by<Forward, ForDq, ForDkv>(device, args, backward);
 }
 
 template <tk_type TYPE, int HEAD, tki_extras EXTRAS>
@@ -47,7 +58,8 @@ static bool tki_try_tensor_cores(tki_device *device, const tki_attention_args &a
     if (!tki_has_whole_packs(TYPE, args.head_size,
                              {args.q, args.k, args.v, args.y, args.dy, args.dq, args.dk, args.dv}))
         return false;
-    const bool on_hopper = tki_cuda_of(device)->encode_tensor_map != NULL;
+    const bool is_regular = !args.sequences && !args.extra_keys; /* Hopper's copies are described for one length. */
+    const bool on_hopper = is_regular && tki_cuda_of(device)->encode_tensor_map != NULL;
     if (on_hopper && args.head_size <= 64) {
         tki_attend_on_hopper<TYPE, 64>(device, args, backward);
         return true;
@@ -62,6 +74,7 @@ static bool tki_try_tensor_cores(tki_device *device, const tki_attention_args &a
     case 80: tki_attend_by_mma<TYPE, 80>(device, args, backward); return true;
     case 96: tki_attend_by_mma<TYPE, 96>(device, args, backward); return true;
     case 128: tki_attend_by_mma<TYPE, 128>(device, args, backward); return true;
+    case 256: tki_attend_wide_by_mma<TYPE>(device, args, backward); return true;
     default: return false;
     }
 }

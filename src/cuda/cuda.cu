@@ -8,6 +8,7 @@
 
 #include "cuda/attention.cuh"
 #include "cuda/each.cuh"
+#include "cuda/gate.cuh"
 #include "cuda/loss.cuh"
 #include "cuda/matmul.cuh"
 #include "cuda/mixing.cuh"
@@ -15,6 +16,7 @@
 #include "cuda/nccl.cuh"
 #include "cuda/position.cuh"
 #include "cuda/quantize.cuh"
+#include "cuda/soft_loss.cuh"
 #include "cuda/update.cuh"
 
 int tk_cuda_count(void) {

@@ -1,6 +1,7 @@
 /* Opens and closes a GPU, and allocates, copies and times on it. */
 #include "cuda/device.cuh"
 
+#include "cuda/cuda.cuh"
 #include "cuda/hopper.cuh"
 
 #include <stdio.h>
@@ -8,13 +9,37 @@
 #include <nvtx3/nvToolsExt.h>
 #endif
 
+#if CUDART_VERSION < 12000
+#error "trainkit needs CUDA 12.0 or later"
+#endif
+
 /* Compute capabilities, as 10 major + minor. */
 enum { TKI_OLDEST_CAPABILITY = 80, TKI_FP8_CAPABILITY = 89, TKI_HOPPER_MAJOR = 9 };
+
+/* Why the kernels cannot start on a GPU, in words that follow its name. It is NULL if the status has another cause. */
+static const char *tki_cuda_mismatch(cudaError_t status) {
+    switch (status) {
+    case cudaErrorNoKernelImageForDevice:
+    case cudaErrorInvalidDeviceFunction:
+    case cudaErrorJitCompilerNotFound:
+    case cudaErrorJitCompilationDisabled:
+        return "has no code in this build of trainkit: compile the CUDA backend for its architecture";
+    case cudaErrorUnsupportedPtxVersion:
+    case cudaErrorCallRequiresNewerDriver:
+        return "has a driver that is too old for this build of trainkit: update it, or compile the CUDA backend for "
+               "this GPU with a toolkit that is no newer than the driver";
+    default: return NULL;
+    }
+}
 
 bool tki_cuda_check(tki_device *device, cudaError_t status, const char *what) {
     if (status == cudaSuccess) return true;
     tki_cuda_clear_status();
     device->broken = true;
+    const char *mismatch = tki_cuda_mismatch(status);
+    if (mismatch)
+        return tki_fail_as(device->env, TK_ERROR_DEVICE, "%s %s (%s)", device->description, mismatch,
+                           cudaGetErrorName(status));
     return tki_fail_as(device->env, TK_ERROR_DEVICE, "CUDA failed at or before %s: %s (%s)", what,
                        cudaGetErrorString(status), cudaGetErrorName(status));
 }
@@ -36,8 +61,14 @@ int tki_cuda_devices(tki_device *device) {
     const cudaError_t status = cudaGetDeviceCount(&count);
     if (status == cudaSuccess) return count;
     tki_cuda_clear_status();
-    tki_fail_as(device->env, TK_ERROR_DEVICE, "CUDA finds no GPU, or no driver for one: %s",
-                cudaGetErrorString(status));
+    if (status == cudaErrorInsufficientDriver) { /* which the runtime also says when there is no driver at all */
+        tki_fail_as(device->env, TK_ERROR_DEVICE,
+                    "CUDA finds no GPU, or no driver for one: the driver is missing, or is too old for CUDA %d",
+                    CUDART_VERSION / 1000);
+    } else {
+        tki_fail_as(device->env, TK_ERROR_DEVICE, "CUDA finds no GPU, or no driver for one: %s",
+                    cudaGetErrorString(status));
+    }
     return 0;
 }
 
@@ -61,6 +92,39 @@ static bool tki_cuda_inspect(tki_device *device, int ordinal, cudaDeviceProp &gp
                        device->description);
 }
 
+static __global__ void tki_empty_kernel(int) {}
+
+/* Only the driver knows whether it can use any of the machine code or PTX in this build, so a kernel is started. */
+static cudaError_t tki_cuda_try_a_kernel(int ordinal) {
+    cudaLaunchConfig_t config = {};
+    config.gridDim = dim3(1);
+    config.blockDim = dim3(1);
+    cudaError_t status = cudaSetDevice(ordinal);
+    if (status == cudaSuccess) status = cudaLaunchKernelEx(&config, tki_empty_kernel, 0);
+    if (status == cudaSuccess) status = cudaStreamSynchronize(config.stream);
+    tki_cuda_clear_status();
+    return status;
+}
+
+/* Sets an error that says why, and returns false, if this build cannot run on a GPU. A GPU that is merely full or taken
+ * passes, since that is no reason to do without it. */
+static bool tki_cuda_check_support(tki_device *device, int ordinal) {
+    cudaDeviceProp gpu;
+    if (!tki_cuda_inspect(device, ordinal, gpu)) return false;
+    const cudaError_t status = tki_cuda_try_a_kernel(ordinal);
+    if (!tki_cuda_mismatch(status)) return true;
+    return tki_cuda_check(device, status, "the first kernel");
+}
+
+bool tk_cuda_supports(int device, char *why_not, size_t size) {
+    tki_env env = {};
+    tki_device trial = {};
+    trial.env = &env;
+    if (tki_cuda_check_support(&trial, device)) return true;
+    snprintf(why_not, size, "%s", env.message);
+    return false;
+}
+
 static __global__ void tki_target_kernel(bool *has_hopper) { *has_hopper = TKI_HAS_HOPPER; }
 
 /* Whether Hopper's kernels can run. Only device code knows whether it was built for sm_90a, so a kernel is asked. The
@@ -71,10 +135,14 @@ static bool tki_cuda_find_hopper(tki_device *device) {
     tki_launch(device, tki_target_kernel, {"the first kernel", 1, dim3(1), 0}, (bool *)cuda->block_totals);
     tki_cuda_download(device, &built, cuda->block_totals, sizeof built);
     if (!built) return false;
+    const char *name = "cuTensorMapEncodeTiled";
+#if CUDART_VERSION >= 12050 /* CUDA 12.5 added this call, and 13 deprecates the other */
     enum { CUDA_12_0 = 12000 };
-    if (!TKI_CUDA(device, cudaGetDriverEntryPointByVersion, "cuTensorMapEncodeTiled", &cuda->encode_tensor_map,
-                  CUDA_12_0, cudaEnableDefault, NULL))
-        return false;
+    TKI_CUDA(device, cudaGetDriverEntryPointByVersion, name, &cuda->encode_tensor_map, CUDA_12_0, cudaEnableDefault,
+             NULL);
+#else
+    TKI_CUDA(device, cudaGetDriverEntryPoint, name, &cuda->encode_tensor_map, cudaEnableDefault, NULL);
+#endif
     return cuda->encode_tensor_map != NULL;
 }
 

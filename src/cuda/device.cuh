@@ -8,7 +8,7 @@
 
 #include <cuda_runtime.h>
 
-#if !defined(TKI_BACKEND_VERSION) || TKI_BACKEND_VERSION != 8
+#if !defined(TKI_BACKEND_VERSION) || TKI_BACKEND_VERSION != 10
 #error "trainkit_cuda.cuh needs the trainkit.h that it came with"
 #endif
 
@@ -75,7 +75,8 @@ struct tki_grid {
     const char *name; /* for error messages */
     int64_t blocks;
     dim3 threads;
-    int shared_bytes; /* of dynamic shared memory */
+    int shared_bytes;           /* of dynamic shared memory */
+    cudaStream_t stream = NULL; /* NULL for the context's */
 };
 
 /* Queues a kernel. Its one argument is either its struct from device/kernels.h or a *job*, which is that struct and
@@ -94,6 +95,6 @@ template <class Job> static void tki_launch(tki_device *device, void (*kernel)(J
     config.gridDim = dim3((unsigned)grid.blocks);
     config.blockDim = grid.threads;
     config.dynamicSmemBytes = (size_t)grid.shared_bytes;
-    config.stream = tki_cuda_of(device)->stream;
+    config.stream = grid.stream ? grid.stream : tki_cuda_of(device)->stream;
     tki_cuda_check(device, cudaLaunchKernelEx(&config, kernel, job), grid.name);
 }

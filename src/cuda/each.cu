@@ -1,5 +1,6 @@
 /* One kernel for every formula, type and stride. It has two modes. If nothing is reduced and the output's rows are
- * contiguous, a thread computes a pack of results. Otherwise a team of threads shares the terms of each result. */
+ * contiguous, a thread computes a pack of results. Otherwise a team of threads shares the terms of each result.
+ * An indexed copy has a small kernel of its own. */
 #include "cuda/each.cuh"
 
 /* tki_each_offsets gives the offsets of the three inputs, and then that of the output. */
@@ -100,11 +101,32 @@ static __global__ void __launch_bounds__(TKI_BLOCK) tki_each_kernel(const tki_ea
     tki_store_element(args.out, out, args.accumulate ? fold + tki_load_element(args.out, out) : fold);
 }
 
+/* An indexed copy. One thread takes all the terms of a result in order, so equal ids need no atomic additions. */
+static __global__ void __launch_bounds__(TKI_BLOCK) tki_indexed_copy_kernel(const tki_each_job job) {
+    const tki_each_args &args = job.args;
+    const int64_t result = (int64_t)blockIdx.x * TKI_BLOCK + threadIdx.x;
+    if (result >= job.results) return;
+    for (int64_t term = 0; term < job.terms; term++) {
+        int64_t at[TKI_FORMULA_OFFSETS];
+        tki_each_offsets(&args, result, term, at);
+        const bool has_id = tki_each_follow_id(&args, at);
+        if (!has_id && args.indexing == TKI_INDEXED_OUTPUT) continue;
+        float value = has_id ? tki_load_element(args.in[0], at[0]) : 0;
+        if (args.accumulate) value += tki_load_element(args.out, at[TKI_OUTPUT_OFFSET]);
+        tki_store_element(args.out, at[TKI_OUTPUT_OFFSET], value);
+    }
+}
+
 void tki_cuda_each(tki_device *device, const tki_each_args *args) {
     tki_each_job job = {};
     job.args = *args;
     job.results = tki_each_count(args, false);
     job.terms = tki_each_count(args, true);
+    if (args->indexing != TKI_NOT_INDEXED) {
+        const tki_grid grid = {"indexed copy", tki_ceil_div(job.results, TKI_BLOCK), dim3(TKI_BLOCK), 0};
+        tki_launch(device, tki_indexed_copy_kernel, grid, job);
+        return;
+    }
     job.team = 1;
     const int64_t columns = args->size[TK_MAX_RANK - 1];
     if (job.terms == 1 && columns >= TKI_PACK && tki_lies_in_packs(args->out)) {

@@ -16,7 +16,8 @@ struct tki_map_job {
 /* out[rows, columns] = epilogue(scale x), and workspace[piece, columns] = the sum of those over a piece's rows. A block
  * has one piece, and a pack of columns for each threadIdx.x. With ONLY_SUMS the epilogue is empty and has no output. */
 template <class Packs, bool ONLY_SUMS>
-static __global__ void __launch_bounds__(TKI_BLOCK) tki_map_kernel(const tki_map_job job) {
+static __global__ void __launch_bounds__(TKI_BLOCK, TKI_ONE_ON_SM_120_ELSE(TKI_THREE_FROM_SM_100_ON))
+    tki_map_kernel(const tki_map_job job) {
     enum { AT_ONCE = ONLY_SUMS || Packs::AT_ONCE == 1 ? (int)Packs::AT_ONCE : (int)TKI_MAP_ROWS };
     const tki_map_args &args = job.args;
     const int64_t piece = blockIdx.x / job.across;

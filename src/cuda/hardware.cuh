@@ -4,6 +4,22 @@
 #include <cuda_runtime.h>
 #include <stdint.h>
 
+/* The second argument of __launch_bounds__ for a kernel that needs a few more registers on sm_120 than elsewhere. That
+ * argument is the number of blocks that must fit on a multiprocessor, and 0 leaves it to the compiler. With 1, the
+ * compiler takes the registers that it needs, and does not spill to make room for another block. */
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 1200
+#define TKI_ONE_ON_SM_120_ELSE(blocks) 1
+#else
+#define TKI_ONE_ON_SM_120_ELSE(blocks) (blocks)
+#endif
+
+/* The same for one that does on sm_100, where it gets the registers that three blocks leave it. */
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 1000
+#define TKI_THREE_FROM_SM_100_ON 3
+#else
+#define TKI_THREE_FROM_SM_100_ON 0
+#endif
+
 #ifndef TKI_CUDA_EMULATED
 
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 800

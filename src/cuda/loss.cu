@@ -72,17 +72,19 @@ static __global__ void __launch_bounds__(TKI_LOSS_THREADS, 2) tki_cross_entropy_
         all.sum = tki_reduce_block(sum * __expf(top - all.top), tki_plus());
     }
     if (threadIdx.x == 0 && args.stats) args.stats[blockIdx.x] = all;
+    const float row_weight = args.weights ? args.weights[blockIdx.x] : 1;
     if (threadIdx.x == 0 && !args.stats)
-        args.losses[blockIdx.x] = counts ? logf(all.sum) - (all.at_target - all.top) : 0;
+        args.losses[blockIdx.x] = counts ? row_weight * (logf(all.sum) - (all.at_target - all.top)) : 0;
 
     /* The second pass. Only the target's pack and those with padding need more than the softmax. */
-    const float factor = counts ? args.weight / all.sum : 0;
+    const float weight = row_weight * args.weight;
+    const float factor = counts ? weight / all.sum : 0;
     const int gradient_columns = args.gradient && !args.stats ? (int)args.padded : 0;
     each_pack(gradient_columns, [&](int column, tki_pack x) {
         TKI_EACH (i, TKI_PACK) x.v[i] = tki_exp2((x.v[i] - all.top) * TKI_LOG2_E) * factor;
         if (column == (hot & -TKI_PACK) || column > vocab - TKI_PACK) {
             TKI_EACH (i, TKI_PACK) {
-                const float one_hot = column + i == hot ? args.weight : 0;
+                const float one_hot = column + i == hot ? weight : 0;
                 x.v[i] = i >= vocab - column ? 0 : x.v[i] - one_hot;
             }
         }

@@ -1,6 +1,10 @@
 /* A product runs in cuBLASLt, with its epilogue if cuBLASLt can fuse that. Otherwise a plain product is followed by one
  * pass of our own. cuBLASLt's heuristic chooses an algorithm for each new problem, and the choice is cached.
  *
+ * An expert's rows change with every step, and would fill the cache with problems that never come again. Such a product
+ * takes the algorithm of a *typical* problem, whose size is rounded up, if cuBLASLt confirms that it suits the real
+ * one. So the choice still depends on the sizes alone, and not on the order in which they came.
+ *
  * cuBLASLt is column-major, so it is given the transposed problem: out^T[n, m] = b^T a^T. Its A is our b, and its B our
  * a. It computes D = epilogue(alpha A B + beta C), and can keep the input of its GELU in AUX. */
 #include "cuda/matmul.cuh"
@@ -104,6 +108,9 @@ static void tki_lt_describe(tki_device *device, const tki_lt_problem &p, const t
     tki_lt_set(device, lt, CUBLASLT_MATMUL_DESC_TRANSA, (int32_t)(p.b_transposed ? CUBLAS_OP_T : CUBLAS_OP_N));
     tki_lt_set(device, lt, CUBLASLT_MATMUL_DESC_TRANSB, (int32_t)(p.a_transposed ? CUBLAS_OP_T : CUBLAS_OP_N));
     tki_lt_set(device, lt, CUBLASLT_MATMUL_DESC_EPILOGUE, (uint32_t)p.epilogue);
+    /* Two E4M3 operands are a forward pass, where tensor cores may keep the sum to themselves, in fewer bits. Gradients
+     * sum over far more terms, and have their partial sums moved to fp32. */
+    if (operands[TKI_LT_B].type == TK_E4M3) tki_lt_set(device, lt, CUBLASLT_MATMUL_DESC_FAST_ACCUM, (int8_t)1);
     if (operands[TKI_LT_BIAS].data)
         tki_lt_set(device, lt, CUBLASLT_MATMUL_DESC_BIAS_POINTER, operands[TKI_LT_BIAS].data);
     if (operands[TKI_LT_AUX].data) {
@@ -149,7 +156,7 @@ static void tki_lt_search(tki_device *device, tki_lt_descriptors *lt, tki_lt_cho
 }
 
 /* The cache's entry for a problem, after a search if the problem is new. */
-static tki_lt_choice *tki_lt_choose(tki_device *device, const tki_lt_problem &problem, tki_lt_descriptors *lt) {
+static tki_lt_choice *tki_lt_choose(tki_device *device, const tki_lt_problem &problem, const tki_view *operands) {
     int64_t words[sizeof problem / sizeof(int64_t)];
     memcpy(words, &problem, sizeof problem);
     uint64_t hash = 0;
@@ -162,7 +169,9 @@ static tki_lt_choice *tki_lt_choose(tki_device *device, const tki_lt_problem &pr
         if (is_empty) break;
     }
     choice->problem = problem;
-    tki_lt_search(device, lt, choice);
+    tki_lt_descriptors lt;
+    tki_lt_describe(device, problem, operands, &lt);
+    tki_lt_search(device, &lt, choice);
     return choice;
 }
 
@@ -192,6 +201,49 @@ static tki_lt_problem tki_lt_problem_of(const tki_matmul_args &args, const tki_e
     return problem;
 }
 
+/* Rounds up to one of four sizes in each doubling, all of which FP8 can take. */
+static int64_t tki_typical_size(int64_t size) {
+    int64_t step = TKI_FP8_MULTIPLE;
+    while (8 * step < size) step *= 2;
+    return tki_round_up(size, step);
+}
+
+/* The choice for the typical problem of a product whose size varies, or NULL if it does not suit the real one, `lt`. */
+static tki_lt_choice *tki_lt_choose_typical(tki_device *device, tki_matmul_args args, const tki_epilogue &then,
+                                            const tki_view *real_operands, tki_lt_descriptors *lt) {
+    tki_view operands[TKI_LT_OPERANDS];
+    memcpy(operands, real_operands, sizeof operands);
+    if (args.m_varies) args.m = tki_typical_size(args.m);
+    if (args.k_varies) args.k = tki_typical_size(args.k);
+    /* Where a size is the length of an operand's rows, the stride follows it. */
+    if (args.k_varies && args.b_transposed) operands[TKI_LT_A].stride = args.k;
+    if (args.k_varies && !args.a_transposed) operands[TKI_LT_B].stride = args.k;
+    if (args.m_varies && args.a_transposed) operands[TKI_LT_B].stride = args.m;
+    tki_lt_choice *choice = tki_lt_choose(device, tki_lt_problem_of(args, then, operands), operands);
+    if (device->env->failed || !choice->found) return NULL;
+
+    cublasLtMatmulHeuristicResult_t needs = {};
+    const cublasStatus_t status = cublasLtMatmulAlgoCheck(
+        tki_cuda_of(device)->cublas->handle, &lt->product, &lt->layouts[TKI_LT_A], &lt->layouts[TKI_LT_B],
+        &lt->layouts[TKI_LT_C], &lt->layouts[TKI_LT_D], &choice->algorithm, &needs);
+    return status == CUBLAS_STATUS_SUCCESS && needs.workspaceSize <= TKI_LT_WORKSPACE ? choice : NULL;
+}
+
+/* Runs the product that `lt` describes. Returns false, with no error, if cuBLASLt refuses the algorithm, as it may even
+ * for one that its own heuristic chose. */
+static bool tki_lt_run(tki_device *device, const tki_matmul_args &args, bool adds_c, const tki_view *operands,
+                       tki_lt_descriptors *lt, const cublasLtMatmulAlgo_t &algorithm) {
+    const tki_cuda *cuda = tki_cuda_of(device);
+    const float alpha = tki_is_fp8(args.a.type) ? args.unscale : 1;
+    const float beta = adds_c ? 1 : 0;
+    const cublasStatus_t status =
+        cublasLtMatmul(cuda->cublas->handle, &lt->product, &alpha, operands[TKI_LT_A].data, &lt->layouts[TKI_LT_A],
+                       operands[TKI_LT_B].data, &lt->layouts[TKI_LT_B], &beta, operands[TKI_LT_C].data,
+                       &lt->layouts[TKI_LT_C], operands[TKI_LT_D].data, &lt->layouts[TKI_LT_D], &algorithm,
+                       cuda->cublas->workspace, TKI_LT_WORKSPACE, cuda->stream);
+    return status != CUBLAS_STATUS_NOT_SUPPORTED && tki_lt_check(device, status, "cublasLtMatmul");
+}
+
 /* Runs the product with an epilogue that tki_lt_fuses accepts. Returns false, with no error, if cuBLASLt has no
  * algorithm for it. */
 static bool tki_lt_multiply(tki_device *device, const tki_matmul_args &args, const tki_epilogue &then) {
@@ -206,22 +258,15 @@ static bool tki_lt_multiply(tki_device *device, const tki_matmul_args &args, con
     tki_lt_descriptors lt;
     tki_lt_describe(device, problem, operands, &lt);
     if (!tki_cuda_enter(device)) return false;
-    tki_lt_choice *choice = tki_lt_choose(device, problem, &lt);
-    if (device->env->failed || !choice->found) return false;
-
-    const tki_cuda *cuda = tki_cuda_of(device);
-    const float alpha = tki_is_fp8(args.a.type) ? args.unscale : 1;
-    const float beta = problem.adds_c ? 1 : 0;
-    const cublasStatus_t status =
-        cublasLtMatmul(cuda->cublas->handle, &lt.product, &alpha, operands[TKI_LT_A].data, &lt.layouts[TKI_LT_A],
-                       operands[TKI_LT_B].data, &lt.layouts[TKI_LT_B], &beta, operands[TKI_LT_C].data,
-                       &lt.layouts[TKI_LT_C], operands[TKI_LT_D].data, &lt.layouts[TKI_LT_D], &choice->algorithm,
-                       cuda->cublas->workspace, TKI_LT_WORKSPACE, cuda->stream);
-    if (status == CUBLAS_STATUS_NOT_SUPPORTED) { /* it may refuse what its own heuristic chose */
-        choice->found = false;
-        return false;
+    if (args.m_varies || args.k_varies) {
+        const tki_lt_choice *typical = tki_lt_choose_typical(device, args, then, operands, &lt);
+        if (typical && tki_lt_run(device, args, problem.adds_c, operands, &lt, typical->algorithm)) return true;
+        if (device->env->failed) return false;
     }
-    return tki_lt_check(device, status, "cublasLtMatmul");
+    tki_lt_choice *choice = tki_lt_choose(device, problem, operands);
+    if (device->env->failed || !choice->found) return false;
+    choice->found = tki_lt_run(device, args, problem.adds_c, operands, &lt, choice->algorithm);
+    return choice->found;
 }
 
 /* Whether to ask cuBLASLt to fuse the whole epilogue. */

@@ -11,43 +11,6 @@ static tki_grid tki_grid_of(const char *name, int64_t threads) {
     return {name, tki_ceil_div(threads, TKI_BLOCK), dim3(TKI_BLOCK), 0};
 }
 
-/* Over [rows, columns], y = activation(z) factor. With dy it runs backward instead:
- *     dfactor = dy activation(z)    and    dz = dy factor activation'(z).
- * A warp has some columns of a row, and a thread one pack. */
-template <class Packs> static __global__ void __launch_bounds__(TKI_BLOCK) tki_gate_kernel(const tki_gate_args args) {
-    const unsigned across = (unsigned)tki_ceil_div(args.columns, TKI_WARP_COLUMNS);
-    const int64_t row = (int64_t)(blockIdx.x / across) * TKI_WARPS + threadIdx.y;
-    const int64_t c = (int64_t)(blockIdx.x % across) * TKI_WARP_COLUMNS + threadIdx.x * TKI_PACK;
-    if (row >= args.rows || c >= args.columns) return;
-    enum { Z, FACTOR, DY, INPUTS };
-    typename Packs::stored loaded[INPUTS] = {Packs::load(args.z, row, c, args.columns)};
-    if (args.factor.data) loaded[FACTOR] = Packs::load(args.factor, row, c, args.columns);
-    if (args.dy.data) loaded[DY] = Packs::load(args.dy, row, c, args.columns);
-
-    const tki_pack ones = {{1, 1, 1, 1, 1, 1, 1, 1}};
-    const tki_pack factor = args.factor.data ? Packs::widen(loaded[FACTOR]) : ones;
-    const tki_pack multiplier = args.dy.data ? Packs::widen(loaded[DY]) : factor;
-    tki_pack x = Packs::widen(loaded[Z]);
-    tki_pack slope = args.activation ? tki_activate(args.activation, x) : ones;
-    TKI_EACH (i, TKI_PACK) {
-        x.v[i] *= multiplier.v[i];
-        slope.v[i] *= multiplier.v[i] * factor.v[i];
-    }
-    if (!args.dy.data) {
-        tki_store_output<Packs>(args.y, row, c, args.columns, x);
-        return;
-    }
-    tki_store_output<Packs>(args.dfactor, row, c, args.columns, x);
-    tki_store_output<Packs>(args.dz, row, c, args.columns, slope);
-}
-
-void tki_cuda_gate(tki_device *device, const tki_gate_args *args) {
-    const tki_grid grid = {"gate", tki_ceil_div(args->rows, TKI_WARPS) * tki_ceil_div(args->columns, TKI_WARP_COLUMNS),
-                           dim3(TKI_WARP, TKI_WARPS), 0};
-    tki_with_packs(args->columns, {args->z, args->factor, args->y, args->dy, args->dz, args->dfactor},
-                   [&](auto packs) { tki_launch(device, tki_gate_kernel<decltype(packs)>, grid, *args); });
-}
-
 /* Sinkhorn's iteration, which rescales the affinities[tokens, experts] by token and by expert in turn. It leaves the
  * experts' factors at the start of the workspace. It is one block, so that it can tell when to stop, and a thread keeps
  * to its own tokens. */

@@ -1,9 +1,15 @@
 /* Each channel, which is a group of ranks, has a *link*: a nonblocking communicator and a stream of its own. A batch of
  * exchanges is one NCCL group call on that stream. One event makes it follow the context's stream, and another lets
- * that stream wait for it.
+ * that stream wait for it. These streams have the highest priority, so that an exchange does not queue behind the
+ * blocks of the kernel that it is meant to overlap.
+ *
+ * Kernels of two communicators deadlock if two GPUs start them in opposite orders and cannot run both at once. So each
+ * batch also follows the one before it on any other link, unless NCCL has been asked to keep that order itself.
  *
  * An NCCL kernel whose peer has died never ends, and the rank's thread may be stuck waiting for the GPU. So each rank
  * has a watchdog thread, which aborts all of its communicators after a timeout or an error. That frees the GPU.
+ * The stuck thread may hold a lock of the driver, as a kernel's first launch does, and then any CUDA call would block.
+ * So the watchdog makes none while it watches. It reads counters in pinned memory, which the links' streams write.
  *
  * One lock guards all the state here, and every use of a communicator. It is never held in a call that may wait for the
  * GPU or set the context's error. A failure under the lock goes to a separate tki_env, whose first error aborts every
@@ -12,16 +18,27 @@
 
 #include "base/monitor.h"
 #include "base/system.h"
-#include "cuda/device.cuh"
+#include "cuda/mover.cuh"
 
 #ifdef TRAINKIT_NCCL
 #include <nccl.h>
+#include <stdlib.h>
+
+#if NCCL_VERSION_CODE < NCCL_VERSION(2, 18, 0)
+#error "TRAINKIT_NCCL needs NCCL 2.18 or later, for ncclCommSplit"
+#endif
 
 enum { TKI_NCCL_RING = 64 }; /* the batches of a channel by which the host may run ahead of the GPU */
 
 #define TKI_NCCL_WATCH_SECONDS 0.01 /* between the watchdog's rounds */
 /* A wait spins for this long before it sleeps, since a launch takes microseconds and a new connection far longer. */
 #define TKI_NCCL_SPIN_SECONDS 0.01
+
+/* How far a link's stream has got, in launches. The GPU writes it, and the watchdog reads it. */
+struct tki_nccl_progress {
+    int64_t reached;
+    int64_t finished;
+};
 
 /* A channel's state. */
 struct tki_nccl_link {
@@ -34,8 +51,10 @@ struct tki_nccl_link {
     cudaEvent_t reached[TKI_NCCL_RING]; /* on the context's stream, before the batch */
     cudaEvent_t done[TKI_NCCL_RING];    /* on this stream, after it */
     int64_t started;                    /* the latest ticket that is on the stream */
-    int64_t finished;                   /* the latest that is known to be done */
-    double deadline;                    /* of the oldest unfinished batch, or 0 until the GPU has reached that */
+    int64_t launches;                   /* so far. A batch that comes in parts takes several. */
+    tki_nccl_progress *progress;        /* in pinned memory */
+    int64_t watched;                    /* the latest launch that the watchdog has seen running */
+    double deadline;                    /* of that launch */
 };
 
 /* What all of a rank's channels share with its watchdog. */
@@ -43,11 +62,14 @@ struct tki_nccl {
     tki_nccl_link first; /* the world's link, which heads the list of all */
     tki_monitor monitor; /* the lock */
     tki_thread watchdog;
-    tki_env env;        /* takes the failures that happen under the lock */
-    tki_device device;  /* a copy of the rank's device, whose errors go to that env */
-    tki_channel world;  /* likewise, of the rank's world */
-    ncclComm_t awaited; /* the communicator whose call may be in progress */
-    bool must_leak;     /* a split that we cannot abort may yet write to first.comm, so this is never freed */
+    bool watching;         /* the watchdog has made its one CUDA call */
+    tki_env env;           /* takes the failures that happen under the lock */
+    tki_device device;     /* a copy of the rank's device, whose errors go to that env */
+    tki_channel world;     /* likewise, of the rank's world */
+    ncclComm_t awaited;    /* the communicator whose call may be in progress */
+    bool orders_launches;  /* NCCL itself keeps the host's order among communicators */
+    tki_nccl_link *latest; /* the open link that launched last, or NULL. Only the rank's thread uses it. */
+    bool must_leak;        /* a split that we cannot abort may yet write to first.comm, so this is never freed */
 };
 
 static tki_nccl_link *tki_link_of(const tki_channel *channel) { return (tki_nccl_link *)channel->state; }
@@ -112,26 +134,18 @@ static bool tki_nccl_wait_and_unlock(tki_channel *channel, ncclComm_t comm, cons
     return tki_cuda_poll_errors(channel->device);
 }
 
-static bool tki_nccl_has_passed(tki_nccl *nccl, cudaEvent_t event) {
-    const cudaError_t status = cudaEventQuery(event);
-    if (status == cudaErrorNotReady) return false;
-    return tki_cuda_check(&nccl->device, status, "cudaEventQuery");
-}
-
-/* The watchdog's look at one link. A batch's time counts from when the GPU reaches it, so that a long queue of other
+/* The watchdog's look at one link. A launch's time counts from when the GPU reaches it, so that a long queue of other
  * work is not taken for a hang. */
 static void tki_nccl_inspect(tki_nccl *nccl, tki_nccl_link *link) {
     if (tki_nccl_comm(link)) tki_nccl_is_busy(nccl, tki_nccl_comm(link), "an exchange");
-    while (link->finished < link->started) {
-        const int64_t slot = (link->finished + 1) % TKI_NCCL_RING;
-        if (!tki_nccl_has_passed(nccl, link->done[slot])) {
-            if (link->deadline && tki_seconds() > link->deadline) tki_fail_to_wait(&nccl->world);
-            if (!link->deadline && tki_nccl_has_passed(nccl, link->reached[slot]))
-                link->deadline = tki_seconds() + nccl->world.timeout;
-            return;
-        }
-        link->finished++;
-        link->deadline = 0;
+    const int64_t reached = __atomic_load_n(&link->progress->reached, __ATOMIC_ACQUIRE);
+    const int64_t finished = __atomic_load_n(&link->progress->finished, __ATOMIC_ACQUIRE);
+    if (finished >= reached) return;
+    if (link->watched != reached) {
+        link->watched = reached;
+        link->deadline = tki_seconds() + nccl->world.timeout;
+    } else if (tki_seconds() > link->deadline) {
+        tki_fail_to_wait(&nccl->world);
     }
 }
 
@@ -139,7 +153,9 @@ static void tki_nccl_inspect(tki_nccl *nccl, tki_nccl_link *link) {
 static void *tki_nccl_watch(void *argument) {
     tki_nccl *nccl = (tki_nccl *)argument;
     tki_lock(&nccl->monitor);
-    tki_cuda_enter(&nccl->device);
+    tki_cuda_enter(&nccl->device); /* An abort on a thread with no current device would open GPU 0. */
+    nccl->watching = true;
+    tki_notify(&nccl->monitor);
     while (!nccl->first.ended && !nccl->env.failed) {
         const char *alarm = nccl->world.alarm ? __atomic_load_n(nccl->world.alarm, __ATOMIC_ACQUIRE) : NULL;
         if (alarm) tki_fail_as(&nccl->env, TK_ERROR_RANKS, "%s", alarm);
@@ -150,15 +166,34 @@ static void *tki_nccl_watch(void *argument) {
     return NULL;
 }
 
-/* Creates a link's stream and its events. */
+struct tki_progress_job {
+    int64_t *counter;
+    int64_t value;
+};
+
+static __global__ void tki_progress_kernel(tki_progress_job job) { *job.counter = job.value; }
+
+/* Sets one of a link's counters to its number of launches, once its stream gets here. */
+static void tki_nccl_report_progress(tki_device *device, const tki_nccl_link *link, int64_t *counter) {
+    const tki_progress_job job = {counter, link->launches};
+    tki_launch(device, tki_progress_kernel, {"an exchange", 1, dim3(1), 0, link->stream}, job);
+}
+
+/* Creates a link's stream, its counters and its events. */
 static bool tki_nccl_create_stream(tki_device *device, tki_nccl_link *link) {
+    int lowest = 0;
+    int highest = 0;
     if (!tki_cuda_enter(device)) return false;
-    if (!TKI_CUDA(device, cudaStreamCreateWithFlags, &link->stream, cudaStreamNonBlocking)) return false;
+    if (!TKI_CUDA(device, cudaDeviceGetStreamPriorityRange, &lowest, &highest)) return false;
+    if (!TKI_CUDA(device, cudaStreamCreateWithPriority, &link->stream, cudaStreamNonBlocking, highest)) return false;
+    if (!TKI_CUDA(device, cudaMallocHost, (void **)&link->progress, sizeof *link->progress)) return false;
+    memset(link->progress, 0, sizeof *link->progress);
+    tki_nccl_report_progress(device, link, &link->progress->reached); /* This loads the kernel before any exchange. */
     for (int i = 0; i < TKI_NCCL_RING; i++) {
         if (!TKI_CUDA(device, cudaEventCreateWithFlags, &link->reached[i], cudaEventDisableTiming)) return false;
         if (!TKI_CUDA(device, cudaEventCreateWithFlags, &link->done[i], cudaEventDisableTiming)) return false;
     }
-    return true;
+    return !device->env->failed;
 }
 
 static void tki_nccl_destroy_stream(tki_device *device, tki_nccl_link *link) {
@@ -166,7 +201,28 @@ static void tki_nccl_destroy_stream(tki_device *device, tki_nccl_link *link) {
         if (link->reached[i]) TKI_CUDA(device, cudaEventDestroy, link->reached[i]);
         if (link->done[i]) TKI_CUDA(device, cudaEventDestroy, link->done[i]);
     }
-    if (link->stream) TKI_CUDA(device, cudaStreamDestroy, link->stream);
+    if (!link->stream) return;
+    TKI_CUDA(device, cudaStreamSynchronize, link->stream); /* It may have yet to write a counter. */
+    TKI_CUDA(device, cudaStreamDestroy, link->stream);
+    if (link->progress) TKI_CUDA(device, cudaFreeHost, link->progress);
+}
+
+/* Refuses the release whose nonblocking communicators hang at random, and finds out who keeps the order of launches. It
+ * asks the library that was loaded, which need not be the header's. */
+static bool tki_nccl_check_release(tki_env *env, tki_nccl *nccl) {
+    int version = 0;
+    if (!tki_nccl_check(env, ncclGetVersion(&version), "ncclGetVersion")) return false;
+    const int first_that_hangs = NCCL_VERSION(2, 26, 0);
+    const int first_that_is_mended = NCCL_VERSION(2, 27, 0);
+    if (version >= first_that_hangs && version < first_that_is_mended)
+        return tki_fail_as(env, TK_ERROR_UNSUPPORTED,
+                           "NCCL 2.26.%d can hang with the nonblocking communicators that trainkit uses: install 2.27 "
+                           "or later",
+                           version - first_that_hangs);
+    const char *setting = getenv("NCCL_LAUNCH_ORDER_IMPLICIT");
+    const bool knows_the_setting = version >= NCCL_VERSION(2, 26, 0);
+    nccl->orders_launches = knows_the_setting && setting && strcmp(setting, "1") == 0;
+    return true;
 }
 
 void tki_nccl_identify(tki_device *device, tki_unique_id *id) {
@@ -201,6 +257,7 @@ void tki_nccl_open(tki_channel *world, const tki_unique_id *id, void *callers) {
     nccl->world.device = &nccl->device;
     nccl->first.nccl = nccl;
     world->state = &nccl->first;
+    if (!tki_nccl_check_release(device->env, nccl)) return;
     if (!tki_nccl_create_stream(device, &nccl->first)) return;
     if (!tki_thread_start(device->env, &nccl->watchdog, tki_nccl_watch, nccl, "NCCL's watchdog")) return;
 
@@ -209,6 +266,7 @@ void tki_nccl_open(tki_channel *world, const tki_unique_id *id, void *callers) {
     ncclUniqueId unique;
     memcpy(&unique, id, sizeof unique);
     tki_lock(&nccl->monitor);
+    while (!nccl->watching) tki_monitor_wait(&nccl->monitor, tki_seconds() + TKI_NCCL_WATCH_SECONDS);
     if (callers) {
         tki_nccl_duplicate(nccl, world, (ncclComm_t)callers, &config);
         return;
@@ -264,16 +322,18 @@ static ncclResult_t tki_nccl_post(const tki_channel *channel, tk_exchange e) {
     return status;
 }
 
-/* Frees the events of a ticket's place in the ring. That waits only if the batch of a whole ring ago is unfinished. */
-static bool tki_nccl_reclaim_events(tki_device *device, tki_nccl_link *link, int64_t ticket) {
-    if (!TKI_CUDA(device, cudaEventSynchronize, link->done[ticket % TKI_NCCL_RING])) return false;
-    tki_lock(&link->nccl->monitor);
-    if (link->finished < ticket - TKI_NCCL_RING) { /* the watchdog must not take the new events for the old batch's */
-        link->finished = ticket - TKI_NCCL_RING;
-        link->deadline = 0;
-    }
-    tki_unlock(&link->nccl->monitor);
-    return true;
+/* Makes a link's stream wait for all that a batch has to follow. */
+static bool tki_nccl_order_batch(const tki_channel *channel, int64_t ticket) {
+    tki_device *device = channel->device;
+    const tki_nccl_link *link = tki_link_of(channel);
+    const cudaEvent_t reached = link->reached[ticket % TKI_NCCL_RING];
+    if (!TKI_CUDA(device, cudaEventRecord, reached, tki_cuda_of(device)->stream)) return false;
+    if (!TKI_CUDA(device, cudaStreamWaitEvent, link->stream, reached, 0)) return false;
+    if (!tki_cuda_follow_move(device, link->stream, channel->upload)) return false;
+
+    const tki_nccl_link *latest = link->nccl->latest;
+    if (link->nccl->orders_launches || !latest || latest == link) return true;
+    return TKI_CUDA(device, cudaStreamWaitEvent, link->stream, latest->done[latest->started % TKI_NCCL_RING], 0);
 }
 
 /* Makes a batch one group call. The caller holds the lock. */
@@ -292,20 +352,22 @@ void tki_nccl_start(tki_channel *channel, const tk_exchange *batch, int64_t coun
     tki_device *device = channel->device;
     tki_nccl_link *link = tki_link_of(channel);
     tki_nccl *nccl = link->nccl;
-    const cudaEvent_t reached = link->reached[ticket % TKI_NCCL_RING];
     const cudaEvent_t done = link->done[ticket % TKI_NCCL_RING];
     if (!tki_cuda_enter(device)) return;
-    if (!tki_nccl_reclaim_events(device, link, ticket)) return;
-    if (!TKI_CUDA(device, cudaEventRecord, reached, tki_cuda_of(device)->stream)) return;
-    if (!TKI_CUDA(device, cudaStreamWaitEvent, link->stream, reached, 0)) return;
+    /* A new batch takes over the events of the one a whole ring ago, so it waits if that is unfinished. */
+    const bool is_new_batch = ticket != link->started;
+    if (is_new_batch && !TKI_CUDA(device, cudaEventSynchronize, done)) return;
+    if (!tki_nccl_order_batch(channel, ticket)) return;
+    link->launches++;
+    tki_nccl_report_progress(device, link, &link->progress->reached);
 
     tki_lock(&nccl->monitor);
     tki_nccl_post_batch(channel, batch, count);
     if (!tki_nccl_wait_and_unlock(channel, link->comm, "an exchange")) return;
     if (!TKI_CUDA(device, cudaEventRecord, done, link->stream)) return;
-    tki_lock(&nccl->monitor);
+    tki_nccl_report_progress(device, link, &link->progress->finished);
     link->started = ticket;
-    tki_unlock(&nccl->monitor);
+    nccl->latest = link;
 }
 
 void tki_nccl_wait(tki_channel *channel, int64_t ticket) {
@@ -360,6 +422,7 @@ void tki_nccl_close(tki_channel *channel) {
     tki_nccl *nccl = link->nccl;
     const bool is_world = link == &nccl->first;
     tki_nccl_finalize(channel);
+    if (nccl->latest == link) nccl->latest = NULL;
     const ncclComm_t comm = tki_nccl_unlink(link);
     if (is_world) {
         tki_thread_join(&nccl->watchdog);

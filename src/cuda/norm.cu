@@ -5,6 +5,8 @@
  * each thread, and load the slabs again in each pass. */
 #include "cuda/norm.cuh"
 
+#include "cuda/quantize.cuh"
+
 enum {
     TKI_NORM_THREADS = 512,
     TKI_NORM_PIECES = 528 /* blocks of the backward pass: four on each of an H100's multiprocessors */
@@ -52,10 +54,11 @@ template <int COUNT> TKI_DEVICE void tki_sum_across(float (&sums)[COUNT]) {
 struct tki_norm_job {
     tki_norm_args args;
     tki_epilogue first; /* if it has an output, which is x, then x goes through it before the norm */
+    tki_fp8_output fp8; /* takes the place of y in the TO_FP8 kernels */
 };
 
 /* y[rows, columns] = gain (x - mean) / deviation + bias. Keeps the means and 1 / deviation in stats[rows, 2]. */
-template <class Packs, bool WIDE>
+template <class Packs, bool WIDE, bool TO_FP8>
 static __global__ void __launch_bounds__(TKI_NORM_THREADS, WIDE ? 1 : 0) tki_norm_kernel(const tki_norm_job job) {
     enum { ROWS = Packs::AT_ONCE };
     const tki_norm_args &args = job.args;
@@ -66,7 +69,8 @@ static __global__ void __launch_bounds__(TKI_NORM_THREADS, WIDE ? 1 : 0) tki_nor
     const int slabs = WIDE ? (width + slab - 1) / slab : 1;
 
     /* A thread later reads just the packs that it writes here, so no barrier follows. */
-    for (int64_t row = top; job.first.out.data && row < tki_min(top + ROWS, args.rows); row++)
+    const bool has_epilogue = !TO_FP8 && job.first.out.data;
+    for (int64_t row = top; has_epilogue && row < tki_min(top + ROWS, args.rows); row++)
         for (int c = own; c < width; c += slab)
             tki_apply_epilogue<Packs>(job.first, row, c, width, tki_load_pack<Packs>(args.x, row, c, width));
 
@@ -93,6 +97,7 @@ static __global__ void __launch_bounds__(TKI_NORM_THREADS, WIDE ? 1 : 0) tki_nor
     TKI_EACH (r, ROWS) inverses[r] = rsqrtf(__fdividef(inverses[r], (float)width) + args.epsilon);
 
     /* The output. */
+    uint32_t largest = 0;
     for (int s = 0, c = own; s < slabs && c < width; s++, c += slab) {
         if (WIDE) x.load(args, args.x, top, c);
         const tki_pack gain = tki_load_pack<Packs>(args.gain, 0, c, width);
@@ -100,25 +105,44 @@ static __global__ void __launch_bounds__(TKI_NORM_THREADS, WIDE ? 1 : 0) tki_nor
         TKI_EACH (r, ROWS) {
             tki_pack y = x[r];
             TKI_EACH (i, TKI_PACK) y.v[i] = (y.v[i] - means[r]) * inverses[r] * gain.v[i] + bias.v[i];
-            if (top + r < args.rows) Packs::store(args.y, top + r, c, width, y);
+            if (top + r >= args.rows) continue;
+            if (TO_FP8) {
+                const uint2 bytes = tki_cast_pack<TK_E4M3>(Packs::rounded(args.x, y), job.fp8.scale, largest);
+                tki_store_plain(job.fp8, top + r, c, width, bytes);
+            } else {
+                Packs::store(args.y, top + r, c, width, y);
+            }
         }
     }
     TKI_EACH (r, ROWS)
         if (threadIdx.x < 2 && top + r < args.rows)
             args.stats[2 * (top + r) + threadIdx.x] = threadIdx.x ? inverses[r] : means[r];
+    if (TO_FP8) tki_note_largest(job.fp8, largest);
+}
+
+template <bool TO_FP8> static void tki_launch_norm(tki_device *device, const tki_norm_job &job) {
+    const tki_norm_args &args = job.args;
+    const tki_epilogue &first = job.first;
+    const dim3 threads = tki_norm_threads(args);
+    const tki_views views = {args.x,     args.y,         args.gain,    args.bias,
+                             first.bias, first.residual, first.save_z, first.saved_z};
+    tki_with_packs(args.columns, views, [&](auto packs) {
+        typedef decltype(packs) Packs;
+        const auto kernel =
+            tki_norm_is_wide(args) ? tki_norm_kernel<Packs, true, TO_FP8> : tki_norm_kernel<Packs, false, TO_FP8>;
+        const int64_t block_rows = (int64_t)Packs::AT_ONCE * threads.y;
+        tki_launch(device, kernel, {"norm", tki_ceil_div(args.rows, block_rows), threads, 0}, job);
+    });
 }
 
 void tki_cuda_epilogue_and_norm(tki_device *device, const tki_epilogue *then, const tki_norm_args *args) {
-    const dim3 threads = tki_norm_threads(*args);
-    const tki_views views = {args->x,    args->y,        args->gain,   args->bias,
-                             then->bias, then->residual, then->save_z, then->saved_z};
-    tki_with_packs(args->columns, views, [&](auto packs) {
-        typedef decltype(packs) Packs;
-        const auto kernel = tki_norm_is_wide(*args) ? tki_norm_kernel<Packs, true> : tki_norm_kernel<Packs, false>;
-        const int64_t block_rows = (int64_t)Packs::AT_ONCE * threads.y;
-        const tki_grid grid = {"norm", tki_ceil_div(args->rows, block_rows), threads, 0};
-        tki_launch(device, kernel, grid, tki_norm_job{*args, *then});
-    });
+    tki_launch_norm<false>(device, {*args, *then, {}});
+}
+
+/* A block has too few rows to write whole sectors of the transposed form, so that is a pass of its own. */
+void tki_cuda_norm_to_fp8(tki_device *device, const tki_norm_to_fp8_args *args) {
+    tki_launch_norm<true>(device, {args->norm, {}, args->fp8});
+    if (args->fp8.transposed) tki_cuda_transpose_fp8(device, args->fp8, args->norm.rows, args->norm.columns);
 }
 
 void tki_cuda_norm(tki_device *device, const tki_norm_args *args) {
@@ -131,7 +155,7 @@ void tki_cuda_norm(tki_device *device, const tki_norm_args *args) {
  * where RMSNorm has no mean(dn). A block also sums dy n, dy and dx over its rows, into workspace[block, 2 or 3,
  * columns]. tki_cuda_sum_pieces turns those into dgain, dbias and dx_sums. */
 template <class Packs, bool WIDE>
-static __global__ void __launch_bounds__(TKI_NORM_THREADS, WIDE || Packs::AT_ONCE == 1 ? 1 : 2)
+static __global__ void __launch_bounds__(TKI_NORM_THREADS, WIDE || Packs::AT_ONCE == 1 ? 1 : TKI_ONE_ON_SM_120_ELSE(2))
     tki_norm_backward_kernel(const tki_norm_args args) {
     const int width = (int)args.columns;
     const int own = (int)threadIdx.x * TKI_PACK;

@@ -128,6 +128,7 @@ TKI_DEVICE tki_halves tki_narrow_pack(tk_type type, const tki_pack &x) {
  *     load      Loads the pack at [row, column].
  *     widen     Turns a loaded pack into floats.
  *     store     Rounds floats, and stores them at [row, column].
+ *     rounded   Gives floats as they would be after a store and a load.
  *     within    Says whether element i of the pack at `column` is inside the row.
  *     AT_ONCE   The number of loads that a kernel should start before it uses the first.
  */
@@ -156,6 +157,12 @@ struct tki_any_packs {
         }
     }
 
+    TKI_DEVICE tki_pack rounded(const tki_view &view, const tki_pack &x) {
+        if (view.type == TK_F32) return x;
+        if (view.type == TK_BF16) return tki_widen_halves(TK_BF16, tki_narrow_pack(TK_BF16, x));
+        return tki_widen_halves(TK_F16, tki_narrow_pack(TK_F16, x));
+    }
+
     TKI_DEVICE bool within(int64_t column, int i, int64_t columns) { return column + i < columns; }
 };
 
@@ -174,6 +181,10 @@ template <tk_type TYPE> struct tki_whole_packs {
         const tki_halves pairs = tki_narrow_pack(TYPE, x);
         *(uint4 *)((uint16_t *)view.data + row * view.stride + column) =
             make_uint4(pairs.v[0], pairs.v[1], pairs.v[2], pairs.v[3]);
+    }
+
+    TKI_DEVICE tki_pack rounded(const tki_view &, const tki_pack &x) {
+        return tki_widen_halves(TYPE, tki_narrow_pack(TYPE, x));
     }
 
     TKI_DEVICE bool within(int64_t, int, int64_t) { return true; }

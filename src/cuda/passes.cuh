@@ -17,7 +17,8 @@
  * The engine's kernel fetches the tiles. It calls a pass's `begin` once, `step` for each streamed tile, and `end`. A
  * step may leave its last products running, and the pass's `wait` waits for them.
  *
- * A pass also has two constants: OWNS_QUERIES, and OWN_OPERANDS, the number of tiles that it keeps throughout. */
+ * A pass also has three constants. OWNS_QUERIES tells its side, and OWN_OPERANDS is the number of its tiles of own
+ * rows. It reads the first KEPT_OPERANDS of those in every step, and the others only in `begin`. */
 #pragma once
 #include "cuda/epilogue.cuh"
 
@@ -63,7 +64,18 @@ struct tki_owned_rows {
     int first;                /* the first row */
     int left;                 /* the first column, within the head */
     int first_head, end_head; /* the streamed heads, of which there are several if keys serve a group of heads */
+
+    /* A regular call has the same of these everywhere, so a kernel that takes no other keeps them in no register. */
+    int queries, keys;                 /* of the sample */
+    int row;                           /* where a sequence starts. Its `sample` is then 0. */
+    int dropout_sample, dropout_query; /* what a sequence adds to those coordinates */
+
+    template <bool QUERIES> TKI_METHOD int count() const { return QUERIES ? queries : keys; }
 };
+
+TKI_DEVICE uint64_t tki_query_key(const tki_attention_args &args, const tki_owned_rows &at, int query) {
+    return tki_dropout_query_key(&args.dropout, at.sample + at.dropout_sample, at.head, at.dropout_query + query);
+}
 
 /* Numbers the work of a pass, as [samples, own heads, per_head] items. */
 struct tki_work_items {
@@ -72,15 +84,15 @@ struct tki_work_items {
     tki_divisor group; /* the query heads of each KV head */
     int64_t count;
 
-    /* An item's sample and heads. The caller fills in its first row and column. */
-    template <class Pass> TKI_METHOD tki_owned_rows head_of(unsigned item) const {
+    /* An item's sample and heads, as in a regular call. The caller fills in its first row and column. */
+    template <class Pass> TKI_METHOD tki_owned_rows head_of(const tki_attention_args &args, unsigned item) const {
         const int head = (int)tki_remainder(tki_quotient(item, per_head), heads);
         const int streamed = Pass::OWNS_QUERIES ? (int)tki_quotient(head, group) : head * (int)group.value;
-        tki_owned_rows at;
+        tki_owned_rows at = {};
+        at.queries = (int)args.length;
+        at.keys = (int)args.length;
         at.sample = (int)tki_quotient(tki_quotient(item, per_head), heads);
         at.head = head;
-        at.first = 0;
-        at.left = 0;
         at.first_head = streamed;
         at.end_head = streamed + (Pass::OWNS_QUERIES ? 1 : (int)group.value);
         return at;
@@ -104,10 +116,12 @@ static tki_work_items tki_work_items_of(tki_device *device, const tki_attention_
     return items;
 }
 
-TKI_DEVICE tki_head_rows tki_rows_from(const tki_attention_args &args, const tki_view &view, int sample, int head,
-                                       int first) {
-    return {tki_view_at(view, sample * args.length + first, head * args.head_size), (int)args.length - first,
-            (int)args.head_size};
+/* The queries' rows of a view, or else the keys', from `first` on. */
+template <bool QUERIES>
+TKI_DEVICE tki_head_rows tki_rows_from(const tki_attention_args &args, const tki_view &view, const tki_owned_rows &at,
+                                       int head, int first) {
+    const int64_t row = at.sample * args.length + at.row + first;
+    return {tki_view_at(view, row, head * args.head_size), at.count<QUERIES>() - first, (int)args.head_size};
 }
 
 /* ---- Writing a team's output ---- */
@@ -128,10 +142,10 @@ TKI_DEVICE void tki_transpose_pairs(tki_pack &x, int lane) {
 }
 
 /* Writes factor x a team's output to its rows of `view`, in whole packs, 16 x 16 elements a warp at a time. */
-template <class Packs, int STRIPS, int COLUMNS>
+template <class Packs, bool OWNS_QUERIES, int STRIPS, int COLUMNS>
 TKI_DEVICE void tki_store_tile(const tki_attention_args &args, const tki_view &view, const tki_owned_rows &at,
                                tki_fragment<STRIPS, COLUMNS> &out, float factor) {
-    const tki_head_rows to = tki_rows_from(args, view, at.sample, at.head, at.first);
+    const tki_head_rows to = tki_rows_from<OWNS_QUERIES>(args, view, at, at.head, at.first);
     const int lane = (int)(threadIdx.x % 4);
     TKI_EACH (strip, STRIPS)
         TKI_EACH (k, COLUMNS / 16) {
@@ -178,8 +192,9 @@ TKI_DEVICE void tki_store_column_sums(const tki_attention_args &args, const tki_
 
 /* The first (x) and the last (y) of the keys that a query sees, or of the queries that see a key, leaving the block
  * mask aside. The first may be negative. */
-template <bool QUERY> TKI_DEVICE int2 tki_visible_range(const tki_attention_args &args, int row) {
-    const int last = (int)args.length - 1;
+template <bool QUERY>
+TKI_DEVICE int2 tki_visible_range(const tki_attention_args &args, const tki_owned_rows &at, int row) {
+    const int last = at.count<!QUERY>() - 1;
     const int behind = (int)args.window - 1;
     if (QUERY) return make_int2(row - behind, args.causal ? min(row, last) : last);
     return make_int2(args.causal ? row : 0, min(row, last - behind) + behind);
@@ -189,8 +204,9 @@ template <bool QUERY> TKI_DEVICE int2 tki_visible_range(const tki_attention_args
 template <class Pass>
 TKI_DEVICE tki_range tki_streamed_range(const tki_attention_args &args, const tki_owned_rows &at, int rows) {
     enum { STEP = Pass::engine::STEP };
-    const int begin = max(0, tki_visible_range<Pass::OWNS_QUERIES>(args, at.first).x) / STEP * STEP;
-    const int end = at.first < args.length ? tki_visible_range<Pass::OWNS_QUERIES>(args, at.first + rows - 1).y + 1 : 0;
+    const int begin = max(0, tki_visible_range<Pass::OWNS_QUERIES>(args, at, at.first).x) / STEP * STEP;
+    const bool has_rows = at.first < at.count<Pass::OWNS_QUERIES>();
+    const int end = has_rows ? tki_visible_range<Pass::OWNS_QUERIES>(args, at, at.first + rows - 1).y + 1 : 0;
     return {begin, end};
 }
 
@@ -201,7 +217,7 @@ TKI_DEVICE tki_range tki_next_steps(const tki_attention_args &args, const tki_ow
     if (!Pass::engine::has_mask(args)) return steps;
     const tki_mask_side *mask = Pass::OWNS_QUERIES ? &args.mask.by_query : &args.mask.by_key;
     const int query_head = Pass::OWNS_QUERIES ? at.head : head;
-    steps = tki_next_allowed(mask, query_head, {at.first, min(at.first + rows, (int)args.length)}, steps);
+    steps = tki_next_allowed(mask, query_head, {at.first, min(at.first + rows, at.count<Pass::OWNS_QUERIES>())}, steps);
     if (steps.begin < steps.end) steps.begin &= -Pass::engine::STEP; /* down to a whole step */
     return steps;
 }
@@ -214,8 +230,8 @@ struct __align__(16) tki_query_stats {
 };
 
 /* The index of a query's log_sum, and of its tki_query_stats. */
-TKI_DEVICE int64_t tki_query_index(const tki_attention_args &args, int sample, int head, int query) {
-    return (sample * args.heads + head) * args.length + query;
+TKI_DEVICE int64_t tki_query_index(const tki_attention_args &args, const tki_owned_rows &at, int head, int query) {
+    return at.row * args.heads + (at.sample * args.heads + head) * at.queries + query;
 }
 
 /* A step's streamed rows: keys and values, or else queries, their dy and their tki_query_stats. */
@@ -254,17 +270,17 @@ TKI_DEVICE void tki_apply_masks(const tki_attention_args &args, typename Engine:
                                 const tki_owned_rows &at, const tki_streamed<Engine> &rows, float masked) {
     const tki_mask_side &blocks = OWNS_QUERIES ? args.mask.by_query : args.mask.by_key;
     const int own = at.first, streamed = rows.first;
-    const int last = (int)args.length - 1;
+    const int last_own = at.count<OWNS_QUERIES>() - 1, last = at.count<!OWNS_QUERIES>() - 1;
     const bool all_seen = !Engine::has_mask(args) &&
-                          tki_visible_range<OWNS_QUERIES>(args, own + Engine::ROWS - 1).x <= streamed &&
-                          tki_visible_range<OWNS_QUERIES>(args, own).y >= streamed + Engine::STEP - 1;
+                          tki_visible_range<OWNS_QUERIES>(args, at, own + Engine::ROWS - 1).x <= streamed &&
+                          tki_visible_range<OWNS_QUERIES>(args, at, own).y >= streamed + Engine::STEP - 1;
     if (__builtin_expect(all_seen, 1)) return;
     TKI_EACH (r, s.HELD_ROWS) {
-        const int2 reach = tki_visible_range<OWNS_QUERIES>(args, own + s.row(r));
+        const int2 reach = tki_visible_range<OWNS_QUERIES>(args, at, own + s.row(r));
         const int first_held = streamed + s.column(0);
         uint32_t seen = tki_held_below(reach.y + 1 - first_held) & ~tki_held_below(reach.x - first_held);
         if (Engine::has_mask(args))
-            seen = tki_held_unmasked(blocks, OWNS_QUERIES ? at.head : rows.head, min(own + s.row(r), last),
+            seen = tki_held_unmasked(blocks, OWNS_QUERIES ? at.head : rows.head, min(own + s.row(r), last_own),
                                      min(first_held, last), min(streamed + Engine::STEP - 1, last), seen);
         TKI_EACH (c, s.HELD_COLUMNS) s.at(r, c) = seen & (1U << c) ? s.at(r, c) : masked;
     }
@@ -283,7 +299,7 @@ struct tki_pass_operands {
  * and its y so far shrink to match. Keeps the log of each query's denominator for the backward passes. */
 template <class Engine> struct tki_y_pass {
     typedef Engine engine;
-    enum { OWNS_QUERIES = true, OWN_OPERANDS = 1, HELD_ROWS = Engine::output_type::HELD_ROWS };
+    enum { OWNS_QUERIES = true, OWN_OPERANDS = 1, KEPT_OPERANDS = 1, HELD_ROWS = Engine::output_type::HELD_ROWS };
     static __host__ __device__ tki_pass_operands operands(const tki_attention_args &a) { return {{a.q, a.k, a.v}}; }
 
     typename Engine::tile q;
@@ -298,9 +314,7 @@ template <class Engine> struct tki_y_pass {
         TKI_EACH (r, HELD_ROWS) {
             row_max[r] = TKI_MASKED_SCORE / 2; /* far above a masked score, whose weight is then 0 */
             row_sum[r] = 0;
-            dropout_keys[r] = Engine::has_dropout(args)
-                                  ? tki_dropout_query_key(&args.dropout, at.sample, at.head, at.first + y.row(r))
-                                  : 0;
+            dropout_keys[r] = Engine::has_dropout(args) ? tki_query_key(args, at, at.first + y.row(r)) : 0;
         }
     }
 
@@ -340,11 +354,11 @@ template <class Engine> struct tki_y_pass {
             const bool sees_no_key = Engine::has_mask(args) && sum == 0;
             const float inverse = sees_no_key ? 0 : __fdividef(1, sum);
             TKI_EACH (c, y.HELD_COLUMNS) y.at(r, c) *= inverse;
-            if (query < args.length && at.left + y.column(0) == 0)
-                args.log_sums[tki_query_index(args, at.sample, at.head, query)] =
+            if (query < at.queries && at.left + y.column(0) == 0)
+                args.log_sums[tki_query_index(args, at, at.head, query)] =
                     sees_no_key ? TKI_LOG_OF_NOTHING : row_max[r] * args.scale + logf(sum);
         }
-        tki_store_tile<typename Engine::packs>(args, args.y, at, y, 1);
+        tki_store_tile<typename Engine::packs, OWNS_QUERIES>(args, args.y, at, y, 1);
     }
 };
 
@@ -379,7 +393,7 @@ TKI_DEVICE void tki_softmax_backward(const tki_attention_args &args, const tki_o
 /* dq[queries, head] = scale ds k. It also computes each tki_query_stats, and so has to run before the dkv pass. */
 template <class Engine> struct tki_dq_pass {
     typedef Engine engine;
-    enum { OWNS_QUERIES = true, OWN_OPERANDS = 3, HELD_ROWS = Engine::output_type::HELD_ROWS };
+    enum { OWNS_QUERIES = true, OWN_OPERANDS = 3, KEPT_OPERANDS = 2, HELD_ROWS = Engine::output_type::HELD_ROWS };
     static __host__ __device__ tki_pass_operands operands(const tki_attention_args &a) {
         return {{a.q, a.dy, a.y, a.k, a.v}};
     }
@@ -390,11 +404,10 @@ template <class Engine> struct tki_dq_pass {
 
     TKI_METHOD void begin(const tki_attention_args &args, const tki_owned_rows &at, const typename Engine::tile *own) {
         TKI_EACH (r, HELD_ROWS) {
-            const int query = min(at.first + dq.row(r), (int)args.length - 1);
-            queries[r].shift = -TKI_LOG2_E * args.log_sums[tki_query_index(args, at.sample, at.head, query)];
+            const int query = min(at.first + dq.row(r), at.queries - 1);
+            queries[r].shift = -TKI_LOG2_E * args.log_sums[tki_query_index(args, at, at.head, query)];
             queries[r].dy_y = 0;
-            queries[r].dropout_key =
-                Engine::has_dropout(args) ? tki_dropout_query_key(&args.dropout, at.sample, at.head, query) : 0;
+            queries[r].dropout_key = Engine::has_dropout(args) ? tki_query_key(args, at, query) : 0;
         }
         for (int c = (int)(threadIdx.x % 4) * TKI_PACK; c < args.head_size; c += 4 * TKI_PACK)
             TKI_EACH (r, HELD_ROWS) {
@@ -419,10 +432,10 @@ template <class Engine> struct tki_dq_pass {
 
     TKI_METHOD void end(const tki_attention_args &args, const tki_owned_rows &at) {
         TKI_EACH (r, HELD_ROWS)
-            if (at.first + dq.row(r) < args.length && at.left + dq.column(0) == 0)
-                ((tki_query_stats *)args.workspace)[tki_query_index(args, at.sample, at.head, at.first + dq.row(r))] =
+            if (at.first + dq.row(r) < at.queries && at.left + dq.column(0) == 0)
+                ((tki_query_stats *)args.workspace)[tki_query_index(args, at, at.head, at.first + dq.row(r))] =
                     queries[r];
-        tki_store_tile<typename Engine::packs>(args, args.dq, at, dq, args.scale);
+        tki_store_tile<typename Engine::packs, OWNS_QUERIES>(args, args.dq, at, dq, args.scale);
         tki_store_column_sums(args, args.dq_sums, at, dq, args.scale);
     }
 };
@@ -431,7 +444,7 @@ template <class Engine> struct tki_dq_pass {
  * head. Its own rows are keys, so the fragments p and ds are already transposed. */
 template <class Engine> struct tki_dkv_pass {
     typedef Engine engine;
-    enum { OWNS_QUERIES = false, OWN_OPERANDS = 2 };
+    enum { OWNS_QUERIES = false, OWN_OPERANDS = 2, KEPT_OPERANDS = 2 };
     static __host__ __device__ tki_pass_operands operands(const tki_attention_args &a) {
         return {{a.k, a.v, a.q, a.dy}};
     }
@@ -461,8 +474,8 @@ template <class Engine> struct tki_dkv_pass {
     }
 
     TKI_METHOD void end(const tki_attention_args &args, const tki_owned_rows &at) {
-        tki_store_tile<typename Engine::packs>(args, args.dk, at, dk, args.scale);
-        tki_store_tile<typename Engine::packs>(args, args.dv, at, dv, 1);
+        tki_store_tile<typename Engine::packs, OWNS_QUERIES>(args, args.dk, at, dk, args.scale);
+        tki_store_tile<typename Engine::packs, OWNS_QUERIES>(args, args.dv, at, dv, 1);
         tki_store_column_sums(args, args.dk_sums, at, dk, args.scale);
         tki_store_column_sums(args, args.dv_sums, at, dv, 1);
     }

@@ -30,19 +30,22 @@ __device__ __forceinline__ tki_pack tki_load_partners<tki_any_packs>(const tki_r
 /* y[rows, heads, head_size] = x cos(angle) + partner sin(angle), where the first of a pair has the negative angle.
  * A thread has the same pack of every head of a row, since those share their angles. */
 template <class Packs>
-static __global__ void __launch_bounds__(TKI_BLOCK) tki_rope_kernel(const __grid_constant__ tki_rope_args args) {
+static __global__ void __launch_bounds__(TKI_BLOCK, TKI_ONE_ON_SM_120_ELSE(0))
+    tki_rope_kernel(const __grid_constant__ tki_rope_args args) {
     const int64_t thread = (int64_t)blockIdx.x * TKI_BLOCK + threadIdx.x;
     const int64_t packs = tki_ceil_div(args.head_size, TKI_PACK);
     const int64_t row = thread / packs;
     const int c = (int)(thread % packs) * TKI_PACK;
     const int rotated = 2 * (int)args.pairs;
     if (row >= args.rows) return;
-    const uint32_t position = (uint32_t)tki_global_position(&args.position_map, row % args.positions);
+    const uint32_t position = (uint32_t)tki_position_of_row(&args.position_map, row, args.positions);
     tki_pack sines, cosines;
     TKI_EACH (i, TKI_PACK) {
         /* A phase counts 2^-32 of a circle, so the product wraps round at whole circles. */
         const uint32_t phase = c + i < rotated ? tki_channel_frequency(&args, c + i) * position : 0;
         sincospif((float)(int32_t)phase * 0x1p-31F, &sines.v[i], &cosines.v[i]);
+        sines.v[i] *= args.scale;
+        cosines.v[i] *= args.scale;
     }
     for (int64_t first = 0; first < args.heads; first += Packs::AT_ONCE) {
         typename Packs::stored own[Packs::AT_ONCE], others[Packs::AT_ONCE] = {};
@@ -96,25 +99,25 @@ void tki_cuda_merge(tki_device *device, const tki_merge_args *args) {
     tki_launch(device, tki_merge_kernel, grid, *args);
 }
 
-/* y[heads, head_size] = softmax(scale q k^T) v for one query. A block has one head. */
+/* y[heads, head_size] = softmax(scale q k^T) v for one query. A block has one head of one sequence. */
 static __global__ void __launch_bounds__(TKI_BLOCK) tki_decode_kernel(const __grid_constant__ tki_decode_args args) {
     __shared__ tki_pack sums[TKI_BLOCK];
     const int size = (int)args.head_size;
     const int packs = (size + TKI_PACK - 1) / TKI_PACK;
     const int own = (int)threadIdx.x;
-    const int64_t left = (int64_t)blockIdx.x * size;                         /* of the head in q and y */
-    const int64_t column = blockIdx.x / (args.heads / args.kv_heads) * size; /* of its KV head in k and v */
-    float *scores = args.workspace + blockIdx.x * args.keys;
+    const unsigned head = blockIdx.x % (unsigned)args.heads;
+    const tki_decode_query query = tki_decode_query_of(&args, blockIdx.x / (unsigned)args.heads, head);
+    float *scores = query.scores;
 
     /* The softmax, in which a thread takes whole keys. */
     float top = -FLT_MAX;
     float total = 0;
-    for (int64_t j = own; j < args.keys; j += TKI_BLOCK) {
-        const bool seen = tki_mask_allows(&args.mask, blockIdx.x, 0, j);
+    for (int64_t j = own; j < query.keys; j += TKI_BLOCK) {
+        const bool seen = tki_mask_allows(&query.mask, head, 0, j);
         float dot = 0;
         for (int c = 0; seen && c < size; c += TKI_PACK) {
-            const tki_pack q = tki_load_pack(args.q, 0, left + c, left + size);
-            const tki_pack k = tki_load_pack(args.k, j, column + c, column + size);
+            const tki_pack q = tki_load_pack(query.q, 0, c, size);
+            const tki_pack k = tki_load_pack(query.k, j, c, size);
             TKI_EACH (i, TKI_PACK) dot += q.v[i] * k.v[i];
         }
         const float score = seen ? dot * args.scale : -INFINITY;
@@ -122,7 +125,7 @@ static __global__ void __launch_bounds__(TKI_BLOCK) tki_decode_kernel(const __gr
         top = fmaxf(top, score);
     }
     top = tki_reduce_block(top, tki_larger());
-    for (int64_t j = own; j < args.keys; j += TKI_BLOCK) {
+    for (int64_t j = own; j < query.keys; j += TKI_BLOCK) {
         const float weight = __expf(scores[j] - top);
         scores[j] = weight;
         total += weight;
@@ -133,9 +136,9 @@ static __global__ void __launch_bounds__(TKI_BLOCK) tki_decode_kernel(const __gr
     const int c = own % packs * TKI_PACK;
     const int shares = TKI_BLOCK / packs;
     tki_pack y = {};
-    for (int64_t j = own / packs; j < args.keys && own < shares * packs; j += shares) {
-        if (!tki_mask_allows(&args.mask, blockIdx.x, 0, j)) continue;
-        const tki_pack v = tki_load_pack(args.v, j, column + c, column + size);
+    for (int64_t j = own / packs; j < query.keys && own < shares * packs; j += shares) {
+        if (!tki_mask_allows(&query.mask, head, 0, j)) continue;
+        const tki_pack v = tki_load_pack(query.v, j, c, size);
         TKI_EACH (i, TKI_PACK) y.v[i] += scores[j] * v.v[i];
     }
     sums[own] = y;
@@ -143,9 +146,9 @@ static __global__ void __launch_bounds__(TKI_BLOCK) tki_decode_kernel(const __gr
     if (own >= packs) return;
     for (int share = 1; share < shares; share++) tki_add_pack(y, sums[share * packs + own]);
     TKI_EACH (i, TKI_PACK) y.v[i] /= total == 0 ? 1 : total;
-    tki_store_output(args.y, 0, left + c, left + size, y);
+    tki_store_output(query.y, 0, c, size, y);
 }
 
 void tki_cuda_decode(tki_device *device, const tki_decode_args *args) {
-    tki_launch(device, tki_decode_kernel, {"decode", args->heads, dim3(TKI_BLOCK), 0}, *args);
+    tki_launch(device, tki_decode_kernel, {"decode", args->samples * args->heads, dim3(TKI_BLOCK), 0}, *args);
 }

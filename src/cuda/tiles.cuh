@@ -2,24 +2,48 @@
  * mma.sync on 16-bit operands, as FlashAttention-2 does. tki_plain_tiles uses fp32 arithmetic, and takes everything
  * else.
  *
- * A block is one team and owns one tile. The streamed tiles are double-buffered: the block copies the next step's while
- * it multiplies this step's. Its dynamic shared memory holds the own tiles, and then two stages of streamed ones. */
+ * A block owns one tile, and is usually one team. Where the output would not fit in one team's registers, the block has
+ * two teams that share its tiles. Each forms all of the scores, and keeps half of the output's columns.
+ *
+ * The streamed tiles are double-buffered: the block copies the next step's while it multiplies this step's. Its dynamic
+ * shared memory holds the own tiles, and then two stages of streamed ones. */
 #pragma once
 #include "cuda/passes.cuh"
 
-enum { TKI_TILE_STAGES = 2 };
+enum {
+    TKI_TILE_STAGES = 2,
+    TKI_LEAST_SHARED_BYTES = 99 << 10 /* a block's limit on sm_86, 89 and 120. The other GPUs allow more. */
+};
 
 struct tki_tiles_job {
     tki_attention_args args;
     tki_work_items items; /* one for each block. A head has [tiles of rows, parts] of them. */
-    tki_divisor parts;    /* into which a head's columns are split */
+    tki_divisor parts;    /* the blocks among which a head's columns are split */
+};
+
+/* Where a pass's tiles lie in dynamic shared memory, in bytes. If they do not all fit side by side, the stages overlay
+ * the own tiles that only `begin` reads. */
+template <class Pass> struct tki_tiles_layout {
+    enum {
+        OWN_TILE = Pass::engine::ROWS * Pass::engine::ROW_BYTES,
+        STREAMED_TILE = Pass::engine::STEP * Pass::engine::ROW_BYTES,
+        ALL_OWN = Pass::OWN_OPERANDS * OWN_TILE,
+        ALL_STAGES = TKI_TILE_STAGES * TKI_STREAMED_OPERANDS * STREAMED_TILE,
+        STATS = TKI_TILE_STAGES * Pass::engine::STEP * (int)sizeof(tki_query_stats), /* in static shared memory */
+        OVERLAID = ALL_OWN + ALL_STAGES + STATS > TKI_LEAST_SHARED_BYTES,
+        FIRST_STAGE = OVERLAID ? Pass::KEPT_OPERANDS * OWN_TILE : ALL_OWN,
+        TOTAL = FIRST_STAGE + ALL_STAGES
+    };
+    static_assert(ALL_OWN <= TOTAL, "the stages must cover the tiles that they overlay");
+    static_assert(TOTAL + STATS <= TKI_LEAST_SHARED_BYTES, "the tiles must fit on every GPU");
 };
 
 template <class Pass> static __global__ void tki_tiles_kernel(const __grid_constant__ tki_tiles_job job);
 
 /* What the two engines share. Their products have ended when they return, so there is nothing to wait for. */
-template <int STRIPS, int STEP_, int COLUMNS_> struct tki_block_engine {
-    enum { ROWS = 64 * STRIPS, STEP = STEP_, COLUMNS = COLUMNS_ };
+template <int STRIPS, int STEP_, int COLUMNS_, int TEAMS_ = 1> struct tki_block_engine {
+    enum { ROWS = 64 * STRIPS, STEP = STEP_, COLUMNS = COLUMNS_ }; /* COLUMNS is of one team's output */
+    enum { TEAMS = TEAMS_, THREADS = TEAMS * TKI_TEAM };           /* of a block */
     typedef tki_fragment<STRIPS, STEP> scores_type;
     typedef tki_fragment<STRIPS, COLUMNS> output_type;
 
@@ -28,34 +52,45 @@ template <int STRIPS, int STEP_, int COLUMNS_> struct tki_block_engine {
     template <int PENDING, class Fragment> TKI_DEVICE void wait_for(Fragment &) {}
 
     template <class Pass> static void launch(tki_device *device, const tki_attention_args &args) {
-        const int64_t parts = tki_ceil_div(args.head_size, COLUMNS);
-        const int64_t tiles = tki_ceil_div(args.length, ROWS);
+        const int64_t parts = tki_ceil_div(args.head_size, TEAMS * COLUMNS);
+        const int64_t tiles = tki_ceil_div(Pass::OWNS_QUERIES ? args.length : tki_key_count(&args), ROWS);
         const tki_tiles_job job = {args, tki_work_items_of<Pass>(device, args, tiles * parts), tki_divisor_of(parts)};
-        const int shared_rows = Pass::OWN_OPERANDS * ROWS + TKI_TILE_STAGES * TKI_STREAMED_OPERANDS * STEP;
-        const tki_grid grid = {"attention", job.items.count, dim3(TKI_TEAM), shared_rows * Pass::engine::ROW_BYTES};
+        const tki_grid grid = {"attention", job.items.count, dim3(THREADS), tki_tiles_layout<Pass>::TOTAL};
         tki_launch(device, tki_tiles_kernel<Pass>, grid, job);
     }
 };
 
 /* For whole, aligned packs of a 16-bit type, and heads of exactly HEAD columns. A tile is in shared memory. */
-template <tk_type TYPE, int HEAD, int STRIPS, int STEP> struct tki_tensor_cores : tki_block_engine<STRIPS, STEP, HEAD> {
-    /* A row in shared memory is an odd number of 16 bytes, so the eight rows of an ldmatrix lie in different banks. */
-    enum { PITCH = HEAD + 8, ROW_BYTES = 2 * PITCH };
+template <tk_type TYPE, int HEAD, int STRIPS, int STEP, int TEAMS = 1>
+struct tki_tensor_cores : tki_block_engine<STRIPS, STEP, HEAD / TEAMS, TEAMS> {
+    /* The eight rows of an ldmatrix are an odd number of 16 bytes apart, so that they lie in different banks. That
+     * takes 16 bytes of padding after each row. The widest heads have no room for so much, so their rows are PAIRED: in
+     * every 16 rows, row i + 8 directly follows row i, and the padding follows the pair. Either way, 16 rows take
+     * 16 PITCH elements. */
+    enum { PAIRED = HEAD > 128, PITCH = PAIRED ? HEAD + 4 : HEAD + 8, ROW_BYTES = 2 * PITCH };
+    typedef tki_block_engine<STRIPS, STEP, HEAD / TEAMS, TEAMS> base;
     typedef tki_whole_packs<TYPE> packs;
     typedef const uint16_t *tile;
 
+    /* The index in a tile of a row's first element. */
+    TKI_DEVICE int start_of(int row) {
+        if (!PAIRED) return row * PITCH;
+        const int pair = row / 16 * 8 + row % 8;
+        return pair * 2 * PITCH + row / 8 % 2 * HEAD;
+    }
+
     /* Starts to copy COUNT rows, a pack a thread in each round. Rows past the last become zeros. */
     template <int COUNT> TKI_DEVICE tile fetch(char *storage, const tki_head_rows &rows) {
-        enum { ROW_THREADS = HEAD / TKI_PACK, ROWS_AT_ONCE = TKI_TEAM / ROW_THREADS };
-        static_assert(TKI_TEAM % ROW_THREADS || COUNT % ROWS_AT_ONCE == 0, "a round would pass the last row");
+        enum { ROW_THREADS = HEAD / TKI_PACK, THREADS = base::THREADS, ROWS_AT_ONCE = THREADS / ROW_THREADS };
+        static_assert(THREADS % ROW_THREADS || COUNT % ROWS_AT_ONCE == 0, "a round would pass the last row");
         const int first = (int)(threadIdx.x / ROW_THREADS);
         const int column = (int)(threadIdx.x % ROW_THREADS) * TKI_PACK;
         const uint16_t *start = (const uint16_t *)rows.view.data;
         const uint16_t *from = start + first * rows.view.stride + column;
         TKI_EACH (round, (COUNT + ROWS_AT_ONCE - 1) / ROWS_AT_ONCE) {
             const int row = first + round * ROWS_AT_ONCE;
-            if (TKI_TEAM % ROW_THREADS == 0 || (first < ROWS_AT_ONCE && row < COUNT))
-                tki_copy_async((uint16_t *)storage + row * PITCH + column, row < rows.count ? from : start,
+            if (THREADS % ROW_THREADS == 0 || (first < ROWS_AT_ONCE && row < COUNT))
+                tki_copy_async((uint16_t *)storage + start_of(row) + column, row < rows.count ? from : start,
                                row < rows.count);
             from += ROWS_AT_ONCE * rows.view.stride;
         }
@@ -63,7 +98,7 @@ template <tk_type TYPE, int HEAD, int STRIPS, int STEP> struct tki_tensor_cores 
     }
 
     TKI_DEVICE tki_pack read(tile own, int row, int column) {
-        return packs::widen(*(const uint4 *)(own + row * PITCH + column));
+        return packs::widen(*(const uint4 *)(own + start_of(row) + column));
     }
 
     /* d[16, 16] += a[16, 16] b[16, 16], as two products of 8 columns. */
@@ -80,8 +115,8 @@ template <tk_type TYPE, int HEAD, int STRIPS, int STEP> struct tki_tensor_cores 
     TKI_DEVICE void scores(tki_fragment<STRIPS, STEP> &s, tile own, tile streamed) {
         const int lane = (int)threadIdx.x % TKI_WARP;
         /* Each lane points ldmatrix at one row of one 8 x 8 quarter of a 16 x 16 operand. */
-        own += (s.warp_row() + lane % 16) * PITCH + lane / 16 * 8;
-        streamed += (lane / 16 * 8 + lane % 8) * PITCH + lane / 8 % 2 * 8;
+        own += start_of(s.warp_row() + lane % 16) + lane / 16 * 8;
+        streamed += start_of(lane / 16 * 8 + lane % 8) + lane / 8 % 2 * 8;
         s = {};
         TKI_EACH (k, HEAD / 16) {
             uint32_t a[STRIPS][4], b[4];
@@ -93,13 +128,15 @@ template <tk_type TYPE, int HEAD, int STRIPS, int STEP> struct tki_tensor_cores 
         }
     }
 
-    TKI_DEVICE void accumulate(tki_fragment<STRIPS, HEAD> &out, tki_fragment<STRIPS, STEP> &s, tile streamed, int) {
+    TKI_DEVICE void accumulate(typename base::output_type &out, tki_fragment<STRIPS, STEP> &s, tile streamed,
+                               int left) {
         const int lane = (int)threadIdx.x % TKI_WARP;
-        streamed += lane % 16 * PITCH + lane / 16 * 8;
+        streamed += start_of(lane % 16) + lane / 16 * 8;
+        if (TEAMS > 1) streamed += left; /* A lone team has the whole head. */
         TKI_EACH (k, STEP / 16) {
             uint32_t a[STRIPS][4], b[4];
             TKI_EACH (strip, STRIPS) s.narrow(TYPE, a[strip], strip, k);
-            TKI_EACH (n, HEAD / 16) {
+            TKI_EACH (n, base::COLUMNS / 16) {
                 tki_ldmatrix_transposed(b, streamed + 16 * (k * PITCH + n));
                 TKI_EACH (strip, STRIPS) multiply(&out.v[strip][2 * n], a[strip], b);
             }
@@ -185,41 +222,55 @@ struct tki_plain_tiles : tki_block_engine<1, 32, 64> {
     }
 };
 
-/* This block's tile. Under a causal mask the last queries and the first keys have the most work, so they go first. */
+/* This block's tile, and this team's columns of it. Under a causal mask the last queries and the first keys have the
+ * most work, so they go first. */
 template <class Pass> TKI_DEVICE tki_owned_rows tki_owned_rows_of(const tki_tiles_job &job) {
+    typedef typename Pass::engine Engine;
     const unsigned rising = tki_remainder(blockIdx.x, job.items.per_head);
     const unsigned item = Pass::OWNS_QUERIES ? job.items.per_head.value - 1 - rising : rising;
-    tki_owned_rows at = job.items.head_of<Pass>(blockIdx.x);
-    at.first = (int)tki_quotient(item, job.parts) * Pass::engine::ROWS;
-    at.left = (int)tki_remainder(item, job.parts) * Pass::engine::COLUMNS;
+    tki_owned_rows at = job.items.head_of<Pass>(job.args, blockIdx.x);
+    if (job.args.sequences) {
+        const tki_sequence sequence = job.args.sequences[at.sample];
+        at.sample = 0;
+        at.row = sequence.row;
+        at.queries = sequence.length;
+        at.dropout_sample = sequence.sample;
+        at.dropout_query = sequence.index;
+    }
+    at.keys = at.queries + (int)job.args.extra_keys;
+    at.first = (int)tki_quotient(item, job.parts) * Engine::ROWS;
+    at.left = (int)tki_remainder(item, job.parts) * Engine::TEAMS * Engine::COLUMNS;
+    if (Engine::TEAMS > 1) at.left += (int)(threadIdx.x / TKI_TEAM) * Engine::COLUMNS;
     return at;
 }
 
 /* Runs a pass over one tile.
- * Asking for two blocks on a multiprocessor leaves a thread all 255 registers, so the compiler spills none. */
+ * Asking for two teams on a multiprocessor leaves a thread all 255 registers, so the compiler spills none. */
 template <class Pass>
-static __global__ void __launch_bounds__(TKI_TEAM, 2) tki_tiles_kernel(const __grid_constant__ tki_tiles_job job) {
+static __global__ void __launch_bounds__(Pass::engine::THREADS, 2 / Pass::engine::TEAMS)
+    tki_tiles_kernel(const __grid_constant__ tki_tiles_job job) {
     typedef typename Pass::engine Engine;
+    typedef tki_tiles_layout<Pass> Layout;
     const tki_attention_args &args = job.args;
-    enum { OWN_BYTES = Engine::ROWS * Engine::ROW_BYTES, STEP_BYTES = Engine::STEP * Engine::ROW_BYTES };
     TKI_DYNAMIC_SHARED(memory);
     __shared__ tki_query_stats queries[TKI_TILE_STAGES][Pass::OWNS_QUERIES ? 1 : Engine::STEP];
     const tki_pass_operands operands = Pass::operands(args);
     const tki_owned_rows at = tki_owned_rows_of<Pass>(job);
+    if (at.first >= at.count<Pass::OWNS_QUERIES>()) return; /* The grid has the longest sequence's tiles for each. */
     const tki_range range = tki_streamed_range<Pass>(args, at, Engine::ROWS);
 
     /* Starts to copy one step's rows into a stage. */
     const auto fetch = [&](int stage, int head, int first) {
         tki_streamed<Engine> rows = {head, first, {}, queries[stage]};
         TKI_EACH (i, TKI_STREAMED_OPERANDS) {
-            char *to = memory + Pass::OWN_OPERANDS * OWN_BYTES + (TKI_STREAMED_OPERANDS * stage + i) * STEP_BYTES;
+            char *to = memory + Layout::FIRST_STAGE + (TKI_STREAMED_OPERANDS * stage + i) * Layout::STREAMED_TILE;
             rows.tiles[i] = Engine::template fetch<Engine::STEP>(
-                to, tki_rows_from(args, operands.views[Pass::OWN_OPERANDS + i], at.sample, head, first));
+                to, tki_rows_from<!Pass::OWNS_QUERIES>(args, operands.views[Pass::OWN_OPERANDS + i], at, head, first));
         }
         const int query = first + (int)threadIdx.x;
         if (!Pass::OWNS_QUERIES && threadIdx.x < Engine::STEP) {
-            const bool exists = query < args.length;
-            const int64_t index = tki_query_index(args, at.sample, head, exists ? query : 0);
+            const bool exists = query < at.queries;
+            const int64_t index = tki_query_index(args, at, head, exists ? query : 0);
             tki_copy_async(&queries[stage][threadIdx.x], (tki_query_stats *)args.workspace + index, exists);
         }
         return rows;
@@ -228,7 +279,8 @@ static __global__ void __launch_bounds__(TKI_TEAM, 2) tki_tiles_kernel(const __g
     typename Engine::tile own[Pass::OWN_OPERANDS];
     TKI_EACH (i, Pass::OWN_OPERANDS)
         own[i] = Engine::template fetch<Engine::ROWS>(
-            memory + i * OWN_BYTES, tki_rows_from(args, operands.views[i], at.sample, at.head, at.first));
+            memory + i * Layout::OWN_TILE,
+            tki_rows_from<Pass::OWNS_QUERIES>(args, operands.views[i], at, at.head, at.first));
 
     /* Finds the next step, and fetches it as `next`. `steps` is what is left of a run of steps in `head`. Once there
      * are no more, `head` is at.end_head. */
@@ -248,11 +300,18 @@ static __global__ void __launch_bounds__(TKI_TEAM, 2) tki_tiles_kernel(const __g
         steps.begin += Engine::STEP;
     };
 
-    fetch_next(0);
+    /* The first step's rows arrive together with the own rows, unless they have to wait for the room. */
+    if (!Layout::OVERLAID) fetch_next(0);
     tki_copy_wait();
     __syncthreads();
     Pass pass;
     pass.begin(args, at, own);
+    if (Layout::OVERLAID) {
+        __syncthreads();
+        fetch_next(0);
+        tki_copy_wait();
+        __syncthreads();
+    }
     for (int stage = 1; head < at.end_head; stage ^= 1) {
         const tki_streamed<Engine> now = next;
         fetch_next(stage);

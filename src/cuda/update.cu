@@ -168,7 +168,9 @@ void tki_cuda_init(tki_device *device, const tki_init_args *args) {
 }
 
 /* Adam on a pack a thread. One pass unscales and clips the gradients, updates the moments and the masters, rounds the
- * weights, and zeroes the gradients. tki_adam_args gives the formulas. */
+ * weights, and zeroes the gradients. tki_adam_args gives the formulas. ALL_FP32 is the usual case, in which no
+ * run has 16-bit gradients. */
+template <bool ALL_FP32>
 static __global__ void __launch_bounds__(TKI_BLOCK)
     tki_adam_kernel(const __grid_constant__ tki_list_job<tki_adam_args> job) {
     int64_t first;
@@ -176,7 +178,8 @@ static __global__ void __launch_bounds__(TKI_BLOCK)
     const int64_t at = first + threadIdx.x * TKI_PACK;
     const int64_t left = args.count - at;
     if (left <= 0) return;
-    const tki_pack gradients = tki_load_floats(args.gradients + at, left);
+    const tki_view gradient_view = tki_view_of(args.gradients, ALL_FP32 ? TK_F32 : args.gradient_type, 0);
+    const tki_pack gradients = tki_any_packs::load(gradient_view, 0, at, args.count);
     tki_pack m = tki_load_floats(args.m + at, left);
     tki_pack v = tki_load_floats(args.v + at, left);
     tki_pack w = tki_load_masters(args.weights, at, args.count);
@@ -189,10 +192,14 @@ static __global__ void __launch_bounds__(TKI_BLOCK)
     tki_store_masters(args.weights, at, args.count, w);
     tki_store_floats(args.m + at, left, m);
     tki_store_floats(args.v + at, left, v);
-    tki_store_floats(args.gradients + at, left, tki_pack());
+    tki_any_packs::store(gradient_view, 0, at, args.count, tki_pack());
 }
 
 void tki_cuda_adam(tki_device *device, const tki_adam_args *args) {
     const tki_list_job<tki_adam_args> job = tki_list_job_of(args, (int64_t)TKI_BLOCK * TKI_PACK);
-    tki_launch(device, tki_adam_kernel, {"adam", job.blocks(), dim3(TKI_BLOCK), 0}, job);
+    bool all_fp32 = true;
+    for (const tki_adam_args *run = args; run; run = run->next)
+        if (run->gradient_type != TK_F32) all_fp32 = false;
+    const tki_grid grid = {"adam", job.blocks(), dim3(TKI_BLOCK), 0};
+    tki_launch(device, all_fp32 ? tki_adam_kernel<true> : tki_adam_kernel<false>, grid, job);
 }

@@ -16,8 +16,9 @@ enum { TKI_PANEL = 64, TKI_PANEL_ROW_BYTES = 128, TKI_PANEL_ALIGNMENT = 1024 };
 
 enum {
     TKI_TEAMS = 2,
-    TKI_HOPPER_TILE_BYTES = 225 << 10, /* the bytes of shared memory for tiles */
-    TKI_DOUBLED_OWN_BYTES = 72 << 10,  /* the teams' own tiles are double-buffered if one set takes at most this */
+    TKI_HOPPER_SHARED_BYTES = 227 << 10, /* a block's limit */
+    TKI_HOPPER_TILE_BYTES = 225 << 10,   /* the bytes of shared memory for tiles */
+    TKI_DOUBLED_OWN_BYTES = 72 << 10,    /* the teams' own tiles are double-buffered if one set takes at most this */
     TKI_MAX_STEP_SLOTS = 8,
     TKI_PRODUCER_REGISTERS = 40, /* of a thread. The three warpgroups together nearly fill the 65536. */
     TKI_CONSUMER_REGISTERS = 232
@@ -203,7 +204,7 @@ template <class Pass, class Visit> TKI_DEVICE void tki_each_tile(const tki_warpg
     for (unsigned n = 2 * blockIdx.x; n < 2 * (unsigned)job.pairs.count; n += n % 2 ? 2 * gridDim.x - 1 : 1) {
         const unsigned pair = tki_remainder(n / 2, job.pairs.per_head);
         if (n % 2 && 2 * pair + 1 == tiles) continue; /* the middle tile has no partner */
-        tki_owned_rows tile = job.pairs.head_of<Pass>(n / 2);
+        tki_owned_rows tile = job.pairs.head_of<Pass>(job.args, n / 2);
         tki_owned_rows own = tile;
         tile.first = (int)(n % 2 ? pair : tiles - 1 - pair) * TKI_TEAMS * ROWS;
         own.first = tile.first + (n % 2 ? TKI_TEAMS - 1 - team : team) * ROWS;
@@ -383,8 +384,9 @@ void tki_warpgroups<TYPE, HEAD, STEP, EXTRAS>::launch(tki_device *device, const 
                               tki_boxed_operand(args, operands.views[i], streamed_heads, STEP));
     if (!Pass::OWNS_QUERIES) tki_encode_tensor_map(device, &job.queries, tki_boxed_queries(args, STEP));
 
+    constexpr int shared_bytes = (int)sizeof(tki_warpgroups_storage<Pass>) + TKI_PANEL_ALIGNMENT;
+    static_assert(shared_bytes <= TKI_HOPPER_SHARED_BYTES, "the tiles must fit on Hopper");
     const tki_grid grid = {"attention", tki_min(job.pairs.count, tki_cuda_of(device)->multiprocessors),
-                           dim3((TKI_TEAMS + 1) * TKI_TEAM),
-                           sizeof(tki_warpgroups_storage<Pass>) + TKI_PANEL_ALIGNMENT};
+                           dim3((TKI_TEAMS + 1) * TKI_TEAM), shared_bytes};
     tki_launch(device, tki_warpgroups_kernel<Pass>, grid, job);
 }

@@ -70,6 +70,7 @@ uint64_t tki_conversion_key(const tki_conversion *conversion) {
     uint64_t key = tki_key_at(TKI_SHARD_VERSION, tk_tokenizer_info_of(desc->tokenizer).fingerprint);
     key = tki_key_at(key, TKI_CONVERSION_RULES);
     key = tki_key_named(key, desc->end_token ? desc->end_token : "");
+    if (desc->group == 2) key = tki_key_named(key, "preferences");
     if (!source->read) return tki_key_named(key, source->text_column ? source->text_column : "");
     key = tki_key_named(key, source->path);
     key = tki_key_at(key, source->version);
@@ -260,9 +261,12 @@ static void tki_report_file_progress(const tki_converter *c, const tki_input *in
 
 /* The error of a line starts with its column, and gets the file and the line here. */
 static void tki_add_line(tki_converter *c, tki_jsonl *jsonl, int64_t number, tk_bytes line) {
-    const tk_data_record record = tki_jsonl_record(jsonl, line.bytes, line.bytes + line.count);
+    tk_data_record record = tki_jsonl_record(jsonl, line.bytes, line.bytes + line.count);
     if (record.error)
         tki_fail_as(c->env, jsonl->env.code, "%s, line %lld, %s", c->path, (long long)number, record.error);
+    tki_add_record(c, number, record);
+    if (jsonl->kind != TKI_ROWS_OF_PREFERENCES) return;
+    record.text = jsonl->rejected;
     tki_add_record(c, number, record);
 }
 
@@ -322,6 +326,7 @@ static void tki_convert_files(tki_converter *c, const tki_corpus *corpus, const 
     tki_env_init(&jsonl.env, c->env->allocator);
     jsonl.text_column = text_column;
     jsonl.vocab = c->desc->vocab;
+    jsonl.takes_pairs = c->desc->group == 2;
     c->bytes_total = 1; /* so that empty files do not divide by 0 */
     for (int64_t i = 0; i < corpus->count; i++) c->bytes_total += (double)corpus->parts[i].file.size;
     for (int64_t i = 0; i < corpus->count && !c->env->failed; i++) {

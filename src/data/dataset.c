@@ -67,9 +67,17 @@ static int64_t tki_read_row(tki_env *env, const tki_dataset *dataset, int64_t sa
 /* Narrows the dataset to the run of its samples that `from` and `to` ask for. */
 static void tki_use_samples(tki_dataset *dataset, int64_t all, const tki_dataset_setup *setup) {
     const tk_loader_desc *desc = setup->desc;
-    const int64_t end = desc->to < 1 ? (int64_t)llround(desc->to * (double)all) : all;
-    dataset->first = desc->from > 0 ? (int64_t)llround(desc->from * (double)all) : 0;
-    dataset->samples = end - dataset->first;
+    if (desc->group > 1 && !dataset->row)
+        tki_fail_as(&setup->tk->env, TK_ERROR_DATA_FORMAT, "%s: is a stream of tokens, but groups are made of rows",
+                    dataset->name);
+    if (all % desc->group)
+        tki_fail_as(&setup->tk->env, TK_ERROR_DATA_SIZE, "%s: its %lld rows do not make whole groups of %lld",
+                    dataset->name, (long long)all, (long long)desc->group);
+    const int64_t groups = all / desc->group;
+    const int64_t first_group = desc->from > 0 ? (int64_t)llround(desc->from * (double)groups) : 0;
+    const int64_t end_group = desc->to < 1 ? (int64_t)llround(desc->to * (double)groups) : groups;
+    dataset->first = first_group * desc->group;
+    dataset->samples = (end_group - first_group) * desc->group;
     if (dataset->samples < 1)
         tki_fail_as(&setup->tk->env, TK_ERROR_DATA_SIZE,
                     "%s: its %lld samples are too few for the split to leave this part any", dataset->name,

@@ -1,6 +1,6 @@
-/* A line of JSONL becomes one record: a row of ids, a prompt with its completion, or a document. A column that says
- * what to train on is either followed or refused, and other columns are passed over. The trainer's reader of Arrow
- * files, in apps/train/arrow_rows.c, has the same rules. */
+/* A line of JSONL becomes one record: a row of ids, a prompt with its completion, or a document. A preference
+ * becomes two, which share a prompt. A column that says what to train on is either followed or refused, and other
+ * columns are passed over. The trainer's reader of Arrow files, in apps/train/arrow_rows.c, has the same rules. */
 #include "data/jsonl.h"
 
 #include "format/json.h"
@@ -17,6 +17,8 @@ enum {
     TKI_COLUMN_COMPLETION,
     TKI_COLUMN_PREFERRED, /* false for a completion that a preference dataset rejects */
     TKI_COLUMN_POSITIONS,
+    TKI_COLUMN_CHOSEN,
+    TKI_COLUMN_REJECTED,
     TKI_FIRST_LOSS_MASK,                          /* 1 for each token that is a target */
     TKI_FIRST_PACKING = TKI_FIRST_LOSS_MASK + 10, /* an entry for each sequence that is packed into the row */
     TKI_FIRST_REFUSED = TKI_FIRST_PACKING + 2,    /* what the loss cannot follow */
@@ -27,7 +29,7 @@ enum {
 
 static void tki_pick_columns(tki_json row, const char *text_column, tki_json *columns) {
     const char *const names[TKI_COLUMNS] = {"input_ids", "labels", "attention_mask", text_column ? text_column : "text",
-                                            "prompt", "completion", "label", "position_ids",
+                                            "prompt", "completion", "label", "position_ids", "chosen", "rejected",
                                             /* The loss masks. */
                                             "completion_mask", "assistant_masks", "assistant_mask",
                                             "assistant_tokens_mask", "loss_mask", "loss_masks", "response_mask",
@@ -207,6 +209,23 @@ static tk_data_record tki_record_of_prompt(const tki_jsonl *jsonl, const tki_jso
     return record;
 }
 
+/* With no prompt, each of the two texts is a whole conversation. */
+static tk_data_record tki_record_of_preference(tki_jsonl *jsonl, const tki_json *columns) {
+    tk_data_record record = TK_ZERO;
+    record.prompt.bytes = jsonl->room;
+    if (tki_json_given(columns[TKI_COLUMN_PROMPT]))
+        record.prompt.count = tki_json_unquote(columns[TKI_COLUMN_PROMPT], jsonl->room);
+    jsonl->room[record.prompt.count] = '\0';
+    char *const chosen = jsonl->room + record.prompt.count + 1;
+    tki_check_prompt_is_whole(columns, record.prompt.bytes, chosen);
+    record.text.bytes = chosen;
+    record.text.count = tki_json_unquote(columns[TKI_COLUMN_CHOSEN], chosen);
+    char *const rejected = chosen + record.text.count;
+    jsonl->rejected.bytes = rejected;
+    jsonl->rejected.count = tki_json_unquote(columns[TKI_COLUMN_REJECTED], rejected);
+    return record;
+}
+
 static tk_data_record tki_record_of_text(const tki_jsonl *jsonl, const tki_json *columns) {
     tk_data_record record = TK_ZERO;
     record.text.bytes = jsonl->room;
@@ -219,8 +238,10 @@ static bool tki_has_column(tki_json column, bool counts_null) {
 }
 
 /* The kind that the row's columns give it. A column that is null counts only with `counts_null`. */
-static tki_row_kind tki_kind_of_row(const tki_json *columns, bool counts_null) {
+static tki_row_kind tki_kind_of_row(const tki_jsonl *jsonl, const tki_json *columns, bool counts_null) {
+    if (jsonl->takes_pairs && tki_has_column(columns[TKI_COLUMN_CHOSEN], counts_null)) return TKI_ROWS_OF_PREFERENCES;
     if (tki_has_column(columns[TKI_COLUMN_IDS], counts_null)) return TKI_ROWS_OF_IDS;
+    if (jsonl->takes_pairs) return TKI_ROWS_UNSEEN; /* Neighbouring texts are not a pair. */
     if (tki_has_column(columns[TKI_COLUMN_PROMPT], counts_null) &&
         tki_has_column(columns[TKI_COLUMN_COMPLETION], counts_null))
         return TKI_ROWS_OF_PROMPTS;
@@ -229,11 +250,13 @@ static tki_row_kind tki_kind_of_row(const tki_json *columns, bool counts_null) {
 
 /* The first row decides the kind of all. A later row of another kind is an error, since its columns would be lost. */
 static void tki_choose_kind(tki_jsonl *jsonl, tki_json row, const tki_json *columns) {
-    const char *const described[] = {"", "\"input_ids\"", "\"text\"", "\"prompt\" and \"completion\""};
-    const tki_row_kind kind = tki_kind_of_row(columns, false);
+    const char *const described[] = {"", "\"input_ids\"", "\"text\"", "\"prompt\" and \"completion\"", "\"chosen\""};
+    const tki_row_kind kind = tki_kind_of_row(jsonl, columns, false);
     if (!jsonl->kind) jsonl->kind = kind;
-    if (!jsonl->kind) jsonl->kind = tki_kind_of_row(columns, true); /* so that the error names the null */
-    if (!jsonl->kind) {
+    if (!jsonl->kind) jsonl->kind = tki_kind_of_row(jsonl, columns, true); /* so that the error names the null */
+    if (!jsonl->kind && jsonl->takes_pairs) {
+        tki_json_fail_as(row, TK_ERROR_DATA_COLUMN, "the row is not a pair, which has \"chosen\" and \"rejected\"");
+    } else if (!jsonl->kind) {
         tki_json_fail_as(
             row, TK_ERROR_DATA_COLUMN,
             "the row has no \"input_ids\", \"text\", or \"prompt\" and \"completion\"; name its text column");
@@ -253,6 +276,22 @@ static void tki_refuse_unused_columns(const tki_jsonl *jsonl, const tki_json *co
             tki_json_fail_as(columns[i], TK_ERROR_UNSUPPORTED,
                              "\"%.*s\" is not implemented; remove the column to train without it", columns[i].name_size,
                              columns[i].name);
+}
+
+/* Datasets of preferences have many names for the prompt, so in a row with none, any other text might be it. */
+static void tki_check_preference(tki_json row, const tki_json *columns) {
+    if (columns[TKI_COLUMN_CHOSEN].kind == TKI_JSON_ARRAY)
+        tki_json_fail_as(columns[TKI_COLUMN_CHOSEN], TK_ERROR_UNSUPPORTED,
+                         "\"chosen\" is a list of messages; apply the chat template first, and save the texts");
+    if (tki_json_given(columns[TKI_COLUMN_PROMPT])) return;
+    for (tki_json item = tki_json_first(row); item.kind; tki_json_next(&item)) {
+        const bool is_answer = item.at == columns[TKI_COLUMN_CHOSEN].at || item.at == columns[TKI_COLUMN_REJECTED].at;
+        if (item.kind == TKI_JSON_STRING && !is_answer && !tki_json_is(item, ""))
+            tki_json_fail_as(
+                item, TK_ERROR_DATA_COLUMN,
+                "the row has no \"prompt\"; if \"%.*s\" is that, rename it, and otherwise add an empty one",
+                item.name_size, item.name);
+    }
 }
 
 static tki_json tki_parse_row(tki_env *env, const char *line, const char *end) {
@@ -276,9 +315,10 @@ static tki_json tki_parse_row(tki_env *env, const char *line, const char *end) {
     return tki_json_parse_part(env, NULL, line, at, end);
 }
 
-static tk_data_record tki_record_of_row(const tki_jsonl *jsonl, const tki_json *columns) {
+static tk_data_record tki_record_of_row(tki_jsonl *jsonl, const tki_json *columns) {
     if (jsonl->kind == TKI_ROWS_OF_IDS) return tki_record_of_ids(jsonl, columns);
     if (jsonl->kind == TKI_ROWS_OF_PROMPTS) return tki_record_of_prompt(jsonl, columns);
+    if (jsonl->kind == TKI_ROWS_OF_PREFERENCES) return tki_record_of_preference(jsonl, columns);
     return tki_record_of_text(jsonl, columns);
 }
 
@@ -294,6 +334,7 @@ tk_data_record tki_jsonl_record(tki_jsonl *jsonl, const char *line, const char *
     } else {
         tki_choose_kind(jsonl, row, columns);
         tki_refuse_unused_columns(jsonl, columns);
+        if (jsonl->kind == TKI_ROWS_OF_PREFERENCES) tki_check_preference(row, columns);
     }
     /* Each id and each label comes from two bytes of the line or more. */
     jsonl->room = (char *)tki_grow(&jsonl->env, jsonl->room, &jsonl->capacity, 2 * (end - line), 1, "a row");

@@ -50,7 +50,10 @@ struct tk_loader {
     bool closing;
 };
 
-/* A dataset of the blend, and how many samples it has given before. */
+/* What is drawn is a group of samples, which usually has just one. */
+static int64_t tki_groups_in(const tk_loader *loader, int64_t samples) { return samples / loader->desc.group; }
+
+/* A dataset of the blend, and how many groups it has given before. */
 typedef struct tki_draw {
     int64_t dataset, position;
 } tki_draw;
@@ -63,11 +66,11 @@ static tki_draw tki_draw_by_weight(const tk_loader *loader, int64_t position) {
 
 /* The first dataset's turns are spread evenly over the epoch, the second's over the turns that are left, and so on. */
 static tki_draw tki_draw_by_size(const tk_loader *loader, int64_t position) {
-    int64_t total = loader->info.samples;
+    int64_t total = tki_groups_in(loader, loader->info.samples);
     int64_t turn = position % total;
     const int64_t epoch = position / total;
     for (int64_t i = 0;; i++) {
-        const int64_t size = loader->datasets[i].samples;
+        const int64_t size = tki_groups_in(loader, loader->datasets[i].samples);
         const int64_t before = tki_turns_before(turn, size, total);
         if (tki_turns_before(turn + 1, size, total) > before) {
             const tki_draw draw = {i, epoch * size + before};
@@ -80,9 +83,9 @@ static tki_draw tki_draw_by_size(const tk_loader *loader, int64_t position) {
 
 /* A single pass mixes the samples of all datasets in one fixed order. */
 static tki_draw tki_draw_once(const tk_loader *loader, int64_t position) {
-    tki_draw draw = {0, tki_permute(0, position, loader->info.samples)};
-    while (draw.position >= loader->datasets[draw.dataset].samples) {
-        draw.position -= loader->datasets[draw.dataset].samples;
+    tki_draw draw = {0, tki_permute(0, position, tki_groups_in(loader, loader->info.samples))};
+    while (draw.position >= tki_groups_in(loader, loader->datasets[draw.dataset].samples)) {
+        draw.position -= tki_groups_in(loader, loader->datasets[draw.dataset].samples);
         draw.dataset++;
     }
     return draw;
@@ -90,19 +93,21 @@ static tki_draw tki_draw_once(const tk_loader *loader, int64_t position) {
 
 /* The dataset and its sample that are handed out after `position` others. */
 static const tki_dataset *tki_sample_after(const tk_loader *loader, int64_t position, int64_t *sample) {
+    const int64_t turn = tki_groups_in(loader, position);
     tki_draw draw;
     uint64_t key = loader->shuffle_key;
     if (loader->desc.once && loader->desc.dataset_count > 1) {
-        draw = tki_draw_once(loader, position);
+        draw = tki_draw_once(loader, turn);
     } else {
-        draw = loader->turns ? tki_draw_by_weight(loader, position) : tki_draw_by_size(loader, position);
+        draw = loader->turns ? tki_draw_by_weight(loader, turn) : tki_draw_by_size(loader, turn);
         key += (uint64_t)draw.dataset;
     }
     const tki_dataset *dataset = &loader->datasets[draw.dataset];
-    const int64_t epoch = draw.position / dataset->samples;
-    int64_t place = draw.position % dataset->samples;
-    if (!loader->desc.in_order) place = tki_permute(tki_key_at(key, (uint64_t)epoch), place, dataset->samples);
-    *sample = dataset->first + place;
+    const int64_t groups = tki_groups_in(loader, dataset->samples);
+    const int64_t epoch = draw.position / groups;
+    int64_t place = draw.position % groups;
+    if (!loader->desc.in_order) place = tki_permute(tki_key_at(key, (uint64_t)epoch), place, groups);
+    *sample = dataset->first + place * loader->desc.group + position % loader->desc.group;
     return dataset;
 }
 
@@ -172,11 +177,16 @@ static bool tki_prepare_next_buffer(tk_loader *loader) {
     buffer->batch.tokens = buffer->tokens;
     buffer->batch.targets = buffer->targets;
     buffer->batch.samples = samples;
-    buffer->batch.length = 1; /* it grows to the longest sample */
+    /* It grows to the longest sample. Ranks that read different samples need one length for the outputs that they
+     * merge. */
+    const bool is_shared = tk_place_in(loader->object.tk, TK_GROUP_DATA).size > 1;
+    buffer->batch.length = is_shared ? tki_min(loader->info.longest, desc->length) : 1;
     buffer->batch.lengths = buffer->lengths;
     buffer->batch.micro_batch = desc->micro_batch;
     buffer->position = exists ? position : (int64_t)TKI_NO_POSITION;
-    buffer->share = tk_share_of(loader->object.tk, samples);
+    const tk_range groups = tk_share_of(loader->object.tk, tki_groups_in(loader, samples));
+    buffer->share.first = groups.first * desc->group;
+    buffer->share.count = groups.count * desc->group;
     buffer->env.failed = false;
     return exists;
 }
@@ -256,6 +266,9 @@ static bool tki_check_loader_desc(tki_env *env, tk_loader_desc desc) {
                         (long long)desc.window);
     if (desc.micro_batch < 0)
         return tki_fail(env, "tk_load: micro_batch is %lld, but must not be negative", (long long)desc.micro_batch);
+    if (desc.group < 1 || desc.batch % desc.group)
+        return tki_fail(env, "tk_load: a batch of %lld rows is not made of groups of %lld", (long long)desc.batch,
+                        (long long)desc.group);
     if (desc.vocab < 0 || desc.vocab > TKI_MOST_VOCAB)
         return tki_fail(env, "tk_load: vocab must be from 0 to 2^31, not %lld", (long long)desc.vocab);
     if (!tki_is_finite(desc.from + desc.to) || desc.from < 0 || desc.from >= desc.to || desc.to > 1)
@@ -301,6 +314,23 @@ static const tki_names *tki_held_out_from(const tk_loader *held_out, const char 
     return &held_out->identities;
 }
 
+/* The token at which the document mask starts afresh. Nothing can tell it from ids alone. */
+static int32_t tki_document_end_of(tki_env *env, const tk_loader_desc *desc, const tki_dataset *dataset) {
+    if (dataset->row)
+        tki_fail(env, "%s: a document mask is for streams, and this has rows, which are apart already", dataset->name);
+    if (!dataset->is_text && !desc->tokenizer)
+        tki_fail_as(env, TK_ERROR_END_TOKEN, "%s: a document mask needs the tokenizer of these ids, for its end token",
+                    dataset->name);
+    if (dataset->format == TK_DATA_TEXT && !desc->tokenizer && !desc->end_token)
+        tki_fail_as(env, TK_ERROR_END_TOKEN, "%s: a document mask needs to be told the byte that ends a document",
+                    dataset->name);
+    const int32_t end_token = tki_end_token_of(env, desc);
+    if (end_token < 0)
+        tki_fail_as(env, TK_ERROR_END_TOKEN, "%s: a document mask needs an end token, and the tokenizer names none",
+                    dataset->name);
+    return end_token;
+}
+
 static void tki_add_to_info(tk_loader *loader, const tki_dataset *dataset) {
     tki_env *env = &loader->object.tk->env;
     tk_loader_info *info = &loader->info;
@@ -312,6 +342,7 @@ static void tki_add_to_info(tk_loader *loader, const tki_dataset *dataset) {
     info->files_held_out += dataset->files_held_out;
     if (!info->left_out) info->left_out = dataset->left_out;
     if (dataset->is_text && dataset->format != TK_DATA_TEXT) info->end_token = tki_end_token_of(env, &loader->desc);
+    if (loader->desc.document_mask) info->end_token = tki_document_end_of(env, &loader->desc, dataset);
     if (__builtin_add_overflow(info->samples, dataset->samples, &info->samples))
         tki_fail(env, "tk_load: cannot count past 2^63 samples");
     info->longest = tki_max(info->longest, tki_max(dataset->longest, 1));
@@ -377,6 +408,7 @@ tk_loader *tk_load(tk_context *tk, tk_loader_desc desc) {
         desc.dataset_count = 1;
     }
     if (desc.to == 0) desc.to = 1;
+    if (!desc.group) desc.group = 1;
     if (!tk_ok(tk) || !tki_check_loader_desc(&tk->env, desc)) return NULL;
     tk_loader *loader = (tk_loader *)tki_object_new(tk, sizeof *loader, tki_loader_destroy, "a loader");
     if (!loader) return NULL;
@@ -407,8 +439,11 @@ tk_batch tk_next(tk_loader *loader) {
     }
     loader->info.consumed += buffer->batch.samples;
     loader->next = buffer == &loader->buffers[0] ? &loader->buffers[1] : &loader->buffers[0];
+    tk_batch batch = buffer->batch;
+    batch.document_mask = loader->desc.document_mask;
+    batch.end_token = loader->info.end_token;
     tki_prefetch_batch(loader);
-    return buffer->batch;
+    return batch;
 }
 
 const char *tk_next_problem(tk_loader *loader) {
@@ -427,6 +462,8 @@ tk_loader_info tk_loader_info_of(const tk_loader *loader) {
 void tk_seek(tk_loader *loader, int64_t consumed) {
     if (!loader) return;
     if (consumed < 0) tki_fail(&loader->object.tk->env, "tk_seek: the position %lld is negative", (long long)consumed);
+    if (consumed % loader->desc.group)
+        tki_fail(&loader->object.tk->env, "tk_seek: the position %lld is inside a group", (long long)consumed);
     if (tk_ok(loader->object.tk)) loader->info.consumed = consumed;
 }
 
@@ -435,6 +472,8 @@ void tk_set_batch(tk_loader *loader, int64_t samples) {
     if (samples < 1 || samples > loader->desc.batch)
         tki_fail(&loader->object.tk->env, "tk_set_batch: this loader's batches have 1 to %lld samples, not %lld",
                  (long long)loader->desc.batch, (long long)samples);
+    if (samples % loader->desc.group)
+        tki_fail(&loader->object.tk->env, "tk_set_batch: %lld rows are not whole groups", (long long)samples);
     if (!tk_ok(loader->object.tk)) return;
     tki_wait_for_reader(loader);
     loader->batch = samples;

@@ -17,7 +17,7 @@ typedef struct tk_loader_info {
     int64_t files_left_out;  /* files that were skipped for having another format than the data beside them */
     const char *left_out;    /* the path of one of those, the largest of its folder; it lasts as long as the loader */
     bool has_text;           /* whether any samples depend on the tokenizer */
-    int32_t end_token;       /* the id that follows each document and completion; -1 if the data has neither */
+    int32_t end_token;       /* the id that follows each document and completion; -1 if none is added or masked at */
     /* A hash of the data's content. It does not depend on paths, dates, the tokenizer
      * or the other options. It covers every byte of data that is converted. Other data is covered in full up to 512
      * MiB, and by evenly spaced pieces beyond that. */
@@ -35,8 +35,9 @@ typedef struct tk_loader_info {
  * without its thread. One that reads a callback's ids can do so only if it was loaded with `on_demand`. */
 TK_API tk_loader *tk_load(tk_context *tk, tk_loader_desc desc);
 /* The next batch, in the loader's memory, which lasts until its next call. The batch is as long as its longest sample
- * and at least 1; the others are padded with token 0 and target TK_IGNORE. It is all zero after an error, and once a
- * single pass is over. Only this rank's share is read, and other samples have a length of 0. Allocates nothing. */
+ * or, with data-parallel ranks, the data's, and at least 1; the others are padded with token 0 and target TK_IGNORE. It
+ * is all zero after an error, and once a single pass is over. Only this rank's share is read, and other samples have a
+ * length of 0. Allocates nothing. */
 TK_API tk_batch tk_next(tk_loader *loader);
 /* Waits for this rank's share of the next batch, and returns why tk_next would fail, or NULL. It sets no error and
  * keeps the position, so ranks can agree to save their work first. tk_next does not read the batch again. The text

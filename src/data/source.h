@@ -98,6 +98,13 @@ typedef struct tk_loader_desc {
     /* Paths of files and folders that are never taken from a folder or a pattern. They need not exist. The array ends
      * with NULL. */
     const char *const *ignored;
+    /* Gives the batches tk_batch's document mask, with the end token. Every dataset has to be a stream, and one of ids
+     * needs the tokenizer that they came from. */
+    bool document_mask;
+    /* Rows come in groups of this many, as a model's `group` takes them; default 1. Shuffling, splits and ranks keep a
+     * group together. With 2, JSONL has to have ids, or on each line "chosen", "rejected" and an optional "prompt",
+     * which give two rows. */
+    int64_t group;
 } tk_loader_desc;
 /* END PUBLIC */
 

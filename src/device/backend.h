@@ -14,7 +14,7 @@ typedef struct tk_backend tk_backend;
 /* Raise this with any change to what trainkit_cuda.cuh shares with trainkit.h, which is this module and all that it
  * includes. It keeps two headers of different ages from being used together. cuda/device.cuh names the number that
  * it needs, so raise that too. */
-#define TKI_BACKEND_VERSION 8
+#define TKI_BACKEND_VERSION 10
 
 enum { TKI_ALIGNMENT = 256 }; /* of every allocation, in bytes */
 
@@ -41,16 +41,26 @@ typedef struct tki_device_options {
     bool tf32;
 } tki_device_options;
 
+typedef enum tki_move_direction { TKI_TO_DEVICE, TKI_TO_HOST, TKI_MOVE_DIRECTIONS } tki_move_direction;
+
+/* Names a copy between pinned and device memory, in order to wait for it. All zero, it names none. */
+typedef struct tki_move_ticket {
+    tki_move_direction direction;
+    int64_t number; /* among the copies in that direction, from 1 */
+} tki_move_ticket;
+
 /* For offloading: pinned host memory, and copies that overlap with the device's work. Every call of the backend accepts
  * pinned memory in place of the device's own, though it is slower. */
 typedef struct tki_mover {
     void *(*pin)(tki_device *device, int64_t bytes, const char *what); /* zeroed memory, or NULL and an error */
     void (*unpin)(tki_device *device, void *memory);
-    /* Starts a copy between pinned and device memory, and returns its ticket. The copy follows all earlier work and
-     * copies, and runs beside later work. */
-    int64_t (*move)(tki_device *device, void *to, const void *from, int64_t bytes);
-    /* Makes all later work wait for the copy with this ticket. */
-    void (*wait)(tki_device *device, int64_t ticket);
+    /* Starts a copy between pinned and device memory, and returns its ticket. The copy follows all earlier work, the
+     * earlier copies in its direction, and every copy that has been waited for. It runs beside later work and beside
+     * the other direction's copies. So wait for a copy before you touch its memory again, even with another copy. */
+    tki_move_ticket (*move)(tki_device *device, tki_move_direction direction, void *to, const void *from,
+                            int64_t bytes);
+    /* Makes all later work wait for that copy, and for the earlier ones in its direction. */
+    void (*wait)(tki_device *device, tki_move_ticket ticket);
 } tki_mover;
 
 /* NOLINTNEXTLINE(bugprone-macro-parentheses): it declares a member */
@@ -117,17 +127,19 @@ static inline void tki_copy_bytes(tki_device *device, void *to, const void *from
 }
 
 /* Starts a copy to or from pinned memory, and returns a ticket to wait for it with. A backend with no such memory makes
- * an ordinary copy, whose ticket is 0. */
-static inline int64_t tki_move(tki_device *device, void *to, const void *from, int64_t bytes) {
+ * an ordinary copy, which needs no wait. */
+static inline tki_move_ticket tki_move(tki_device *device, tki_move_direction direction, void *to, const void *from,
+                                       int64_t bytes) {
     if (device->backend->mover && !device->env->failed && bytes > 0)
-        return device->backend->mover->move(device, to, from, bytes);
+        return device->backend->mover->move(device, direction, to, from, bytes);
+    const tki_move_ticket none = {direction, 0};
     tki_copy_bytes(device, to, from, bytes);
-    return 0;
+    return none;
 }
 
 /* Makes the device's later work wait for that copy. */
-static inline void tki_wait_for_move(tki_device *device, int64_t ticket) {
-    if (ticket) device->backend->mover->wait(device, ticket);
+static inline void tki_wait_for_move(tki_device *device, tki_move_ticket ticket) {
+    if (ticket.number) device->backend->mover->wait(device, ticket);
 }
 
 static inline void tki_annotate(tki_device *device, const char *name) {

@@ -2,7 +2,8 @@
  *
  * It evaluates a formula of up to three strided inputs at every point of a shape. A step of 0 along an axis broadcasts
  * an input. In the output, it reduces that axis to a sum or a maximum. So elementwise ops, broadcasts, transposes,
- * reductions and their gradients differ only in their formula and their steps. */
+ * reductions and their gradients differ only in their formula and their steps. A copy can also take part of an offset
+ * from a tensor of ids, which gives a gather and its gradient. */
 #pragma once
 #include "base/floats.h"
 
@@ -21,25 +22,31 @@ typedef enum tk_function {
     TK_COS,
     TK_ABS,
     TK_SIGN,
-    TK_FLOOR
+    TK_FLOOR,
+    TK_SOFTPLUS,   /* log(1 + e^x), which neither overflows nor loses a tiny result */
+    TK_LOG_SIGMOID /* -softplus(-x) */
 } tk_function;
 /* END PUBLIC */
 
 /* Formulas of the inputs a, b and c. Each tk_function is also a formula, of a. The order matters: formulas up to
  * TKI_COPY have one input, those up to TKI_AT_LEAST have two, and the rest have three. */
 enum {
-    TKI_COPY = TK_FLOOR + 1, /* a */
-    TKI_ADD,                 /* a + b, and so on */
+    TKI_COPY = TK_LOG_SIGMOID + 1, /* a */
+    TKI_ADD,                       /* a + b, and so on */
     TKI_SUBTRACT,
     TKI_MULTIPLY,
     TKI_DIVIDE,
     TKI_POWER,
     TKI_MAXIMUM,
-    TKI_AT_LEAST,      /* 1 if a >= b, else 0 */
-    TKI_SELECT,        /* a if b >= 0, else c */
-    TKI_SOFTMAX,       /* exp(a - b) / c */
-    TKI_SOFTMAX_SLOPE, /* a (b - c), the gradient of a softmax */
-    TKI_SHARE,         /* c if a = b, else 0; for the gradient of a maximum */
+    TKI_MINIMUM,
+    TKI_AT_LEAST,          /* 1 if a >= b, else 0 */
+    TKI_SELECT,            /* a if b >= 0, else c */
+    TKI_SOFTMAX,           /* exp(a - b) / c */
+    TKI_SOFTMAX_SLOPE,     /* a (b - c), the gradient of a softmax */
+    TKI_SHARE,             /* c if a = b, else 0; for the gradient of a maximum */
+    TKI_LOG_SOFTMAX,       /* (a - b) - c */
+    TKI_LOG_SOFTMAX_SLOPE, /* b - exp(a) c, the gradient of a log-softmax */
+    TKI_CLAMP,             /* min(max(a, b), c) */
     TKI_FORMULAS
 };
 
@@ -57,6 +64,17 @@ typedef struct tki_strided {
     int16_t *remainders; /* optional, for bf16: with them, the operand is the fp32 master, as in tki_weights */
 } tki_strided;
 
+/* An indexed copy, whose formula is TKI_COPY. in[1] holds ids, which are read exactly, and at each point the id times
+ * `index_step` is added to the offset of one operand. */
+typedef enum tki_indexing {
+    TKI_NOT_INDEXED,
+    /* That operand is in[0], and a negative id reads 0. Nothing is reduced. */
+    TKI_INDEXED_INPUT,
+    /* That operand is `out`, and a negative id writes nothing. Each term of a result is stored on its own, in order, so
+     * with `accumulate` equal ids add up. Two results may not reach the same element. */
+    TKI_INDEXED_OUTPUT
+} tki_indexing;
+
 /* In an array for all operands, the inputs come first and the output last. */
 enum { TKI_EACH_INPUTS = 3, TKI_EACH_OUTPUT = 3, TKI_EACH_OPERANDS = 4 };
 
@@ -69,6 +87,8 @@ typedef struct tki_each_args {
     tki_derivative derivative;
     bool largest;    /* reduce to the maximum instead of the sum */
     bool accumulate; /* add to `out` */
+    tki_indexing indexing;
+    int64_t index_step;
     tki_strided out, in[TKI_EACH_INPUTS];
 } tki_each_args;
 
@@ -103,12 +123,29 @@ TKI_INLINE void tki_each_offsets(const tki_each_args *args, int64_t result, int6
     }
 }
 
+/* For an indexed copy, adds a point's id to the offsets that tki_each_offsets gave. Returns false if it is negative. */
+TKI_INLINE bool tki_each_follow_id(const tki_each_args *args, int64_t at[TKI_EACH_OPERANDS]) {
+    const int32_t id = ((const int32_t *)args->in[1].data)[at[1]];
+    if (id < 0) return false;
+    if (args->indexing == TKI_INDEXED_INPUT) {
+        at[0] += id * args->index_step;
+    } else {
+        at[TKI_EACH_OUTPUT] += id * args->index_step;
+    }
+    return true;
+}
+
 /* Unlike fmaxf, it returns a NaN if either number is one. */
 TKI_INLINE float tki_larger_of(float a, float b) {
     if (a > b) return a;
     if (a <= b) return b;
     return a + b;
 }
+
+TKI_INLINE float tki_smaller_of(float a, float b) { return -tki_larger_of(-a, -b); }
+
+/* log(1 + e^a) = max(a, 0) + log(1 + e^-|a|), whose exponential is at most 1. */
+TKI_INLINE float tki_softplus(float a) { return tki_larger_of(a, 0) + log1pf(expf(-fabsf(a))); }
 
 /* 1, -1, or 0 for zero and NaN. */
 TKI_INLINE float tki_sign_of(float a) {
@@ -139,17 +176,23 @@ TKI_INLINE float tki_formula_value(int formula, float a, float b, float c) {
     case TK_ABS: return fabsf(a);
     case TK_SIGN: return tki_sign_of(a);
     case TK_FLOOR: return floorf(a);
+    case TK_SOFTPLUS: return tki_softplus(a);
+    case TK_LOG_SIGMOID: return -tki_softplus(-a);
     case TKI_ADD: return a + b;
     case TKI_SUBTRACT: return a - b;
     case TKI_MULTIPLY: return a * b;
     case TKI_DIVIDE: return a / b;
     case TKI_POWER: return powf(a, b);
     case TKI_MAXIMUM: return tki_larger_of(a, b);
+    case TKI_MINIMUM: return tki_smaller_of(a, b);
     case TKI_AT_LEAST: return a >= b ? 1.0F : 0.0F;
     case TKI_SELECT: return b >= 0 ? a : c;
     case TKI_SOFTMAX: return expf(a - b) / c;
     case TKI_SOFTMAX_SLOPE: return a * (b - c);
     case TKI_SHARE: return a == b ? c : 0;
+    case TKI_LOG_SOFTMAX: return (a - b) - c;
+    case TKI_LOG_SOFTMAX_SLOPE: return b - expf(a) * c;
+    case TKI_CLAMP: return tki_smaller_of(tki_larger_of(a, b), c);
     default: return a;
     }
 }
@@ -184,6 +227,8 @@ TKI_INLINE float tki_formula_slope(int formula, bool by_b, float a, float b) {
     case TK_SIN: return tki_sin_or_cos(a, true);
     case TK_COS: return -tki_sin_or_cos(a, false);
     case TK_ABS: return tki_sign_of(a);
+    case TK_SOFTPLUS: return 1 / (1 + expf(-a));
+    case TK_LOG_SIGMOID: return 1 / (1 + expf(a));
     case TKI_COPY:
     case TKI_ADD: return 1;
     case TKI_SUBTRACT: return by_b ? -1.0F : 1.0F;
@@ -191,6 +236,7 @@ TKI_INLINE float tki_formula_slope(int formula, bool by_b, float a, float b) {
     case TKI_DIVIDE: return by_b ? -a / b / b : 1 / b;
     case TKI_POWER: return tki_power_slope(by_b, a, b);
     case TKI_MAXIMUM: return tki_maximum_slope(by_b, a, b);
+    case TKI_MINIMUM: return tki_maximum_slope(by_b, -a, -b);
     default: return 0;
     }
 }

@@ -9,6 +9,8 @@
 #include "base/random.h"
 #include "device/blocks.h"
 #include "device/formulas.h"
+#include "device/places.h"
+#include "device/soft_loss.h"
 
 /* BEGIN PUBLIC */
 typedef enum tk_activation {
@@ -31,7 +33,9 @@ typedef enum tk_router {
     TK_ROUTER_SINKHORN,
     /* Token t of a micro-batch takes the experts t k to t k + k - 1, modulo their number. They are weighted as by
      * TK_ROUTER_TOP. */
-    TK_ROUTER_BALANCED
+    TK_ROUTER_BALANCED,
+    /* The experts with the largest z, each weighted by its p, as in Qwen's mixtures without norm_topk_prob. */
+    TK_ROUTER_TOP_UNNORMALIZED
 } tk_router;
 /* END PUBLIC */
 
@@ -73,17 +77,6 @@ TKI_INLINE tki_view tki_view_at(tki_view view, int64_t row, int64_t column) {
     return view;
 }
 
-/* Maps a rank's positions to those of the whole sample. Under context parallelism, a rank holds two ranges of it. */
-typedef struct tki_position_map {
-    int64_t first;   /* where the first range starts */
-    int64_t half;    /* its length */
-    int64_t skipped; /* the positions between the two ranges */
-} tki_position_map;
-
-TKI_INLINE int64_t tki_global_position(const tki_position_map *map, int64_t position) {
-    return map->first + position + (position < map->half ? 0 : map->skipped);
-}
-
 /* An element is dropped if tki_mask_bits(its row's key, its column) < threshold, and otherwise multiplied by `scale`.
  * A row's key is a hash of its global coordinates, so the mask does not depend on how ranks split the tensor. */
 typedef struct tki_dropout {
@@ -91,7 +84,7 @@ typedef struct tki_dropout {
     float scale;
     uint64_t key;                  /* a hash of the seed, the iteration and the op's name */
     int64_t first_sample;          /* in the global batch */
-    int64_t positions;             /* rows in a sample */
+    int64_t positions;             /* rows in a sample or, if the map has places, in a token */
     int64_t first_row;             /* of this rank's part of the tensor; for attention, its first query */
     int64_t first_column;          /* likewise; for attention, its first head */
     tki_position_map position_map; /* attention does not use it */
@@ -107,9 +100,16 @@ TKI_INLINE uint64_t tki_dropout_shift_key(uint64_t key, int64_t first_column) {
 /* The key of one of this rank's rows. */
 TKI_INLINE uint64_t tki_dropout_row_key(const tki_dropout *dropout, int64_t row) {
     row += dropout->first_row;
-    const int64_t sample = dropout->first_sample + row / dropout->positions;
-    const uint64_t sample_key = tki_key_at(dropout->key, (uint64_t)sample);
-    const int64_t position = tki_global_position(&dropout->position_map, row % dropout->positions);
+    int64_t sample = row / dropout->positions;
+    int64_t position = row % dropout->positions;
+    if (dropout->position_map.places) {
+        const tki_place place = dropout->position_map.places[sample];
+        sample = place.sample;
+        position += place.index * dropout->positions;
+    } else {
+        position = tki_global_position(&dropout->position_map, position);
+    }
+    const uint64_t sample_key = tki_key_at(dropout->key, (uint64_t)(dropout->first_sample + sample));
     return tki_dropout_shift_key(tki_key_at(sample_key, (uint64_t)position), dropout->first_column);
 }
 
@@ -175,7 +175,8 @@ TKI_INLINE int64_t tki_norm_sums(const tki_norm_args *args) { return args->dx_su
  * A backend that cannot fuse the epilogue rounds the product to the output's type first.
  *
  * An FP8 product has its operands stored as a[m, k] and b[n, k], and b is E4M3. Its n and k are multiples of
- * TKI_FP8_MULTIPLE, and every row of a, b and the output is aligned to 16 bytes. */
+ * TKI_FP8_MULTIPLE, and every row of a, b and the output is aligned to 16 bytes. If a is E4M3 too, as in a forward
+ * pass, a GPU may keep fewer bits of the sums. */
 typedef struct tki_matmul_args {
     int64_t m, n, k;
     tki_view a, b;
@@ -183,26 +184,41 @@ typedef struct tki_matmul_args {
     tki_epilogue then;
     const tki_norm_args *norm; /* optional: a norm whose x is the output, to be run in the same pass if possible */
     float unscale;             /* multiplies an FP8 product, to undo the scales of its operands */
+    /* These say that a size differs from step to step, as an expert's rows do. A backend that prepares for each shape
+     * then prepares for a range of sizes at once. */
+    bool m_varies, k_varies;
 } tki_matmul_args;
 
 enum { TKI_FP8_MULTIPLE = 16 };
 
-/* Rounds scale x[rows, columns] to FP8, and raises *largest to the bits of max |x|, which is the amax. The number of
- * columns is a multiple of TKI_FP8_MULTIPLE, and zeros pad each row of the transposed output to such a multiple.
- * Both outputs are optional, dense and aligned. */
+/* Where a kernel puts a result x[rows, columns] in FP8. It rounds scale x to that type, and raises *largest to the bits
+ * of max |x|, which is the amax. The number of columns is a multiple of TKI_FP8_MULTIPLE, and zeros pad each row of the
+ * transposed form to such a multiple. Both forms are optional, dense and aligned. */
+typedef struct tki_fp8_output {
+    tk_type type;
+    float scale;
+    uint8_t *plain, *transposed; /* [rows, columns], and its transpose */
+    uint32_t *largest;
+} tki_fp8_output;
+
+/* Casts x[rows, columns] to FP8. */
 typedef struct tki_quantize_args {
     int64_t rows, columns;
     tki_view x;
-    float scale;
-    tk_type type;
-    uint8_t *plain, *transposed; /* [rows, columns], and its transpose */
-    uint32_t *largest;
+    tki_fp8_output fp8;
 } tki_quantize_args;
+
+/* The norm kernel and then the cast of its y, which is rounded to x's type but never stored. The FP8 type is E4M3, and
+ * the plain form has to be present. */
+typedef struct tki_norm_to_fp8_args {
+    tki_norm_args norm;
+    tki_fp8_output fp8;
+} tki_norm_to_fp8_args;
 
 /* Which row of an embedding table each row of the result takes. */
 typedef struct tki_lookup {
     const int32_t *ids; /* [rows], or NULL for a position embedding, where a row's id is its global position */
-    int64_t positions, first_row; /* row r is at this rank's position (first_row + r) mod positions */
+    int64_t positions, first_row; /* of a line, and where this rank's rows start among those of the pass */
     int64_t first_id, count;      /* the ids that this rank's table holds */
     tki_position_map position_map;
 } tki_lookup;
@@ -213,7 +229,7 @@ TKI_INLINE int64_t tki_look_up(const tki_lookup *lookup, int64_t r) {
     if (lookup->ids) {
         id = lookup->ids[r];
     } else {
-        id = tki_global_position(&lookup->position_map, (lookup->first_row + r) % lookup->positions);
+        id = tki_position_of_row(&lookup->position_map, lookup->first_row + r, lookup->positions);
     }
     const int64_t row = id - lookup->first_id;
     return row >= 0 && row < lookup->count ? row : -1;
@@ -241,7 +257,12 @@ enum {
 /* y = dropout(softmax(scale q k^T)) v for each sample and head. A row of q or y is one token's [heads, head_size], and
  * a row of k or v its [kv_heads, head_size]. Query i sees the keys j with i - window < j, and j <= i if `causal`,
  * that the mask allows. If there are none, its y is 0 and its log_sum is TKI_LOG_OF_NOTHING.
- * The backward kernel reads all of those and dy, and writes those of dq, dk and dv that are present. */
+ * The backward kernel reads all of those and dy, and writes those of dq, dk and dv that are present.
+ *
+ * A regular call has samples of one length, with as many keys as queries. There are two other kinds:
+ *     With `sequences`, each of those is a sample, with its own rows and its own coordinates for dropout. `length` is
+ *     the longest, and a sequence's log_sums start at its row x heads.
+ *     With `extra_keys`, there is one sample, it is not causal, and the window leaves each query a key. */
 typedef struct tki_attention_args {
     int64_t samples, length, heads, kv_heads, head_size;
     int64_t window; /* at most `length` */
@@ -251,25 +272,44 @@ typedef struct tki_attention_args {
     tki_view q, k, v, y;
     float *log_sums; /* [samples, heads, length]: the log of each softmax's denominator */
     tki_view dy, dq, dk, dv;
-    float *workspace; /* backward: [samples, kv_heads, 2, tki_attention_half_workspace] */
+    float *workspace; /* backward: [tki_attention_workspace] */
     tki_block_mask mask;
     /* Optional fp32 outputs, from which a bias gets its gradient. Each row is the sum, before rounding, of
-     * TKI_SUMMED_POSITIONS rows of one sample's dq, dk or dv. Those three must be present, and must not accumulate. */
+     * TKI_SUMMED_POSITIONS rows of one sample's dq, dk or dv. Those three must be present, and must not accumulate.
+     * The call has to be regular. */
     tki_view dq_sums, dk_sums, dv_sums;
+    const tki_sequence *sequences; /* optional [samples] */
+    int64_t sequence_rows;         /* of all of those together */
+    int64_t extra_keys;            /* how many more keys there are than queries; it may be negative */
 } tki_attention_args;
+
+TKI_INLINE int64_t tki_key_count(const tki_attention_args *args) { return args->length + args->extra_keys; }
 
 /* The row of those sums that a position is added to. tki_sums_row(args, args->samples, 0) is the number of rows. */
 TKI_INLINE int64_t tki_sums_row(const tki_attention_args *args, int64_t sample, int64_t position) {
     return sample * tki_ceil_div(args->length, TKI_SUMMED_POSITIONS) + position / TKI_SUMMED_POSITIONS;
 }
 
-/* Half of the backward pass's workspace for one KV head, in floats. On the CPU it holds dk or dv, with room for whole
- * tiles. On a GPU it holds two numbers for each query that uses the head. */
-static inline int64_t tki_attention_half_workspace(const tki_attention_args *args) {
+/* The floats of the backward pass's workspace that one KV head takes, for that many rows of that many samples, and
+ * for just one of dk and dv. On the CPU it holds that gradient, with room for whole tiles. On a GPU the two together
+ * hold four numbers for each query that uses the head. */
+static inline int64_t tki_half_workspace_for(const tki_attention_args *args, int64_t rows, int64_t samples) {
     const int64_t tile_rows = 32; /* the most that any backend's tile has, which is a CPU engine's square */
     const int64_t tile_columns = 32;
     const int64_t columns = tki_max(args->head_size, 2 * args->heads / args->kv_heads);
-    return (args->length + tile_rows) * tki_round_up(columns, tile_columns);
+    return (rows + samples * tile_rows) * tki_round_up(columns, tile_columns);
+}
+
+/* The same for one sample of a call that has no sequences. */
+static inline int64_t tki_attention_half_workspace(const tki_attention_args *args) {
+    return tki_half_workspace_for(args, tki_max(args->length, tki_key_count(args)), 1);
+}
+
+/* The floats of the whole workspace. */
+static inline int64_t tki_attention_workspace(const tki_attention_args *args) {
+    if (args->sequence_rows)
+        return 2 * args->kv_heads * tki_half_workspace_for(args, args->sequence_rows, args->samples);
+    return 2 * args->kv_heads * args->samples * tki_attention_half_workspace(args);
 }
 
 /* Merges `part`, which is attention over some further keys, into y and its log_sums. Unless y accumulates, they start
@@ -295,25 +335,54 @@ TKI_INLINE float tki_merge_share(const tki_merge_args *args, int64_t row, int64_
     return added / (old + added);
 }
 
-/* y[heads, head_size] = softmax(scale q k^T) v for one query, which sees the rows of k and v that the mask allows.
- * y is 0 if there are none. */
+/* y[s, heads, head_size] = softmax(scale q[s] k^T) v for the one new token of each sequence s. The sequence's keys and
+ * values, the token's own among them, are the rows of k and v from its sample x room on. It sees those in its window
+ * that the mask allows, and its y is 0 if there are none. */
 typedef struct tki_decode_args {
-    int64_t keys, heads, kv_heads, head_size;
+    int64_t samples, heads, kv_heads, head_size;
+    const tki_sequence *sequences; /* [samples] */
+    int64_t room, window;          /* The window is at most the room. */
     float scale;
     tki_view q, k, v, y;
-    float *workspace; /* [heads, keys] */
+    float *workspace; /* [samples, heads, window] */
     tki_mask_side mask;
 } tki_decode_args;
+
+/* What the query of one sequence and head works on. Its views start at the head's first column. */
+typedef struct tki_decode_query {
+    int64_t keys;
+    tki_view q, k, v, y;
+    float *scores; /* [keys] */
+    tki_mask_side mask;
+} tki_decode_query;
+
+TKI_INLINE tki_decode_query tki_decode_query_of(const tki_decode_args *args, int64_t s, int64_t head) {
+    const tki_sequence sequence = args->sequences[s];
+    const int64_t kv_column = head / (args->heads / args->kv_heads) * args->head_size;
+    tki_decode_query query;
+    query.keys = tki_min(args->window, (int64_t)sequence.position + 1);
+    const int64_t first_key = sequence.position + 1 - query.keys;
+    query.q = tki_view_at(args->q, s, head * args->head_size);
+    query.y = tki_view_at(args->y, s, head * args->head_size);
+    query.k = tki_view_at(args->k, sequence.sample * args->room + first_key, kv_column);
+    query.v = tki_view_at(args->v, sequence.sample * args->room + first_key, kv_column);
+    query.scores = args->workspace + (s * args->heads + head) * args->window;
+    query.mask = args->mask;
+    query.mask.first_own = (uint32_t)sequence.position;
+    query.mask.first_other = (uint32_t)first_key;
+    return query;
+}
 
 /* RoPE. Rotates the first `pairs` pairs of channels of each head of x[rows, heads, head_size], and copies the rest.
  * Pair i is the channels i and i + pairs or, if interleaved, 2 i and 2 i + 1. Its angle is the position times its
  * frequency, in units where 2^32 is a full circle. That product of integers wraps round by itself, and loses no bits at
- * any position. y does not overlap x. */
+ * any position. The rotated channels are also multiplied by `scale`. y does not overlap x. */
 typedef struct tki_rope_args {
     int64_t rows, heads, head_size, pairs;
-    int64_t positions; /* row r is at this rank's position r mod positions */
+    int64_t positions; /* of a line */
     tki_position_map position_map;
     bool interleaved;
+    float scale;
     tki_view x, y;
     uint32_t frequencies[TKI_MAX_HEAD_SIZE / 2]; /* each pair's frequency */
 } tki_rope_args;
@@ -343,13 +412,30 @@ typedef struct tki_gate_args {
     tki_view dy, dz, dfactor;
 } tki_gate_args;
 
+enum { TKI_FP8_SUMMED_ROWS = 128 };
+
+/* The gate kernel and then the cast of its result, which is rounded to z's type but never stored. Going forward, the
+ * result is y and the FP8 type is E4M3. Going backward, it is dz with any dfactor to its right, and the type is E5M2.
+ */
+typedef struct tki_gate_to_fp8_args {
+    tki_gate_args gate;
+    tki_fp8_output fp8;
+    /* An optional, dense output of the backward pass, from which a bias gets its gradient. Each row is the sum of
+     * TKI_FP8_SUMMED_ROWS rows of the result, before any rounding. */
+    float *sums;
+} tki_gate_to_fp8_args;
+
+/* The columns of that result. */
+TKI_INLINE int64_t tki_gate_result_columns(const tki_gate_args *args) {
+    return args->dy.data && args->factor.data ? 2 * args->columns : args->columns;
+}
+
 /* A mixture's router. Chooses `active` experts for each token, and sorts those routes by expert and then by token.
  * A route's place in that order is its slot. The backward kernel reads all of that and dweights, and writes dlogits,
  * which include the gradient of loss_weight x the terms. */
 typedef struct tki_route_args {
     int64_t tokens, experts, active;
     tk_router router;
-    int64_t first_token;    /* in the micro-batch, for TK_ROUTER_BALANCED */
     const float *logits;    /* [tokens, experts] */
     const int32_t *targets; /* optional [tokens]: a token with TK_IGNORE is routed, but does not count */
     float *workspace;       /* optional [tokens + 1, experts + 1]: if present, Sinkhorn evens out the load first */
@@ -387,10 +473,10 @@ typedef struct tki_softmax_stats {
     float at_target; /* the target's logit if it is among them, and otherwise 0 */
 } tki_softmax_stats;
 
-/* losses[r] = -log softmax(logits[r, :vocab])[targets[r]], or 0 for TK_IGNORE. With `gradient`, logits[r, :padded]
- * is overwritten by the gradient of weight x losses[r], which is 0 on the padding.
- * Where ranks split the vocabulary, each runs the kernel twice on its own columns, of which it may have none. The first
- * run only writes the rank's softmax statistics. The second reads those of all ranks, and does the rest. */
+/* losses[r] = -weights[r] log softmax(logits[r, :vocab])[targets[r]], or 0 for TK_IGNORE. With `gradient`, logits[r,
+ * :padded] is overwritten by the gradient of weight x losses[r], which is 0 on the padding. Where ranks split the
+ * vocabulary, each runs the kernel twice on its own columns, of which it may have none. The first run only writes the
+ * rank's softmax statistics. The second reads those of all ranks, and does the rest. */
 typedef struct tki_cross_entropy_args {
     int64_t rows, vocab, padded;
     tki_view logits;
@@ -398,6 +484,7 @@ typedef struct tki_cross_entropy_args {
     float *losses;
     bool gradient;
     float weight;
+    const float *weights;                /* optional [rows] */
     int64_t first_id;                    /* the token that column 0 stands for */
     tki_softmax_stats *stats;            /* for the first run, [rows]: its only output, with zeros for TK_IGNORE */
     const tki_softmax_stats *rank_stats; /* for the second run, [ranks, rows] */
@@ -415,6 +502,25 @@ TKI_INLINE tki_softmax_stats tki_merge_softmax_stats(const tki_cross_entropy_arg
     }
     return all;
 }
+
+/* The head's loss with all of its options, which device/soft_loss.h defines. It is two kernels. `logit_stats` writes
+ * this rank's statistics of each row. Once those of all ranks are there, `soft_loss` writes the rest. A row whose
+ * target is TK_IGNORE gets zeros everywhere. */
+typedef struct tki_soft_loss_args {
+    int64_t rows, vocab, padded; /* This rank may have no column of the vocabulary. */
+    int64_t first_id;            /* the token that column 0 stands for */
+    tki_soft_loss loss;
+    tki_view logits;  /* in fp32, before the cap */
+    tki_view teacher; /* optional [rows, vocab]: the teacher's, before its cap */
+    const int32_t *targets;
+    tki_logit_stats *stats; /* [ranks, rows] */
+    int64_t rank, ranks;
+    const float *weights; /* optional [rows] */
+    float *losses;        /* optional [rows], with their weights */
+    float *log_probs;     /* optional [rows]: of the targets */
+    tki_view dlogits;     /* optional [rows, padded]: the gradient of weight x losses[r]. It may be the logits. */
+    float weight;
+} tki_soft_loss_args;
 
 /* What the measure kernel adds up. It starts as all zeros. */
 typedef struct tki_totals {
@@ -451,7 +557,9 @@ typedef struct tki_init_args {
 typedef struct tki_adam_args {
     int64_t count;
     tki_weights weights;
-    float *gradients, *m, *v;
+    void *gradients;
+    tk_type gradient_type; /* fp32, bf16 or fp16 */
+    float *m, *v;
     float gradient_scale, l2, one_minus_beta1, one_minus_beta2, shrink, rate, v_correction, epsilon;
     const struct tki_adam_args *next; /* optional */
 } tki_adam_args;
@@ -462,6 +570,7 @@ typedef struct tki_adam_args {
     X(matmul, tki_matmul_args)                \
     X(quantize, tki_quantize_args)            \
     X(norm, tki_norm_args)                    \
+    X(norm_to_fp8, tki_norm_to_fp8_args)      \
     X(norm_backward, tki_norm_args)           \
     X(embed, tki_embed_args)                  \
     X(embed_backward, tki_embed_args)         \
@@ -471,11 +580,14 @@ typedef struct tki_adam_args {
     X(decode, tki_decode_args)                \
     X(rope, tki_rope_args)                    \
     X(gate, tki_gate_args)                    \
+    X(gate_to_fp8, tki_gate_to_fp8_args)      \
     X(route, tki_route_args)                  \
     X(route_backward, tki_route_args)         \
     X(combine, tki_combine_args)              \
     X(combine_backward, tki_combine_args)     \
     X(cross_entropy, tki_cross_entropy_args)  \
+    X(logit_stats, tki_soft_loss_args)        \
+    X(soft_loss, tki_soft_loss_args)          \
     X(measure, tki_measure_args)              \
     X(init, tki_init_args)                    \
     X(adam, tki_adam_args)                    \

@@ -69,6 +69,11 @@ TKI_INLINE int32_t tki_next_choice(const tki_route_args *args, int64_t t, int64_
     return best;
 }
 
+/* Whether a route's weight is its expert's probability among all experts. */
+TKI_INLINE bool tki_weights_are_probabilities(const tki_route_args *args) {
+    return args->router == TK_ROUTER_TOP_UNNORMALIZED || (args->router == TK_ROUTER_SINKHORN && args->active > 1);
+}
+
 /* Sets the token's choices, and their weights as tk_router describes them. */
 TKI_INLINE void tki_route_token(const tki_route_args *args, int64_t t) {
     const int64_t k = args->active;
@@ -77,7 +82,7 @@ TKI_INLINE void tki_route_token(const tki_route_args *args, int64_t t) {
     float *weights = args->weights + t * k;
     for (int64_t j = 0; j < k; j++) {
         if (args->router == TK_ROUTER_BALANCED) {
-            chosen[j] = (int32_t)(((args->first_token + t) * k + j) % args->experts);
+            chosen[j] = (int32_t)((t * k + j) % args->experts);
         } else {
             chosen[j] = tki_next_choice(args, t, j);
         }
@@ -85,8 +90,7 @@ TKI_INLINE void tki_route_token(const tki_route_args *args, int64_t t) {
 
     if (args->router == TK_ROUTER_SINKHORN && k == 1) {
         weights[0] = 1 / (1 + expf(-z[chosen[0]]));
-    } else if (args->router == TK_ROUTER_SINKHORN) {
-        /* The softmax over all experts. */
+    } else if (tki_weights_are_probabilities(args)) {
         const float log_sum = tki_router_log_sum_exp(args, t);
         for (int64_t j = 0; j < k; j++) weights[j] = expf(z[chosen[j]] - log_sum);
     } else {
@@ -140,7 +144,7 @@ TKI_INLINE void tki_route_token_backward(const tki_route_args *args, int64_t t) 
 
     float dot = 0;
     for (int64_t j = 0; j < k; j++) dot += w[j] * dw[j];
-    const bool softmax_over_all = args->router == TK_ROUTER_SINKHORN && k > 1;
+    const bool softmax_over_all = tki_weights_are_probabilities(args);
     const float dot_at_all = softmax_over_all ? dot : 0;
     const float dot_at_chosen = softmax_over_all ? 0 : dot;
 

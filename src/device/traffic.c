@@ -31,15 +31,22 @@ int64_t tki_matmul_traffic(const tki_matmul_args *args) {
     return args->m * args->n * per_element;
 }
 
+/* The bytes written for one element of a result in FP8. */
+static int64_t tki_fp8_traffic(const tki_fp8_output *fp8) { return (fp8->plain ? 1 : 0) + (fp8->transposed ? 1 : 0); }
+
 int64_t tki_quantize_traffic(const tki_quantize_args *args) {
-    int64_t per_element = tki_view_traffic(args->x);
-    if (args->plain) per_element += 1;
-    if (args->transposed) per_element += 1;
-    return args->rows * args->columns * per_element;
+    return args->rows * args->columns * (tki_view_traffic(args->x) + tki_fp8_traffic(&args->fp8));
 }
 
 int64_t tki_norm_traffic(const tki_norm_args *args) {
     return args->rows * args->columns * (tki_view_traffic(args->x) + tki_view_traffic(args->y));
+}
+
+/* A GPU's norm has only a few rows at hand, so the transposed form is a second pass, which reads the plain one. */
+int64_t tki_norm_to_fp8_traffic(const tki_norm_to_fp8_args *args) {
+    int64_t per_element = tki_view_traffic(args->norm.x) + tki_fp8_traffic(&args->fp8);
+    if (args->fp8.transposed) per_element += 1;
+    return args->norm.rows * args->norm.columns * per_element;
 }
 
 int64_t tki_norm_backward_traffic(const tki_norm_args *args) {
@@ -92,6 +99,15 @@ int64_t tki_gate_traffic(const tki_gate_args *args) {
     return args->rows * args->columns * per_element;
 }
 
+int64_t tki_gate_to_fp8_traffic(const tki_gate_to_fp8_args *args) {
+    const tki_gate_args *gate = &args->gate;
+    const int64_t read = tki_view_traffic(gate->z) + tki_view_traffic(gate->factor) + tki_view_traffic(gate->dy);
+    const int64_t columns = tki_gate_result_columns(gate);
+    int64_t bytes = gate->rows * (gate->columns * read + columns * tki_fp8_traffic(&args->fp8));
+    if (args->sums) bytes += tki_ceil_div(gate->rows, TKI_FP8_SUMMED_ROWS) * columns * (int64_t)sizeof(float);
+    return bytes;
+}
+
 /* It reads the logits. */
 int64_t tki_route_traffic(const tki_route_args *args) { return args->tokens * args->experts * (int64_t)sizeof(float); }
 
@@ -113,6 +129,15 @@ int64_t tki_cross_entropy_traffic(const tki_cross_entropy_args *args) {
     return args->rows * args->padded * tki_view_traffic(args->logits) * (writes_gradient ? 2 : 1);
 }
 
+int64_t tki_logit_stats_traffic(const tki_soft_loss_args *args) {
+    return args->rows * args->vocab * (tki_view_traffic(args->logits) + tki_view_traffic(args->teacher));
+}
+
+int64_t tki_soft_loss_traffic(const tki_soft_loss_args *args) {
+    if (!args->dlogits.data) return 0;
+    return tki_logit_stats_traffic(args) + args->rows * args->padded * tki_view_traffic(args->dlogits);
+}
+
 int64_t tki_measure_traffic(const tki_measure_args *args) {
     int64_t bytes = 0;
     for (; args; args = args->next) bytes += args->count * tki_view_traffic(args->x);
@@ -125,11 +150,11 @@ int64_t tki_init_traffic(const tki_init_args *args) {
 
 /* It reads and writes each weight, its master, its gradient and its two moments. */
 int64_t tki_adam_traffic(const tki_adam_args *args) {
-    const int64_t gradient_and_moments = 3 * sizeof(float);
+    const int64_t moments = 2 * sizeof(float);
     int64_t bytes = 0;
     for (; args; args = args->next) {
         const int64_t weight = tki_type_size(args->weights.type) + tki_master_size(args->weights.type);
-        bytes += 2 * args->count * (weight + gradient_and_moments);
+        bytes += 2 * args->count * (weight + tki_type_size(args->gradient_type) + moments);
     }
     return bytes;
 }

@@ -20,6 +20,21 @@
         TKI_KEY(head_size)
 #define TKI_COMMON_KEYS TKI_KEY(vocab), TKI_KEY(tied), TKI_KEY(init_deviation), TKI_KEY(begin_token), TKI_KEY(pad_token)
 
+/* Llama's tensors. The first entry for a layer counts, so a relative puts those that differ in front of these. */
+/* clang-format off */
+#define TKI_LLAMA_NAMES                                                      \
+    {"tokens.", {"embed_tokens"}},                                           \
+    {"norm1.", {"input_layernorm"}},                                         \
+    {"qkv.", {"self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"}},  \
+    {"out.", {"self_attn.o_proj"}},                                          \
+    {"norm2.", {"post_attention_layernorm"}},                                \
+    {"up.", {"mlp.gate_proj", "mlp.up_proj"}},                               \
+    {"down.", {"mlp.down_proj"}},                                            \
+    {"norm.", {"norm"}},                                                     \
+    {"head.", {"lm_head"}}
+#define TKI_QK_NORM_NAMES {"q_norm.", {"self_attn.q_norm"}}, {"k_norm.", {"self_attn.k_norm"}}
+/* clang-format on */
+
 /* What a row with no relative starts from. */
 static tki_family tki_blank_family(void) {
     tki_family family = TK_ZERO;
@@ -150,18 +165,10 @@ static tki_family tki_llama_family(void) {
                                           TKI_COMMON_KEYS};
     /* Its relatives use these names too, and Mixtral those of the experts. */
     static const tki_layer_names layers[] = {
-        {"tokens.", {"embed_tokens"}},
-        {"norm1.", {"input_layernorm"}},
-        {"qkv.", {"self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"}},
-        {"out.", {"self_attn.o_proj"}},
-        {"norm2.", {"post_attention_layernorm"}},
-        {"up.", {"mlp.gate_proj", "mlp.up_proj"}},
-        {"down.", {"mlp.down_proj"}},
+        TKI_LLAMA_NAMES,
         {"experts.router.", {"block_sparse_moe.gate"}},
         {"experts.up.", {"w1", "w3"}},
         {"experts.down.", {"w2"}},
-        {"norm.", {"norm"}},
-        {"head.", {"lm_head"}},
     };
     tki_family family = tki_blank_family();
     family.id = TK_LLAMA;
@@ -257,10 +264,301 @@ static tki_family tki_mixtral_family(void) {
     return family;
 }
 
+static void tki_qwen2_defaults(tk_gpt_desc *gpt) {
+    gpt->kv_heads = 32;
+    gpt->rope.base = 1e4;
+    gpt->window = 4096;
+}
+
+static tki_family tki_qwen2_family(void) {
+    static const tki_config_key keys[] = {TKI_SHAPE_KEYS, TKI_LLAMA_KEYS, TKI_COMMON_KEYS};
+    tki_family family = tki_llama_family();
+    family.id = TK_QWEN2;
+    family.name = "qwen2";
+    family.stored_name = "qwen2";
+
+    family.preset.context = 32768;
+    family.preset.kv_heads = 4;
+    family.preset.rope.base = 1e6;
+    family.preset.norm_epsilon = 1e-6;
+    family.preset.no_bias = false;
+    family.preset.no_out_bias = true;
+
+    family.hf.model_type = "qwen2";
+    family.hf.class_name = "Qwen2ForCausalLM";
+    family.hf.keys = keys;
+    family.hf.key_count = TKI_COUNT(keys);
+    family.hf.any_head_count = true;
+    family.hf.windows = TKI_WINDOW_IN_LATER_LAYERS;
+    family.hf.has_window_switch = true;
+    family.hf.defaults.vocab = 151936;
+    family.hf.defaults.hidden = 22016;
+    family.hf.defaults.context = 32768;
+    family.hf.defaults.set_others = tki_qwen2_defaults;
+    return family;
+}
+
+static void tki_qwen3_defaults(tk_gpt_desc *gpt) {
+    tki_qwen2_defaults(gpt);
+    gpt->head_size = 128;
+}
+
+static tki_family tki_qwen3_family(void) {
+    static const tki_config_key keys[] = {TKI_SHAPE_KEYS, TKI_KEY(no_bias), TKI_LLAMA_KEYS, TKI_COMMON_KEYS};
+    static const tki_layer_names layers[] = {
+        TKI_QK_NORM_NAMES,
+        TKI_LLAMA_NAMES,
+    };
+    tki_family family = tki_qwen2_family();
+    family.id = TK_QWEN3;
+    family.name = "qwen3";
+    family.stored_name = "qwen3";
+
+    family.preset.kv_heads = 8;
+    family.preset.no_bias = true;
+    family.preset.no_out_bias = false;
+    family.preset.qk_norm = true;
+    family.hidden_numerator = 3;
+    family.hidden_denominator = 1;
+
+    family.hf.model_type = "qwen3";
+    family.hf.class_name = "Qwen3ForCausalLM";
+    family.hf.keys = keys;
+    family.hf.key_count = TKI_COUNT(keys);
+    family.hf.defaults.set_others = tki_qwen3_defaults;
+    family.hf.tensors.layers = layers;
+    family.hf.tensors.layer_count = TKI_COUNT(layers);
+    return family;
+}
+
+static void tki_qwen3_moe_sizes(tk_gpt_desc *gpt) { gpt->expert_hidden = tki_ceil_div(tki_size_mul(gpt->width, 3), 8); }
+
+static void tki_qwen3_moe_defaults(tk_gpt_desc *gpt) {
+    gpt->rope.base = 1e4;
+    gpt->window = 4096;
+}
+
+static tki_family tki_qwen3_moe_family(void) {
+    static const tki_config_key keys[] = {TKI_SHAPE_KEYS,
+                                          TKI_KEY(no_bias),
+                                          TKI_LLAMA_KEYS,
+                                          TKI_KEY_NAMED(mixture.experts, "num_experts"),
+                                          TKI_KEY_THAT_IS(ONLY_READ, mixture.experts, NULL),
+                                          TKI_KEY(mixture.active),
+                                          TKI_KEY(expert_hidden),
+                                          TKI_COMMON_KEYS};
+    static const tki_layer_names layers[] = {
+        {"experts.router.", {"mlp.gate"}},
+        {"experts.up.", {"gate_proj", "up_proj"}},
+        {"experts.down.", {"down_proj"}},
+        TKI_QK_NORM_NAMES,
+        TKI_LLAMA_NAMES,
+    };
+    tki_family family = tki_qwen3_family();
+    family.id = TK_QWEN3_MOE;
+    family.name = "qwen3_moe";
+    family.stored_name = "qwen3_moe";
+
+    family.preset.kv_heads = 4;
+    family.preset.mixture.experts = 128;
+    family.preset.mixture.active = 8;
+    family.follow_width = tki_qwen3_moe_sizes;
+
+    family.hf.model_type = "qwen3_moe";
+    family.hf.class_name = "Qwen3MoeForCausalLM";
+    family.hf.keys = keys;
+    family.hf.key_count = TKI_COUNT(keys);
+    family.hf.windows = TKI_WINDOW_IN_ALL_LAYERS;
+    family.hf.has_dense_list = true;
+    family.hf.defaults.layers = 24;
+    family.hf.defaults.width = 2048;
+    family.hf.defaults.hidden = 6144;
+    family.hf.defaults.set_others = tki_qwen3_moe_defaults;
+    family.hf.tensors.experts = "mlp.experts";
+    family.hf.tensors.layers = layers;
+    family.hf.tensors.layer_count = TKI_COUNT(layers);
+    return family;
+}
+
+static void tki_gemma3_defaults(tk_gpt_desc *gpt) {
+    gpt->begin_token = 2;
+    gpt->pad_token = 0;
+    gpt->head_size = 256;
+    gpt->attention_scale = 1.0 / 16;
+    gpt->window = 4096;
+}
+
+static tki_family tki_gemma3_family(void) {
+    static const tki_config_key keys[] = {TKI_KEY(layers),
+                                          TKI_KEY(width),
+                                          TKI_KEY(heads),
+                                          TKI_KEY(context),
+                                          TKI_KEY(hidden),
+                                          TKI_KEY_NAMED(activation, "hidden_activation"),
+                                          TKI_KEY(attention_dropout),
+                                          TKI_KEY(no_bias),
+                                          TKI_LLAMA_KEYS,
+                                          TKI_KEY(window_rope_base),
+                                          TKI_KEY(logit_cap),
+                                          TKI_COMMON_KEYS};
+    static const tki_layer_names layers[] = {
+        {"out_norm.", {"post_attention_layernorm"}},
+        {"norm2.", {"pre_feedforward_layernorm"}},
+        {"down_norm.", {"post_feedforward_layernorm"}},
+        TKI_QK_NORM_NAMES,
+        TKI_LLAMA_NAMES,
+    };
+    tki_family family = tki_llama_family();
+    family.id = TK_GEMMA3;
+    family.name = "gemma3_text";
+    family.stored_name = "gemma3_text";
+
+    family.preset.context = 131072;
+    family.preset.kv_heads = 4;
+    family.preset.window = 1024;
+    family.preset.full_layers = tki_every_nth_layer(6);
+    family.preset.rope.base = 1e6;
+    family.preset.window_rope_base = 1e4;
+    family.preset.activation = TK_GELU_TANH;
+    family.preset.norm_epsilon = 1e-6;
+    family.preset.norm_placement = TK_NORM_AROUND;
+    family.preset.qk_norm = true;
+    family.preset.root_width_embedding = true;
+    family.preset.tied = true;
+    family.hidden_numerator = 4;
+    family.hidden_denominator = 1;
+
+    family.hf.model_type = "gemma3_text";
+    family.hf.class_name = "Gemma3ForCausalLM";
+    family.hf.keys = keys;
+    family.hf.key_count = TKI_COUNT(keys);
+    family.hf.outer_type = "gemma3";
+    family.hf.tanh_gelu = "gelu_pytorch_tanh";
+    family.hf.windows = TKI_WINDOW_BY_PATTERN;
+    family.hf.has_query_scalar = true;
+    family.hf.rope_by_layer_type = true;
+    family.hf.defaults.layers = 26;
+    family.hf.defaults.width = 2304;
+    family.hf.defaults.heads = 8;
+    family.hf.defaults.vocab = 262208;
+    family.hf.defaults.hidden = 9216;
+    family.hf.defaults.context = 131072;
+    family.hf.defaults.set_others = tki_gemma3_defaults;
+    family.hf.tensors.gain_offset = 1;
+    family.hf.tensors.layers = layers;
+    family.hf.tensors.layer_count = TKI_COUNT(layers);
+    return family;
+}
+
+static void tki_smollm3_defaults(tk_gpt_desc *gpt) { gpt->rope.base = 2e6; }
+
+static tki_family tki_smollm3_family(void) {
+    tki_family family = tki_llama_family();
+    family.id = TK_SMOLLM3;
+    family.name = "smollm3";
+    family.stored_name = "smollm3";
+
+    family.preset.context = 65536;
+    family.preset.kv_heads = 4;
+    family.preset.rope.base = 5e6;
+    family.preset.unrotated_layers = tki_every_nth_layer(4);
+    family.preset.norm_epsilon = 1e-6;
+    family.preset.tied = true;
+    family.hidden_numerator = 43;
+    family.hidden_denominator = 8;
+
+    family.hf.model_type = "smollm3";
+    family.hf.class_name = "SmolLM3ForCausalLM";
+    family.hf.any_head_count = true;
+    family.hf.windows = TKI_WINDOW_IN_UNROTATED_LAYERS;
+    family.hf.has_window_switch = true;
+    family.hf.has_unrotated_list = true;
+    family.hf.defaults.layers = 36;
+    family.hf.defaults.width = 2048;
+    family.hf.defaults.heads = 16;
+    family.hf.defaults.vocab = 128256;
+    family.hf.defaults.context = 32768;
+    family.hf.defaults.set_others = tki_smollm3_defaults;
+    return family;
+}
+
+static tki_family tki_phi3_family(void) {
+    static const tki_config_key keys[] = {TKI_SHAPE_KEYS,        TKI_KEY(rope.base),        TKI_KEY(rope.share),
+                                          TKI_KEY(norm_epsilon), TKI_KEY(kv_heads),         TKI_KEY(head_size),
+                                          TKI_KEY(window),       TKI_KEY(residual_dropout), TKI_COMMON_KEYS};
+    static const tki_layer_names layers[] = {
+        {"qkv.", {"self_attn.qkv_proj"}},
+        {"up.", {"mlp.gate_up_proj"}},
+        TKI_LLAMA_NAMES,
+    };
+    tki_family family = tki_llama_family();
+    family.id = TK_PHI3;
+    family.name = "phi3";
+    family.stored_name = "phi3";
+
+    family.hf.model_type = "phi3";
+    family.hf.class_name = "Phi3ForCausalLM";
+    family.hf.keys = keys;
+    family.hf.key_count = TKI_COUNT(keys);
+    family.hf.partial_rope = true;
+    family.hf.any_head_count = true;
+    family.hf.only_longrope = true;
+    family.hf.defaults.width = 3072;
+    family.hf.defaults.vocab = 32064;
+    family.hf.defaults.hidden = 8192;
+    family.hf.defaults.context = 4096;
+    family.hf.defaults.norm_epsilon = 1e-5;
+    family.hf.tensors.layers = layers;
+    family.hf.tensors.layer_count = TKI_COUNT(layers);
+    return family;
+}
+
+/* As maximal update parametrization has it, the divisor grows with the width. */
+static void tki_granite_sizes(tk_gpt_desc *gpt) {
+    gpt->logit_divisor = gpt->width > 256 ? (double)gpt->width / 256 : 1;
+}
+
+static void tki_granite_defaults(tk_gpt_desc *gpt) {
+    gpt->kv_heads = 0;
+    gpt->embedding_scale = 1;
+    gpt->attention_scale = 1;
+    gpt->residual_scale = 1;
+    gpt->logit_divisor = 1;
+    gpt->tied = false;
+}
+
+static tki_family tki_granite_family(void) {
+    static const tki_config_key keys[] = {TKI_SHAPE_KEYS,          TKI_KEY(no_bias),         TKI_KEY(no_mlp_bias),
+                                          TKI_LLAMA_KEYS,          TKI_KEY(embedding_scale), TKI_KEY(attention_scale),
+                                          TKI_KEY(residual_scale), TKI_KEY(logit_divisor),   TKI_COMMON_KEYS};
+    tki_family family = tki_llama_family();
+    family.id = TK_GRANITE;
+    family.name = "granite";
+    family.stored_name = "granite";
+
+    family.preset.kv_heads = 8;
+    family.preset.embedding_scale = 12;
+    family.preset.residual_scale = 0.22;
+    family.follow_width = tki_granite_sizes;
+    family.preset.tied = true;
+    family.hidden_numerator = 4;
+    family.hidden_denominator = 1;
+
+    family.hf.model_type = "granite";
+    family.hf.class_name = "GraniteForCausalLM";
+    family.hf.keys = keys;
+    family.hf.key_count = TKI_COUNT(keys);
+    family.hf.any_head_count = true;
+    family.hf.defaults.set_others = tki_granite_defaults;
+    return family;
+}
+
 typedef tki_family (*tki_family_fn)(void);
 
 static const tki_family_fn tki_families[] = {
-    tki_gpt2_family, tki_gpt_neox_family, tki_llama_family, tki_llama3_family, tki_mistral_family, tki_mixtral_family,
+    tki_gpt2_family,    tki_gpt_neox_family, tki_llama_family,   tki_llama3_family,    tki_mistral_family,
+    tki_mixtral_family, tki_qwen2_family,    tki_qwen3_family,   tki_qwen3_moe_family, tki_gemma3_family,
+    tki_smollm3_family, tki_phi3_family,     tki_granite_family,
 };
 
 /* ---- Looking things up ---- */
@@ -300,6 +598,7 @@ tk_gpt_desc tk_gpt_preset(tk_family family, int64_t layers, int64_t width, int64
     gpt.vocab = vocab;
     if (row.hidden_numerator && width > 0)
         gpt.hidden = tki_size_mul(width, row.hidden_numerator) / row.hidden_denominator;
+    if (row.follow_width && width > 0) row.follow_width(&gpt);
     if (gpt.kv_heads && heads % gpt.kv_heads != 0) gpt.kv_heads = heads;
     return gpt;
 }

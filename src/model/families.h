@@ -50,8 +50,9 @@ typedef struct tki_hf_layout {
     const char *experts; /* a layer's list of experts */
     const tki_layer_names *layers;
     int layer_count;
-    bool transposed;  /* The blocks' matrices are stored as [in, out]. */
-    bool qkv_by_head; /* The fused rows are ordered as [head, q or k or v, channel]. */
+    bool transposed;   /* The blocks' matrices are stored as [in, out]. */
+    float gain_offset; /* A norm's gain is this plus what the file has. */
+    bool qkv_by_head;  /* The fused rows are ordered as [head, q or k or v, channel]. */
 } tki_hf_layout;
 
 /* What transformers takes for a key that a config leaves out. Any other option is as in the preset. */
@@ -59,10 +60,21 @@ typedef struct tki_hf_defaults {
     int64_t layers, width, heads, vocab, hidden, context;
     double norm_epsilon;
     tk_init_method output_init;
+    void (*set_others)(tk_gpt_desc *gpt); /* optional: for further options in which it differs from the preset */
 } tki_hf_defaults;
+
+/* Which layers have the window, in a config with no layer_types. */
+typedef enum tki_hf_windows {
+    TKI_WINDOW_IN_ALL_LAYERS,   /* The class does not read layer_types at all. */
+    TKI_WINDOW_IN_LATER_LAYERS, /* those from max_window_layers on */
+    TKI_WINDOW_BY_PATTERN,      /* all but the last in each run of sliding_window_pattern */
+    TKI_WINDOW_IN_UNROTATED_LAYERS
+} tki_hf_windows;
 
 typedef struct tki_hf_family {
     const char *model_type, *class_name;
+    const char *outer_type; /* optional: the model_type of a config that has this one as its text_config */
+    const char *tanh_gelu;  /* optional: its word for TK_GELU_TANH, which servers insist on */
     const tki_config_key *keys;
     int key_count;
     tki_hf_defaults defaults;
@@ -70,6 +82,15 @@ typedef struct tki_hf_family {
     bool partial_rope;          /* The class can rotate a part of each head. */
     bool any_head_count;        /* The class takes a number of heads that does not divide the width. */
     bool chosen_by_scaled_rope; /* A config is of the first family with its model_type or, if it scales RoPE, this. */
+
+    /* Keys that are not just the value of one option. store/hf_layers.c and store/hf_rope.c have them. */
+    tki_hf_windows windows;
+    bool has_window_switch;  /* use_sliding_window */
+    bool has_unrotated_list; /* no_rope_layers, or no_rope_layer_interval */
+    bool has_dense_list;     /* mlp_only_layers and decoder_sparse_step, and norm_topk_prob */
+    bool has_query_scalar;   /* query_pre_attn_scalar */
+    bool rope_by_layer_type; /* rope_parameters has an object for each type of layer. */
+    bool only_longrope;      /* The class has no other scaling, and takes the word "yarn" for this one. */
 } tki_hf_family;
 
 typedef struct tki_family {
@@ -80,6 +101,8 @@ typedef struct tki_family {
     tk_gpt_desc preset;
     /* The preset's hidden size is width x this fraction. If the numerator is 0, that is left to tk_gpt. */
     int64_t hidden_numerator, hidden_denominator;
+    void (*follow_width)(
+        tk_gpt_desc *gpt); /* optional: sets the preset's other options that depend on a positive width */
     tki_hf_family hf;
 } tki_family;
 

@@ -2,9 +2,11 @@
 #include "model/gpt_options.h"
 
 #define TKI_OPTION(field, kind, fixed, config_key) \
-    { TKI_FIELD_OF(tk_gpt_desc, field, kind, NULL), fixed, config_key }
+    { TKI_FIELD_OF(tk_gpt_desc, field, kind, NULL), fixed, config_key, 1 }
 #define TKI_WORD_OPTION(field, kind, fixed, config_key, words) \
-    { TKI_FIELD_OF(tk_gpt_desc, field, kind, words), fixed, config_key }
+    { TKI_FIELD_OF(tk_gpt_desc, field, kind, words), fixed, config_key, 1 }
+#define TKI_OPTION_OF_VERSION_2(field, kind, fixed, config_key, words) \
+    { TKI_FIELD_OF(tk_gpt_desc, field, kind, words), fixed, config_key, 2 }
 
 #define TKI_FIXED true
 #define TKI_MAY_CHANGE false
@@ -33,7 +35,7 @@ static const tki_gpt_option tki_gpt_options[] = {
     TKI_OPTION(rope.share, POSITIVE, TKI_FIXED, "partial_rotary_factor"),
     TKI_OPTION(rope.interleaved, BOOL, TKI_FIXED, NULL),
     TKI_OPTION(rope.base, POSITIVE, TKI_MAY_CHANGE, "rope_theta"),
-    /* A config has these four in an object of their own, rope_scaling, which store/hf_config.c reads and writes. */
+    /* A config has these four in an object of their own, rope_scaling, which store/hf_rope.c reads and writes. */
     TKI_OPTION(rope.factor, REAL, TKI_MAY_CHANGE, NULL),
     TKI_OPTION(rope.low, REAL, TKI_MAY_CHANGE, NULL),
     TKI_OPTION(rope.high, REAL, TKI_MAY_CHANGE, NULL),
@@ -52,7 +54,7 @@ static const tki_gpt_option tki_gpt_options[] = {
     TKI_OPTION(begin_token, TOKEN, TKI_MAY_CHANGE, "bos_token_id"),
     TKI_OPTION(pad_token, TOKEN, TKI_MAY_CHANGE, "pad_token_id"),
     TKI_OPTION(mixture.active, SIZE, TKI_MAY_CHANGE, "num_experts_per_tok"),
-    TKI_WORD_OPTION(mixture.router, ENUM, TKI_MAY_CHANGE, NULL, "top sinkhorn balanced "),
+    TKI_WORD_OPTION(mixture.router, ENUM, TKI_MAY_CHANGE, NULL, "top sinkhorn balanced top_unnormalized "),
     TKI_OPTION(mixture.aux_loss, REAL, TKI_MAY_CHANGE, NULL),
     TKI_OPTION(mixture.z_loss, REAL, TKI_MAY_CHANGE, NULL),
     TKI_OPTION(lora.rank, INTEGER, TKI_FIXED, NULL),
@@ -60,6 +62,25 @@ static const tki_gpt_option tki_gpt_options[] = {
     TKI_OPTION(lora.dropout, REAL, TKI_MAY_CHANGE, NULL),
     TKI_OPTION(lora.layers, TEXT, TKI_MAY_CHANGE, NULL),
     TKI_OPTION(lora.trained, TEXT, TKI_MAY_CHANGE, NULL),
+
+    TKI_OPTION_OF_VERSION_2(qk_norm, BOOL, TKI_FIXED, NULL, NULL),
+    TKI_OPTION_OF_VERSION_2(no_out_bias, BOOL, TKI_FIXED, NULL, NULL),
+    TKI_OPTION_OF_VERSION_2(norm_placement, ENUM, TKI_FIXED, NULL, "before after around "),
+    TKI_OPTION_OF_VERSION_2(dense_layers, LAYERS, TKI_FIXED, NULL, NULL),
+    TKI_OPTION_OF_VERSION_2(unrotated_layers, LAYERS, TKI_FIXED, NULL, NULL),
+    TKI_OPTION_OF_VERSION_2(expert_hidden, SIZE, TKI_FIXED, "moe_intermediate_size", NULL),
+    TKI_OPTION_OF_VERSION_2(root_width_embedding, BOOL, TKI_FIXED, NULL, NULL),
+    TKI_OPTION_OF_VERSION_2(embedding_scale, POSITIVE, TKI_FIXED, "embedding_multiplier", NULL),
+    TKI_OPTION_OF_VERSION_2(attention_scale, POSITIVE, TKI_FIXED, "attention_multiplier", NULL),
+    TKI_OPTION_OF_VERSION_2(residual_scale, POSITIVE, TKI_FIXED, "residual_multiplier", NULL),
+    TKI_OPTION_OF_VERSION_2(logit_divisor, POSITIVE, TKI_FIXED, "logits_scaling", NULL),
+    TKI_OPTION_OF_VERSION_2(logit_cap, REAL_OR_NULL, TKI_MAY_CHANGE, "final_logit_softcapping", NULL),
+    TKI_OPTION_OF_VERSION_2(full_layers, LAYERS, TKI_MAY_CHANGE, NULL, NULL),
+    TKI_OPTION_OF_VERSION_2(window_rope_base, POSITIVE, TKI_MAY_CHANGE, "rope_local_base_freq", NULL),
+    TKI_OPTION_OF_VERSION_2(rope.scaling, ENUM, TKI_MAY_CHANGE, NULL, "llama3 linear yarn longrope "),
+    TKI_OPTION_OF_VERSION_2(rope.attention_factor, REAL, TKI_MAY_CHANGE, NULL, NULL),
+    TKI_OPTION_OF_VERSION_2(rope.short_factors, FACTORS, TKI_MAY_CHANGE, NULL, NULL),
+    TKI_OPTION_OF_VERSION_2(rope.long_factors, FACTORS, TKI_MAY_CHANGE, NULL, NULL),
 };
 
 const tki_gpt_option *tki_gpt_option_at(int index) {

@@ -3,12 +3,27 @@
  *
  * A new option takes a field at the end of tk_gpt_desc, a row in gpt_options.c, and the code that uses it. */
 #pragma once
-#include "model/layers.h"
+#include "model/heads.h"
+#include "model/layer_set.h"
 
 #include <stddef.h>
 
 /* BEGIN PUBLIC */
-typedef enum tk_family { TK_GPT2, TK_GPT_NEOX, TK_LLAMA, TK_LLAMA3, TK_MISTRAL, TK_MIXTRAL } tk_family;
+typedef enum tk_family {
+    TK_GPT2,
+    TK_GPT_NEOX,
+    TK_LLAMA,
+    TK_LLAMA3,
+    TK_MISTRAL,
+    TK_MIXTRAL,
+    TK_QWEN2,
+    TK_QWEN3,
+    TK_QWEN3_MOE,
+    TK_GEMMA3,
+    TK_SMOLLM3,
+    TK_PHI3,
+    TK_GRANITE
+} tk_family;
 
 typedef enum tk_positions { TK_POSITIONS_LEARNED, TK_POSITIONS_ROTARY, TK_POSITIONS_NONE } tk_positions;
 
@@ -28,9 +43,13 @@ typedef enum tk_init_method {
  * block "block.N". */
 typedef tk_tensor (*tk_layer_fn)(tk_context *tk, tk_tensor x, const tk_layer *layer);
 
+/* The model's end, which takes the last norm's result x[sample, position, width] and returns what the model does. The
+ * standard one is tk_head(tk, "head", x, inputs.targets, standard). */
+typedef tk_tensor (*tk_head_fn)(tk_context *tk, tk_tensor x, tk_inputs inputs, tk_head_desc standard, const void *user);
+
 #define TK_MAX_END_TOKENS 16
 
-/* The tokens that end a text. tk_generate does not look at them: stop it through go_on. */
+/* The tokens that end a text. Generation does not look at them: give it stop tokens, or go_on. */
 typedef struct tk_end_tokens {
     int64_t count;
     int64_t ids[TK_MAX_END_TOKENS];
@@ -67,7 +86,31 @@ typedef struct tk_gpt_desc {
     tk_end_tokens end_tokens;       /* These too are only copied. */
 
     tk_layer_fn block; /* default: tk_gpt_block */
-    const void *user;  /* for a block of yours, as layer->user; it has to outlive the model */
+    const void *user;  /* for a block of yours, as layer->user, and for a head; it has to outlive the model */
+    tk_head_fn head;   /* optional */
+
+    /* These two are as in tk_model_desc. */
+    int64_t group;
+    bool frozen;
+
+    bool qk_norm;     /* a norm of each head of q and k before RoPE, with one gain for all heads */
+    bool no_out_bias; /* Of attention's linears, only q, k and v have biases, unless `no_bias` takes those too. */
+    tk_norm_placement norm_placement;
+
+    /* What differs from layer to layer. */
+    tk_layer_set full_layers;      /* see all keys, whatever the window */
+    tk_layer_set unrotated_layers; /* have no RoPE */
+    tk_layer_set dense_layers;     /* have an MLP of `hidden` channels in place of the experts */
+    double window_rope_base;       /* Unless this is 0, layers with a window have this base, and no scaling of RoPE. */
+    int64_t expert_hidden;         /* the channels inside an expert; default: hidden */
+
+    /* Multipliers, for each of which 0 means none. */
+    bool root_width_embedding; /* The embedding is multiplied by sqrt(width), rounded to the context's precision. */
+    double embedding_scale;
+    double attention_scale; /* in place of 1 / sqrt(head_size) */
+    double residual_scale;  /* on the results of attention and of the MLP */
+    double logit_divisor;   /* It is applied to the last norm's result, so a head of yours gets that divided too. */
+    double logit_cap;       /* as in tk_head_desc */
 } tk_gpt_desc;
 /* END PUBLIC */
 
@@ -79,9 +122,12 @@ typedef enum tki_field_kind {
     TKI_FIELD_TOKEN,        /* int64_t, which a config has as null if it is negative */
     TKI_FIELD_REAL,         /* double */
     TKI_FIELD_POSITIVE,     /* double, which in a config is above 0 */
+    TKI_FIELD_REAL_OR_NULL, /* the same, but a config's null is our 0 */
     TKI_FIELD_BOOL,         /* bool */
     TKI_FIELD_NEGATED,      /* bool, whose opposite a config has */
     TKI_FIELD_TEXT,         /* const char *, which may be NULL */
+    TKI_FIELD_LAYERS,       /* tk_layer_set, stored as its pattern */
+    TKI_FIELD_FACTORS,      /* float[TK_MAX_ROPE_FACTORS], stored as a list without the zeros at its end */
     TKI_FIELD_ENUM,         /* an enum, stored as one of the field's words */
     TKI_FIELD_ACTIVATION,   /* the same for a tk_activation, for which a config has words of its own */
     TKI_FIELD_FAMILY        /* tk_family, stored as the family's name */
@@ -102,6 +148,7 @@ typedef struct tki_gpt_option {
     tki_field field;        /* of tk_gpt_desc; its key in a manifest is "gpt." and its name */
     bool fixed;             /* Saved weights mean something else under another value, so a resumed run must keep it. */
     const char *config_key; /* its usual key in a config.json, or NULL; a family may use another */
+    int version;            /* The first format of checkpoints that has it. One that does not use it can be older. */
 } tki_gpt_option;
 
 /* Walks the options in the order of a manifest. Returns NULL past the last. */

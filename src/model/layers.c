@@ -8,7 +8,6 @@
 #include "ops/concat.h"
 #include "ops/constants.h"
 #include "ops/embedding.h"
-#include "ops/loss.h"
 #include "ops/qkv.h"
 
 /* ---- Parameters ---- */
@@ -22,9 +21,8 @@ static tki_param_placement tki_placed_as_vocabulary(void) {
     return placement;
 }
 
-/* The size of x's last axis, or 0 and an error that names the layer. */
-static int64_t tki_width_of(tk_context *tk, const char *name, tk_tensor x) {
-    const tki_value *value = tki_use_real(tk, name, x);
+int64_t tki_width_of(tk_context *tk, const char *name, tk_tensor x) {
+    const tki_value *value = tki_peek_any_real(tk, name, x);
     if (!value) return 0;
     const tk_shape shape = tki_whole_shape(value);
     return shape.size[shape.rank - 1];
@@ -222,7 +220,7 @@ tk_qkv tk_qkv_project(tk_context *tk, const char *name, tk_tensor x, const tk_la
 tk_tensor tk_rope(tk_context *tk, tk_tensor x, const tk_layer *layer) {
     const tk_layer missing = TK_ZERO;
     if (!layer) layer = &missing;
-    return tki_rope(tk, x, layer->head_size, layer->rope);
+    return tki_rope(tk, x, layer->head_size, &layer->rope);
 }
 
 /* Attention for a v[sample, position, heads, narrow] whose heads are narrower than those of q and k. The kernels take
@@ -266,33 +264,4 @@ tk_tensor tk_attention(tk_context *tk, const char *name, tk_qkv qkv, const tk_la
     }
     const tk_tensor operands[3] = {qkv.q, qkv.k, qkv.v};
     return tki_attention(tk, name, operands, desc);
-}
-
-/* ---- The head ---- */
-
-/* A view of the last position of x[1, position, width]. A tensor of any other shape is returned as it is. */
-static tk_tensor tki_last_position(tk_context *tk, const char *name, tk_tensor input) {
-    tki_value *whole = tki_whole(tk, name, tki_use_real(tk, name, input));
-    tki_value *x = tki_as_rows(tk, name, whole);
-    if (!x || x->shape.rank != 3 || x->shape.size[0] != 1) return input;
-    const tk_shape shape = {3, {1, 1, tki_columns(x)}};
-    const int64_t offset = (x->shape.size[1] - 1) * tki_matrix(x).stride;
-    return tki_handle(tk, tki_value_part(tk, x, shape, offset, 0));
-}
-
-tk_tensor tk_head(tk_context *tk, const char *name, tk_tensor x, tk_tensor targets, tk_head_desc desc) {
-    name = tki_full_name(tk, name);
-    const tk_model *model = tki_running_model(tk, name);
-    const char *owner = desc.tied_to ? tki_full_name(tk, desc.tied_to) : name;
-    const int64_t params_before = model ? model->params->count : 0;
-    const tk_shape shape = tki_shape_2d(model ? model->desc.vocab : 0, tki_width_of(tk, name, x));
-    const tk_tensor table = tki_weight(tk, owner, shape, desc.init, tki_placed_as_vocabulary());
-    if (model && desc.tied_to && model->params->count > params_before)
-        tki_fail(&tk->env, "%s is tied to %s, but no earlier layer has that name", name, owner);
-    if (targets.id) return tki_head_loss(tk, name, x, table, targets, TKI_LOGITS_CHUNK);
-
-    const bool is_generating = model && model->frame.generation.cache;
-    if (is_generating) x = tki_last_position(tk, name, x);
-    const tki_epilogue_desc nothing = TK_ZERO;
-    return tki_linear(tk, name, x, table, nothing, false, NULL, NULL);
 }

@@ -66,6 +66,10 @@ typedef struct tk_experts_desc {
  * experts' weights are stacked, and the tensor group divides their hidden channels. */
 TK_API tk_tensor tk_experts(tk_context *tk, const char *name, tk_tensor x, tk_experts_desc desc);
 
+/* Where a block has its norms: on the inputs of attention and the MLP, on their results before those join the residual
+ * stream, or on both. */
+typedef enum tk_norm_placement { TK_NORM_BEFORE, TK_NORM_AFTER, TK_NORM_AROUND } tk_norm_placement;
+
 /* What a transformer block is told about itself. */
 typedef struct tk_layer {
     int64_t index, count;  /* its place among the model's layers */
@@ -75,7 +79,7 @@ typedef struct tk_layer {
     int64_t heads, head_size;
     int64_t kv_heads;       /* each serves heads / kv_heads query heads; default: heads */
     int64_t window;         /* query i sees only the keys after i - window; 0 for all */
-    bool bidirectional;     /* A query sees later keys too. That includes padding, which varies by micro-batch. */
+    bool bidirectional;     /* A query sees later keys too. It never sees padding. */
     const tk_mask *mask;    /* optional: a query sees only these blocks of keys */
     double attention_scale; /* of the scores; default 1 / sqrt(head_size) */
     bool rotary;            /* tk_gpt_block rotates q and k */
@@ -89,6 +93,9 @@ typedef struct tk_layer {
     double attention_dropout, residual_dropout;
     tk_init init, output_init;
     const void *user;
+    bool qk_norm, no_out_bias;
+    tk_norm_placement norm_placement;
+    double residual_scale;
 } tk_layer;
 
 /* Each is [sample, position, heads, head_size], or has those two as one axis. */
@@ -104,15 +111,7 @@ TK_API tk_tensor tk_rope(tk_context *tk, tk_tensor x, const tk_layer *layer);
 /* dropout(softmax(attention_scale q k^T)) v, as [sample, position, heads x head_size]. Scores are never stored.
  * If v has heads as an axis, they may be narrower than head_size, and then so are the result's. */
 TK_API tk_tensor tk_attention(tk_context *tk, const char *name, tk_qkv qkv, const tk_layer *layer);
-
-typedef struct tk_head_desc {
-    const char *tied_to; /* the name of an embedding whose weight it shares */
-    tk_init init;
-} tk_head_desc;
-
-/* The output layer, x[..., width] weight[vocab, width]^T. With no targets it returns those logits. With targets it
- * returns each position's cross-entropy in fp32, 0 for TK_IGNORE, and holds a chunk of logits at a time. That result
- * ends the model: its gradient is formed at once, with the tape's weight, so no op may take it.
- * Under tk_generate it may return the logits of the last position alone. */
-TK_API tk_tensor tk_head(tk_context *tk, const char *name, tk_tensor x, tk_tensor targets, tk_head_desc desc);
 /* END PUBLIC */
+
+/* The size of x's last axis, or 0 and an error that names the layer. */
+TKI_API int64_t tki_width_of(tk_context *tk, const char *name, tk_tensor x);

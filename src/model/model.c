@@ -18,6 +18,7 @@ static void tki_model_destroy(tki_object *object) {
     tki_names_close(&tk->env, &model->frame.losses.term_names);
     tki_names_close(&tk->env, &model->discovery.adapted);
     tki_names_close(&tk->env, &model->discovery.activations);
+    tki_names_close(&tk->env, &model->discovery.outputs);
     tki_free(&tk->env, model->discovery.costs);
     tki_stages_close(tk, &model->stages);
     tki_free(&tk->env, model->own_args);
@@ -25,17 +26,23 @@ static void tki_model_destroy(tki_object *object) {
 
 /* ---- Running a model ---- */
 
-/* The outermost block. It takes the tokens and the targets, and returns the function's result, whole on each rank. */
+/* The outermost block. It takes the tokens and the targets, and returns the function's result. Unless
+ * another model has called this one, that is whole on each rank. */
 static void tki_model_body(tk_context *tk, const tk_tensor *in, tk_tensor *out, const void *args) {
     const tk_model *model = (const tk_model *)args;
     const tk_inputs inputs = {in[0], in[1]};
+    const tki_scope *scope = &tk->graph->scope;
+    tki_habits *habits = &scope->frame->habits;
+    const bool only_for_logits = !scope->targets && !scope->nested;
+    const bool mixed_positions = habits->mixes_positions;
     out[0] = model->desc.forward(tk, inputs, model->desc.args);
-    if (!out[0].id) return;
+    if (only_for_logits) habits->mixes_positions = mixed_positions;
+    if (!out[0].id || tk->graph->scope.nested) return;
     tki_value *result = tki_use(tk, "the model", out[0]);
     out[0] = tki_handle(tk, tki_whole(tk, "the model", result));
 }
 
-static tk_tensor tki_run_model(tk_model *model, tk_inputs inputs) {
+tk_tensor tki_run_model(tk_model *model, tk_inputs inputs) {
     const tk_tensor in[2] = {inputs.tokens, inputs.targets};
     tk_tensor output = TK_ZERO;
     tk_block_desc body = TK_ZERO;
@@ -45,6 +52,7 @@ static tk_tensor tki_run_model(tk_model *model, tk_inputs inputs) {
     body.outputs = &output;
     body.output_count = 1;
     body.args = model;
+    model->frame.in_fp8 = model->params->fp8 != NULL;
     tki_run_frame(model->object.tk, &model->frame, body, inputs.targets);
     return output;
 }
@@ -52,13 +60,16 @@ static tk_tensor tki_run_model(tk_model *model, tk_inputs inputs) {
 /* The regions that smaller passes left in the pool would be too small for this one, and stay unused beside its own. */
 static void tki_make_room(tk_context *tk, tk_model *model, tk_tensor ids) {
     const tki_value *value = ids.id ? tki_use(tk, "tk_forward", ids) : NULL;
-    const int64_t tokens = value ? tki_elements(value->shape) : 0;
+    const tki_sequences *sequences = tk->graph->scope.sequences;
+    int64_t tokens = value ? tki_elements(value->shape) : 0;
+    if (sequences) tokens = sequences->lines * sequences->positions;
     int64_t *most = tk->graph->scope.tape ? &model->most_tokens_on_tape : &model->most_tokens_without_tape;
     if (*most && tokens > tki_max(*most, model->most_tokens_on_tape)) tki_pool_trim(tk->pool);
     *most = tki_max(*most, tokens);
 }
 
 static tki_pass *tki_begin_training_pass(tk_context *tk, tk_model *model, tk_inputs inputs) {
+    tki_keep_sequences(tk, tk->graph->scope.sequences);
     tki_params_need_gradients(model->params);
     tki_pass *pass = tki_begin_pass(model->params);
     if (!tk->graph->scope.tape->carries_scale) return pass;
@@ -81,29 +92,19 @@ tk_tensor tki_forward(tk_model *model, tk_inputs inputs) {
     return output;
 }
 
-/* It runs as a pipeline runs another stage's chunk, so it takes no memory and gathers no weights. */
-uint64_t tki_trace_of(tk_model *model, int64_t length) {
-    tk_context *tk = model->object.tk;
-    tki_device shapes = TK_ZERO;
-    shapes.backend = tk_shapes_only();
-    shapes.env = &tk->env;
-    uint64_t trace = 0;
-    tk->device = &shapes;
-    tk->graph->pipeline.shapes_only = true;
-    model->stages.computed = TKI_NO_CHUNK;
-    model->frame.generation.trace = &trace;
-
-    const int64_t mark = tki_mark(tk);
+tk_inputs tki_blank_inputs(tk_context *tk, tki_pass_kind kind) {
+    tki_sequences *sequences = tk->graph->scope.sequences;
+    tki_value *ids = tki_value_new(tk, TK_I32, tki_shape_2d(sequences->lines, sequences->positions));
     tk_inputs inputs = TK_ZERO;
-    inputs.tokens = tki_handle(tk, tki_value_new(tk, TK_I32, tki_shape_2d(1, length)));
-    if (tk_ok(tk)) tki_run_model(model, inputs);
-    tki_unwind(tk, mark);
+    if (kind.has_tokens) inputs.tokens = tki_handle(tk, ids);
+    if (kind.has_targets) inputs.targets = tki_handle(tk, ids);
+    if (kind.has_loss && !kind.has_targets) sequences->counted = tki_retain(ids);
+    return inputs;
+}
 
-    model->frame.generation.trace = NULL;
-    model->stages.computed = TKI_EVERY_CHUNK;
-    tk->graph->pipeline.shapes_only = false;
-    tk->device = &tk->own_device;
-    return trace;
+bool tki_stage_has_results(const tk_model *model) {
+    const tk_place stage = tk_place_in(model->object.tk, TK_GROUP_PIPELINE);
+    return model->frame.stages || stage.rank == stage.size - 1;
 }
 
 /* Broadcasts a pipeline's result from its last stage. The others have only its shape until then. */
@@ -169,7 +170,8 @@ static void tki_discover_pipeline(tk_context *tk, tk_model *model, tk_inputs inp
     model->stages.computed = TKI_EVERY_CHUNK;
 }
 
-/* Runs one sample of the full length, with no tape, and with the context's device swapped for the shape-only one. */
+/* Runs one group of samples of the full length, with no tape, and with the context's device swapped for the shape-only
+ * one. */
 static void tki_discover(tk_context *tk, tk_model *model) {
     tki_device device = TK_ZERO;
     device.backend = tk_shapes_only();
@@ -184,13 +186,18 @@ static void tki_discover(tk_context *tk, tk_model *model) {
     model->frame.observe = tki_note_activation;
 
     const int64_t mark = tki_mark(tk);
-    const tk_tensor ids = tki_handle(tk, tki_value_new(tk, TK_I32, tki_shape_2d(1, model->desc.context)));
-    const tk_inputs inputs = {ids, ids};
-    if (tk->mesh.layout.pipeline > 1) {
-        tki_discover_pipeline(tk, model, inputs);
-    } else {
-        tki_forward(model, inputs);
+    tk->graph->scope.sequences = tki_plain_rectangle(tk, model->desc.group, model->desc.context);
+    if (tk->graph->scope.sequences) {
+        const tki_pass_kind kind = {model->desc.vocab > 0, model->desc.vocab > 0, true};
+        const tk_inputs inputs = tki_blank_inputs(tk, kind);
+        if (tk->mesh.layout.pipeline > 1 && !model->desc.frozen) {
+            tki_discover_pipeline(tk, model, inputs);
+        } else {
+            tki_forward(model, inputs);
+        }
     }
+    tki_release_sequences(tk, tk->graph->scope.sequences);
+    tk->graph->scope.sequences = NULL;
     tki_unwind(tk, mark);
 
     model->discovery.running = false;
@@ -207,6 +214,7 @@ void tki_model_defaults(tk_model_desc *desc) {
     if (tki_is_within(desc->init_deviation, 0, 0)) desc->init_deviation = 0.02;
     if (tki_is_within(desc->norm_epsilon, 0, 0)) desc->norm_epsilon = 1e-5;
     if (desc->vocab_multiple == 0) desc->vocab_multiple = 128;
+    if (desc->group == 0) desc->group = 1;
     if (tki_is_within(desc->lora.alpha, 0, 0)) desc->lora.alpha = (double)desc->lora.rank;
     if (desc->lora.rank && !desc->lora.layers) desc->lora.layers = "*";
 }
@@ -214,14 +222,16 @@ void tki_model_defaults(tk_model_desc *desc) {
 static bool tki_check_model(tk_context *tk, const tk_model_desc *desc) {
     if (!desc->forward || (desc->args_size && !desc->args))
         tki_fail(&tk->env, "the model lacks its function or its args");
-    if (desc->vocab < 1 || desc->vocab > INT32_MAX || desc->context < 1 || desc->context > INT32_MAX)
-        tki_fail(&tk->env, "a model's vocabulary and context are 1 to 2^31 - 1, not %lld and %lld",
+    if (desc->vocab < 0 || desc->vocab > INT32_MAX || desc->context < 1 || desc->context > INT32_MAX)
+        tki_fail(&tk->env,
+                 "a model's vocabulary and context are 1 to 2^31 - 1, or 0 for no vocabulary, not %lld and %lld",
                  (long long)desc->vocab, (long long)desc->context);
     if (desc->vocab_multiple < 1 || desc->vocab_multiple > INT32_MAX)
         tki_fail(&tk->env, "a vocabulary cannot be padded to a multiple of %lld", (long long)desc->vocab_multiple);
     if (!tki_is_positive(desc->init_deviation) || !tki_is_positive(desc->norm_epsilon))
         tki_fail(&tk->env, "a model's initial deviation and norm epsilon must be positive, not %g and %g",
                  desc->init_deviation, desc->norm_epsilon);
+    if (desc->group < 1) tki_fail(&tk->env, "a group cannot have %lld samples", (long long)desc->group);
     const tk_lora *lora = &desc->lora;
     if (lora->rank < 0 || (lora->rank && !(tki_is_positive(lora->alpha) && tki_is_within(lora->dropout, 0, 1))))
         tki_fail(&tk->env, "LoRA needs a positive rank and alpha and a dropout of 0 to 1, not %lld, %g and %g",
@@ -247,6 +257,15 @@ static void tki_freeze_all_but_adapters(tk_model *model) {
         tki_param *param = &model->params->list[i];
         const bool asked_for = lora->trained && tki_matches(lora->trained, param->info.name);
         param->info.frozen = !param->adapter && !asked_for;
+    }
+}
+
+/* Each stage of a pipeline then holds every parameter, as it does one that is tied between stages. */
+static void tki_freeze_model(tk_model *model) {
+    const int stages = model->object.tk->mesh.layout.pipeline;
+    for (tki_param *p = model->params->list; p < model->params->list + model->params->count; p++) {
+        p->info.frozen = true;
+        p->stages = UINT64_MAX >> (64 - stages);
     }
 }
 
@@ -288,6 +307,7 @@ tk_model *tk_model_new(tk_context *tk, tk_model_desc desc) {
         tki_discover(tk, model);
         if (!params->count) tki_fail(&tk->env, "the model has no parameters");
         if (desc.lora.rank && tk_ok(tk)) tki_freeze_all_but_adapters(model);
+        if (desc.frozen) tki_freeze_model(model);
         if (tk_ok(tk)) tki_params_initialize(params);
     }
     if (tk_ok(tk)) return model;
@@ -370,6 +390,7 @@ static void tki_place_param(const tk_model *model, tki_param *param, tk_shape sh
     tk_shape stored = tki_part_shape(&param->split, shape);
     if (placement.vocabulary) stored.size[0] = tki_round_up(stored.size[0], multiple);
     param->stored = tki_elements(stored);
+    param->vocabulary = placement.vocabulary;
 }
 
 /* Adds a parameter at its first use. Returns NULL on failure. */

@@ -8,12 +8,17 @@
 typedef struct tk_model tk_model;
 
 typedef struct tk_inputs {
-    tk_tensor tokens;  /* ids [sample, position] */
-    tk_tensor targets; /* the same shape; no tensor when logits are wanted */
+    tk_tensor tokens;  /* ids [sample, position]; no tensor if the model has no vocabulary */
+    tk_tensor targets; /* the same shape; no tensor when logits are wanted, or if the batch has none */
 } tk_inputs;
 
 /* A model's forward pass. It returns what tk_head returns: each position's loss or, with no targets, its logits.
- * It has to take any length from 1 to the context. */
+ * It has to take any length from 1 to the context.
+ *
+ * Samples of unequal length are *packed*: the pass is [1, all of their tokens], with no padding. Attention, RoPE,
+ * position embeddings, dropout, tk_causal_convolution and tk_per_sample still tell the samples apart. A model that
+ * mixes positions by other ops, chooses its ops by its shapes, or is being watched, gets padded rectangles instead. To
+ * find that out, the kit first runs the function on shapes alone. */
 typedef tk_tensor (*tk_model_fn)(tk_context *tk, tk_inputs inputs, const void *args);
 
 /* Low-rank adapters. A chosen linear adds alpha / rank x dropout(x) a^T b^T to its product, with the parameters
@@ -31,12 +36,17 @@ typedef struct tk_model_desc {
     tk_model_fn forward;
     const void *args; /* is passed on to `forward` */
     size_t args_size; /* The model keeps a copy of this many bytes of `args`. If this is 0, it keeps the pointer. */
-    int64_t vocab;
-    int64_t context;        /* the most positions in a sample */
+    int64_t vocab;    /* 0 for a model that reads only named inputs */
+    int64_t context;  /* the most positions in a sample */
     double init_deviation;  /* of weights that give no tk_init; default 0.02 */
     double norm_epsilon;    /* default 1e-5 */
     int64_t vocab_multiple; /* tables are padded to it in memory, which no result shows; default 128 */
     tk_lora lora;
+    /* How many consecutive samples its loss takes together, such as the 2 of a preference; default 1. Micro-batches and
+     * ranks get whole groups, so a rank reads the groups that tk_share_of gives it for the number of groups. */
+    int64_t group;
+    /* It is never trained, and a pipeline does not divide it: each stage has all of it. See tk_call_frozen. */
+    bool frozen;
 } tk_model_desc;
 
 /* Runs `forward` once on shapes alone to find its parameters, then allocates and initialises them. An initial value
@@ -79,6 +89,7 @@ typedef struct tki_discovery {
     bool running;
     tki_names adapted;     /* the names of the linears that have adapters */
     tki_names activations; /* the names of the ops and blocks */
+    tki_names outputs;     /* the names that a batch can ask for */
     double *costs;         /* for a pipeline: the FLOPs in front of each outermost block */
     int64_t cost_capacity;
 } tki_discovery;
@@ -91,22 +102,34 @@ struct tk_model {
     tki_frame frame;
     tki_discovery discovery;
     tki_stages stages;
-    int64_t iteration;                                     /* batches trained on */
+    bool is_built_in;  /* None of its code is the caller's, so discovery has shown all of its habits. */
+    int64_t iteration; /* batches trained on */
     int64_t most_tokens_on_tape, most_tokens_without_tape; /* in one forward pass so far */
 
     /* The state of other modules. Each is an object of the context, and is NULL until its owner first needs it. */
-    struct tki_watcher *watcher; /* model/watch.c; it is freed with the model */
-    struct tki_trainer *trainer; /* train/trainer.h; it is freed with the model */
-    struct tki_lineage *lineage; /* store/lineage.c; it outlives the model */
+    struct tki_watcher *watcher;        /* model/watch.c; it is freed with the model */
+    const struct tk_hf_names *hf_names; /* store/hf_names.c; it is the caller's, and not an object */
+    struct tki_trainer *trainer;        /* train/trainer.h; it is freed with the model */
 };
 
 static inline tk_context *tki_model_context(const tk_model *model) { return model ? model->object.tk : NULL; }
 
-/* tk_forward, but only the last stage of a pipeline gets a result that has data. */
+/* tk_forward, but only the last stage of a pipeline gets a result that has data. Both take the description of the pass
+ * from the scope. */
 TKI_API tk_tensor tki_forward(tk_model *model, tk_inputs inputs);
-/* A hash of the ops that the model runs, and of their arguments, to make logits for one sample of that length. It
- * computes nothing. No tape may be open, and no cache set. */
-TKI_API uint64_t tki_trace_of(tk_model *model, int64_t length);
+/* Only runs the model's function, as the outermost block of its frame. */
+TKI_API tk_tensor tki_run_model(tk_model *model, tk_inputs inputs);
+
+/* What a pass is given. */
+typedef struct tki_pass_kind {
+    bool has_tokens, has_targets;
+    bool has_loss; /* with or without targets */
+} tki_pass_kind;
+
+/* Inputs for the pass that the scope describes, with no contents, for a run on shapes alone. */
+TKI_API tk_inputs tki_blank_inputs(tk_context *tk, tki_pass_kind kind);
+/* Whether this rank's stage adds to the results of the model's passes. Each stage runs all of a frozen one. */
+TKI_API bool tki_stage_has_results(const tk_model *model);
 /* Fills in the fields that were left zero. */
 TKI_API void tki_model_defaults(tk_model_desc *desc);
 /* The running model, or NULL and an error that names `op`. */

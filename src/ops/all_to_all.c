@@ -5,7 +5,7 @@ tk_tensor tk_all_to_all(tk_context *tk, tk_tensor input, tk_group group) {
     const int64_t mark = tki_mark(tk);
     const int ranks = tk_place_in(tk, group).size;
     const char *name = tki_full_name(tk, "all_to_all");
-    tki_value *x = tki_use_real(tk, name, input);
+    tki_value *x = tki_use_any_real(tk, name, input);
     if (!x) return tki_finish_op(tk, mark, NULL, NULL);
     if (tk->graph->scope.frame || (x->needs_gradient && tk->graph->scope.tape))
         tki_fail(&tk->env, "%s: it has no gradient, and cannot be called in a model", name);

@@ -45,7 +45,8 @@ static tk_tensor tki_arrange(tk_context *tk, int64_t mark, const char *name, tki
     static const tki_op op = {tki_arrange_backward, NULL, false};
     if (tki_max(x->known.ids.highest, -(int64_t)x->known.ids.lowest) > TKI_MAX_EXACT_ID)
         tki_fail(&tk->env, "%s: an id is past 2^24", name);
-    tki_value *y = tki_value_new(tk, x->type, shape);
+    const tk_type type = x->type == TK_I32 ? TK_I32 : tki_result_type(tk, &x, 1);
+    tki_value *y = tki_value_new(tk, type, shape);
     if (!y) return tki_finish_op(tk, mark, name, NULL);
     tki_note_origin(tk, name, y, tki_is_tokenless(x));
     y->known.ids = x->known.ids;
@@ -64,7 +65,7 @@ static tk_tensor tki_arrange(tk_context *tk, int64_t mark, const char *name, tki
 tk_tensor tk_slice(tk_context *tk, tk_tensor input, int axis, int64_t first, int64_t count) {
     const int64_t mark = tki_mark(tk);
     const char *name = tki_full_name(tk, "slice");
-    tki_value *x = tki_use_real_or_ids(tk, name, input);
+    tki_value *x = tki_use_any_real_or_ids(tk, name, input);
     tki_arrangement how = TK_ZERO;
     how.kind = TKI_SLICED;
     how.axis = tki_use_axis(tk, name, &x, axis);
@@ -83,7 +84,7 @@ tk_tensor tk_slice(tk_context *tk, tk_tensor input, int axis, int64_t first, int
 tk_tensor tk_transpose(tk_context *tk, tk_tensor input, int axis, int other) {
     const int64_t mark = tki_mark(tk);
     const char *name = tki_full_name(tk, "transpose");
-    tki_value *x = tki_use_real_or_ids(tk, name, input);
+    tki_value *x = tki_use_any_real_or_ids(tk, name, input);
     tki_arrangement how = TK_ZERO;
     how.kind = TKI_SWAPPED;
     how.axis = tki_use_axis(tk, name, &x, axis);
@@ -105,7 +106,7 @@ static int tki_inferred_axis(tk_shape shape) {
 tk_tensor tk_reshape(tk_context *tk, tk_tensor input, tk_shape shape) {
     const int64_t mark = tki_mark(tk);
     const char *name = tki_full_name(tk, "reshape");
-    tki_value *x = tki_whole(tk, name, tki_use_real_or_ids(tk, name, input));
+    tki_value *x = tki_whole(tk, name, tki_use_any_real_or_ids(tk, name, input));
     const int inferred = tki_inferred_axis(shape);
     if (inferred >= 0) shape.size[inferred] = 1;
     if (!x || !tki_check_shape(tk, name, shape)) return tki_finish_op(tk, mark, name, NULL);

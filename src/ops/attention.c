@@ -3,6 +3,7 @@
 
 #include "ops/bias_sums.h"
 #include "ops/ring.h"
+#include "ops/rows.h"
 
 #include <float.h>
 #include <math.h>
@@ -28,10 +29,10 @@ static void tki_attention_backward(tk_context *tk, tki_node *node) {
     args.dk = tki_gradient_view(tk, k, args.kv_heads * args.head_size);
     args.dv = tki_gradient_view(tk, v, args.kv_heads * args.head_size);
     tki_offer_attention_bias_sums(tk, node, &args);
-    args.workspace = tki_workspace(tk, args.samples * args.kv_heads * 2, tki_attention_half_workspace(&args));
-    if (tk->graph->positions.split) {
+    if (tki_is_divided(tk->graph->scope.sequences)) {
         tki_ring_attention_backward(tk, &args);
     } else {
+        args.workspace = tki_workspace(tk, 1, tki_attention_workspace(&args));
         tki_attend(tk, &args);
     }
 }
@@ -41,6 +42,19 @@ static int64_t tki_heads_of(tk_shape x, tk_shape q, int64_t head_size) {
     if (x.rank < 3 || x.size[0] != q.size[0] || x.size[1] != q.size[1]) return 0;
     if (x.rank == 4) return x.size[3] == head_size ? x.size[2] : 0;
     return x.size[2] % head_size == 0 ? x.size[2] / head_size : 0;
+}
+
+/* Says what attends to what: whole lines, or else the sequences of the pass. A causal mask keeps the padding at a
+ * line's end from its tokens in any case, and regular calls are the fastest. */
+static void tki_set_attended_sequences(const tki_sequences *sequences, tk_shape q, bool causal,
+                                       tki_attention_args *args) {
+    args->samples = q.size[0];
+    args->length = sequences ? sequences->line_length : q.size[1];
+    if (!sequences || (!sequences->has_places && (causal || sequences->count == sequences->lines))) return;
+    args->sequences = sequences->device_list;
+    args->sequence_rows = sequences->lines * sequences->line_length;
+    args->samples = sequences->count;
+    args->length = sequences->longest;
 }
 
 /* Checks the operands' shapes, and sets the kernel's sizes from them. */
@@ -59,8 +73,10 @@ static bool tki_set_attention_sizes(tk_context *tk, const char *name, const tk_s
         return tki_fail(&tk->env, "%s: q %s, k %s and v %s do not fit each other with heads of size %lld", name,
                         tki_describe(q).text, tki_describe(qkv[TKI_KEYS]).text, tki_describe(qkv[TKI_VALUES]).text,
                         (long long)desc.head_size);
-    args->samples = q.size[0];
-    args->length = q.size[1];
+    if (tki_is_divided(tk->graph->scope.sequences) && !tki_sequences_of(tk, q))
+        return tki_fail(&tk->env, "%s: q %s does not have the positions that the context group has divided", name,
+                        tki_describe(q).text);
+    tki_set_attended_sequences(tki_sequences_of(tk, q), q, desc.causal, args);
     if (args->length > TKI_MAX_LENGTH)
         return tki_fail(&tk->env, "%s: a length is at most %d, not %lld", name, TKI_MAX_LENGTH,
                         (long long)args->length);
@@ -70,19 +86,12 @@ static bool tki_set_attention_sizes(tk_context *tk, const char *name, const tk_s
 /* Checks and sets the window, the scale and dropout. */
 static bool tki_set_attention_options(tk_context *tk, const char *name, tki_attention_desc desc,
                                       tki_attention_args *args) {
-    /* Padding goes at a sample's end, so only a causal mask hides it. */
-    if (!desc.causal && tk->graph->positions.padded)
-        return tki_fail(
-            &tk->env,
-            "%s: attention that is not causal needs a length that is a multiple of %d, twice the context degree", name,
-            2 * tk->mesh.layout.context);
-    const int64_t whole_length = tki_whole_length(tk, args->length);
-    args->window = desc.window ? tki_min(desc.window, whole_length) : whole_length;
+    args->window = desc.window ? tki_min(desc.window, args->length) : args->length;
     args->causal = desc.causal;
     if (!tki_is_within(desc.scale, 0, FLT_MAX))
         return tki_fail(&tk->env, "%s: the scale of the scores is positive, not %g", name, desc.scale);
     args->scale = (float)(desc.scale > 0 ? desc.scale : 1 / sqrt((double)desc.head_size));
-    args->dropout = tki_dropout_for(tk, name, desc.dropout, args->length);
+    args->dropout = tki_dropout_for(tk, name, desc.dropout);
     return tk_ok(tk);
 }
 
@@ -107,61 +116,69 @@ static tki_tensor_split tki_share_heads(tk_context *tk, const char *name, tki_va
     return tki_split_evenly(tk, name, result, head_axis, NULL);
 }
 
-/* Adds the pass's keys and values to the cache of this call of attention, which the first pass makes. Returns that
- * cache as [2 x room, kv_heads x head_size], with the keys first, or NULL on failure. */
-static const tki_value *tki_append_to_kv_cache(tk_context *tk, tki_cache *cache, tki_value *const *qkv,
-                                               const tki_attention_args *args) {
-    const int64_t width = args->kv_heads * args->head_size;
+/* The cache of this call of attention, which the first pass makes as zeros. NULL on failure. */
+static const tki_value *tki_kv_cache_layer(tk_context *tk, tki_cache *cache, int64_t width) {
     const int64_t call = cache->calls++;
     cache->layers =
         (tki_value **)tki_grow(&tk->env, cache->layers, &cache->capacity, call + 1, sizeof(tki_value *), "the cache");
     if (call == cache->count && tk_ok(tk)) {
-        cache->layers[call] = tki_retain(tki_value_new(tk, tk->precision, tki_shape_2d(2 * cache->room, width)));
-        cache->count++;
+        tki_value *layer = tki_value_new(tk, tk->precision, tki_shape_2d(cache->samples * cache->room, 2 * width));
+        tki_copy(tk, layer, NULL, false);
+        cache->layers[cache->count++] = tki_retain(layer);
     }
-    tki_value *layer = tk_ok(tk) ? cache->layers[call] : NULL;
-    if (!layer) return NULL;
-    if (tki_columns(layer) != width || args->samples != 1 || cache->past + args->length > cache->room) {
+    if (tk_ok(tk) && tki_columns(cache->layers[call]) != 2 * width)
         tki_fail(&tk->env, "the model's calls of attention differ from one token to the next");
-        return NULL;
-    }
-    const tki_value *k = qkv[TKI_KEYS];
-    const tki_value *v = qkv[TKI_VALUES];
-    tki_copy(tk, tki_value_part(tk, layer, k->shape, cache->past * width, 0), k, false);
-    tki_copy(tk, tki_value_part(tk, layer, v->shape, (cache->room + cache->past) * width, 0), v, false);
-    return layer;
+    return tk_ok(tk) ? cache->layers[call] : NULL;
 }
 
-/* Attends from the pass's one position to the cached ones in its window, itself included. */
-static void tki_attend_to_kv_cache(tk_context *tk, const tki_cache *cache, const tki_value *layer,
+/* Adds each token's key and value to its row of the cache, which is still zeros. */
+static void tki_append_to_kv_cache(tk_context *tk, const tki_sequences *sequences, tki_view layer,
+                                   const tki_attention_args *args) {
+    const int64_t width = args->kv_heads * args->head_size;
+    tki_row_list rows = tki_row_list_new(tk, sequences->line_length);
+    for (const tki_sequence *s = sequences->list; rows.host && s < sequences->list + sequences->count; s++)
+        for (int32_t i = 0; i < s->length; i++)
+            rows.host[s->row + i] = (int32_t)(s->sample * sequences->cache->room + s->position + i);
+    tki_upload_row_list(tk, &rows);
+    tki_add_to_rows(tk, layer, args->k, rows, width);
+    tki_add_to_rows(tk, tki_view_at(layer, 0, width), args->v, rows, width);
+}
+
+/* Attends from each sequence's one token to the cached ones in its window, itself included. */
+static void tki_attend_to_kv_cache(tk_context *tk, const tki_sequences *sequences, tki_view layer,
                                    const tki_attention_args *args, int64_t window) {
-    const int64_t cached = cache->past + 1;
     tki_decode_args decode = TK_ZERO;
-    decode.keys = window ? tki_min(window, cached) : cached;
-    const int64_t first_key = cached - decode.keys;
+    decode.samples = sequences->count;
     decode.heads = args->heads;
     decode.kv_heads = args->kv_heads;
     decode.head_size = args->head_size;
+    decode.sequences = sequences->device_list;
+    decode.room = sequences->cache->room;
+    decode.window = window ? tki_min(window, decode.room) : decode.room;
     decode.scale = args->scale;
     decode.q = args->q;
-    decode.k = tki_view_at(tki_matrix(layer), first_key, 0);
-    decode.v = tki_view_at(decode.k, cache->room, 0);
+    decode.k = layer;
+    decode.v = tki_view_at(layer, 0, args->kv_heads * args->head_size);
     decode.y = args->y;
-    decode.workspace = tki_workspace(tk, args->heads, cache->room);
-    decode.mask = tki_mask_from(args->mask, cache->past, first_key).by_query;
+    decode.workspace = tki_workspace(tk, decode.samples * args->heads, decode.window);
+    decode.mask = args->mask.by_query;
     tki_run_decode(tk->device, &decode);
 }
 
-/* In generation, the first pass fills the cache and attends as any other. Each later pass is one position. */
-static void tki_attention_forward(tk_context *tk, tki_value *const *qkv, const tki_attention_args *args,
+/* In generation, a pass whose sequences all start at position 0 fills the cache, and attends as any other. In the other
+ * passes each sequence is one token. */
+static void tki_attention_forward(tk_context *tk, const tki_sequences *sequences, const tki_attention_args *args,
                                   int64_t window) {
-    const tki_frame *frame = tk->graph->scope.frame;
-    tki_cache *cache = frame ? frame->generation.cache : NULL;
-    const tki_value *layer = cache ? tki_append_to_kv_cache(tk, cache, qkv, args) : NULL;
-    if (cache && !layer) return;
-    if (cache && cache->past) {
-        tki_attend_to_kv_cache(tk, cache, layer, args, window);
-    } else if (tk->graph->positions.split) {
+    if (sequences && sequences->cache) {
+        const tki_value *layer = tki_kv_cache_layer(tk, sequences->cache, args->kv_heads * args->head_size);
+        if (!layer) return;
+        tki_append_to_kv_cache(tk, sequences, tki_matrix(layer), args);
+        if (sequences->list[0].position > 0) {
+            tki_attend_to_kv_cache(tk, sequences, tki_matrix(layer), args, window);
+            return;
+        }
+    }
+    if (tki_is_divided(sequences)) {
         tki_ring_attention(tk, args);
     } else {
         tki_attend(tk, args);
@@ -183,19 +200,23 @@ tk_tensor tki_attention(tk_context *tk, const char *name, const tk_tensor qkv[3]
         return tki_finish_op(tk, mark, name, NULL);
 
     const int64_t all_heads = args.heads;
-    const tk_shape shape = {3, {args.samples, args.length, all_heads * args.head_size}};
+    const tk_shape shape = {3, {shapes[0].size[0], shapes[0].size[1], all_heads * args.head_size}};
+    const tki_sequences *sequences = tki_sequences_of(tk, shape);
     const tki_tensor_split split = tki_share_heads(tk, name, inputs, shape, &args);
     tki_value *y = tki_part_new(tk, tk->precision, shape, split);
     if (desc.mask) tki_use_mask(tk, name, desc.mask, all_heads, &args);
-    tki_value *log_sums = tki_value_new(tk, TK_F32, tki_shape_2d(args.samples * args.heads, args.length));
+    tki_value *log_sums = tki_value_new(tk, TK_F32, tki_shape_2d(shape.size[0] * args.heads, shape.size[1]));
     tki_view_qkv(&args, inputs[TKI_QUERIES], inputs[TKI_KEYS], inputs[TKI_VALUES]);
     args.y = tki_matrix(y);
     args.log_sums = (float *)tki_matrix(log_sums).data;
     tki_trace_number(tk, desc.scale);
+    tki_trace_number(tk, desc.causal);
+    tki_trace_number(tk, desc.dropout);
+    tki_trace_number(tk, (double)desc.head_size);
     tki_trace_number(tk, (double)desc.window);
     tki_trace_number(tk, (double)(uintptr_t)desc.mask);
-    if (!desc.causal) tki_forbid_cache(tk);
-    if (tk_ok(tk)) tki_attention_forward(tk, inputs, &args, desc.window);
+    if (!desc.causal || (tki_running_cache(tk) && !sequences)) tki_forbid_cache(tk);
+    if (tk_ok(tk)) tki_attention_forward(tk, sequences, &args, desc.window);
 
     tki_node_desc node_desc = tki_node_desc_of(&op, name, inputs, TKI_ATTENTION_INPUTS, &y);
     node_desc.extra_count = 1;

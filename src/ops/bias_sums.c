@@ -26,11 +26,17 @@ void tki_offer_attention_bias_sums(tk_context *tk, const tki_node *node, tki_att
     const tki_packed_gradient v = node->inputs[2].value->packed;
     if (!q.buffer || !q.buffer->attachment.requested || k.buffer != q.buffer || v.buffer != q.buffer) return;
     if (args->dq.accumulate || args->dk.accumulate || args->dv.accumulate) return;
-    if (tk->graph->positions.split || args->head_size > TKI_MAX_SUMMED_HEAD_SIZE) return;
+    const bool is_regular = !args->sequence_rows && !tki_is_divided(tk->graph->scope.sequences);
+    if (!is_regular || args->head_size > TKI_MAX_SUMMED_HEAD_SIZE) return;
     const tki_view sums = tki_attach_bias_sums(tk, q.buffer, tki_sums_row(args, args->samples, 0));
     args->dq_sums = tki_view_at(sums, 0, q.column);
     args->dk_sums = tki_view_at(sums, 0, k.column);
     args->dv_sums = tki_view_at(sums, 0, v.column);
+}
+
+void tki_offer_gate_bias_sums(tk_context *tk, tki_value *dz, tki_gate_to_fp8_args *args) {
+    if (!dz->attachment.requested) return;
+    args->sums = (float *)tki_attach_bias_sums(tk, dz, tki_ceil_div(args->gate.rows, TKI_FP8_SUMMED_ROWS)).data;
 }
 
 const tki_value *tki_bias_gradient_rows(const tki_value *dy) {

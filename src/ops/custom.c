@@ -7,7 +7,7 @@
 typedef struct __attribute__((aligned(16))) tki_custom {
     tk_kernels kernels;
     const void *args;
-    bool native;
+    tk_type type;                       /* in which the kernels get real numbers */
     bool is_parameter[TK_MAX_OPERANDS]; /* for each input as it was given, before any gathering or splitting */
 } tki_custom;
 
@@ -16,6 +16,7 @@ typedef struct tki_custom_operands {
     tki_value *inputs[TK_MAX_OPERANDS];
     tki_value *outputs[TK_MAX_OPERANDS]; /* retained */
     int input_count, output_count;
+    tk_type type;           /* of the outputs */
     tki_tensor_split split; /* of the outputs */
 } tki_custom_operands;
 
@@ -39,13 +40,12 @@ static tki_value *tki_new_zeros(tk_context *tk, tk_type type, tk_shape shape) {
 static tki_value *tki_converted(tk_context *tk, tki_value *x, tk_type type) {
     if (x->type == TK_I32 || (x->type == type && !x->run)) return x;
     tki_value *copy = tki_value_new(tk, type, x->shape);
-    tki_copy(tk, copy, x, false);
+    if (x->known.constant) {
+        tki_compute(tk, tki_strided_of(copy), tki_copy_of(x->shape, tki_strided_unrounded(x)));
+    } else {
+        tki_copy(tk, copy, x, false);
+    }
     return copy;
-}
-
-/* The type in which the kernels get real numbers. */
-static tk_type tki_custom_type(const tk_context *tk, const tki_custom *custom) {
-    return custom->native ? tk->precision : TK_F32;
 }
 
 static void tki_call_custom_kernel(tk_context *tk, const char *name, const tki_custom *custom, tk_op_call *call,
@@ -65,7 +65,7 @@ static void tki_call_custom_kernel(tk_context *tk, const char *name, const tki_c
 /* The kernel writes into zeroed buffers, which are then added to the inputs' gradients. */
 static void tki_custom_backward(tk_context *tk, tki_node *node) {
     const tki_custom *custom = (const tki_custom *)node->state;
-    const tk_type type = tki_custom_type(tk, custom);
+    const tk_type type = custom->type;
     tki_value *gradients[TK_MAX_OPERANDS] = {NULL};
     tk_op_call call = TK_ZERO;
     for (int i = 0; i < node->input_count; i++) {
@@ -98,7 +98,7 @@ static bool tki_has_one_shape(const tk_op_desc *desc, const tki_custom_operands 
     return true;
 }
 
-/* Looks up the inputs, gathers them as far as the op's reach needs, and sets the split of the outputs. */
+/* Looks up the inputs, gathers them as far as the op's reach needs, and sets the type and split of the outputs. */
 static bool tki_use_custom_inputs(tk_context *tk, const char *name, const tk_op_desc *desc,
                                   tki_custom_operands *operands) {
     tki_value **x = operands->inputs;
@@ -106,9 +106,10 @@ static bool tki_use_custom_inputs(tk_context *tk, const char *name, const tk_op_
     while (count < TK_MAX_OPERANDS && desc->inputs[count].id) count++;
     operands->input_count = count;
     for (int i = 0; i < count; i++) {
-        x[i] = tki_use_real_or_ids(tk, name, desc->inputs[i]);
+        x[i] = tki_use_any_real_or_ids(tk, name, desc->inputs[i]);
         if (!x[i]) return false;
     }
+    operands->type = tki_result_type(tk, x, count);
     if (desc->reach == TK_REACH_ELEMENT) {
         if (!tki_has_one_shape(desc, operands))
             return tki_fail(&tk->env, "%s: with TK_REACH_ELEMENT, every input and output has one shape", name);
@@ -119,10 +120,10 @@ static bool tki_use_custom_inputs(tk_context *tk, const char *name, const tk_op_
     return tk_ok(tk);
 }
 
-/* Runs the forward kernel, and sets the outputs to its results in the context's precision. */
+/* Runs the forward kernel, and sets the outputs to its results in their own type. */
 static void tki_custom_forward(tk_context *tk, const char *name, const tk_op_desc *desc, const tki_custom *custom,
                                tki_custom_operands *operands) {
-    const tk_type type = tki_custom_type(tk, custom);
+    const tk_type type = custom->type;
     tk_op_call call = TK_ZERO;
     bool tokenless = true;
     for (int i = 0; i < operands->input_count; i++) {
@@ -139,7 +140,7 @@ static void tki_custom_forward(tk_context *tk, const char *name, const tk_op_des
     }
     tki_call_custom_kernel(tk, name, custom, &call, false);
     for (int i = 0; i < operands->output_count && results[i] && tk_ok(tk); i++) {
-        tki_value *y = tki_converted(tk, results[i], tk->precision);
+        tki_value *y = tki_converted(tk, results[i], operands->type);
         if (!y) return;
         y->split = operands->split;
         tki_note_origin(tk, name, y, tokenless);
@@ -165,7 +166,8 @@ static void tki_record_custom(tk_context *tk, const char *name, const tki_custom
 tk_tensor tk_op(tk_context *tk, const char *name, tk_op_desc desc) {
     const int64_t mark = tki_mark(tk);
     name = tki_full_name(tk, name);
-    if (tk && ((unsigned)desc.reach > TK_REACH_ELEMENT || (desc.args_size && !desc.args)))
+    const bool lacks_args = desc.args_size && !desc.args;
+    if (tk && ((unsigned)desc.reach > TK_REACH_ELEMENT || lacks_args))
         tki_fail(&tk->env, "%s: no reach is numbered %d, or the args are missing", name, desc.reach);
     tki_custom_operands operands = TK_ZERO;
     const bool has_inputs = tki_use_custom_inputs(tk, name, &desc, &operands);
@@ -173,14 +175,14 @@ tk_tensor tk_op(tk_context *tk, const char *name, tk_op_desc desc) {
     while (outputs < TK_MAX_OPERANDS && desc.shapes[outputs].rank) outputs++;
     operands.output_count = outputs;
     if (desc.more_outputs) memset(desc.more_outputs, 0, (size_t)(outputs - 1) * sizeof(tk_tensor));
-    if (!tk || !has_inputs) return tki_finish_op(tk, mark, name, NULL);
+    if (!tk || lacks_args || !has_inputs) return tki_finish_op(tk, mark, name, NULL);
     for (size_t i = 0; i < desc.args_size; i++) tki_trace_number(tk, ((const unsigned char *)desc.args)[i]);
     if (!desc.shapes[0].rank) desc.shapes[0] = tki_whole_shape(operands.inputs[0]);
 
     tki_custom custom = TK_ZERO;
     custom.kernels = tk->own_device.backend->devices ? desc.cuda : desc.cpu;
     custom.args = desc.args;
-    custom.native = desc.native;
+    custom.type = desc.native ? operands.type : TK_F32;
     for (int i = 0; i < operands.input_count; i++) {
         const tki_value *given = tki_use(tk, name, desc.inputs[i]);
         custom.is_parameter[i] = given && given->param.provider;

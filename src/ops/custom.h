@@ -48,8 +48,8 @@ typedef struct tk_op_desc {
     const void *args;                  /* passed on; the backward kernel gets a copy of its first args_size bytes, */
     size_t args_size;                  /* or, if this is 0, the pointer itself */
     tk_reach reach;
-    /* By default, all real buffers are fp32. With this they are in the context's precision, except for parameters'
-     * gradients, which stay fp32. */
+    /* By default, all real buffers are fp32. With this they are in the outputs' type, which is the context's precision
+     * unless an input is in fp32. Parameters' gradients stay fp32. */
     bool native;
 } tk_op_desc;
 

@@ -12,7 +12,7 @@ static tki_embed_args tki_embed_args_of(const tk_context *tk, const tki_value *i
     args.lookup.first_row = tki_split_range(&y->split).first;
     args.lookup.first_id = tki_split_range(&table->split).first;
     args.lookup.count = table->shape.size[0];
-    args.lookup.position_map = tki_position_map_of(tk, args.lookup.positions);
+    args.lookup.position_map = tki_position_map_of(tki_sequences_of(tk, tki_whole_shape(y)), args.lookup.positions);
     return args;
 }
 
@@ -30,7 +30,8 @@ static void tki_embed_backward(tk_context *tk, tki_node *node) {
 static void tki_check_learned_positions(tk_context *tk, const char *name, tk_shape residual, int64_t learned) {
     if (residual.rank != 3)
         tki_fail(&tk->env, "%s: the input %s is not [sample, position, channel]", name, tki_describe(residual).text);
-    const int64_t length = tki_past(tk) + residual.size[1];
+    const tki_sequences *sequences = tki_sequences_of(tk, residual);
+    const int64_t length = sequences ? sequences->end_position : residual.size[1];
     if (length > learned)
         tki_fail(&tk->env, "%s: a length of %lld is past the %lld learned positions", name, (long long)length,
                  (long long)learned);

@@ -8,12 +8,17 @@ bool tki_split_allows_epilogue(const tki_tensor_split *split, tki_epilogue_desc 
     return !split->ranks || epilogue.dropout == 0 || split->axis == TKI_TOKENS || one_range_of_columns;
 }
 
+static tk_type tki_fused_type(const tk_context *tk, const tki_fused_desc *desc) {
+    return desc->wide ? TK_F32 : tk->precision;
+}
+
 /* Checks the bias and the residual, splits them as the output is split, and puts them among the node's inputs. */
 static void tki_use_bias_and_residual(tk_context *tk, const tki_fused_desc *desc, tki_value *inputs[TKI_FUSED_INPUTS]) {
     const char *name = desc->name;
     const tk_shape shape = desc->shape;
     tki_value *bias = desc->epilogue.bias.id ? tki_use_real(tk, name, desc->epilogue.bias) : NULL;
-    tki_value *residual = desc->epilogue.residual.id ? tki_use_real(tk, name, desc->epilogue.residual) : NULL;
+    tki_value *residual = desc->epilogue.residual.id ? tki_use_any_real(tk, name, desc->epilogue.residual) : NULL;
+    residual = tki_as_type(tk, name, residual, tki_fused_type(tk, desc));
     const tk_shape row = {1, {shape.size[shape.rank - 1]}};
     if (bias && !tki_same_shape(tki_whole_shape(bias), row))
         tki_fail(&tk->env, "%s: the bias %s does not fit %s", name, tki_describe(tki_whole_shape(bias)).text,
@@ -34,8 +39,11 @@ static void tki_use_bias_and_residual(tk_context *tk, const tki_fused_desc *desc
 /* The dropout of this rank's part of the output. */
 static tki_dropout tki_epilogue_dropout(tk_context *tk, const tki_fused_desc *desc) {
     const int64_t rows = tki_elements(desc->shape) / desc->shape.size[desc->shape.rank - 1];
-    const int64_t rows_per_sample = tki_max(1, rows / desc->shape.size[0]);
-    tki_dropout dropout = tki_dropout_for(tk, desc->name, desc->epilogue.dropout, rows_per_sample);
+    const int64_t rows_per_line = tki_max(1, rows / desc->shape.size[0]);
+    const tki_sequences *sequences = desc->shape.rank > 2 ? tki_sequences_of(tk, desc->shape) : NULL;
+    tki_dropout dropout = tki_dropout_for(tk, desc->name, desc->epilogue.dropout);
+    dropout.position_map = tki_position_map_of(sequences, rows_per_line);
+    dropout.positions = dropout.position_map.places ? rows_per_line / desc->shape.size[1] : rows_per_line;
     const int64_t first = tki_split_range(&desc->split).first;
     if (desc->split.axis == TKI_TOKENS) {
         dropout.first_row = first;
@@ -61,7 +69,7 @@ tki_fused_op tki_begin_fused_op(tk_context *tk, const tki_fused_desc *desc) {
     state.dropout = tki_epilogue_dropout(tk, desc);
     state.scale = 1;
 
-    tki_value *y = tki_part_new(tk, tk->precision, desc->shape, desc->split);
+    tki_value *y = tki_part_new(tk, tki_fused_type(tk, desc), desc->shape, desc->split);
     tki_value *z = NULL;
     tki_node_desc node_desc = tki_node_desc_of(desc->op, desc->name, inputs, TKI_FUSED_INPUTS, &y);
     node_desc.extra_count = TKI_FUSED_EXTRAS;
@@ -69,7 +77,7 @@ tki_fused_op tki_begin_fused_op(tk_context *tk, const tki_fused_desc *desc) {
     fused.node = tki_record(tk, node_desc);
     if (fused.node) {
         *(tki_fused_state *)fused.node->state = state;
-        if (state.activation) z = tki_part_new(tk, tk->precision, desc->shape, desc->split);
+        if (state.activation) z = tki_part_new(tk, tki_fused_type(tk, desc), desc->shape, desc->split);
         tki_save_extra(fused.node, TKI_Z, z);
     }
     const bool dz_is_dy = !state.activation && !state.dropout.threshold;

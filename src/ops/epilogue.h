@@ -32,6 +32,7 @@ typedef struct tki_fused_desc {
     tki_value *x, *weight;  /* either may be absent */
     tk_shape shape;         /* of the whole output */
     tki_tensor_split split; /* of the output */
+    bool wide;              /* The output and the residual are in fp32, whatever the context's precision. */
     tki_epilogue_desc epilogue;
 } tki_fused_desc;
 

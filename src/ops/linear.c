@@ -4,31 +4,48 @@
 static bool tki_is_column_parallel(const tki_value *weight) { return tki_is_split_along(weight, 0); }
 static bool tki_is_row_parallel(const tki_value *weight) { return tki_is_split_along(weight, 1); }
 
+/* Takes dy back through the epilogue, and sets `factor` to the result dz, with the FP8 forms that the products need. A
+ * deferred dy has no epilogue but a bias, whose gradient comes from the kernel that writes those forms. */
+static bool tki_linear_dz(tk_context *tk, const tki_node *node, const tki_scaling *scalings, tki_factor *factor) {
+    tki_value *dy = node->outputs[0].value->gradient;
+    const bool deferred = tki_is_deferred(dy);
+    tki_value *dz = deferred ? dy : tki_epilogue_backward(tk, node);
+    if (!dz) return false;
+    *factor = tki_factor_of_value(dz, scalings, TKI_OF_GRADIENT);
+    const bool for_dx = node->inputs[TKI_X].value->needs_gradient;
+    const bool for_dweight = node->inputs[TKI_WEIGHT].value->needs_gradient;
+    tki_quantize(tk, factor, tki_rows(dz), tki_columns(dz), for_dx, for_dweight);
+    if (deferred) {
+        factor->deferred = NULL;
+        tki_drop_recipe(tk, dy); /* which frees its operands before the products take memory */
+        tki_epilogue_backward(tk, node);
+    }
+    return tk_ok(tk);
+}
+
 /* dx[rows, in] = dz weight, and dweight[out, in] = dz^T x. With a column-parallel weight, each rank has a partial dx,
  * and the ranks sum those while they form dweight. */
 static void tki_linear_backward(tk_context *tk, tki_node *node) {
     tki_value *x = node->inputs[TKI_X].value;
     tki_value *weight = node->inputs[TKI_WEIGHT].value;
-    const tki_value *dz = tki_epilogue_backward(tk, node);
-    if (!dz) return;
+    const tki_scaling *scalings = ((const tki_fused_state *)node->state)->scalings;
+    tki_factor dz_factor = TK_ZERO;
+    if (!tki_linear_dz(tk, node, scalings, &dz_factor)) return;
     const bool column_parallel = tki_is_column_parallel(weight);
-    const int64_t rows = tki_rows(dz);
+    const int64_t rows = tki_rows(node->outputs[0].value);
     const int64_t in = tki_columns(x);
     const int64_t out = weight->shape.size[0];
 
-    const tki_scaling *scalings = ((const tki_fused_state *)node->state)->scalings;
     tki_value *x_in_fp8 = node->extras[TKI_TRANSPOSED_X].value;
     const bool gathers_x = column_parallel && weight->needs_gradient && !x_in_fp8;
     const tki_value *all_of_x = gathers_x ? tki_gathered(tk, x) : x;
     tki_factor x_factor = tki_factor_of(tki_matrix(all_of_x), scalings, TKI_OF_INPUT);
     x_factor.transposed = x_in_fp8;
-    tki_factor dz_factor = tki_factor_of(tki_matrix(dz), scalings, TKI_OF_GRADIENT);
-    tki_quantize(tk, &dz_factor, rows, out, x->needs_gradient, weight->needs_gradient);
 
     tki_value *partial_dx = NULL;
     if (column_parallel && x->needs_gradient) partial_dx = tki_value_new(tk, x->type, tki_whole_shape(x));
     const tki_view dx = column_parallel ? tki_matrix(partial_dx) : tki_gradient_view(tk, x, in);
-    const tki_factor weight_factor = tki_factor_of(tki_matrix(weight), scalings, TKI_OF_WEIGHT);
+    const tki_factor weight_factor = tki_factor_of_weight(tk, weight, scalings, 0);
     tki_multiply_factors(tk, dx, dz_factor, weight_factor, TKI_NEITHER, rows, in, out);
 
     tki_value *summed_dx = tki_start_sum(tk, partial_dx, x->split);
@@ -81,6 +98,8 @@ static void tki_save_linear_inputs(tk_context *tk, tki_node *node, const tki_val
 static tki_value *tki_linear_forward(tk_context *tk, tki_fused_desc desc, const tki_norm_desc *norm,
                                      tki_norm_plan *fused_norm) {
     const tki_scaling *scalings = tki_scalings_of(tk, desc.weight);
+    const bool takes_fp8_forms = scalings && tki_is_deferred(desc.x) && desc.x->memory.recipe->writes_fp8;
+    if (!takes_fp8_forms) tki_materialize(tk, desc.x);
     tki_fit_linear_splits(tk, &desc);
     const tki_value *weight = desc.weight;
     const tki_epilogue_desc epilogue = desc.epilogue;
@@ -88,7 +107,7 @@ static tki_value *tki_linear_forward(tk_context *tk, tki_fused_desc desc, const 
     const bool row_parallel = tki_is_row_parallel(weight);
     if (row_parallel) desc.epilogue = none;
     const tki_fused_op fused = tki_begin_fused_op(tk, &desc);
-    const tki_value *x = tki_is_column_parallel(weight) ? tki_gathered(tk, desc.x) : desc.x;
+    tki_value *x = tki_is_column_parallel(weight) ? tki_gathered(tk, desc.x) : desc.x;
     if (!fused.y || !x || !weight) return NULL;
 
     tki_matmul_args args = TK_ZERO;
@@ -97,16 +116,17 @@ static tki_value *tki_linear_forward(tk_context *tk, tki_fused_desc desc, const 
     args.k = tki_columns(x);
     args.b_transposed = true;
     args.then = fused.then;
-    if (norm && !weight->split.ranks) {
+    /* In FP8, the norm is better fused with the cast that follows it. */
+    if (norm && !weight->split.ranks && !tki_may_feed_fp8(tk, args.n)) {
         *fused_norm = tki_plan_norm(tk, fused.y, norm);
         args.norm = &fused_norm->args;
     }
-    tki_factor x_factor = tki_factor_of(tki_matrix(x), scalings, TKI_OF_INPUT);
+    tki_factor x_factor = tki_factor_of_value(x, scalings, TKI_OF_INPUT);
     if (fused.node) {
         ((tki_fused_state *)fused.node->state)->scalings = scalings;
         tki_save_linear_inputs(tk, fused.node, x, &x_factor);
     }
-    tki_run_product(tk, args, x_factor, tki_factor_of(tki_matrix(weight), scalings, TKI_OF_WEIGHT));
+    tki_run_product(tk, args, x_factor, tki_factor_of_weight(tk, weight, scalings, 0));
     if (!row_parallel) return fused.y;
     return tki_unfused_epilogue(tk, desc.name, tki_summed(tk, desc.name, fused.y), epilogue);
 }
@@ -114,20 +134,34 @@ static tki_value *tki_linear_forward(tk_context *tk, tki_fused_desc desc, const 
 tki_value *tki_gate_and_epilogue(tk_context *tk, const char *name, tki_value *z, tki_epilogue_desc epilogue,
                                  bool gated) {
     if (gated) {
-        z = tki_gated(tk, name, z, epilogue.activation);
+        const tki_gate_desc gate = {epilogue.activation, true, false};
+        z = tki_gate(tk, name, z, gate);
         epilogue.activation = TK_IDENTITY;
     }
     return tki_unfused_epilogue(tk, name, z, epilogue);
 }
 
+/* An FP8 product cannot take an activation in. As a gate, that is at least fused with the casts on either side. */
+static bool tki_activation_is_a_gate(const tk_context *tk, const tki_fused_desc *desc) {
+    const tki_epilogue_desc *epilogue = &desc->epilogue;
+    const bool ends_with_it = tki_is_within(epilogue->dropout, 0, 0) && !epilogue->residual.id;
+    return epilogue->activation && ends_with_it && tki_scalings_of(tk, desc->weight);
+}
+
 /* Only the bias is fused into the product. The rest of the epilogue follows the gate. */
-static tki_value *tki_gated_linear_forward(tk_context *tk, tki_fused_desc desc) {
+static tki_value *tki_linear_and_gate(tk_context *tk, tki_fused_desc desc, bool gated) {
+    tki_gate_desc gate = {desc.epilogue.activation, gated, false};
+    const bool has_backward_product = desc.x->needs_gradient || desc.weight->needs_gradient;
+    gate.defers_dz = has_backward_product && tki_scalings_of(tk, desc.weight) && !tki_is_row_parallel(desc.weight);
     tki_epilogue_desc before_gate = TK_ZERO;
     before_gate.bias = desc.epilogue.bias;
     tki_epilogue_desc after_gate = desc.epilogue;
     after_gate.bias.id = 0;
+    after_gate.activation = TK_IDENTITY;
+
     desc.epilogue = before_gate;
-    return tki_gate_and_epilogue(tk, desc.name, tki_linear_forward(tk, desc, NULL, NULL), after_gate, true);
+    tki_value *z = tki_linear_forward(tk, desc, NULL, NULL);
+    return tki_unfused_epilogue(tk, desc.name, tki_gate(tk, desc.name, z, gate), after_gate);
 }
 
 /* The shape of x with `out` in place of its last axis. It is an error if the weight does not fit x. */
@@ -146,15 +180,21 @@ tk_tensor tki_linear(tk_context *tk, const char *name, tk_tensor x, tk_tensor we
     tki_fused_desc desc = TK_ZERO;
     desc.op = &op;
     desc.name = name;
-    desc.x = tki_use_real(tk, name, x);
+    desc.x = tki_peek_real(tk, name, x);
     desc.weight = tki_use_real(tk, name, weight);
     if (!desc.x || !desc.weight) return tki_finish_op(tk, mark, name, NULL);
     desc.shape = tki_linear_shape(tk, name, tki_whole_shape(desc.x), tki_whole_shape(desc.weight));
     desc.epilogue = epilogue;
 
     tki_norm_plan fused_norm = TK_ZERO;
-    tki_value *result = gated ? tki_gated_linear_forward(tk, desc) : tki_linear_forward(tk, desc, norm, &fused_norm);
+    tki_value *result;
+    if (gated || tki_activation_is_a_gate(tk, &desc)) {
+        result = tki_linear_and_gate(tk, desc, gated);
+    } else {
+        result = tki_linear_forward(tk, desc, norm, &fused_norm);
+    }
     if (!result) return tki_finish_op(tk, mark, name, NULL);
+    result->known.tokenless = tki_has_no_positions(desc.x) && !epilogue.residual.id;
     /* The result is published before the norm is recorded, as if the norm were an op of its own. */
     tki_publish(tk, name, result);
     tki_record_norm(tk, &fused_norm);

@@ -1,17 +1,29 @@
-/* The output layer and its cross-entropy as one op: losses[...] = -log softmax(x[..., width] table[vocab, width]^T) at
- * each position's target, in fp32.
+/* The output layer and what is computed from its logits, as two ops. Neither ever holds all of the logits.
  *
- * All the logits would be the largest tensor of a step, so only a chunk of their rows exists at a time. A tape knows
- * the loss's weight beforehand, so the forward pass turns each chunk into gradients at once. It adds to the table's
- * gradient, and saves only dx, which the backward pass hands on. No op can follow it. */
+ * The loss is terminal. A tape knows its weight beforehand, so the forward pass adds to the table's gradient at once,
+ * and saves only dx, which the backward pass hands on.
+ *
+ * The targets' log-probabilities are an op like any other. It saves x, the table and the targets, and its backward pass
+ * forms the logits again. */
 #pragma once
-#include "ops/operands.h"
+#include "ops/head_chunks.h"
 
-/* Each chunk reads the table twice and rewrites its gradient. That takes a CPU as long as the products of some tens of
- * rows, and a GPU as long as those of 750, so a chunk must not be small. It has TKI_LOGITS_CHUNK logits or, if that is
- * more, a quarter of the rows, up to TKI_MOST_CHUNK_ROWS. */
-enum { TKI_LOGITS_CHUNK = 1 << 25, TKI_MOST_CHUNK_ROWS = 8192 };
+typedef struct tki_head_operands {
+    const char *name; /* a full one */
+    tk_tensor x, table, targets;
+    int64_t most_logits; /* in a chunk: TKI_LOGITS_CHUNK, except in tests */
+} tki_head_operands;
 
-/* `most_logits` is TKI_LOGITS_CHUNK, except in tests. */
-TKI_API tk_tensor tki_head_loss(tk_context *tk, const char *name, tk_tensor x, tk_tensor table, tk_tensor targets,
-                                int64_t most_logits);
+typedef struct tki_head_loss_desc {
+    tki_soft_loss loss; /* The op fills in the vocabulary. */
+    tk_tensor teacher;  /* optional */
+    double factor;
+    bool takes_weights;   /* the batch's */
+    bool is_wide;         /* The logits are in fp32 even if no option needs that. */
+    tk_tensor *log_probs; /* optional: receives those too, with no gradient */
+} tki_head_loss_desc;
+
+/* Each position's loss, in fp32 and in the targets' shape. */
+TKI_API tk_tensor tki_head_loss(tk_context *tk, tki_head_operands operands, tki_head_loss_desc desc);
+/* Each target's log-probability, in fp32 and in the targets' shape with a last axis of 1. A cap of 0 is none. */
+TKI_API tk_tensor tki_head_log_probs(tk_context *tk, tki_head_operands operands, double cap);

@@ -1,6 +1,8 @@
 /* Scaling, activations and dropout as ops of their own. See map.h. */
 #include "ops/map.h"
 
+#include "ops/strided.h"
+
 static void tki_map_backward(tk_context *tk, tki_node *node) {
     tki_add_gradient(tk, node->inputs[TKI_X].value, tki_epilogue_backward(tk, node));
 }
@@ -21,10 +23,12 @@ static tki_value *tki_map_forward(tk_context *tk, const char *name, tki_value *x
                                   tki_epilogue_desc epilogue) {
     static const tki_op op = {tki_map_backward, NULL, false};
     if (!x) return NULL;
+    tki_materialize(tk, x);
     tki_fused_desc desc = TK_ZERO;
     desc.op = &op;
     desc.name = name;
     desc.shape = tki_whole_shape(x);
+    desc.wide = x->type == TK_F32;
     desc.split = tki_map_split(tk, name, x, epilogue);
     desc.x = tki_as_rows(tk, name, tki_resplit(tk, name, x, desc.split));
     desc.epilogue = epilogue;
@@ -49,12 +53,17 @@ tki_value *tki_unfused_epilogue(tk_context *tk, const char *name, tki_value *x, 
     return tki_map_forward(tk, name, x, 1, epilogue);
 }
 
+tki_value *tki_general_map(tk_context *tk, const char *name, tki_value *x, double scale, tki_epilogue_desc epilogue) {
+    if (!x) return NULL;
+    return tki_map_forward(tk, name, tki_as_type(tk, name, x, tki_result_type(tk, &x, 1)), scale, epilogue);
+}
+
 static tk_tensor tki_map(tk_context *tk, const char *name, tk_tensor input, double scale, tki_epilogue_desc epilogue) {
     const int64_t mark = tki_mark(tk);
     name = tki_full_name(tk, name);
     tki_trace_number(tk, scale);
-    tki_value *x = tki_use_real(tk, name, input);
-    return tki_finish_op(tk, mark, name, tki_map_forward(tk, name, x, scale, epilogue));
+    tki_value *x = tki_use_any_real(tk, name, input);
+    return tki_finish_op(tk, mark, name, tki_general_map(tk, name, x, scale, epilogue));
 }
 
 tk_tensor tk_scale(tk_context *tk, tk_tensor x, double factor) {

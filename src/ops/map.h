@@ -15,3 +15,6 @@ TK_API tk_tensor tk_dropout(tk_context *tk, const char *name, tk_tensor x, doubl
 
 /* Runs an epilogue as an op of its own. Returns x itself if the epilogue is empty. */
 TKI_API tki_value *tki_unfused_epilogue(tk_context *tk, const char *name, tki_value *x, tki_epilogue_desc epilogue);
+/* epilogue(scale x) as a general op, whose result is wide if x is. */
+TKI_API tki_value *tki_general_map(tk_context *tk, const char *name, tki_value *x, double scale,
+                                   tki_epilogue_desc epilogue);

@@ -1,6 +1,8 @@
 /* Block masks for attention. See mask.h. */
 #include "ops/mask.h"
 
+#include "autograd/sequences.h"
+
 #include "context/ranks.h"
 
 enum { TKI_MOST_MASK_BLOCKS = 1 << 16, TKI_MASK_WORD_BITS = 32 };
@@ -150,8 +152,9 @@ static bool tki_check_mask_fits(tk_context *tk, const char *name, const tk_mask 
     if (mask->heads > 1 && mask->heads != heads)
         return tki_fail(&tk->env, "%s: the mask has layouts for %lld heads, but there are %lld", name,
                         (long long)mask->heads, (long long)heads);
-    const int64_t needed = tki_past(tk) + length;
-    const int64_t covered = tk->graph->positions.split ? tki_padded_length(tk, mask->length) : mask->length;
+    const tki_sequences *sequences = tk->graph->scope.sequences;
+    const int64_t needed = tki_running_cache(tk) ? sequences->end_position : length;
+    const int64_t covered = tki_is_divided(sequences) ? tki_padded_length(tk, mask->length) : mask->length;
     if (needed > covered)
         return tki_fail(&tk->env, "%s: the mask has %lld positions, too few for %lld", name, (long long)mask->length,
                         (long long)needed);
@@ -165,7 +168,7 @@ void tki_use_mask(tk_context *tk, const char *name, const tk_mask *given, int64_
         return;
     }
     tki_mask_use use = TK_ZERO;
-    use.length = tki_whole_length(tk, args->length);
+    use.length = args->length;
     if (!tki_check_mask_fits(tk, name, mask, heads, use.length)) return;
     use.first_head = args->heads < heads ? tk_place_in(tk, TK_GROUP_TENSOR).rank * args->heads : 0;
     use.heads = args->heads;

@@ -27,12 +27,7 @@ TK_API void tk_mask_free(tk_mask *mask);
 
 enum { TKI_MAX_LENGTH = 1 << 30 };
 
-/* The length of a whole sample, of which this rank has `length` positions. */
-static inline int64_t tki_whole_length(const tk_context *tk, int64_t length) {
-    return tk->graph->positions.split ? length * tk->mesh.layout.context : length;
-}
-
-/* Checks that the mask suits this attention, and puts it in `args`. Those have this rank's positions, and its share of
- * the `heads` query heads. */
+/* Checks that the mask suits this attention, and puts it in `args`. Those have the longest sequence's whole length,
+ * and this rank's share of the `heads` query heads. */
 TKI_API void tki_use_mask(tk_context *tk, const char *name, const tk_mask *mask, int64_t heads,
                           tki_attention_args *args);

@@ -75,8 +75,8 @@ tk_tensor tk_matmul(tk_context *tk, tk_tensor first, tk_tensor second) {
     static const tki_op op = {tki_matmul_backward, NULL, false};
     const int64_t mark = tki_mark(tk);
     const char *name = tki_full_name(tk, "matmul");
-    tki_value *a = tki_use_real(tk, name, first);
-    tki_value *b = tki_use_real(tk, name, second);
+    tki_value *a = tki_use_any_real(tk, name, first);
+    tki_value *b = tki_use_any_real(tk, name, second);
     const int a_summed_axis = tki_use_axis(tk, name, &a, -1);
     const int b_summed_axis = tki_use_axis(tk, name, &b, -2);
     if (!a || !b) return tki_finish_op(tk, mark, name, NULL);
@@ -91,9 +91,11 @@ tk_tensor tk_matmul(tk_context *tk, tk_tensor first, tk_tensor second) {
     if (!tokenless) tki_note_broadcast(tk, name, a, shape.rank);
     if (!tokenless && b->shape.rank > 2) tki_note_broadcast(tk, name, b, shape.rank);
 
-    a = tki_as_rows(tk, name, a);
-    b = tki_as_rows(tk, name, b);
-    tki_value *y = tki_check_shape(tk, name, shape) ? tki_value_new(tk, tk->precision, shape) : NULL;
+    tki_value *const given[2] = {a, b};
+    const tk_type type = tki_result_type(tk, given, 2); /* The kernel needs both operands in one type. */
+    a = tki_as_rows(tk, name, tki_as_type(tk, name, a, type));
+    b = tki_as_rows(tk, name, tki_as_type(tk, name, b, type));
+    tki_value *y = tki_check_shape(tk, name, shape) ? tki_value_new(tk, type, shape) : NULL;
     if (!y || !a || !b) return tki_finish_op(tk, mark, name, NULL);
     tki_note_origin(tk, name, y, tokenless);
     const tki_matmul_batch batch = tki_matmul_batch_of(a, b, y);

@@ -27,26 +27,31 @@ typedef enum tki_expert_product {
 } tki_expert_product;
 
 /* Runs one product for each expert, on its rows of x[rows, in] and y[rows, out] and its matrix of weight[experts, out,
- * in]. `param` gives the sizes and the scalings. Nothing runs if the output is absent. */
+ * in]. Only TKI_FORM_WEIGHT takes a `dweight`. Nothing runs if the output is absent. */
 static void tki_multiply_experts(tk_context *tk, tki_expert_product product, const tki_mixture_state *state,
-                                 const tki_value *param, tki_view x, tki_view weight, tki_view y) {
+                                 const tki_value *param, tki_view x, tki_view dweight, tki_view y) {
     const int64_t out = param->shape.size[1];
     const int64_t in = param->shape.size[2];
     const tki_scaling *scalings = state->in_fp8 && param->param.provider ? param->param.provider->scalings : NULL;
     for (int64_t expert = 0; expert < param->shape.size[0] && tk_ok(tk); expert++) {
         const int64_t rows = tki_rows_received(tk, state->plan, expert);
         if (rows == 0) continue;
-        const tki_view matrix = tki_view_at(weight, expert * out, 0);
-        const tki_factor x_factor = tki_factor_of(x, scalings, TKI_OF_INPUT);
-        const tki_factor weight_factor = tki_factor_of(matrix, scalings, TKI_OF_WEIGHT);
-        const tki_factor y_factor = tki_factor_of(y, scalings, TKI_OF_GRADIENT);
+        const int64_t mark = tki_mark(tk);
+        tki_factor x_factor = tki_factor_of(x, scalings, TKI_OF_INPUT);
+        tki_factor y_factor = tki_factor_of(y, scalings, TKI_OF_GRADIENT);
+        x_factor.rows_vary = true;
+        y_factor.rows_vary = true;
         if (product == TKI_FORM_Y) {
-            tki_multiply_factors(tk, y, x_factor, weight_factor, TKI_B_TRANSPOSED, rows, out, in);
+            const tki_factor weight = tki_factor_of_weight(tk, param, scalings, expert);
+            tki_multiply_factors(tk, y, x_factor, weight, TKI_B_TRANSPOSED, rows, out, in);
         } else if (product == TKI_FORM_X) {
-            tki_multiply_factors(tk, x, y_factor, weight_factor, TKI_NEITHER, rows, in, out);
+            const tki_factor weight = tki_factor_of_weight(tk, param, scalings, expert);
+            tki_multiply_factors(tk, x, y_factor, weight, TKI_NEITHER, rows, in, out);
         } else {
+            const tki_view matrix = tki_view_at(dweight, expert * out, 0);
             tki_multiply_factors(tk, matrix, y_factor, x_factor, TKI_A_TRANSPOSED, out, in, rows);
         }
+        tki_unwind(tk, mark);
         x = tki_view_at(x, rows, 0);
         y = tki_view_at(y, rows, 0);
     }
@@ -139,7 +144,7 @@ static tki_view tki_experts_backward(tk_context *tk, const tki_node *node, const
     const tki_view ddown = tki_gradient_view(tk, down, tki_columns(down));
     tki_multiply_experts(tk, TKI_FORM_WEIGHT, state, down, hidden, ddown, dresults);
     const tki_view dhidden = hidden; /* which is no longer needed */
-    tki_multiply_experts(tk, TKI_FORM_X, state, down, dhidden, tki_matrix(down), dresults);
+    tki_multiply_experts(tk, TKI_FORM_X, state, down, dhidden, tki_matrix(NULL), dresults);
     tki_run_gate_backward(tk, tki_gate_of(z, state->activation, state->gated), dhidden, dz);
 
     const tki_value *received = node->extras[TKI_RECEIVED_ROWS].value;
@@ -148,7 +153,7 @@ static tki_view tki_experts_backward(tk_context *tk, const tki_node *node, const
     tki_multiply_experts(tk, TKI_FORM_WEIGHT, state, up, rows, dup, dz);
     if (!node->inputs[TKI_MIXTURE_X].value->needs_gradient) return tki_matrix(NULL);
     const tki_view drows = rows; /* likewise */
-    tki_multiply_experts(tk, TKI_FORM_X, state, up, drows, tki_matrix(up), dz);
+    tki_multiply_experts(tk, TKI_FORM_X, state, up, drows, tki_matrix(NULL), dz);
     if (!state->expert_parallel || !drows.data) return drows;
     const tki_view home = tki_matrix(tki_rows_by_slot(tk, &state->route, tki_columns(x)));
     tki_move_expert_rows(tk, state, home, drows, TKI_BACK_HOME);
@@ -274,9 +279,9 @@ static tki_value *tki_experts_forward(tk_context *tk, const tki_mixture_state *s
     const tki_view rows = received ? tki_matrix(received) : sorted;
     const tki_view results_at_experts = tki_room_at_experts(tk, state, results);
     tki_move_expert_rows(tk, state, sorted, tki_matrix(received), TKI_TO_EXPERTS);
-    tki_multiply_experts(tk, TKI_FORM_Y, state, up, rows, tki_matrix(up), tki_matrix(z));
+    tki_multiply_experts(tk, TKI_FORM_Y, state, up, rows, tki_matrix(NULL), tki_matrix(z));
     const tki_view hidden = tki_hidden_rows(tk, state, z);
-    tki_multiply_experts(tk, TKI_FORM_Y, state, down, hidden, tki_matrix(down), results_at_experts);
+    tki_multiply_experts(tk, TKI_FORM_Y, state, down, hidden, tki_matrix(NULL), results_at_experts);
     tki_move_expert_rows(tk, state, results, results_at_experts, TKI_BACK_HOME);
     return received;
 }
@@ -292,7 +297,6 @@ static tki_mixture_state tki_mixture_state_of(const tk_context *tk, const tki_mi
     state.route.experts = desc->mixture.experts;
     state.route.active = desc->mixture.active;
     state.route.router = desc->mixture.router;
-    state.route.first_token = tki_past(tk);
     state.route.targets = targets ? (const int32_t *)targets->data : NULL;
     state.route.aux_loss = (float)desc->mixture.aux_loss;
     state.route.z_loss = (float)desc->mixture.z_loss;
@@ -382,7 +386,7 @@ static bool tki_check_mixture(tk_context *tk, const char *name, const tki_mixtur
     if (mixture.active < 1 || mixture.active > mixture.experts || mixture.experts > TKI_MAX_EXPERTS)
         return tki_fail(&tk->env, "%s: a token cannot take %lld of %lld experts, of which there are at most %d", name,
                         (long long)mixture.active, (long long)mixture.experts, TKI_MAX_EXPERTS);
-    if ((unsigned)mixture.router > TK_ROUTER_BALANCED || !tki_is_activation(desc->activation))
+    if ((unsigned)mixture.router > TK_ROUTER_TOP_UNNORMALIZED || !tki_is_activation(desc->activation))
         return tki_fail(&tk->env, "%s: no router is numbered %d, or no activation %d", name, mixture.router,
                         desc->activation);
     if (!tki_is_within(mixture.aux_loss, 0, largest_factor) || !tki_is_within(mixture.z_loss, 0, largest_factor))
@@ -401,6 +405,7 @@ tk_tensor tki_mixture(tk_context *tk, const char *name, tk_tensor input, tki_mix
     tki_value *down = tki_use_real(tk, name, desc.down);
     if (!x || !router || !up || !down || !tki_check_mixture(tk, name, &desc, tki_whole_shape(x)))
         return tki_finish_op(tk, mark, name, NULL);
+    if (desc.mixture.router == TK_ROUTER_BALANCED) tki_note_row_numbers(tk);
 
     const bool tensor_parallel = up->split.ranks && down->split.ranks;
     if (!tensor_parallel) {

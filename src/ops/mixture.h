@@ -14,7 +14,7 @@
 
 /* BEGIN PUBLIC */
 /* No token is ever dropped. The two losses are means over the positions that have a target, and only those count toward
- * a balance. aux_loss and the routers other than TK_ROUTER_TOP look at the micro-batch, so they alone make a result
+ * a balance. aux_loss, the Sinkhorn router and the balanced one look at the micro-batch, so they alone make a result
  * depend on how the batch is split.
  * With `active` 1, TK_ROUTER_TOP gives the chosen expert the weight 1, as transformers does, so the model's loss gives
  * the router no gradient. To train a router that chooses one expert, use TK_ROUTER_SINKHORN. */

@@ -1,16 +1,49 @@
 /* What all ops share. See operands.h. */
 #include "ops/operands.h"
 
-tki_value *tki_use_real(tk_context *tk, const char *op, tk_tensor x) {
-    tki_value *value = tki_use(tk, op, x);
+static void tki_convert_backward(tk_context *tk, tki_node *node) {
+    tki_value *x = node->inputs[0].value;
+    tki_value *dx = node->outputs[0].value->gradient;
+    if (!x->param.provider) { /* A parameter's gradient is in fp32 whatever its type. */
+        const tki_value *dy = dx;
+        dx = tki_value_new(tk, x->type, x->shape);
+        tki_copy(tk, dx, dy, false);
+    }
+    if (dx) tki_add_gradient(tk, x, dx);
+}
+
+tki_value *tki_as_type(tk_context *tk, const char *op, tki_value *x, tk_type type) {
+    static const tki_op convert = {tki_convert_backward, NULL, false};
+    if (!x || x->type == type) return x;
+    tki_materialize(tk, x);
+    tki_value *y = tki_part_new(tk, type, tki_whole_shape(x), x->split);
+    if (!y) return NULL;
+    tki_copy(tk, y, x, false);
+    y->known.tokenless = tki_is_tokenless(x);
+    tki_record(tk, tki_node_desc_of(&convert, op, &x, 1, &y));
+    return tk_ok(tk) ? y : NULL;
+}
+
+tki_value *tki_peek_any_real(tk_context *tk, const char *op, tk_tensor x) {
+    tki_value *value = tki_peek(tk, op, x);
     if (value && value->type == TK_I32) tki_fail(&tk->env, "%s: an operand holds ids, not real numbers", op);
     if (value && value->terminal) tki_fail(&tk->env, "%s: an operand is a loss, and no op can follow a loss", op);
     return tk_ok(tk) ? value : NULL;
 }
 
-tki_value *tki_use_real_or_ids(tk_context *tk, const char *op, tk_tensor x) {
-    tki_value *value = tki_use(tk, op, x);
-    return value && value->type == TK_I32 ? value : tki_use_real(tk, op, x);
+tki_value *tki_use_any_real(tk_context *tk, const char *op, tk_tensor x) {
+    return tki_peek_any_real(tk, op, x) ? tki_use(tk, op, x) : NULL;
+}
+
+tki_value *tki_peek_real(tk_context *tk, const char *op, tk_tensor x) {
+    tki_value *value = tki_peek_any_real(tk, op, x);
+    return value ? tki_as_type(tk, op, value, tk->precision) : NULL;
+}
+
+tki_value *tki_use_real(tk_context *tk, const char *op, tk_tensor x) {
+    tki_value *value = tki_peek_real(tk, op, x);
+    tki_materialize(tk, value);
+    return tk_ok(tk) ? value : NULL;
 }
 
 /* The id that is out of range, if any is. */
@@ -63,7 +96,7 @@ static uint64_t tki_next_dropout_key(tk_context *tk, tk_tape *tape, const char *
     return use ? tki_key_at(tki_key_named(key, "use"), (uint64_t)use) : key;
 }
 
-tki_dropout tki_dropout_for(tk_context *tk, const char *name, double probability, int64_t positions) {
+tki_dropout tki_dropout_for(tk_context *tk, const char *name, double probability) {
     tki_dropout dropout = TK_ZERO;
     if (!tki_is_within(probability, 0, 1) || probability == 1)
         tki_fail(&tk->env, "%s: a dropout probability is at least 0 and below 1, not %g", name, probability);
@@ -73,8 +106,6 @@ tki_dropout tki_dropout_for(tk_context *tk, const char *name, double probability
     dropout.scale = (float)(1 / (1 - probability));
     dropout.key = tki_next_dropout_key(tk, tape, name);
     dropout.first_sample = tape->desc.first_sample;
-    dropout.positions = positions;
-    dropout.position_map = tki_position_map_of(tk, positions);
     return dropout;
 }
 
@@ -94,13 +125,21 @@ void tki_report_loss(tk_context *tk, const char *name, const float *terms, int64
     tki_run_measure(tk->device, &sum);
 }
 
+/* The pairs of a query and a key that a sequence of that length has. */
+static double tki_attended_pairs(const tki_attention_args *args, int64_t length) {
+    const double n = (double)length;
+    const double window = (double)tki_min(args->window, length);
+    const double pairs_ahead = args->causal ? 0 : n * (n - 1) / 2; /* whose key comes after their query */
+    return window * (n - (window - 1) / 2) + pairs_ahead + n * (double)args->extra_keys;
+}
+
 void tki_attend(tk_context *tk, const tki_attention_args *args) {
     const bool backward = args->dy.data;
-    const double length = (double)args->length;
-    const double window = (double)args->window;
-    const double pairs_ahead = args->causal ? 0 : length * (length - 1) / 2; /* whose key comes after their query */
-    const double pairs = window * (length - (window - 1) / 2) + pairs_ahead;
-    const double channels = (double)(args->samples * args->heads * args->head_size);
+    double pairs = 0;
+    for (int64_t i = 0; i < args->samples; i++)
+        pairs +=
+            tki_attended_pairs(args, args->sequence_rows ? tk->graph->scope.sequences->list[i].length : args->length);
+    const double channels = (double)(args->heads * args->head_size);
     /* Forward there are two products and backward five, each with a multiply and an add for a pair and a channel. */
     const double flops_each = backward ? 10 : 4;
     tk->device->flops += flops_each * pairs * (1 - args->mask.hidden) * channels;

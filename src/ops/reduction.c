@@ -39,7 +39,7 @@ tk_tensor tk_reduce(tk_context *tk, tk_tensor input, int axis, tk_reduction redu
     const int64_t mark = tki_mark(tk);
     const char *name = tki_full_name(tk, "reduce");
     if (tk && (unsigned)reduction > TK_MAX) tki_fail(&tk->env, "%s: no reduction is numbered %d", name, reduction);
-    tki_value *x = tki_use_real(tk, name, input);
+    tki_value *x = tki_use_any_real(tk, name, input);
     axis = tki_use_axis(tk, name, &x, axis);
     if (!tk || !x) return tki_finish_op(tk, mark, name, NULL);
     tki_trace_number(tk, reduction);
@@ -47,7 +47,7 @@ tk_tensor tk_reduce(tk_context *tk, tk_tensor input, int axis, tk_reduction redu
     const tki_reduction_state state = {reduction, axis};
     tki_each_args args = tki_formula_of(TKI_MULTIPLY, x->shape, tki_strided_of(x), tki_reduction_factor(x, state));
     args.largest = reduction == TK_MAX;
-    tki_value *y = tki_compute_reduced(tk, x, axis, tk->precision, args);
+    tki_value *y = tki_compute_reduced(tk, x, axis, tki_result_type(tk, &x, 1), args);
     if (!y) return tki_finish_op(tk, mark, name, NULL);
     tki_note_origin(tk, name, y, tki_is_tokenless(x));
 

@@ -6,6 +6,8 @@ typedef struct tki_ring {
     tki_comm *comm;
     tk_place place;
     tki_attention_args args;
+    const tki_sequences *sequences;
+    int64_t piece_length;
     int64_t rows, width; /* of this rank's k, and of its v */
     bool gathered;
     tki_view blocks;      /* every rank's KV block if they are gathered, and otherwise two buffers that alternate */
@@ -51,11 +53,17 @@ static tki_ring tki_ring_open(tk_context *tk, const tki_attention_args *args) {
     ring.comm = tki_comm_of(tk, TK_GROUP_CONTEXT);
     ring.place = tk_place_in(tk, TK_GROUP_CONTEXT);
     ring.args = *args;
-    ring.rows = args->samples * args->length;
+    ring.sequences = tk->graph->scope.sequences;
+    ring.piece_length = ring.sequences->positions / 2;
+    ring.rows = ring.sequences->lines * ring.sequences->positions;
     ring.width = args->kv_heads * args->head_size;
     ring.gathered = tk->mesh.layout.context_gathers;
     ring.blocks = tki_new_kv_blocks(&ring, ring.gathered ? ring.place.size : 2);
-    ring.part_log_sums = tki_workspace(tk, args->heads, args->length / 2);
+    ring.part_log_sums = tki_workspace(tk, args->heads, ring.piece_length);
+    if (args->dy.data) {
+        const int64_t floats = tki_half_workspace_for(args, ring.piece_length, 1);
+        ring.args.workspace = tki_workspace(tk, 2 * args->kv_heads, floats);
+    }
 
     const tki_view own = tki_kv_block_of_step(&ring, 0);
     tki_copy_rows(tk, own, args->k, ring.rows, ring.width);
@@ -67,52 +75,68 @@ static tki_ring tki_ring_open(tk_context *tk, const tki_attention_args *args) {
     return ring;
 }
 
-/* One piece of a sample's queries and one piece of its keys. A `half` is 0 or 1, for a rank's first or second piece. */
+/* One piece of a line's queries and one piece of its keys, of which only the tokens of one sequence take part. A `half`
+ * is 0 or 1, for a rank's first or second piece. */
 typedef struct tki_piece_pair {
     int step;
-    int64_t sample;
+    tki_sequence sequence;
     int query_half, key_half;
 } tki_piece_pair;
 
-/* The first position, in the whole sample, of one of a rank's pieces. */
-static int64_t tki_piece_start(const tki_ring *ring, int rank, int half) {
+/* The tokens of a sequence that lie in one of a rank's pieces. */
+typedef struct tki_piece_part {
+    int64_t first; /* counted from the sequence's start */
+    int64_t count; /* It is not positive if there are none. */
+    int64_t row;   /* of the first, among that rank's */
+} tki_piece_part;
+
+static tki_piece_part tki_part_in_piece(const tki_ring *ring, tki_sequence sequence, int rank, int half) {
+    const int64_t line = sequence.row / ring->sequences->line_length;
     const int64_t piece = half == 0 ? rank : 2 * (int64_t)ring->place.size - 1 - rank;
-    return piece * (ring->args.length / 2);
+    const int64_t piece_start = line * ring->sequences->line_length + piece * ring->piece_length;
+    const int64_t begin = tki_max(sequence.row, piece_start);
+    const int64_t end = tki_min((int64_t)sequence.row + sequence.length, piece_start + ring->piece_length);
+    tki_piece_part part;
+    part.first = begin - sequence.row;
+    part.count = end - begin;
+    part.row = (2 * line + half) * ring->piece_length + begin - piece_start;
+    return part;
 }
 
-/* Attends from the queries of a pair to its keys: forward, or backward into `dblock` if that is present.
- *
- * The kernel takes as many queries as keys. Where the sliding window hides the first keys from every query, it also
- * hides all keys from as many of the last queries. So the call is a square: the first queries and the last keys. */
+/* Attends from the queries of a pair to its keys: forward, or backward into `dblock` if that is present. The sliding
+ * window may hide the first keys from every query, and every key from the last queries. Those are left out. */
 static void tki_attend_to_piece(const tki_ring *ring, tki_piece_pair pair, tki_view dblock) {
     const tki_attention_args *all = &ring->args;
-    const int64_t n = all->length / 2;
-    const int64_t query_start = tki_piece_start(ring, ring->place.rank, pair.query_half);
-    const int64_t key_start = tki_piece_start(ring, tki_ring_source(ring, pair.step), pair.key_half);
-    if (all->causal && key_start > query_start) return;
-    const int64_t window = all->window - (query_start - key_start); /* as it is between the pieces' own indices */
-    const int64_t hidden_keys = tki_max(0, 1 - window);
-    if (hidden_keys >= n) return;
+    const tki_piece_part queries = tki_part_in_piece(ring, pair.sequence, ring->place.rank, pair.query_half);
+    const tki_piece_part keys = tki_part_in_piece(ring, pair.sequence, tki_ring_source(ring, pair.step), pair.key_half);
+    if (queries.count <= 0 || (all->causal && keys.first > queries.first)) return;
+    const int64_t hidden_keys = tki_max(0, queries.first - keys.first - all->window + 1);
+    const int64_t key_count = keys.count - hidden_keys;
+    if (key_count <= 0) return;
+    const int64_t first_key = keys.first + hidden_keys;
+    const int64_t window = all->window - (queries.first - first_key); /* as it is between the call's own indices */
 
     tki_attention_args call = *all;
+    call.sequences = NULL;
+    call.sequence_rows = 0;
     call.samples = 1;
-    call.length = n - hidden_keys;
-    call.window = tki_max(1, tki_min(n, window));
-    call.causal = all->causal && query_start == key_start;
-    call.dropout.first_sample += pair.sample;
-    call.dropout.first_row = query_start;
-    call.dropout.first_key = key_start + hidden_keys;
-    call.mask = tki_mask_from(all->mask, query_start, key_start + hidden_keys);
+    call.length = tki_min(queries.count, key_count + window - 1);
+    call.extra_keys = key_count - call.length;
+    call.window = tki_min(call.length, window);
+    call.causal = all->causal && queries.first == keys.first;
+    call.dropout.first_sample += pair.sequence.sample;
+    call.dropout.first_row = pair.sequence.index + queries.first;
+    call.dropout.first_key = first_key;
+    call.mask = tki_mask_from(all->mask, queries.first, first_key);
 
-    const int64_t query_row = pair.sample * all->length + pair.query_half * n;
-    const int64_t key_row = pair.sample * all->length + pair.key_half * n + hidden_keys;
+    const int64_t query_row = queries.row;
+    const int64_t key_row = keys.row + hidden_keys;
     call.q = tki_view_at(all->q, query_row, 0);
     call.y = tki_view_at(all->y, query_row, 0);
     call.k = tki_view_at(tki_kv_block_of_step(ring, pair.step), key_row, 0);
     call.v = tki_view_at(call.k, 0, ring->width);
     call.log_sums = ring->part_log_sums;
-    float *sample_log_sums = all->log_sums + pair.sample * all->heads * all->length;
-    const tki_view log_sums = tki_view_of(sample_log_sums + pair.query_half * n, TK_F32, all->length);
+    const tki_view log_sums = tki_view_of(all->log_sums + query_row, TK_F32, ring->rows); /* they are [heads, rows] */
     const bool first_for_these_queries = pair.step == 0 && pair.query_half == pair.key_half;
 
     if (dblock.data) {
@@ -141,6 +165,16 @@ static void tki_attend_to_piece(const tki_ring *ring, tki_piece_pair pair, tki_v
     }
 }
 
+/* One of the call's sequences or, if it has none, one of its lines. */
+static tki_sequence tki_ring_sequence(const tki_ring *ring, int64_t index) {
+    if (ring->args.sequence_rows) return ring->sequences->list[index];
+    tki_sequence line = TK_ZERO;
+    line.row = (int32_t)(index * ring->args.length);
+    line.length = (int32_t)ring->args.length;
+    line.sample = (int32_t)index;
+    return line;
+}
+
 /* Attends to one step's block while the next is on its way. Each piece meets its like first. In step 0 that is itself,
  * so all later results have something to merge with. */
 static void tki_ring_step(const tki_ring *ring, int step, tki_view dblock) {
@@ -149,7 +183,8 @@ static void tki_ring_step(const tki_ring *ring, int step, tki_view dblock) {
         ticket = tki_ring_pass_on(ring, tki_kv_block_of_step(ring, step), tki_kv_block_of_step(ring, step + 1));
     tki_piece_pair pair = TK_ZERO;
     pair.step = step;
-    for (pair.sample = 0; pair.sample < ring->args.samples; pair.sample++) {
+    for (int64_t i = 0; i < ring->args.samples; i++) {
+        pair.sequence = tki_ring_sequence(ring, i);
         for (pair.query_half = 0; pair.query_half < 2; pair.query_half++) {
             pair.key_half = pair.query_half;
             if (tk_ok(ring->tk)) tki_attend_to_piece(ring, pair, dblock);
@@ -165,7 +200,7 @@ void tki_ring_attention(tk_context *tk, const tki_attention_args *args) {
     const int64_t mark = tki_mark(tk);
     const int64_t columns = args->heads * args->head_size;
     tki_ring ring = tki_ring_open(tk, args);
-    ring.part = tki_matrix(tki_value_new(tk, args->y.type, tki_shape_2d(args->length / 2, columns)));
+    ring.part = tki_matrix(tki_value_new(tk, args->y.type, tki_shape_2d(ring.piece_length, columns)));
     if (args->y.type != TK_F32) ring.args.y = tki_view_of(tki_workspace(tk, ring.rows, columns), TK_F32, columns);
     for (int step = 0; step < ring.place.size; step++) tki_ring_step(&ring, step, tki_matrix(NULL));
     if (args->y.type != TK_F32) tki_copy_rows(tk, args->y, ring.args.y, ring.rows, columns);

@@ -1,4 +1,4 @@
-/* Softmax. See softmax.h. */
+/* Softmax and log-softmax. See softmax.h. */
 #include "ops/softmax.h"
 
 /* dx = y (dy - the sum of y dy) */
@@ -12,31 +12,49 @@ static void tki_softmax_backward(tk_context *tk, tki_node *node) {
     tki_compute_gradient(tk, node->inputs[0].value, dx);
 }
 
-static tki_value *tki_softmax_forward(tk_context *tk, const tki_value *x, int axis) {
+/* dx = dy - exp(y) times the sum of dy */
+static void tki_log_softmax_backward(tk_context *tk, tki_node *node) {
+    const int axis = *(const int *)node->state;
+    const tki_value *y = node->outputs[0].value;
+    const tki_value *sums = tki_compute_reduced(tk, y, axis, TK_F32, tki_copy_of(y->shape, tki_strided_dy(node)));
+    tki_each_args dx = tki_formula_of(TKI_LOG_SOFTMAX_SLOPE, y->shape, tki_strided_of(y), tki_strided_dy(node));
+    dx.in[2] = tki_strided_of(sums);
+    tki_compute_gradient(tk, node->inputs[0].value, dx);
+}
+
+/* `formula` is TKI_SOFTMAX or TKI_LOG_SOFTMAX. */
+static tki_value *tki_softmax_forward(tk_context *tk, tki_value *x, int axis, int formula) {
     tki_each_args largest = tki_copy_of(x->shape, tki_strided_of(x));
     largest.largest = true;
     const tki_value *maxima = tki_compute_reduced(tk, x, axis, TK_F32, largest);
 
-    /* The formula is exp(x - maxima) / c. With c = 1 it gives the terms of the sums, and with c = sums the result. */
+    /* TKI_SOFTMAX is exp(x - maxima) / c, so with c = 1 it gives the terms of the sums. */
     tki_each_args args = tki_formula_of(TKI_SOFTMAX, x->shape, tki_strided_of(x), tki_strided_of(maxima));
     const tki_value *sums = tki_compute_reduced(tk, x, axis, TK_F32, args);
-    args.in[2] = tki_strided_of(sums);
-    tki_value *y = tki_value_new(tk, tk->precision, x->shape);
+    if (!sums) return NULL;
+    const tki_strided c = tki_strided_of(sums);
+    if (formula == TKI_LOG_SOFTMAX) tki_compute(tk, c, tki_formula_of(TK_LOG, sums->shape, c, tki_strided_of(NULL)));
+
+    args.formula = formula;
+    args.in[2] = c;
+    tki_value *y = tki_value_new(tk, tki_result_type(tk, &x, 1), x->shape);
     tki_compute(tk, tki_strided_of(y), args);
     return y;
 }
 
-tk_tensor tk_softmax(tk_context *tk, tk_tensor input, int axis) {
-    static const tki_op op = {tki_softmax_backward, NULL, false};
+static tk_tensor tki_softmax_op(tk_context *tk, const char *name, int formula, tk_tensor input, int axis) {
+    static const tki_op softmax = {tki_softmax_backward, NULL, false};
+    static const tki_op log_softmax = {tki_log_softmax_backward, NULL, false};
     const int64_t mark = tki_mark(tk);
-    const char *name = tki_full_name(tk, "softmax");
-    tki_value *x = tki_use_real(tk, name, input);
+    name = tki_full_name(tk, name);
+    tki_value *x = tki_use_any_real(tk, name, input);
     axis = tki_use_axis(tk, name, &x, axis);
-    tki_value *y = x ? tki_softmax_forward(tk, x, axis) : NULL;
+    tki_value *y = x ? tki_softmax_forward(tk, x, axis, formula) : NULL;
     if (!y) return tki_finish_op(tk, mark, name, NULL);
     tki_note_origin(tk, name, y, tki_is_tokenless(x));
 
-    tki_node_desc desc = tki_node_desc_of(&op, name, &x, 1, &y);
+    const tki_op *op = formula == TKI_SOFTMAX ? &softmax : &log_softmax;
+    tki_node_desc desc = tki_node_desc_of(op, name, &x, 1, &y);
     desc.state_bytes = sizeof axis;
     tki_node *node = tki_record(tk, desc);
     if (node) {
@@ -44,4 +62,12 @@ tk_tensor tk_softmax(tk_context *tk, tk_tensor input, int axis) {
         tki_save(&node->outputs[0]);
     }
     return tki_finish_op(tk, mark, name, y);
+}
+
+tk_tensor tk_softmax(tk_context *tk, tk_tensor x, int axis) {
+    return tki_softmax_op(tk, "softmax", TKI_SOFTMAX, x, axis);
+}
+
+tk_tensor tk_log_softmax(tk_context *tk, tk_tensor x, int axis) {
+    return tki_softmax_op(tk, "log_softmax", TKI_LOG_SOFTMAX, x, axis);
 }

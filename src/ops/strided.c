@@ -24,9 +24,24 @@ tki_strided tki_strided_of(const tki_value *x) {
     return strided;
 }
 
+tki_strided tki_strided_unrounded(const tki_value *x) {
+    return x && x->known.constant ? tki_strided_constant(x->known.number) : tki_strided_of(x);
+}
+
 tki_strided tki_strided_from(tki_strided x, int rank, int axis, int64_t first) {
     if (x.data) x.data = (char *)x.data + first * x.step[TK_MAX_RANK - rank + axis] * tki_type_size(x.type);
     return x;
+}
+
+tki_value *tki_use_any_real_or_ids(tk_context *tk, const char *name, tk_tensor x) {
+    tki_value *value = tki_use(tk, name, x);
+    return value && value->type == TK_I32 ? value : tki_use_any_real(tk, name, x);
+}
+
+tk_type tki_result_type(const tk_context *tk, tki_value *const *operands, int count) {
+    for (int i = 0; i < count; i++)
+        if (operands[i]->type == TK_F32 && !operands[i]->known.constant) return TK_F32;
+    return tk->precision;
 }
 
 /* The size of a shape's axis number `back` from the end, where the last is 1. Axes that it lacks have the size 1. */

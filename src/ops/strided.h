@@ -3,7 +3,10 @@
  *
  * They also have to notice when they mix tokens, which means that a token's result depends on other tokens or on its
  * position. Generation's cache and context parallelism would then be wrong. An activation's first two axes are its
- * samples and positions. A tokenless value, which is made of parameters and constants alone, has no such axes. */
+ * samples and positions. A tokenless value, which is made of parameters and constants alone, has no such axes.
+ *
+ * A *wide* value is in fp32 whatever the context's precision. The general ops take it as it is, and their result is
+ * then wide too. A gradient has the type of its value, so it stays in fp32 for as long as the values do. */
 #pragma once
 #include "ops/operands.h"
 
@@ -16,6 +19,8 @@ enum {
  * broadcast in an input and reduced in an output. NULL gives an operand that is 0 everywhere. */
 TKI_API tki_strided tki_strided_of(const tki_value *x);
 TKI_API tki_strided tki_strided_constant(double constant);
+/* As tki_strided_of, but a tk_constant gives its number in fp32, so that it is not rounded before it is used. */
+TKI_API tki_strided tki_strided_unrounded(const tki_value *x);
 /* The same operand from index `first` on, along an axis of a tensor of that rank. */
 TKI_API tki_strided tki_strided_from(tki_strided x, int rank, int axis, int64_t first);
 
@@ -23,6 +28,11 @@ TKI_API tki_strided tki_strided_from(tki_strided x, int rank, int axis, int64_t 
 static inline tki_strided tki_strided_dy(const tki_node *node) {
     return tki_strided_of(node->outputs[0].value->gradient);
 }
+
+/* A handle's value, if it holds ids or real numbers. A wide value stays wide. */
+TKI_API tki_value *tki_use_any_real_or_ids(tk_context *tk, const char *name, tk_tensor x);
+/* The type of a general op's result: fp32 if an operand other than a constant is, and otherwise the context's. */
+TKI_API tk_type tki_result_type(const tk_context *tk, tki_value *const *operands, int count);
 
 /* The arguments for formula(a, b, c) over `shape`. c is 1 until the caller sets in[2]. */
 TKI_API tki_each_args tki_formula_of(int formula, tk_shape shape, tki_strided a, tki_strided b);

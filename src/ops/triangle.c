@@ -20,9 +20,9 @@ tk_tensor tk_lower_triangle(tk_context *tk, tk_tensor input, double fill) {
     const int64_t mark = tki_mark(tk);
     const char *name = tki_full_name(tk, "lower_triangle");
     tki_trace_number(tk, fill);
-    tki_value *x = tki_use_real(tk, name, input);
+    tki_value *x = tki_use_any_real(tk, name, input);
     tki_use_axis(tk, name, &x, -2);
-    tki_value *y = x ? tki_value_new(tk, tk->precision, x->shape) : NULL;
+    tki_value *y = x ? tki_value_new(tk, tki_result_type(tk, &x, 1), x->shape) : NULL;
     if (!y) return tki_finish_op(tk, mark, name, NULL);
     tki_compute(tk, tki_strided_of(y), tki_triangle_of(x, fill));
     tki_note_origin(tk, name, y, tki_is_tokenless(x));

@@ -76,11 +76,20 @@ static bool tki_check_rate(tk_context *tk, const char *what, double value) {
     return tki_fail(&tk->env, "%s must be finite and at least 0, not %g", what, value);
 }
 
+static bool tki_check_betas(tk_context *tk, double beta1, double beta2) {
+    if (tki_is_within(beta1, 0, 1) && tki_is_within(beta2, 0, 1) && beta1 < 1 && beta2 < 1) return true;
+    return tki_fail(&tk->env, "Adam's betas must be at least 0 and below 1, not %g and %g", beta1, beta2);
+}
+
+/* `advice` ends the message. */
+static bool tki_check_adam_epsilon(tk_context *tk, double epsilon, const char *advice) {
+    if (tki_is_within(epsilon, FLT_MIN, FLT_MAX)) return true;
+    return tki_fail(&tk->env, "Adam's epsilon must be positive, not %g%s", epsilon, advice);
+}
+
 static void tki_check_adam(tk_context *tk, tk_adam_desc desc) {
-    if (!tki_is_within(desc.beta1, 0, 1) || !tki_is_within(desc.beta2, 0, 1) || desc.beta1 == 1 || desc.beta2 == 1)
-        tki_fail(&tk->env, "Adam's betas must be at least 0 and below 1, not %g and %g", desc.beta1, desc.beta2);
-    if (!tki_is_within(desc.epsilon, FLT_MIN, FLT_MAX))
-        tki_fail(&tk->env, "Adam's epsilon must be positive, not %g; start from tk_adamw_defaults()", desc.epsilon);
+    tki_check_betas(tk, desc.beta1, desc.beta2);
+    tki_check_adam_epsilon(tk, desc.epsilon, "; start from tk_adamw_defaults()");
     tki_check_rate(tk, "the weight decay", desc.weight_decay);
 }
 
@@ -95,6 +104,9 @@ static void tki_make_optimizer_entries(tk_optimizer *optimizer) {
         const bool decays = params->list[i].info.role == TK_ROLE_WEIGHT;
         optimizer->entries[i].lr_scale = 1;
         optimizer->entries[i].weight_decay = decays ? optimizer->desc.weight_decay : 0;
+        optimizer->entries[i].beta1 = optimizer->desc.beta1;
+        optimizer->entries[i].beta2 = optimizer->desc.beta2;
+        optimizer->entries[i].epsilon = optimizer->desc.epsilon;
     }
     if (params->count && !trained) tki_fail(&tk->env, "tk_adam: every parameter is frozen");
     if (tk_ok(tk)) tki_allocate_states(optimizer);
@@ -160,31 +172,50 @@ void tk_set_weight_decay(tk_optimizer *optimizer, const char *pattern, double de
         if (tki_matches(pattern, optimizer->params->list[i].info.name)) optimizer->entries[i].weight_decay = decay;
 }
 
+void tk_set_betas(tk_optimizer *optimizer, const char *pattern, double beta1, double beta2) {
+    if (!optimizer || !tki_params_match(optimizer->params, "tk_set_betas", pattern)) return;
+    if (!tki_check_betas(optimizer->object.tk, beta1, beta2)) return;
+    for (int64_t i = 0; i < optimizer->params->count; i++) {
+        if (!tki_matches(pattern, optimizer->params->list[i].info.name)) continue;
+        optimizer->entries[i].beta1 = beta1;
+        optimizer->entries[i].beta2 = beta2;
+    }
+}
+
+void tk_set_epsilon(tk_optimizer *optimizer, const char *pattern, double epsilon) {
+    if (!optimizer || !tki_params_match(optimizer->params, "tk_set_epsilon", pattern)) return;
+    if (!tki_check_adam_epsilon(optimizer->object.tk, epsilon, "")) return;
+    for (int64_t i = 0; i < optimizer->params->count; i++)
+        if (tki_matches(pattern, optimizer->params->list[i].info.name)) optimizer->entries[i].epsilon = epsilon;
+}
+
 /* What all parameters share in one update. */
 typedef struct tki_adam_step {
     double lr;
     float gradient_scale; /* unscales and clips */
-    double m_correction;  /* Adam's bias corrections */
-    float v_correction;
+    int64_t number;       /* of the update, from 1 */
 } tki_adam_step;
 
 static tki_adam_args tki_adam_args_of(const tk_adam_desc *desc, const tki_adam_step *step, const tki_param *param,
                                       const tki_entry *entry) {
     const double lr = step->lr * entry->lr_scale;
+    const double m_correction = 1 / (1 - pow(entry->beta1, (double)step->number)); /* Adam's bias corrections */
+    const double v_correction = 1 / sqrt(1 - pow(entry->beta2, (double)step->number));
     tki_adam_args args = TK_ZERO;
     args.count = param->count;
     args.weights = param->weights;
-    args.gradients = param->gradients;
+    args.gradients = tki_gradients_of(param).data;
+    args.gradient_type = param->gradient_type;
     args.m = entry->states[0];
     args.v = entry->states[1];
     args.gradient_scale = step->gradient_scale;
-    args.one_minus_beta1 = (float)(1 - desc->beta1);
-    args.one_minus_beta2 = (float)(1 - desc->beta2);
+    args.one_minus_beta1 = (float)(1 - entry->beta1);
+    args.one_minus_beta2 = (float)(1 - entry->beta2);
     args.l2 = (float)(desc->l2 ? entry->weight_decay : 0);
     args.shrink = (float)(desc->l2 ? 1 : 1 - lr * entry->weight_decay);
-    args.rate = (float)(lr * step->m_correction);
-    args.v_correction = step->v_correction;
-    args.epsilon = (float)desc->epsilon;
+    args.rate = (float)(lr * m_correction);
+    args.v_correction = (float)v_correction;
+    args.epsilon = (float)entry->epsilon;
     return args;
 }
 
@@ -197,7 +228,7 @@ static void tki_update_each_param(tk_optimizer *optimizer, const tki_adam_step *
         const tki_entry *entry = &optimizer->entries[i];
         if (!tki_is_trained(param)) continue;
         if (entry->rule) {
-            tki_apply_rule(param, entry, optimizer->updates + 1, step->lr, step->gradient_scale);
+            tki_apply_rule(param, entry, step->number, step->lr, step->gradient_scale);
         } else if (param->count) {
             list[listed] = tki_adam_args_of(&optimizer->desc, step, param, entry);
             if (listed > 0) list[listed - 1].next = &list[listed];
@@ -217,12 +248,10 @@ static void tki_adam_update(tk_optimizer *optimizer, double lr, double gradient_
         tki_scale_gradients(optimizer->params, gradient_scale);
         gradient_scale = 1;
     }
-    const double number = (double)optimizer->updates + 1;
     tki_adam_step step;
     step.lr = lr;
     step.gradient_scale = (float)gradient_scale;
-    step.m_correction = 1 / (1 - pow(optimizer->desc.beta1, number));
-    step.v_correction = (float)(1 / sqrt(1 - pow(optimizer->desc.beta2, number)));
+    step.number = optimizer->updates + 1;
 
     tki_weights_will_change(optimizer->params, NULL);
     tki_annotate(tk->device, "adam");

@@ -23,10 +23,13 @@ TK_API tk_optimizer *tk_adam(tk_params *params, tk_adam_desc desc);
 /* Frees an optimizer before tk_close would. It accepts NULL. */
 TK_API void tk_optimizer_free(tk_optimizer *optimizer);
 
-/* Parameter groups. These give the matching parameters a factor on the learning rate, or a weight decay that applies
- * whatever their role. The latest call that matches wins. */
+/* Parameter groups. These give the matching parameters a factor on the learning rate, a weight decay that applies
+ * whatever their role, or betas or an epsilon of their own. The latest call that matches wins. A checkpoint does not
+ * hold groups and tk_resume leaves them as they are, so make the same calls in a run that resumes. */
 TK_API void tk_set_lr_scale(tk_optimizer *optimizer, const char *pattern, double scale);
 TK_API void tk_set_weight_decay(tk_optimizer *optimizer, const char *pattern, double decay);
+TK_API void tk_set_betas(tk_optimizer *optimizer, const char *pattern, double beta1, double beta2);
+TK_API void tk_set_epsilon(tk_optimizer *optimizer, const char *pattern, double epsilon);
 
 /* Updates the matching parameters by a rule of yours in Adam's place, with the same clipping, loss scaling, groups and
  * checkpoints. Call it before the first tk_step and before tk_resume. The latest call that matches wins. */

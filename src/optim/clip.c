@@ -40,8 +40,7 @@ static void tki_measure_params(const tk_params *params, tki_norm_terms terms, bo
         if (tki_counts_in_norm(param, terms.of_weights) != counted) continue;
         tki_measure_args args = TK_ZERO;
         args.count = param->count;
-        args.x = terms.of_weights ? tki_view_of(param->weights.data, param->weights.type, 0)
-                                  : tki_view_of(param->gradients, TK_F32, 0);
+        args.x = terms.of_weights ? tki_view_of(param->weights.data, param->weights.type, 0) : tki_gradients_of(param);
         args.power = terms.power;
         args.unit = terms.unit;
         args.totals = totals;

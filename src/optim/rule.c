@@ -2,7 +2,7 @@
 #include "optim/rule.h"
 
 #include "autograd/block.h"
-#include "ops/strided.h"
+#include "params/masters.h"
 
 /* A rule with local_after takes the place of the replicas' sum of gradients, for the whole model. */
 static void tki_check_local_rule(const tk_params *params, const char *pattern, const char *name) {
@@ -49,22 +49,6 @@ static tki_rule_buffer tki_fp32_rule_buffer(float *data, int64_t count) {
     return buffer;
 }
 
-static tki_strided tki_flat_operand(void *data, tk_type type) {
-    tki_strided flat = TK_ZERO;
-    flat.data = data;
-    flat.type = type;
-    flat.step[TK_MAX_RANK - 1] = 1;
-    return flat;
-}
-
-/* The fp32 master values as an operand. fp16 keeps them apart, and bf16 as the weights plus their remainders. */
-static tki_strided tki_masters_of(tki_weights memory) {
-    if (memory.type == TK_F16) return tki_flat_operand(memory.master, TK_F32);
-    tki_strided masters = tki_flat_operand(memory.data, memory.type);
-    if (memory.type == TK_BF16) masters.remainders = (int16_t *)memory.master;
-    return masters;
-}
-
 /* to[count] = scale from[count] */
 static void tki_copy_flat(tk_context *tk, tki_strided to, tki_strided from, int64_t count, double scale) {
     if (!count) return;
@@ -103,9 +87,8 @@ static void tki_write_rule_buffer(const tki_param *param, bool sliced, tki_rule_
     if (!sliced) x = tki_resplit(tk, param->info.name, x, param->split);
     const int64_t first = sliced || !buffer.count ? 0 : param->first;
     const tki_strided from = tki_flat_operand(tki_view_at(tki_matrix(x), 0, first).data, TK_F32);
-    tki_copy_flat(tk, tki_masters_of(buffer.memory), from, buffer.count, 1);
-    if (buffer.memory.type == TK_F16)
-        tki_copy_flat(tk, tki_flat_operand(buffer.memory.data, TK_F16), from, buffer.count, 1);
+    const tk_shape shape = {1, {buffer.count}};
+    tki_compute_masters(tk, buffer.memory, buffer.count, tki_copy_of(shape, from));
     tki_unwind(tk, mark);
 }
 
@@ -170,6 +153,9 @@ void tki_apply_rule(const tki_param *param, const tki_entry *entry, int64_t numb
     call.update.number = number;
     call.update.lr = lr * entry->lr_scale;
     call.update.weight_decay = entry->weight_decay;
+    call.update.beta1 = entry->beta1;
+    call.update.beta2 = entry->beta2;
+    call.update.epsilon = entry->epsilon;
     call.update.local = param->owner->local;
 
     /* The rule's ops run in fp32, and are not recorded. */
@@ -183,7 +169,7 @@ void tki_apply_rule(const tki_param *param, const tki_entry *entry, int64_t numb
     for (int i = 0; i < count; i++) tensors[i] = tki_fetch_rule_buffer(param, rule->sliced, buffers[i], 1);
     /* A local gradient is stored as this replica's term of the mean, and the rule gets the replica's own. */
     const double scale = gradient_scale * (double)tki_unsummed_replicas(param->owner);
-    const tki_rule_buffer gradient = tki_fp32_rule_buffer(param->gradients, param->count);
+    const tki_rule_buffer gradient = {{tki_gradients_of(param).data, NULL, param->gradient_type}, param->count};
     tensors[count] = tki_fetch_rule_buffer(param, rule->sliced, gradient, scale);
 
     tk_block_desc block = TK_ZERO;
@@ -195,7 +181,7 @@ void tki_apply_rule(const tki_param *param, const tki_entry *entry, int64_t numb
     block.args = &call;
     tk_block(tk, rule->name, block);
     for (int i = 0; i < count; i++) tki_write_rule_buffer(param, rule->sliced, buffers[i], tensors[i]);
-    tki_zero(tk->device, param->gradients, param->count * (int64_t)sizeof(float));
+    tki_zero_slice_gradients(param);
 
     tk->precision = precision;
     graph->scope.tape = tape;

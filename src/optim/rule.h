@@ -17,6 +17,7 @@ typedef struct tk_update {
     bool local;              /* whether the gradient is this replica's own: see local_after */
     /* Set these to their new values, of the same shapes. States start as zeros. */
     tk_tensor weights, states[TK_MAX_STATES], own_state;
+    double beta1, beta2, epsilon; /* the optimizer's, with the parameter's groups applied, for a rule that wants them */
 } tk_update;
 
 typedef struct tk_rule {
@@ -43,7 +44,7 @@ enum { TKI_MAX_RULE_NAME = 31 };
 
 /* What an optimizer has for one parameter. Adam's states are its two moments. */
 typedef struct tki_entry {
-    double lr_scale, weight_decay;
+    double lr_scale, weight_decay, beta1, beta2, epsilon;
     const tk_rule *rule; /* NULL for Adam */
     float *states[TK_MAX_STATES];
     float *own; /* the rule's own_state */

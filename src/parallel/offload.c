@@ -18,8 +18,8 @@ typedef enum tki_offload_place { TKI_ON_DEVICE, TKI_LEAVING, TKI_ON_HOST, TKI_RE
 /* The state of the node that ends a group. */
 typedef struct tki_offload_group {
     tki_offload_place place;
-    int64_t ticket;     /* of its latest copy, in either direction */
-    tki_node *previous; /* the node that ends the group before, if there is one */
+    tki_move_ticket ticket; /* of its latest copy. Those to the host are awaited before any starts back. */
+    tki_node *previous;     /* the node that ends the group before, if there is one */
 } tki_offload_group;
 
 /* Makes the record if the value has none. Returns NULL on failure. */
@@ -70,7 +70,7 @@ static void tki_send_saved(tk_context *tk, tki_offload_group *group, tki_value *
     const int64_t bytes = x->memory.span->bytes;
     tki_span *copy = tki_pool_take(&tk->host_pool, bytes, TK_MEMORY_ACTIVATIONS);
     x->memory.offload->host_copy = copy;
-    if (copy) group->ticket = tki_move(tk->device, copy->data, x->data, bytes);
+    if (copy) group->ticket = tki_move(tk->device, TKI_TO_HOST, copy->data, x->data, bytes);
 }
 
 /* Clears what tki_send_saved counted, so that the next group starts from 0. */
@@ -100,7 +100,7 @@ static void tki_fetch_saved(tk_context *tk, tki_offload_group *group, tki_value 
         owner->memory.span = tki_pool_take(tk->pool, copy->bytes, TK_MEMORY_ACTIVATIONS);
         if (!owner->memory.span) return;
         owner->data = owner->memory.span->data;
-        group->ticket = tki_move(tk->device, owner->data, copy->data, copy->bytes);
+        group->ticket = tki_move(tk->device, TKI_TO_DEVICE, owner->data, copy->data, copy->bytes);
     }
     int64_t offset = 0;
     for (const tki_value *view = x; view != owner; view = view->memory.base) offset += view->memory.base_offset;

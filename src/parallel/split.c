@@ -97,10 +97,16 @@ tk_range tki_locate(const tki_tensor_split *split, int64_t index) {
     return run;
 }
 
-tki_value *tki_part_new(tk_context *tk, tk_type type, tk_shape whole, tki_tensor_split split) {
-    tki_value *part = tki_value_new(tk, type, tki_part_shape(&split, whole));
+tki_value *tki_part_without_data(tk_context *tk, tk_type type, tk_shape whole, tki_tensor_split split) {
+    tki_value *part = tki_value_over(tk, type, tki_part_shape(&split, whole), NULL);
     if (part) part->split = split;
     return part;
+}
+
+tki_value *tki_part_new(tk_context *tk, tk_type type, tk_shape whole, tki_tensor_split split) {
+    tki_value *part = tki_part_without_data(tk, type, whole, split);
+    if (part) tki_value_allocate(tk, part);
+    return tk_ok(tk) ? part : NULL;
 }
 
 typedef enum tki_part_direction { TKI_PART_TO_WHOLE, TKI_WHOLE_TO_PART } tki_part_direction;
@@ -128,6 +134,7 @@ static void tki_copy_part(tk_context *tk, const tki_tensor_split *split, int ran
 
 tki_value *tki_gathered(tk_context *tk, tki_value *x) {
     if (!x || !x->split.ranks) return x;
+    tki_materialize(tk, x);
     const tki_tensor_split *split = &x->split;
     const int64_t count = tki_elements(x->shape);
     const tki_value *own = tki_dense(tk, x);
@@ -215,6 +222,7 @@ static tki_value *tki_record_resplit(tk_context *tk, const char *name, tki_value
 tki_value *tki_resplit(tk_context *tk, const char *name, tki_value *x, tki_tensor_split split) {
     if (!x || !tk_ok(tk)) return NULL;
     if (tki_same_split(&x->split, &split)) return x;
+    tki_materialize(tk, x);
     return tki_record_resplit(tk, name, x, tki_redistribute(tk, x, split));
 }
 

@@ -28,6 +28,8 @@ TKI_API tk_range tki_split_range(const tki_tensor_split *split);
 TKI_API tk_range tki_locate(const tki_tensor_split *split, int64_t index);
 /* A new, uninitialised value for this rank's part of a tensor. */
 TKI_API tki_value *tki_part_new(tk_context *tk, tk_type type, tk_shape whole, tki_tensor_split split);
+/* The same with no memory yet. */
+TKI_API tki_value *tki_part_without_data(tk_context *tk, tk_type type, tk_shape whole, tki_tensor_split split);
 
 /* ---- Collectives that record nothing ---- */
 

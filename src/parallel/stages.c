@@ -1,6 +1,7 @@
 /* Dividing blocks into chunks, and the hooks that take a pass from chunk to chunk. See stages.h. */
 #include "parallel/stages.h"
 
+#include "autograd/sequences.h"
 #include "device/shapes.h"
 
 /* ---- Dividing the blocks into chunks ---- */
@@ -83,6 +84,12 @@ static uint64_t tki_key_with_input(uint64_t key, const tki_value *x) {
  * before it is skipped on one, since only then are its uses of dropout counted. */
 static uint64_t tki_inputs_key(const tk_context *tk, tki_value *const *inputs, int count) {
     uint64_t key = tk->graph->scope.tape ? 1 : 0;
+    const tki_sequences *sequences = tk->graph->scope.sequences;
+    if (sequences) { /* The block's named inputs have these sizes. */
+        key = tki_key_at(key, (uint64_t)sequences->samples);
+        key = tki_key_at(key, (uint64_t)sequences->lines);
+        key = tki_key_at(key, (uint64_t)sequences->positions);
+    }
     for (int i = 0; i < count; i++) key = tki_key_with_input(key, inputs[i]);
     return key | 1;
 }
@@ -97,7 +104,9 @@ static tki_value *tki_recall_output(tk_context *tk, const tki_stages *stages, tk
     const tki_known_output *known = tki_known_output_of(stages, block.index);
     if (!known || known->key != tki_inputs_key(tk, block.inputs, block.input_count)) return NULL;
     tki_value *x = tki_value_new(tk, known->type, known->shape);
-    if (x) x->split = known->split;
+    if (!x) return NULL;
+    x->split = known->split;
+    x->known.tokenless = known->tokenless;
     return x;
 }
 
@@ -110,6 +119,7 @@ static void tki_note_output(tk_context *tk, tki_stages *stages, tki_block_entry 
     known->shape = output->shape;
     known->split = output->split;
     known->type = output->type;
+    known->tokenless = output->known.tokenless;
 }
 
 /* ---- Going from chunk to chunk ---- */
@@ -224,6 +234,7 @@ static tki_value *tki_replace_boundary_value(tk_context *tk, tki_value *old, tki
     x->split = old->split;
     x->needs_gradient = graph->scope.tape && old->type != TK_I32;
     x->known.ids = old->known.ids;
+    x->known.tokenless = old->known.tokenless;
     for (int i = 0; i < block.input_count; i++) tki_replace_reference(tk, &block.inputs[i], old, x);
     for (int64_t i = graph->scope.first_slot; i < graph->handles.count; i++)
         tki_replace_reference(tk, &graph->handles.slots[i].value, old, x);

@@ -21,10 +21,11 @@ typedef struct tki_boundary {
 
 /* What a block of one output returned when it last ran on shapes only. For like inputs it need not run again. */
 typedef struct tki_known_output {
-    uint64_t key; /* a hash of the inputs' types, shapes and splits; 0 if nothing is known */
+    uint64_t key; /* a hash of the pass's size, and the inputs' types, shapes and splits; 0 if nothing is known */
     tk_shape shape;
     tki_tensor_split split;
     tk_type type;
+    bool tokenless;
 } tki_known_output;
 
 /* What a pass may compute, other than the one chunk that training's schedule names. */

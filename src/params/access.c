@@ -51,8 +51,13 @@ static void tki_read_own_runs(const tki_param *param, tki_weights slice, int64_t
         if (run.first >= 0) {
             const tki_weights from = tki_weights_at(slice, run.first);
             tki_download(tk->device, host.data, from.data, run.count * tki_type_size(from.type));
-            tki_download(tk->device, host.master, from.master, run.count * tki_master_size(from.type));
-            if (tk_ok(tk)) tki_weights_join(out + done, host, run.count);
+            if (from.master) tki_download(tk->device, host.master, from.master, run.count * tki_master_size(from.type));
+            if (!tk_ok(tk)) return;
+            if (from.master) {
+                tki_weights_join(out + done, host, run.count);
+            } else {
+                tki_widen(out + done, host.data, host.type, run.count);
+            }
         }
         done += run.count;
     }
@@ -101,7 +106,7 @@ void tk_read_gradients(tk_params *params, const char *name, int64_t first, int64
     memset(out, 0, (size_t)count * sizeof *out);
     if (!tki_is_trained(param)) return;
     tki_settle_gradients(params);
-    const tki_weights slice = {param->gradients, NULL, TK_F32};
+    const tki_weights slice = {tki_gradients_of(param).data, NULL, param->gradient_type};
     tki_read_slices(param, slice, first, count, out);
     for (int64_t i = 0; i < count; i++) out[i] = (float)(out[i] / tki_gradient_scale(params));
 }
@@ -111,6 +116,6 @@ void tk_zero_gradients(tk_params *params) {
     /* A loss adds its head's gradient in the forward pass, and that part would be lost. */
     if (params->wrote_early && !tki_check_no_pass_waits(params, "tk_zero_gradients")) return;
     tki_settle_gradients(params);
-    tki_clear_gradients(params);
+    tki_reset_gradients(params);
     tki_fp8_forget(params);
 }

@@ -6,6 +6,8 @@
 static void tki_fp8_destroy(tki_object *object) {
     tki_fp8 *fp8 = (tki_fp8 *)object;
     tki_pool_give(object->tk->pool, fp8->largest);
+    tki_pool_give(object->tk->pool, fp8->forms);
+    tki_free(&object->tk->env, fp8->kept);
     tki_free(&object->tk->env, fp8->scalings);
     tki_free(&object->tk->env, fp8->records);
     tki_free(&object->tk->env, fp8->gathered);
@@ -40,7 +42,34 @@ static int64_t tki_count_scalings(const tk_params *params) {
     return count;
 }
 
-static tki_fp8 *tki_fp8_new(tk_context *tk, tk_fp8 desc, int64_t count) {
+/* The bytes of each FP8 form that this rank keeps of a parameter. */
+static int64_t tki_kept_form_bytes(const tki_param *param) {
+    if (!tki_takes_fp8(param) || param->owner->gathers_on_demand) return 0;
+    return tki_round_up(param->stored, TKI_ALIGNMENT);
+}
+
+/* Gives each weight that keeps its forms the memory for them. */
+static void tki_place_kept_forms(const tk_params *params, tki_fp8 *fp8) {
+    int64_t bytes = 0;
+    for (const tki_param *p = params->list; p < params->list + params->count; p++) bytes += 2 * tki_kept_form_bytes(p);
+    if (bytes) fp8->forms = tki_pool_take(params->object.tk->pool, bytes, TK_MEMORY_WEIGHTS);
+    if (!fp8->forms) return;
+    uint8_t *next = (uint8_t *)fp8->forms->data;
+    int64_t index = 0;
+    for (const tki_param *p = params->list; p < params->list + params->count; p++) {
+        if (!tki_takes_fp8(p)) continue;
+        tki_kept_forms *kept = &fp8->kept[index];
+        kept->plain = next;
+        kept->transposed = next + tki_kept_form_bytes(p);
+        fp8->scalings[index * TKI_SCALINGS + TKI_OF_WEIGHT].kept = kept;
+        next += 2 * tki_kept_form_bytes(p);
+        index++;
+    }
+}
+
+static tki_fp8 *tki_fp8_new(const tk_params *params, tk_fp8 desc) {
+    tk_context *tk = params->object.tk;
+    const int64_t count = tki_count_scalings(params);
     tki_fp8 *fp8 = (tki_fp8 *)tki_object_new(tk, sizeof *fp8, tki_fp8_destroy, "FP8's scales");
     if (!fp8) return NULL;
     fp8->desc = desc;
@@ -48,7 +77,9 @@ static tki_fp8 *tki_fp8_new(tk_context *tk, tk_fp8 desc, int64_t count) {
     fp8->scalings = (tki_scaling *)tki_alloc(&tk->env, count, sizeof(tki_scaling), "FP8's scales");
     fp8->records = (float *)tki_alloc(&tk->env, count * (1 + desc.history), sizeof(float), "FP8's scales");
     fp8->gathered = (double *)tki_alloc(&tk->env, count, sizeof(double), "FP8's scales");
+    fp8->kept = (tki_kept_forms *)tki_alloc(&tk->env, count / TKI_SCALINGS, sizeof(tki_kept_forms), "FP8's scales");
     fp8->largest = tki_take_zeros(tk->pool, count, sizeof(uint32_t), TK_MEMORY_OPTIMIZER);
+    if (tk_ok(tk)) tki_place_kept_forms(params, fp8);
     if (!tk_ok(tk)) {
         tki_object_free(&fp8->object);
         return NULL;
@@ -75,7 +106,7 @@ void tk_set_fp8(tk_params *params, tk_fp8 desc) {
         tki_fail(&tk->env, "FP8's history is 0 to %d steps, not %d", TKI_MOST_FP8_HISTORY, desc.history);
     if (desc.history && tk->device->lacks_fp8)
         tki_fail_as(&tk->env, TK_ERROR_DEVICE, "FP8 needs a GPU of sm_89 or later, and this is %s", tk_device_name(tk));
-    tki_fp8 *fp8 = desc.history ? tki_fp8_new(tk, desc, tki_count_scalings(params)) : NULL;
+    tki_fp8 *fp8 = desc.history ? tki_fp8_new(params, desc) : NULL;
     if (!tk_ok(tk)) return;
     tki_object_free((tki_object *)params->fp8);
     params->fp8 = fp8;
@@ -107,7 +138,14 @@ float *tki_fp8_records(const tki_param *param) {
     return tki_fp8_record_at(fp8, param->provider.scalings - fp8->scalings);
 }
 
+void tki_fp8_expire_forms(tk_params *params) {
+    tki_fp8 *fp8 = params->fp8;
+    for (int64_t i = 0; fp8 && i < fp8->count / TKI_SCALINGS; i++) fp8->kept[i].up_to_date = false;
+}
+
+/* A weight's magnitude is noted by its cast, so that has to run again. */
 void tki_fp8_forget(tk_params *params) {
+    tki_fp8_expire_forms(params);
     if (params->fp8) tki_zero(params->object.tk->device, params->fp8->largest->data, params->fp8->largest->bytes);
 }
 

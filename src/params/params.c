@@ -20,6 +20,11 @@ static void tki_params_destroy(tki_object *object) {
     tki_pool_give(tk->pool, params->gradients);
     tki_pool_give(tk->pool, params->totals);
     tki_pool_give(tk->pool, params->slices);
+    for (const tki_bucket *bucket = params->buckets; bucket < params->buckets + TKI_KINDS_OF_COPIES; bucket++) {
+        for (int64_t i = 0; i < bucket->narrowed_count; i++) tki_pool_give(tk->pool, bucket->narrowed[i].copy);
+        tki_free(&tk->env, bucket->narrowed);
+    }
+    tki_object_free((tki_object *)params->catalog);
     tki_free(&tk->env, params->units);
     tki_names_close(&tk->env, &params->names);
     tki_free(&tk->env, params->list);
@@ -51,6 +56,11 @@ tk_shape tki_held_shape(const tki_param *param) {
     tk_shape shape = param->info.shape;
     if (param->expert) shape.size[0] /= param->owner->object.tk->mesh.layout.expert;
     return tki_part_shape(&param->split, shape);
+}
+
+void tki_zero_slice_gradients(const tki_param *param) {
+    const tki_view gradients = tki_gradients_of(param);
+    tki_zero(param->owner->object.tk->device, gradients.data, param->count * tki_type_size(gradients.type));
 }
 
 tki_param *tki_params_add(tk_params *params, const char *name, tk_shape shape, tk_role role) {

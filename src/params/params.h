@@ -56,6 +56,13 @@ TK_API tk_scaler tk_scaler_of(const tk_params *params);
 TK_API void tk_set_scaler(tk_params *params, tk_scaler scaler);
 /* END PUBLIC */
 
+/* Where a segment of the caller's lies among those of the other ranks. The fields are those of tk_segment. */
+typedef struct tki_segment_place {
+    unsigned split;
+    int64_t whole_count; /* 0 if the caller has not said */
+    int64_t first, rows;
+} tki_segment_place;
+
 typedef struct tki_param {
     tki_param_provider provider; /* It comes first, so that a value's provider can be cast to its parameter. */
     tk_params *owner;
@@ -64,6 +71,7 @@ typedef struct tki_param {
     bool uniform;          /* those are drawn uniformly, rather than from a normal distribution */
     bool in_product;       /* it is the weight of a matrix product within a block, so FP8 may apply */
     bool adapter;          /* it is one of LoRA's */
+    bool vocabulary;       /* it has a row for each token */
 
     /* This rank's part. */
     uint64_t stages; /* a bit for each pipeline stage that uses it */
@@ -78,8 +86,15 @@ typedef struct tki_param {
     int64_t first;       /* where this one starts in the part */
     int64_t count;       /* its elements, without padding */
     tki_weights weights; /* its weights and their masters */
-    float *gradients;    /* its gradients; NULL until they are needed */
-    bool counted;        /* of the ranks that have a copy of it, this one counts it in norms and saves it */
+    union {
+        float *gradients;        /* its gradients; NULL until they are needed */
+        void *segment_gradients; /* the same for a segment, whose type may differ; see tki_gradients_of */
+    };
+    bool counted; /* of the ranks that have a copy of it, this one counts it in norms */
+
+    /* A segment is its own whole and its own slice, and has these besides. */
+    tk_type gradient_type;
+    tki_segment_place place;
 
     /* Its place in its unit. */
     tki_block_position first_use; /* in the model's pass */
@@ -112,7 +127,7 @@ typedef struct tki_unit {
     int64_t count;       /* elements of its gathered weights */
     tki_value *gathered; /* those, if they are gathered on demand; a reference to the record, whose data may be gone */
     tki_shard_tickets gather_tickets;
-    int64_t upload_ticket; /* of the latest copy of its offloaded weights from the host */
+    tki_move_ticket upload_ticket; /* of the latest copy of its offloaded weights from the host */
 
     int64_t local_count; /* elements of its local gradients */
     tki_span *local;     /* those, from ZeRO stage 2 on: from the first write until their reduce-scatter has ended */
@@ -130,11 +145,22 @@ typedef struct tki_kept_unit {
 /* Which group of ranks holds the copies of a slice depends on the kind of the parameter. */
 enum { TKI_COPIES_OF_EXPERTS, TKI_COPIES_OF_SPLIT, TKI_COPIES_OF_UNSPLIT, TKI_KINDS_OF_COPIES };
 
+/* A run of adjacent slices that is being all-reduced in a 16-bit copy. */
+typedef struct tki_narrowed_run {
+    float *start;
+    int64_t count;
+    tki_span *copy;
+    int64_t ticket; /* of its all-reduce */
+} tki_narrowed_run;
+
 /* Gradients whose all-reduce has yet to start. */
 typedef struct tki_bucket {
-    float *start;  /* of the latest run of adjacent slices, which may still grow */
-    int64_t count; /* its elements */
-    int64_t bytes; /* of that run and of the earlier ones, which have been posted */
+    float *start;               /* of the latest run of adjacent slices, which may still grow */
+    int64_t count;              /* its elements */
+    int64_t bytes;              /* of that run and of the earlier ones, which have been posted */
+    tki_narrowed_run *narrowed; /* the runs of this bucket and of the last whose sums have yet to be copied back */
+    int64_t narrowed_count, narrowed_capacity;
+    int64_t narrowed_started; /* how many of those, from the first, are the last bucket's */
 } tki_bucket;
 
 struct tk_params {
@@ -148,6 +174,11 @@ struct tk_params {
     tki_span *totals;                        /* two tki_totals on the device, in which norms are summed */
     tk_scaler scaler;
     int64_t users; /* its model and its optimizers */
+    bool wrapped;  /* it is made of the caller's segments, and has no model */
+
+    /* Each of these is an object of the context, and is NULL until the set is first saved or resumed. */
+    struct tki_catalog *catalog; /* store/catalog.c; only for segments, and it is freed with the set */
+    struct tki_lineage *lineage; /* store/lineage.c; it outlives the set */
 
     /* What has happened to the gradients since they were zeroed. See passes.h. */
     bool has_batch;       /* a batch has been given */
@@ -169,7 +200,7 @@ struct tk_params {
     tki_kept_unit current, next; /* the unit in use, and the one that is being prefetched */
 
     tki_unit *scattering; /* the unit whose reduce-scatter is in flight, or NULL */
-    tki_span *slices;     /* the buffer that it fills */
+    tki_span *slices;     /* the buffer that it fills, followed by any 16-bit copies that it reads */
     tki_shard_tickets scatter_tickets;
     tki_bucket buckets[TKI_KINDS_OF_COPIES];
 };
@@ -198,6 +229,10 @@ static inline int tki_unsummed_replicas(const tk_params *params) {
     return params->local ? params->object.tk->mesh.places[TK_GROUP_REPLICA].size : 1;
 }
 static inline bool tki_is_trained(const tki_param *param) { return param->gradients && !param->info.frozen; }
+/* The gradients of this rank's slice, in their type. A model's are always fp32, and a segment's may have 16 bits. */
+static inline tki_view tki_gradients_of(const tki_param *param) {
+    return tki_view_of(param->segment_gradients, param->gradient_type, 0);
+}
 static inline bool tki_stage_uses(const tki_param *param, int stage) { return (param->stages >> stage & 1) != 0; }
 /* The first pipeline stage that uses the parameter. */
 static inline int tki_first_stage(const tki_param *param) { return param->stages ? __builtin_ctzll(param->stages) : 0; }
@@ -217,6 +252,8 @@ TKI_API tk_params *tki_params_new(tk_context *tk);
 TKI_API tki_param *tki_params_add(tk_params *params, const char *name, tk_shape shape, tk_role role);
 /* This rank's part of a parameter, before it is sliced. */
 TKI_API tk_shape tki_held_shape(const tki_param *param);
+/* Zeroes the gradients of this rank's slice. */
+TKI_API void tki_zero_slice_gradients(const tki_param *param);
 /* NULL, and no error, if there is none. */
 TKI_API tki_param *tki_params_find(const tk_params *params, const char *name);
 /* Whether some parameter matches; if none does, it sets an error that names `call`. */

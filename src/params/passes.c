@@ -11,10 +11,20 @@ void tki_multiply_gradients(tk_params *params, double factor) {
         map.rows = 1;
         map.columns = p->count;
         map.scale = (float)factor;
-        map.x = tki_view_of(p->gradients, TK_F32, 0);
+        map.x = tki_gradients_of(p);
         map.then.out = map.x;
         tki_run_map(params->object.tk->device, &map);
     }
+}
+
+void tki_reset_gradients(tk_params *params) {
+    if (!params->wrapped) {
+        tki_clear_gradients(params);
+        return;
+    }
+    for (const tki_param *p = params->list; p < params->list + params->count; p++)
+        if (tki_is_trained(p)) tki_zero_slice_gradients(p);
+    tki_forget_gradients(params);
 }
 
 /* Brings the gradients so far to a new factor, so that passes with and without the loss scale can add up. */
@@ -58,7 +68,7 @@ static void tki_discard_gradients(tki_object *object) {
     tki_pool_give(tk->pool, params->slices);
     params->slices = NULL;
     params->scattering = NULL;
-    tki_clear_gradients(params);
+    tki_reset_gradients(params);
     tki_fp8_forget(params);
     params->incomplete = lost_whole_passes;
 }

@@ -31,5 +31,7 @@ TKI_API void tki_note_failed_step(tk_params *params);
 TKI_API bool tki_check_no_pass_waits(const tk_params *params, const char *call);
 /* Whether the gradients are the sum of whole passes. If not, it sets an error that names `call`. */
 TKI_API bool tki_check_gradients_are_whole(const tk_params *params, const char *call);
+/* Zeroes the gradients, a model's or the caller's, and forgets their passes. No sum of them may be in flight. */
+TKI_API void tki_reset_gradients(tk_params *params);
 /* Multiplies every gradient that is trained. */
 TKI_API void tki_multiply_gradients(tk_params *params, double factor);

@@ -8,7 +8,10 @@
  *      that small ones travel together.
  * A marker on the tape starts each unit's sum, which then overlaps with the backward pass of the units before it. At
  * most one reduce-scatter is in flight. Whatever reads gradients first *settles* them, which finishes all that is
- * outstanding. So the markers affect only timing and memory, and more passes may be added even after a sum. */
+ * outstanding. So the markers affect only timing and memory, and more passes may be added even after a sum.
+ *
+ * If the layout's reduce_type is bf16, both steps exchange *narrowed* copies of the fp32 gradients. Beside those of the
+ * reduce-scatter in flight, only the copies of the last two buckets of each kind exist at a time. */
 #pragma once
 #include "params/params.h"
 

@@ -211,7 +211,7 @@ static void tki_check_no_overlap(const tk_params *params) {
     for (int64_t i = 0; i < params->count; i++) {
         const tki_param *param = &params->list[i];
         buffers[2 * i] = tki_segment_buffer_of(param, "weights", param->weights.data, param->weights.type);
-        buffers[2 * i + 1] = tki_segment_buffer_of(param, "gradients", param->gradients, TK_F32);
+        buffers[2 * i + 1] = tki_segment_buffer_of(param, "gradients", param->segment_gradients, param->gradient_type);
     }
     qsort(buffers, (size_t)count, sizeof *buffers, tki_compare_buffers);
     for (int64_t i = 1; i < count; i++) {
@@ -223,22 +223,61 @@ static void tki_check_no_overlap(const tk_params *params) {
     tki_free(env, buffers);
 }
 
+static void tki_check_segment_buffers(tk_context *tk, const char *name, const tk_segment *segment) {
+    if (!segment->weights || (!segment->gradients && !segment->gradients16))
+        tki_fail(&tk->env, "segment %s lacks its weights or its gradients", name);
+    if (!tki_is_real_type(segment->type)) tki_fail(&tk->env, "segment %s: weights are TK_F32, TK_BF16 or TK_F16", name);
+    if (segment->gradients && segment->gradients16)
+        tki_fail(&tk->env, "segment %s has both gradients and gradients16; give one of them", name);
+    if (segment->gradients && segment->gradient_type != TK_F32)
+        tki_fail(&tk->env, "segment %s: its gradients are floats; give those of another type as gradients16", name);
+    if (segment->gradients16 && segment->gradient_type != TK_BF16 && segment->gradient_type != TK_F16)
+        tki_fail(&tk->env, "segment %s: gradients16 needs a gradient_type of TK_BF16 or TK_F16", name);
+}
+
+/* The segment's place, with its default filled in. It sets an error unless the segment lies within its whole. */
+static tki_segment_place tki_place_of_segment(tk_context *tk, const char *name, const tk_segment *segment) {
+    tki_segment_place place;
+    place.split = segment->split;
+    place.whole_count = segment->whole_count;
+    place.first = segment->first;
+    place.rows = segment->rows ? segment->rows : 1;
+    if (!place.whole_count) {
+        if (segment->first || segment->rows) tki_fail(&tk->env, "segment %s: first and rows need a whole_count", name);
+        return place;
+    }
+    const tk_shape whole = {1, {place.whole_count}};
+    if (!tki_check_shape(tk, name, whole)) return place;
+    if (place.rows < 0 || place.whole_count % place.rows || segment->count % place.rows) {
+        tki_fail(&tk->env, "segment %s: its count, %lld, and its whole_count, %lld, do not both divide into %lld rows",
+                 name, (long long)segment->count, (long long)place.whole_count, (long long)place.rows);
+        return place;
+    }
+    const int64_t width = segment->count / place.rows;
+    const int64_t row_length = place.whole_count / place.rows;
+    if (place.first < 0 || place.first > row_length - width)
+        tki_fail(&tk->env, "segment %s: %lld elements from %lld on do not lie in a row of %lld", name, (long long)width,
+                 (long long)place.first, (long long)row_length);
+    return place;
+}
+
 static void tki_params_add_segment(tk_params *params, tk_segment segment) {
     tk_context *tk = params->object.tk;
     char number[24];
     snprintf(number, sizeof number, "%lld", (long long)params->count);
     const char *name = segment.name ? segment.name : number;
     const tk_shape shape = {1, {segment.count}};
-    if (!segment.weights || !segment.gradients)
-        tki_fail(&tk->env, "segment %s lacks its weights or its gradients", name);
-    if (!tki_is_real_type(segment.type)) tki_fail(&tk->env, "segment %s: weights are TK_F32, TK_BF16 or TK_F16", name);
+    tki_check_segment_buffers(tk, name, &segment);
     tki_check_split(tk, name, segment.split);
     if (!tki_check_shape(tk, name, shape)) return;
+    const tki_segment_place place = tki_place_of_segment(tk, name, &segment);
     tki_param *param = tki_params_add(params, name, shape, segment.role);
     if (!param) return;
     param->weights.data = segment.weights;
     param->weights.type = segment.type;
-    param->gradients = segment.gradients;
+    param->segment_gradients = segment.gradients16 ? segment.gradients16 : segment.gradients;
+    param->gradient_type = segment.gradient_type;
+    param->place = place;
     param->count = segment.count;
     param->slice_size = segment.count;
     param->counted = !segment.duplicate && tki_is_first_copy(&tk->mesh, segment.split);
@@ -261,6 +300,7 @@ tk_params *tk_params_wrap(tk_context *tk, const tk_segment *segments, int64_t co
     if (count < fewest || (count && !segments)) tki_fail(&tk->env, "tk_params_wrap: there are no segments");
     tk_params *params = tki_params_new(tk);
     if (!params) return NULL;
+    params->wrapped = true;
     for (int64_t i = 0; segments && i < count && tk_ok(tk); i++) tki_params_add_segment(params, segments[i]);
     tki_check_no_overlap(params);
     if (tk_ok(tk)) tki_params_add_masters(params);

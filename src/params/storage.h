@@ -16,7 +16,7 @@
 typedef struct tk_segment {
     const char *name; /* It is copied. The default is the segment's number. */
     void *weights;
-    float *gradients;
+    float *gradients; /* NULL if you give gradients16 */
     int64_t count;
     tk_role role;
     tk_type type; /* of the weights; 16-bit ones get fp32 masters, so change them only by tk_write_weights */
@@ -25,6 +25,17 @@ typedef struct tk_segment {
      * 1 << group does too, but is refused where it could be a group's own number and the norm would then differ. */
     unsigned split;
     bool duplicate; /* another rank counts these elements, as with a later stage's copy of a tied weight */
+
+    /* Gradients of 16 bits, in place of `gradients`, and their type: TK_BF16 or TK_F16. tk_step unscales and clips them
+     * in fp32. tk_clip and tk_unscale work in place, so they round their results to that type. */
+    void *gradients16;
+    tk_type gradient_type;
+
+    /* Optional: where a split segment lies in the whole tensor of its name, which has `whole_count` elements. With
+     * these, a checkpoint resumes on ranks that divide the tensor in any other way. Without them, it resumes only where
+     * the groups of `split` have the same sizes. The segment is the tensor's elements from number `first` on. If the
+     * tensor is a matrix of `rows` rows that is split by columns, it is count / rows columns from column `first` on. */
+    int64_t whole_count, first, rows;
 } tk_segment;
 
 /* Each rank gives its own segments, which may be none if there are several ranks. Summing their gradients over the

@@ -1,6 +1,8 @@
 /* Forming units, gathering their weights, and making the values of parameters. See units.h. */
 #include "params/units.h"
 
+#include "params/fp8.h"
+
 static bool tki_joins_unit(const tki_param *param, const tki_unit *unit) {
     return !param->tied && !unit->first->tied && tki_same_block_position(param->first_use, unit->first->first_use);
 }
@@ -26,16 +28,16 @@ void tki_form_units(tk_params *params) {
 /* Whether weights ever have to be gathered. If not, each rank has all of its part, always up to date. */
 static bool tki_gathers_weights(const tk_params *params) { return params->zero_stage > 0 || params->gathers_on_demand; }
 
-/* Posts the all-gather of a parameter's slices into `part`. An offloaded slice is first uploaded to its place there. */
+/* Posts the all-gather of a parameter's slices into `part`. An offloaded slice is first uploaded to its place there,
+ * since NCCL takes only the device's own memory. */
 static void tki_post_param_gather(tk_context *tk, tki_param *param, void *part) {
     tki_unit *unit = param->unit;
     void *own = param->weights.data;
     if (tk->mesh.layout.offload_weights) {
         const int64_t size = tki_type_size(tk->precision);
         own = (char *)part + param->first * size;
-        unit->upload_ticket = tki_move(tk->device, own, param->weights.data, param->slice_size * size);
-        if (param->shards > 1)
-            tki_wait_for_move(tk->device, unit->upload_ticket); /* NCCL takes only the device's own memory. */
+        unit->upload_ticket = tki_move(tk->device, TKI_TO_DEVICE, own, param->weights.data, param->slice_size * size);
+        tki_follow_upload(tki_comm_of(tk, tki_shard_group(param->expert)), unit->upload_ticket);
     }
     tki_post_to_shards(param, &unit->gather_tickets,
                        tki_exchange_of(TK_ALL_GATHER, own, part, param->slice_size, tk->precision));
@@ -114,6 +116,7 @@ static void tki_make_unit_current(tk_params *params, tki_unit *unit) {
 bool tki_weights_will_change(tk_params *params, tki_param *param) {
     tk_context *tk = params->object.tk;
     if (!tki_check_no_pass_waits(params, "the weights cannot change")) return false;
+    tki_fp8_expire_forms(params);
     if (!tki_gathers_weights(params)) return true;
     tki_release_kept_unit(tk, &params->current);
     tki_release_kept_unit(tk, &params->next);

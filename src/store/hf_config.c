@@ -5,28 +5,12 @@
 #include "store/hf_config.h"
 
 #include "format/members.h"
+#include "store/hf_layers.h"
+#include "store/hf_rope.h"
 #include "store/hf_weights.h"
 
+#include <math.h>
 #include <string.h>
-
-typedef struct tki_hf_activation {
-    const char *name;
-    tk_activation activation;
-} tki_hf_activation;
-
-/* An export uses the first of an activation's names. */
-static const tki_hf_activation tki_hf_activations[] = {{"gelu", TK_GELU},
-                                                       {"gelu_python", TK_GELU},
-                                                       {"gelu_new", TK_GELU_TANH},
-                                                       {"gelu_pytorch_tanh", TK_GELU_TANH},
-                                                       {"gelu_fast", TK_GELU_TANH},
-                                                       {"gelu_accurate", TK_GELU_TANH},
-                                                       {"quick_gelu", TK_GELU_SIGMOID},
-                                                       {"relu", TK_RELU},
-                                                       {"relu2", TK_RELU2},
-                                                       {"silu", TK_SILU},
-                                                       {"swish", TK_SILU},
-                                                       {"linear", TK_IDENTITY}};
 
 /* Keys that would change what the model computes, or how it trains, if they were false, and if they were set. */
 static const char *const tki_hf_needed[] = {"scale_attn_weights", "is_causal"};
@@ -36,11 +20,9 @@ static const char *const tki_hf_unwanted[] = {"scale_attn_by_inverse_layer_idx",
                                               "rope_interleaved",
                                               "quantization_config",
                                               "pruned_heads",
-                                              "router_jitter_noise"};
-
-static const char *tki_hf_key_name(const tki_config_key *key) {
-    return key->name ? key->name : tki_gpt_option_of(key->option)->config_key;
-}
+                                              "router_jitter_noise",
+                                              "attn_logit_softcapping",
+                                              "use_bidirectional_attention"};
 
 static tki_field_kind tki_hf_key_kind(const tki_config_key *key) { return tki_gpt_option_of(key->option)->field.kind; }
 
@@ -55,51 +37,6 @@ static bool tki_hf_key_is_written(const tki_config_key *key) {
 static bool tki_hf_has_rope(const tki_family *family) { return family->preset.positions == TK_POSITIONS_ROTARY; }
 
 /* ---- Reading ---- */
-
-static void tki_hf_refuse(tki_json value, const char *key, const char *supported) {
-    char *name = tki_json_string(value);
-    tki_json_fail_as(value, TK_ERROR_UNSUPPORTED, "%s \"%s\" is not supported; there is %s", key, name ? name : "",
-                     supported);
-    tki_free(value.env, name);
-}
-
-static tk_activation tki_hf_activation_of(tki_json value, const char *key) {
-    for (int i = 0; i < TKI_COUNT(tki_hf_activations); i++)
-        if (tki_json_is(value, tki_hf_activations[i].name)) return tki_hf_activations[i].activation;
-    tki_hf_refuse(value, key, "gelu, gelu_new, quick_gelu, relu, relu2 or silu");
-    return TK_IDENTITY;
-}
-
-/* Sets the field from the object's member. One that is absent leaves the field as it is. */
-static void tki_hf_read_key(tki_json object, const char *name, tki_field_kind kind, void *field) {
-    const tki_json value = tki_json_get(object, name);
-    if (kind == TKI_FIELD_SIZE_OR_NULL && value.kind == TKI_JSON_NULL) *(int64_t *)field = 0;
-    if (!tki_json_given(value)) return;
-    switch (kind) {
-    case TKI_FIELD_INTEGER:
-    case TKI_FIELD_TOKEN: *(int64_t *)field = tki_json_integer(value); break;
-    case TKI_FIELD_SIZE:
-    case TKI_FIELD_SIZE_OR_NULL: {
-        const int64_t size = tki_json_integer(value);
-        if (size < 1) tki_json_fail(value, "%s must be at least 1, not %lld", name, (long long)size);
-        *(int64_t *)field = size;
-        break;
-    }
-    case TKI_FIELD_REAL: *(double *)field = tki_json_double(value); break;
-    case TKI_FIELD_POSITIVE: {
-        const double real = tki_json_double(value);
-        if (!tki_is_positive(real)) tki_json_fail(value, "%s must be positive", name);
-        *(double *)field = real;
-        break;
-    }
-    case TKI_FIELD_BOOL: *(bool *)field = tki_json_bool(value); break;
-    case TKI_FIELD_NEGATED: *(bool *)field = !tki_json_bool(value); break;
-    case TKI_FIELD_ACTIVATION: *(tk_activation *)field = tki_hf_activation_of(value, name); break;
-    case TKI_FIELD_TEXT:
-    case TKI_FIELD_ENUM:
-    case TKI_FIELD_FAMILY: tki_fail(value.env, "%s is of a kind that no config can hold", name); break;
-    }
-}
 
 static void tki_hf_add_end_token(tki_json value, tk_end_tokens *tokens) {
     const int64_t id = tki_json_integer(value);
@@ -123,55 +60,11 @@ static void tki_hf_read_end_tokens(tki_json object, tk_end_tokens *tokens) {
     }
 }
 
-/* Reads rope_scaling or rope_parameters. Returns false if the object is absent or empty. */
-static bool tki_hf_read_rope_object(tki_json object, tk_rope_desc *rope) {
-    if (!tki_json_given(object) || !tki_json_first(object).kind) return false;
-    for (tki_json item = tki_json_first(object); item.kind; tki_json_next(&item))
-        if (item.kind == TKI_JSON_OBJECT)
-            tki_json_fail_as(item, TK_ERROR_UNSUPPORTED, "RoPE for each type of layer is not supported");
-    tki_json type = tki_json_get(object, "rope_type");
-    if (!tki_json_given(type)) type = tki_json_get(object, "type");
-    tki_hf_read_key(object, "rope_theta", TKI_FIELD_POSITIVE, &rope->base);
-    tki_hf_read_key(object, "partial_rotary_factor", TKI_FIELD_POSITIVE, &rope->share);
-    if (!tki_json_given(type) || tki_json_is(type, "default")) return true;
-    if (!tki_json_is(type, "llama3")) tki_hf_refuse(type, "rope_type", "default or llama3");
-    rope->factor = tki_json_double(tki_json_get(object, "factor"));
-    rope->low = tki_json_double(tki_json_get(object, "low_freq_factor"));
-    rope->high = tki_json_double(tki_json_get(object, "high_freq_factor"));
-    rope->original_context = tki_json_integer(tki_json_get(object, "original_max_position_embeddings"));
-    if (rope->factor < 1) return tki_json_fail(object, "RoPE's factor must be at least 1");
-    return true;
-}
-
-/* Versions of transformers differ in which of two keys for one thing they follow, so such keys have to agree. */
-static void tki_hf_check_agrees(tki_json config, const char *key, double used) {
-    const tki_json value = tki_json_get(config, key);
-    if (tki_json_given(value) && tki_json_double(value) != used)
-        tki_json_fail(value, "%s contradicts the other keys of RoPE, or their defaults, which make it %g", key, used);
-}
-
-static bool tki_hf_same_rope(const tk_rope_desc *a, const tk_rope_desc *b) {
-    return a->base == b->base && a->share == b->share && a->factor == b->factor && a->low == b->low &&
-           a->high == b->high && a->original_context == b->original_context;
-}
-
-/* transformers 4 has the object rope_scaling, and 5 has rope_parameters. Either overrides the keys at the top. */
-static void tki_hf_read_rope(tki_json config, const tki_hf_family *family, tk_gpt_desc *gpt) {
-    const tki_json scaling = tki_json_get(config, "rope_scaling");
-    tk_rope_desc from_scaling = gpt->rope;
-    const bool has_scaling = tki_hf_read_rope_object(scaling, &from_scaling);
-    const bool has_parameters = tki_hf_read_rope_object(tki_json_get(config, "rope_parameters"), &gpt->rope);
-    if (!has_parameters) gpt->rope = from_scaling;
-    if (has_scaling && !tki_hf_same_rope(&from_scaling, &gpt->rope))
-        tki_json_fail(scaling, "rope_scaling contradicts rope_parameters: keep only one of them");
-
-    if (gpt->rope.factor > 0)
-        tki_hf_check_agrees(config, "original_max_position_embeddings", (double)gpt->rope.original_context);
-    for (int i = 0; i < family->key_count; i++) {
-        const tki_config_key *key = &family->keys[i];
-        if (key->use == TKI_KEY_MUST_AGREE)
-            tki_hf_check_agrees(config, tki_hf_key_name(key), *(const double *)((const char *)gpt + key->option));
-    }
+static int64_t tki_hf_layers_with_experts(const tk_gpt_desc *gpt) {
+    int64_t count = 0;
+    for (int64_t i = 0; i < tki_min(gpt->layers, TKI_MAX_LAYERS); i++)
+        if (!tk_has_layer(&gpt->dense_layers, i)) count++;
+    return tki_max(count, 1);
 }
 
 /* transformers takes the mean of this loss over the layers, and does not divide the load by the active experts. */
@@ -180,14 +73,20 @@ static void tki_hf_read_aux_loss(tki_json config, tk_gpt_desc *gpt) {
     double factor = 0.001;
     tki_hf_read_key(config, "output_router_logits", TKI_FIELD_BOOL, &balances);
     tki_hf_read_key(config, "router_aux_loss_coef", TKI_FIELD_REAL, &factor);
-    if (balances) gpt->mixture.aux_loss = factor * (double)gpt->mixture.active / (double)gpt->layers;
+    if (balances)
+        gpt->mixture.aux_loss = factor * (double)gpt->mixture.active / (double)tki_hf_layers_with_experts(gpt);
 }
 
-/* Whether Python would take the value for true. */
-static bool tki_hf_is_set(tki_json value) {
-    if (value.kind == TKI_JSON_BOOL) return tki_json_bool(value);
-    if (value.kind == TKI_JSON_NUMBER) return tki_json_double(value) != 0;
-    return tki_json_given(value) && tki_json_first(value).kind;
+/* The keys whose values are not just those of an option. */
+static void tki_hf_read_derived_keys(tki_json config, const tki_hf_family *family, tk_gpt_desc *gpt) {
+    if (family->has_query_scalar) {
+        double scalar = 1 / (gpt->attention_scale * gpt->attention_scale);
+        tki_hf_read_key(config, "query_pre_attn_scalar", TKI_FIELD_POSITIVE, &scalar);
+        gpt->attention_scale = 1 / sqrt(scalar);
+    }
+    if (family->has_dense_list && !tki_hf_is_set(tki_json_get(config, "norm_topk_prob")))
+        gpt->mixture.router = TK_ROUTER_TOP_UNNORMALIZED;
+    if (gpt->mixture.experts) tki_hf_read_aux_loss(config, gpt);
 }
 
 /* auto_map points to code that comes with the model. Unless it is told to trust that, transformers runs its own class
@@ -202,16 +101,7 @@ static void tki_hf_refuse_custom_class(tki_json config, const tki_hf_family *fam
                              family->class_name);
 }
 
-/* All of our layers attend in the same way. */
-static void tki_hf_refuse_layer_types(tki_json config, const tk_gpt_desc *gpt) {
-    const tki_json types = tki_json_get(config, "layer_types");
-    if (!tki_json_given(types)) return;
-    const char *const ours = gpt->window ? "sliding_attention" : "full_attention";
-    for (tki_json type = tki_json_first(types); tki_json_given(type); tki_json_next(&type))
-        if (!tki_json_is(type, ours)) tki_hf_refuse(type, "the layer type", ours);
-}
-
-static void tki_hf_refuse_options(tki_json config, const tki_family *family, const tk_gpt_desc *gpt) {
+static void tki_hf_refuse_options(tki_json config) {
     for (int i = 0; i < TKI_COUNT(tki_hf_needed); i++) {
         const tki_json value = tki_json_get(config, tki_hf_needed[i]);
         if (tki_json_given(value) && !tki_json_bool(value))
@@ -223,10 +113,6 @@ static void tki_hf_refuse_options(tki_json config, const tki_family *family, con
             tki_json_fail_as(value, TK_ERROR_UNSUPPORTED, "%s is %s, which is not supported", tki_hf_unwanted[i],
                              value.kind == TKI_JSON_BOOL ? "true" : "set");
     }
-    tki_hf_refuse_custom_class(config, &family->hf);
-    tki_hf_refuse_layer_types(config, gpt);
-    if (tki_hf_has_rope(family) && !family->hf.partial_rope && gpt->rope.share != 1)
-        tki_json_fail_as(config, TK_ERROR_UNSUPPORTED, "partial_rotary_factor is not supported for this model_type");
 }
 
 /* The index of the first family that has this model_type. */
@@ -250,12 +136,17 @@ static void tki_hf_refuse_model_type(tki_json type) {
     tki_text_close(type.env, &known);
 }
 
+/* Whether the config is of a model that sees images too, and has the family's inside it. */
+static bool tki_hf_is_outer_config(tki_json config, const tki_hf_family *family) {
+    return family->outer_type && tki_json_is(tki_json_get(config, "model_type"), family->outer_type);
+}
+
 /* The first family with the config's model_type. If there is none, it sets an error and returns any. */
 static tki_family tki_hf_family_of_config(tki_json config) {
     const tki_json type = tki_json_get(config, "model_type");
     tki_family family = TK_ZERO;
     for (int i = 0; tki_family_row(i, &family); i++)
-        if (tki_json_is(type, family.hf.model_type)) return family;
+        if (tki_json_is(type, family.hf.model_type) || tki_hf_is_outer_config(config, &family.hf)) return family;
     tki_hf_refuse_model_type(type);
     return family;
 }
@@ -277,22 +168,41 @@ static tk_gpt_desc tki_hf_default_model(const tki_family *family) {
     gpt.norm_epsilon = defaults->norm_epsilon;
     gpt.init = TK_INIT_NORMAL;
     gpt.output_init = defaults->output_init;
+    if (defaults->set_others) defaults->set_others(&gpt);
     return gpt;
+}
+
+static void tki_hf_read_model(tki_json config, const tki_family *family, tk_gpt_desc *gpt) {
+    for (int i = 0; i < family->hf.key_count; i++) {
+        const tki_config_key *key = &family->hf.keys[i];
+        if (tki_hf_key_is_read(key))
+            tki_hf_read_key(config, tki_hf_key_name(key), tki_hf_key_kind(key), (char *)gpt + key->option);
+    }
+    tki_hf_read_end_tokens(config, &gpt->end_tokens);
+    if (config.env->failed) return;
+    if (tki_hf_has_rope(family)) tki_hf_read_rope(config, &family->hf, gpt);
+    if (gpt->rope.factor > 0 && gpt->rope.scaling == TK_ROPE_LLAMA3)
+        gpt->family = tki_hf_family_for_scaled_rope(family);
+    tki_hf_read_layers(config, &family->hf, gpt);
+    tki_hf_read_derived_keys(config, &family->hf, gpt);
+    tki_hf_refuse_options(config);
+    tki_hf_refuse_custom_class(config, &family->hf);
+    if (tki_hf_has_rope(family) && !family->hf.partial_rope && gpt->rope.share != 1)
+        tki_json_fail_as(config, TK_ERROR_UNSUPPORTED, "partial_rotary_factor is not supported for this model_type");
 }
 
 static tk_gpt_desc tki_hf_parse_config(tki_json config) {
     const tki_family family = tki_hf_family_of_config(config);
     tk_gpt_desc gpt = tki_hf_default_model(&family);
-    for (int i = 0; i < family.hf.key_count; i++) {
-        const tki_config_key *key = &family.hf.keys[i];
-        if (tki_hf_key_is_read(key))
-            tki_hf_read_key(config, tki_hf_key_name(key), tki_hf_key_kind(key), (char *)&gpt + key->option);
+    if (!tki_hf_is_outer_config(config, &family.hf)) {
+        tki_hf_read_model(config, &family, &gpt);
+        return gpt;
     }
+    tki_hf_refuse_options(config);
     tki_hf_read_end_tokens(config, &gpt.end_tokens);
-    if (tki_hf_has_rope(&family)) tki_hf_read_rope(config, &family.hf, &gpt);
-    if (gpt.rope.factor > 0) gpt.family = tki_hf_family_for_scaled_rope(&family);
-    tki_hf_read_aux_loss(config, &gpt);
-    tki_hf_refuse_options(config, &family, &gpt);
+    const tki_json text_config = tki_json_get(config, "text_config");
+    if (tki_json_expect(text_config, TKI_JSON_OBJECT)) tki_hf_read_model(text_config, &family, &gpt);
+    tki_hf_read_key(config, "tie_word_embeddings", TKI_FIELD_BOOL, &gpt.tied);
     return gpt;
 }
 
@@ -345,39 +255,6 @@ tk_gpt_desc tk_hf_config(tk_context *tk, const char *folder) {
 
 /* ---- Writing, in the keys of transformers 4, which 5 reads too ---- */
 
-static const char *tki_hf_activation_name(tk_activation activation) {
-    int i = 0;
-    while (tki_hf_activations[i].activation != activation) i++;
-    return tki_hf_activations[i].name;
-}
-
-static void tki_hf_write_or_null(tki_env *env, tki_text *text, int64_t value, int64_t least) {
-    if (value >= least) {
-        tki_text_add(env, text, "%lld", (long long)value);
-    } else {
-        tki_text_add(env, text, "null");
-    }
-}
-
-/* Adds a comma and one member. */
-static void tki_hf_write_key(tki_env *env, tki_text *text, const char *name, tki_field_kind kind, const void *field) {
-    tki_text_add(env, text, ",\n  \"%s\": ", name);
-    switch (kind) {
-    case TKI_FIELD_INTEGER: tki_text_add(env, text, "%lld", (long long)*(const int64_t *)field); break;
-    case TKI_FIELD_TOKEN: tki_hf_write_or_null(env, text, *(const int64_t *)field, 0); break;
-    case TKI_FIELD_SIZE:
-    case TKI_FIELD_SIZE_OR_NULL: tki_hf_write_or_null(env, text, *(const int64_t *)field, 1); break;
-    case TKI_FIELD_REAL:
-    case TKI_FIELD_POSITIVE: tki_text_number(env, text, *(const double *)field); break;
-    case TKI_FIELD_BOOL: tki_text_add(env, text, *(const bool *)field ? "true" : "false"); break;
-    case TKI_FIELD_NEGATED: tki_text_add(env, text, *(const bool *)field ? "false" : "true"); break;
-    case TKI_FIELD_ACTIVATION: tki_text_string(env, text, tki_hf_activation_name(*(const tk_activation *)field)); break;
-    case TKI_FIELD_TEXT:
-    case TKI_FIELD_ENUM:
-    case TKI_FIELD_FAMILY: tki_fail(env, "%s is of a kind that no config can hold", name); break;
-    }
-}
-
 void tki_hf_write_end_tokens(tki_env *env, tki_text *text, const tk_end_tokens *tokens) {
     tki_text_add(env, text, ",\n  \"eos_token_id\": ");
     if (tokens->count == 0) tki_text_add(env, text, "null");
@@ -387,40 +264,83 @@ void tki_hf_write_end_tokens(tki_env *env, tki_text *text, const tk_end_tokens *
     if (tokens->count > 1) tki_text_add(env, text, "]");
 }
 
-/* The first option that changes the function, and that `theirs`, which was read back from the config, lacks; or NULL.
- */
+/* Replaces each 0 that stands for a default by that default, so that it can be written and compared. */
+static void tki_hf_spell_out(tk_gpt_desc *gpt) {
+    tki_gpt_defaults(gpt);
+    if (!gpt->expert_hidden) gpt->expert_hidden = gpt->hidden;
+    if (gpt->attention_scale == 0) gpt->attention_scale = 1 / sqrt((double)gpt->head_size);
+    if (gpt->embedding_scale == 0) gpt->embedding_scale = 1;
+    if (gpt->residual_scale == 0) gpt->residual_scale = 1;
+    if (gpt->logit_divisor == 0) gpt->logit_divisor = 1;
+}
+
+/* These return the first option that changes the function, and that `theirs`, which was read back from the config,
+ * lacks; or NULL. */
+static const char *tki_hf_layer_difference(const tk_layer *ours, const tk_layer *theirs) {
+    const bool has_experts = ours->mixture.experts != 0;
+    if (ours->rotary != theirs->rotary) return "layers without RoPE";
+    if (ours->window != theirs->window) return ours->window ? "a sliding window" : "layers without its window";
+    if (ours->rotary && ours->rope.share != theirs->rope.share) return "RoPE on a part of each head";
+    if (ours->rotary && !tki_same_rope(&ours->rope, &theirs->rope)) return "its base or its scaling of RoPE";
+    if (ours->mixture.experts != theirs->mixture.experts) return has_experts ? "a mixture of experts" : "a dense MLP";
+    if (ours->hidden != theirs->hidden) return "experts of another size than its MLP";
+    if (!has_experts && ours->no_mlp_bias != theirs->no_mlp_bias) return "its choice of biases";
+    if (!has_experts || ours->mixture.router == theirs->mixture.router) return NULL;
+    if (ours->mixture.router == TK_ROUTER_TOP_UNNORMALIZED) return "experts' weights that are not normalized";
+    return "the Sinkhorn or the balanced router";
+}
+
+static const char *tki_hf_multiplier_difference(const tk_gpt_desc *ours, const tk_gpt_desc *theirs) {
+    if (ours->root_width_embedding != theirs->root_width_embedding || ours->embedding_scale != theirs->embedding_scale)
+        return "its multiplier of the embedding";
+    if (ours->attention_scale != theirs->attention_scale) return "its scale of attention";
+    if (ours->residual_scale != theirs->residual_scale) return "a multiplier of the residual branches";
+    if (ours->logit_divisor != theirs->logit_divisor) return "a divisor of the logits";
+    return ours->logit_cap != theirs->logit_cap ? "a cap on the logits" : NULL;
+}
+
 static const char *tki_hf_difference(const tki_hf_family *family, const tk_gpt_desc *ours, const tk_gpt_desc *theirs) {
     const bool rotary = ours->positions == TK_POSITIONS_ROTARY;
-    const bool has_experts = ours->mixture.experts != 0;
     if (ours->block != theirs->block) return "a block of its own";
     if (ours->positions != theirs->positions || (rotary && ours->rope.interleaved)) return "its kind of positions";
-    if (rotary && ours->rope.share != theirs->rope.share) return "RoPE on a part of each head";
     if (ours->kv_heads != theirs->kv_heads) return "grouped heads of keys and values";
     if (ours->head_size != theirs->head_size) return "its head size";
     if (ours->width % ours->heads != 0 && !family->any_head_count) return "its head size";
-    if (ours->window != theirs->window) return "a sliding window";
     if (ours->rms != theirs->rms) return "its kind of norm";
+    if (ours->qk_norm != theirs->qk_norm) return ours->qk_norm ? "QK-norm" : "attention without QK-norm";
+    if (ours->norm_placement != theirs->norm_placement) return "its placement of norms";
     if (ours->parallel_residual != theirs->parallel_residual) return "a parallel residual";
     if (ours->gated != theirs->gated) return ours->gated ? "a gated MLP" : "an MLP with no gate";
-    if (ours->mixture.experts != theirs->mixture.experts) return has_experts ? "a mixture of experts" : "a dense MLP";
     if (ours->no_bias != theirs->no_bias) return "its choice of biases";
-    if (!has_experts && ours->no_mlp_bias != theirs->no_mlp_bias) return "its choice of biases";
-    if (has_experts && ours->mixture.router != TK_ROUTER_TOP) return "the Sinkhorn or the balanced router";
-    return NULL;
+    if (!ours->no_bias && ours->no_out_bias != theirs->no_out_bias) return "its choice of biases";
+    for (int64_t i = 0; i < ours->layers; i++) {
+        const tk_layer our_layer = tki_gpt_layer_of(ours, i);
+        const tk_layer their_layer = tki_gpt_layer_of(theirs, i);
+        const char *difference = tki_hf_layer_difference(&our_layer, &their_layer);
+        if (difference) return difference;
+    }
+    return tki_hf_multiplier_difference(ours, theirs);
+}
+
+/* The inverse of tki_hf_read_derived_keys. */
+static void tki_hf_write_derived_keys(tki_env *env, tki_text *text, const tki_hf_family *family,
+                                      const tk_gpt_desc *gpt) {
+    if (family->has_query_scalar) { /* transformers takes only a whole number. */
+        const int64_t scalar = llround(fmax(1, fmin(pow(gpt->attention_scale, -2), 1e15)));
+        tki_hf_write_key(env, text, "query_pre_attn_scalar", TKI_FIELD_SIZE, &scalar);
+    }
+    const bool normalizes = gpt->mixture.router != TK_ROUTER_TOP_UNNORMALIZED;
+    if (family->has_dense_list) tki_hf_write_key(env, text, "norm_topk_prob", TKI_FIELD_BOOL, &normalizes);
+    if (gpt->mixture.experts && gpt->mixture.aux_loss > 0) {
+        const double layers = (double)tki_hf_layers_with_experts(gpt);
+        const double factor = gpt->mixture.aux_loss * layers / (double)gpt->mixture.active;
+        tki_hf_write_key(env, text, "router_aux_loss_coef", TKI_FIELD_REAL, &factor);
+    }
 }
 
 static const char *tki_hf_dtype_name(tk_type type) {
     if (type == TK_BF16) return "bfloat16";
     return type == TK_F16 ? "float16" : "float32";
-}
-
-static void tki_hf_write_rope_scaling(tki_env *env, tki_text *text, const tk_rope_desc *rope) {
-    tki_text_add(env, text, ",\n  \"rope_scaling\": {\"rope_type\": \"llama3\"");
-    tki_hf_write_key(env, text, "factor", TKI_FIELD_REAL, &rope->factor);
-    tki_hf_write_key(env, text, "low_freq_factor", TKI_FIELD_REAL, &rope->low);
-    tki_hf_write_key(env, text, "high_freq_factor", TKI_FIELD_REAL, &rope->high);
-    tki_hf_write_key(env, text, "original_max_position_embeddings", TKI_FIELD_SIZE, &rope->original_context);
-    tki_text_add(env, text, "}");
 }
 
 /* The members that describe the model, as tki_members_finish takes them. */
@@ -432,15 +352,17 @@ static void tki_hf_write_members(tki_env *env, tki_text *text, const tk_gpt_desc
     tki_text_add(env, text, ",\n  \"dtype\": \"%s\"", tki_hf_dtype_name(type));
     for (int i = 0; i < family.hf.key_count; i++) {
         const tki_config_key *key = &family.hf.keys[i];
-        if (tki_hf_key_is_written(key))
+        if (!tki_hf_key_is_written(key)) continue;
+        if (tki_hf_key_kind(key) == TKI_FIELD_ACTIVATION && gpt->activation == TK_GELU_TANH && family.hf.tanh_gelu) {
+            tki_text_add(env, text, ",\n  \"%s\": \"%s\"", tki_hf_key_name(key), family.hf.tanh_gelu);
+        } else {
             tki_hf_write_key(env, text, tki_hf_key_name(key), tki_hf_key_kind(key), (const char *)gpt + key->option);
+        }
     }
     tki_hf_write_end_tokens(env, text, &gpt->end_tokens);
-    if (gpt->mixture.experts && gpt->mixture.aux_loss > 0) { /* the inverse of tki_hf_read_aux_loss */
-        const double factor = gpt->mixture.aux_loss * (double)gpt->layers / (double)gpt->mixture.active;
-        tki_hf_write_key(env, text, "router_aux_loss_coef", TKI_FIELD_REAL, &factor);
-    }
-    if (tki_hf_has_rope(&family) && gpt->rope.factor > 0) tki_hf_write_rope_scaling(env, text, &gpt->rope);
+    tki_hf_write_derived_keys(env, text, &family.hf, gpt);
+    tki_hf_write_layers(env, text, &family.hf, gpt);
+    if (tki_hf_has_rope(&family)) tki_hf_write_rope_scaling(env, text, &family.hf, gpt);
 }
 
 /* A pattern of the base config's keys that could contradict the export, for the caller to close. They are the other
@@ -470,21 +392,25 @@ tki_text tki_hf_config_text(tki_env *env, tk_gpt_desc gpt, tk_type type, tki_jso
     if (!tki_is_family(gpt.family) || !tki_is_activation(gpt.activation) || gpt.heads < 1)
         tki_fail(env, "cannot export family %d with activation %d and %lld heads", gpt.family, gpt.activation,
                  (long long)gpt.heads);
+    if (gpt.layers > TKI_MAX_LAYERS) tki_fail(env, "cannot export %lld layers", (long long)gpt.layers);
     if ((uint64_t)gpt.end_tokens.count > TK_MAX_END_TOKENS)
         tki_fail(env, "a model has at most %d end tokens, not %lld", TK_MAX_END_TOKENS,
                  (long long)gpt.end_tokens.count);
     if (env->failed) return text;
 
     const tki_family family = tki_family_of(gpt.family);
-    tki_gpt_defaults(&gpt);
-    tki_hf_write_members(env, &text, &gpt, type);
+    tki_hf_spell_out(&gpt);
+    tk_gpt_desc written = gpt;
+    if (written.window_rope_base == 0) written.window_rope_base = gpt.rope.base;
+    tki_hf_write_members(env, &text, &written, type);
     tki_text outdated = tki_hf_outdated_keys(env, base, &family.hf);
     tki_members_finish(env, &text, base, outdated.bytes);
     tki_text_close(env, &outdated);
     if (env->failed) return text;
 
     tk_gpt_desc theirs = tki_hf_parse_config(tki_json_parse(env, "config.json", text.bytes, text.size));
-    tki_gpt_defaults(&theirs);
+    if (env->failed) return text;
+    tki_hf_spell_out(&theirs);
     const char *difference = tki_hf_difference(&family.hf, &gpt, &theirs);
     if (difference)
         tki_fail_as(env, TK_ERROR_UNSUPPORTED,

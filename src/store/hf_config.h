@@ -5,9 +5,9 @@
 
 /* BEGIN PUBLIC */
 /* The model that a folder's config.json describes, as transformers 4 or 5 writes it. Its model_type has to be that of a
- * family (see tk_family_at), and an option that trainkit does not implement is an error. The end tokens include those
- * of generation_config.json. As in transformers 5, the head is not tied if the folder stores one that differs from the
- * embedding. */
+ * family (see tk_family_at), and an option that trainkit does not implement is an error. Of a Gemma 3 that sees images,
+ * it is the text model. The end tokens include those of generation_config.json. As in transformers 5, the head is not
+ * tied if the folder stores one that differs from the embedding. */
 TK_API tk_gpt_desc tk_hf_config(tk_context *tk, const char *folder);
 /* Sets an error that names the option, and returns false, if the model's family in transformers would compute another
  * function: with a block of your own, for example, or a window on a Llama. tk_hf_save checks this too. */

@@ -61,6 +61,7 @@ static void tki_hf_save_tensor(const tki_hf_export *job, const tki_hf_tensor *te
         tki_read_merged(job->model, tensor->param, run.first, run.count, job->buffer);
         done += run.count;
         if (!job->writes || job->env->failed) continue;
+        for (int64_t i = 0; tensor->offset != 0 && i < run.count; i++) job->buffer[i] -= tensor->offset;
         /* The buffer has two halves, and each step writes to the one that it does not read. */
         float *values = job->buffer;
         float *stored = job->buffer + run.count;
@@ -152,9 +153,32 @@ static void tki_hf_gather_companions(tki_env *env, tk_companions *files, const t
     if (desc->tokenizer) tki_companions_read_tokenizer(env, files, desc->tokenizer, desc->base);
 }
 
+/* What the export says of the model. Of one that tk_gpt did not make, only the vocabulary is known. */
+static tk_gpt_desc tki_hf_exported_desc(const tk_model *model) {
+    tk_gpt_desc gpt = tk_gpt_preset(TK_GPT2, 1, 1, 1, model->desc.vocab);
+    if (tki_gpt_desc_of(model)) gpt = *tki_gpt_desc_of(model);
+    if (model->hf_names) gpt.block = NULL; /* The caller has vouched for it. */
+    return gpt;
+}
+
+static const char *tki_hf_own_config(const tk_model *model) { return model->hf_names ? model->hf_names->config : NULL; }
+
+/* `base` is the config that the model came from, and may be absent. */
+static void tki_hf_put_config(tki_env *env, tk_companions *files, const tki_hf_export *job, const tk_gpt_desc *gpt,
+                              tki_json base) {
+    const char *own = tki_hf_own_config(job->model);
+    if (own) {
+        tki_companions_put(env, files, "config.json", own, (int64_t)strlen(own));
+        return;
+    }
+    tki_text text = tki_hf_config_text(env, *gpt, job->desc.type, base);
+    tki_companions_put(env, files, "config.json", text.bytes, text.size);
+    tki_text_close(env, &text);
+}
+
 /* Turns the companions that the model came with into those of the export, config.json among them. */
 static void tki_hf_adapt_companions(tki_env *env, tk_companions *files, const tki_hf_export *job) {
-    tk_gpt_desc gpt = *tki_gpt_desc_of(job->model);
+    tk_gpt_desc gpt = tki_hf_exported_desc(job->model);
     const int64_t trained = job->desc.end_token ? tki_hf_added_token_id(env, files, job->desc.end_token) : -1;
     if (trained >= 0) {
         tki_hf_put_first(&gpt.end_tokens, trained);
@@ -167,16 +191,14 @@ static void tki_hf_adapt_companions(tki_env *env, tk_companions *files, const tk
     }
     tki_hf_settle_tokenizer(env, files, &gpt);
 
-    tki_text text = TK_ZERO;
-    if (tki_companions_find(files, "generation_config.json")) {
+    if (tki_gpt_desc_of(job->model) && tki_companions_find(files, "generation_config.json")) {
+        tki_text text = TK_ZERO;
         tki_hf_write_end_tokens(env, &text, &gpt.end_tokens);
         tki_members_finish(env, &text, tki_companions_json(env, files, "generation_config.json"), "");
         tki_companions_put(env, files, "generation_config.json", text.bytes, text.size);
         tki_text_close(env, &text);
     }
-    text = tki_hf_config_text(env, gpt, job->desc.type, tki_companions_json(env, files, "config.json"));
-    tki_companions_put(env, files, "config.json", text.bytes, text.size);
-    tki_text_close(env, &text);
+    tki_hf_put_config(env, files, job, &gpt, tki_companions_json(env, files, "config.json"));
 }
 
 /* config.json comes last, so that it is also the last to be moved in. */
@@ -201,15 +223,14 @@ static void tki_hf_finish(tki_hf_export *job) {
     if (reading.failed) {
         tki_companions_close(env, &files);
         const tki_json no_base = TK_ZERO;
-        tki_text config = tki_hf_config_text(env, *tki_gpt_desc_of(job->model), job->desc.type, no_base);
-        tki_companions_put(env, &files, "config.json", config.bytes, config.size);
-        tki_text_close(env, &config);
+        const tk_gpt_desc gpt = tki_hf_exported_desc(job->model);
+        tki_hf_put_config(env, &files, job, &gpt, no_base);
     }
     tki_hf_stage_companions(job, &files);
     /* An export that lacks its companions is not the one that the label stands for. */
     job->staged.label = tki_copy_string(env, job->desc.label && !reading.failed ? job->desc.label : "");
 
-    bool keep_tokenizer = !job->desc.claim && tki_gpt_desc_of(job->model)->vocab > TKI_HF_BYTE_VOCAB;
+    bool keep_tokenizer = !job->desc.claim && job->model->desc.vocab > TKI_HF_BYTE_VOCAB;
     for (int64_t i = 0; i < files.count; i++)
         if (tki_is_tokenizer_file(files.files[i].name)) keep_tokenizer = false;
     tki_companions_close(env, &files);
@@ -224,9 +245,50 @@ static void tki_hf_finish(tki_hf_export *job) {
 
 /* ---- The whole ---- */
 
+/* Adds each of the model's tensors, as its name and its shape. */
+static void tki_hf_list_tensors(tki_env *env, tk_model *model, tki_names *list) {
+    for (tki_hf_tensor tensor = TK_ZERO; tki_hf_next(model, false, &tensor);) {
+        char entry[sizeof tensor.name + 128];
+        snprintf(entry, sizeof entry, "%s %.120s", tensor.name, tki_describe(tensor.shape).text);
+        tki_names_add(env, list, entry);
+    }
+}
+
+static void tki_hf_check_all_are_in(tki_env *env, const tki_names *some, const tki_names *all, const char *problem) {
+    for (int64_t i = 0; i < some->count && !env->failed; i++)
+        if (tki_names_find(all, some->text[i]) < 0)
+            tki_fail_as(env, TK_ERROR_MISMATCH, "tk_hf_save: the model %s: %s", problem, some->text[i]);
+}
+
+/* A caller who has vouched for a block or a head may still have changed its parameters. Those of the standard model are
+ * found on shapes alone. */
+static bool tki_hf_check_family_tensors(tk_model *model) {
+    tki_env *env = &model->object.tk->env;
+    tk_context_desc desc = TK_ZERO;
+    desc.backend = tk_shapes_only();
+    desc.threads = 1;
+    desc.allocator = env->allocator;
+    desc.ranks.count = 1;
+    tk_context *shapes = tk_open(desc);
+    tk_gpt_desc gpt = tki_hf_exported_desc(model);
+    const tk_lora no_adapters = TK_ZERO;
+    gpt.head = NULL;
+    gpt.lora = no_adapters;
+    tk_model *standard = tk_gpt(shapes, gpt);
+    tki_names ours = TK_ZERO, theirs = TK_ZERO;
+    if (standard) tki_hf_list_tensors(env, standard, &theirs);
+    if (!tk_ok(shapes)) tki_fail_as(env, tk_error_code(shapes), "%s", tk_error(shapes));
+    tk_close(shapes);
+    tki_hf_list_tensors(env, model, &ours);
+    tki_hf_check_all_are_in(env, &theirs, &ours, "lacks a tensor of its family");
+    tki_hf_check_all_are_in(env, &ours, &theirs, "has a tensor that its family lacks, so it needs a config of its own");
+    tki_names_close(env, &ours);
+    tki_names_close(env, &theirs);
+    return !env->failed;
+}
+
 static bool tki_hf_check_export(tk_model *model, const char *folder, const tk_hf_desc *desc) {
-    const tk_gpt_desc *gpt = tki_hf_model(model, "tk_hf_save", folder);
-    if (!gpt) return false;
+    if (!tki_hf_check_model(model, "tk_hf_save", folder)) return false;
     tk_context *tk = model->object.tk;
     tki_env *env = &tk->env;
     if (tk->device->backend == tk_shapes_only()) tki_fail(env, "tk_hf_save: shapes have no weights to save");
@@ -236,14 +298,19 @@ static bool tki_hf_check_export(tk_model *model, const char *folder, const tk_hf
     if (desc->claim && desc->claim->object.tk != tk) tki_fail(env, "tk_hf_save: the claim is another context's");
     if (desc->claim && strcmp(desc->claim->path, folder) != 0)
         tki_fail(env, "tk_hf_save: the claim is on %s, and not on %s", desc->claim->path, folder);
-    return tk_hf_check(tk, *gpt);
+    if (tki_hf_own_config(model)) return tk_ok(tk);
+    if (!tki_gpt_desc_of(model))
+        return tki_fail(env, "tk_hf_save: the model needs the text of its config in tk_hf_names");
+    if (!tk_hf_check(tk, tki_hf_exported_desc(model))) return false;
+    return !model->hf_names || tki_hf_check_family_tensors(model);
 }
 
 static void tki_hf_write_folder(tki_hf_export *job) {
     if (job->writes && !tki_hf_open_stage(job->claim)) return;
     tki_free(job->env, job->claim->label);
     job->claim->label = NULL;
-    job->buffer = tki_hf_buffer(job->model);
+    const tki_hf_tensor start = TK_ZERO;
+    job->buffer = tki_hf_buffer(job->model, &start);
     if (job->buffer) tki_hf_save_weights(job);
     if (!job->writes) return;
     if (job->env->failed) {

@@ -1,9 +1,9 @@
 /* Loads a Hugging Face folder's weights into a model. It walks the model's tensors twice: first to check that the
- * folder has each of them, in the right shape, and no others; then to copy them. So a folder that does not fit changes
- * no weight. Every rank reads every tensor, a piece at a time, and keeps what is its own. */
+ * folder has each of them, in the right shape, and no others unless only some are wanted; then to copy them. So a
+ * folder that does not fit changes no weight. Every rank reads every tensor, a piece at a time, and keeps what is its
+ * own. */
 #include "store/hf_import.h"
 
-#include "store/hf_names.h"
 #include "store/hf_weights.h"
 
 #include <stdlib.h>
@@ -12,9 +12,11 @@
 typedef struct tki_hf_import {
     tki_env *env;
     tk_model *model;
-    const tk_gpt_desc *gpt;
+    const tk_gpt_desc *gpt; /* NULL unless tk_gpt made the model */
+    tk_range new_tokens;
     tki_hf_weights weights;
-    bool bare; /* the names lack the prefix, such as "model.", that a model with a head gives them */
+    bool bare;           /* the names lack the prefix, such as "model.", that a model with a head gives them */
+    tki_hf_tensor start; /* of each walk, with the choice of parameters */
     float *buffer;
 } tki_hf_import;
 
@@ -58,11 +60,25 @@ static bool tki_hf_read(const tki_hf_import *import, const tki_hf_stored *stored
     return stored && tki_safetensors_read(import->env, stored->file, stored->tensor, first, count, import->buffer);
 }
 
+/* Whether the tensor has a row for each token, and the model has new ones. */
+static bool tki_hf_has_new_rows(const tki_hf_import *import, const tki_hf_tensor *tensor) {
+    return import->new_tokens.count > 0 && tensor->of_vocabulary;
+}
+
+/* The shape that the folder's tensor has to have. It may lack the new tokens' rows, if those are the model's last. */
+static tk_shape tki_hf_needed_shape(const tki_hf_import *import, const tki_hf_tensor *wanted, tk_shape stored) {
+    const tk_range tokens = import->new_tokens;
+    tk_shape shape = wanted->shape;
+    const bool grows = tki_hf_has_new_rows(import, wanted) && tokens.first + tokens.count == shape.size[0];
+    if (grows && stored.size[0] >= tokens.first && stored.size[0] < shape.size[0]) shape.size[0] = stored.size[0];
+    return shape;
+}
+
 /* The stored tensor for one of the model's, or NULL and an error unless it has the right shape and can be read. */
 static const tki_hf_stored *tki_hf_find(const tki_hf_import *import, const tki_hf_tensor *wanted) {
     tki_hf_stored *stored = tki_hf_weights_find(&import->weights, wanted->name);
     /* A tied model may store its embedding under the head's name alone. */
-    if (!stored && import->gpt->tied && strcmp(wanted->param, "tokens.weight") == 0)
+    if (!stored && import->gpt && import->gpt->tied && strcmp(wanted->param, "tokens.weight") == 0)
         stored = tki_hf_stored_head(&import->weights);
     if (!stored) {
         tki_fail_as(import->env, TK_ERROR_MISMATCH, "%s has no tensor %s", import->weights.path, wanted->name);
@@ -71,7 +87,7 @@ static const tki_hf_stored *tki_hf_find(const tki_hf_import *import, const tki_h
     tk_shape shape = TK_ZERO;
     shape.rank = (int)tki_min(stored->tensor->rank, TK_MAX_RANK);
     memcpy(shape.size, stored->tensor->shape, sizeof shape.size);
-    if (!tki_same_shape(shape, wanted->shape))
+    if (!tki_same_shape(shape, tki_hf_needed_shape(import, wanted, shape)))
         tki_fail_as(import->env, TK_ERROR_MISMATCH, "%s: %s is %s, but the model needs %s", stored->file->file.path,
                     stored->tensor->name, tki_describe(shape).text, tki_describe(wanted->shape).text);
     stored->used = true;
@@ -89,46 +105,117 @@ static void tki_hf_check_tied_head(const tki_hf_import *import) {
                     import->weights.path, head->tensor->name);
 }
 
+static void tki_hf_check_chosen(const tki_hf_import *import) {
+    for (tki_hf_tensor tensor = import->start; tki_hf_next(import->model, import->bare, &tensor);)
+        tki_hf_find(import, &tensor);
+}
+
+/* For a folder that has to hold exactly the model. */
 static void tki_hf_check_all(const tki_hf_import *import) {
     /* Older versions of transformers stored these constants beside the weights. */
     const char *const constants =
         "*.attn.bias|*.attn.masked_bias|*.attention.bias|*.attention.masked_bias|*rotary_emb.inv_freq";
     const tki_hf_weights *weights = &import->weights;
-    tki_hf_check_layers(import);
-    for (tki_hf_tensor tensor = TK_ZERO; tki_hf_next(import->model, import->bare, &tensor);)
-        tki_hf_find(import, &tensor);
-    if (import->gpt->tied) tki_hf_check_tied_head(import);
+    const char *const vision = "*vision_tower.*|*multi_modal_projector.*";
+    if (!import->model->hf_names) tki_hf_check_layers(import);
+    tki_hf_check_chosen(import);
+    if (import->gpt && import->gpt->tied) tki_hf_check_tied_head(import);
     for (int64_t i = 0; i < weights->names.count; i++)
-        if (!weights->stored[i].used && !tki_matches(constants, weights->names.text[i]))
+        if (!weights->stored[i].used && !tki_matches(constants, weights->names.text[i]) &&
+            !tki_matches(vision, weights->names.text[i]))
             tki_fail_as(import->env, TK_ERROR_MISMATCH, "%s: the model has no place for the tensor %s", weights->path,
                         weights->names.text[i]);
 }
 
+/* Sets each new token's row to the mean of the stored rows before the first of them. */
+static void tki_hf_start_new_rows(const tki_hf_import *import, const tki_hf_tensor *tensor,
+                                  const tki_hf_stored *stored) {
+    const tk_range tokens = import->new_tokens;
+    const int64_t width = tensor->shape.size[1];
+    double *sums = (double *)tki_alloc(import->env, width, sizeof *sums, "the mean of the tokens' rows");
+    for (int64_t done = 0; sums && done < tokens.first * width; done += TKI_HF_PIECE) {
+        const int64_t count = tki_min(TKI_HF_PIECE, tokens.first * width - done);
+        if (!tki_hf_read(import, stored, done, count)) break;
+        for (int64_t i = 0; i < count; i++) sums[(done + i) % width] += import->buffer[i];
+    }
+    for (int64_t done = 0; sums && done < tokens.count * width; done += TKI_HF_PIECE) {
+        const int64_t count = tki_min(TKI_HF_PIECE, tokens.count * width - done);
+        for (int64_t i = 0; i < count; i++)
+            import->buffer[i] = (float)(sums[(done + i) % width] / (double)tokens.first);
+        tk_write_weights(import->model->params, tensor->param, tokens.first * width + done, count, import->buffer);
+    }
+    tki_free(import->env, sums);
+}
+
 static void tki_hf_load_tensor(const tki_hf_import *import, const tki_hf_tensor *tensor) {
     const tki_hf_stored *stored = tki_hf_find(import, tensor);
-    for (int64_t done = 0; done < tensor->count;) {
-        const tk_range run = tki_hf_run(tensor, done);
+    if (!stored || !import->buffer) return;
+    for (int64_t done = 0; done < stored->tensor->count;) {
+        tk_range run = tki_hf_run(tensor, done);
+        run.count = tki_min(run.count, stored->tensor->count - done);
         if (!tki_hf_read(import, stored, done, run.count)) return;
+        for (int64_t i = 0; tensor->offset != 0 && i < run.count; i++) import->buffer[i] += tensor->offset;
         const float *values = import->buffer;
         if (tensor->transposed)
             values = tki_transposed_copy(import->buffer, tensor->shape.size[0], tensor->shape.size[1]);
         tk_write_weights(import->model->params, tensor->param, run.first, run.count, values);
         done += run.count;
     }
+    if (tki_hf_has_new_rows(import, tensor)) tki_hf_start_new_rows(import, tensor, stored);
 }
 
-void tk_hf_load(tk_model *model, const char *folder) {
+static void tki_hf_load_chosen(tk_model *model, const char *folder, tki_hf_choice choice, tk_range new_tokens) {
     tki_hf_import import = TK_ZERO;
-    import.gpt = tki_hf_model(model, "tk_hf_load", folder);
-    if (!import.gpt) return;
+    import.gpt = tki_gpt_desc_of(model);
     import.env = &model->object.tk->env;
     import.model = model;
+    import.new_tokens = new_tokens;
+    import.start.choice = choice;
     tki_hf_weights_open(import.env, &import.weights, folder);
     import.bare = tki_hf_names_are_bare(&import.weights);
-    import.buffer = tki_hf_buffer(model);
-    if (import.buffer) tki_hf_check_all(&import);
-    for (tki_hf_tensor tensor = TK_ZERO; tki_hf_next(model, import.bare, &tensor);)
+    import.buffer = tki_hf_buffer(model, &import.start);
+    if (choice.pattern || choice.standard_only) {
+        tki_hf_check_chosen(&import);
+    } else if (import.buffer) {
+        tki_hf_check_all(&import);
+    }
+    for (tki_hf_tensor tensor = import.start; tki_hf_next(model, import.bare, &tensor);)
         tki_hf_load_tensor(&import, &tensor);
     tki_free(import.env, import.buffer);
     tki_hf_weights_close(import.env, &import.weights);
+}
+
+static const tk_range tki_no_new_tokens = {0, 0};
+
+void tk_hf_load(tk_model *model, const char *folder) {
+    const tki_hf_choice all = TK_ZERO;
+    if (tki_hf_check_model(model, "tk_hf_load", folder)) tki_hf_load_chosen(model, folder, all, tki_no_new_tokens);
+}
+
+void tk_hf_load_adding_tokens(tk_model *model, const char *folder, tk_range tokens) {
+    const tki_hf_choice all = TK_ZERO;
+    if (!tki_hf_check_model(model, "tk_hf_load_adding_tokens", folder)) return;
+    const int64_t vocab = model->desc.vocab;
+    if (tokens.first < 1 || tokens.count < 0 || tokens.count > vocab - tokens.first) {
+        tki_fail_as(&model->object.tk->env, TK_ERROR_VOCABULARY,
+                    "tk_hf_load_adding_tokens: %lld tokens from id %lld on do not fit after the old ones in a "
+                    "vocabulary of %lld",
+                    (long long)tokens.count, (long long)tokens.first, (long long)vocab);
+        return;
+    }
+    tki_hf_load_chosen(model, folder, all, tokens);
+}
+
+void tk_hf_load_some(tk_model *model, const char *folder, const char *pattern) {
+    if (!tki_hf_check_model(model, "tk_hf_load_some", folder)) return;
+    if (pattern && !tki_params_match(model->params, "tk_hf_load_some", pattern)) return;
+    tki_hf_tensor first = TK_ZERO;
+    first.choice.pattern = pattern;
+    first.choice.standard_only = !pattern;
+    if (tki_hf_next(model, false, &first)) {
+        tki_hf_load_chosen(model, folder, first.choice, tki_no_new_tokens);
+    } else {
+        tki_fail_as(&model->object.tk->env, TK_ERROR_NO_MATCH,
+                    "tk_hf_load_some: a folder holds none of the chosen parameters, such as LoRA's");
+    }
 }

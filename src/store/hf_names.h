@@ -2,20 +2,58 @@
  *
  * One parameter may be several of their tensors: we fuse q, k and v, fuse the two halves of a gated MLP, and stack the
  * experts. Each such tensor is a contiguous part of the parameter, though the file may order its elements differently.
- * The names and the orders come from the family's row in model/families.c. */
+ * The names and the orders come from the caller's list, if the model has one, and otherwise from the family's row in
+ * model/families.c. */
 #pragma once
 #include "model/gpt.h"
 
+/* BEGIN PUBLIC */
+/* What a Hugging Face folder calls one of your layers, or one parameter. */
+typedef struct tk_hf_name {
+    /* Such as "block.#.up". A # stands for any number, and goes into `theirs` in the same order. A layer's parameters
+     * keep their endings, such as ".weight". */
+    const char *ours;
+    /* Such as "model.layers.#.mlp.up_proj". If the folder has the rows in several tensors, give a name for each. */
+    const char *theirs[3];
+    int64_t rows[3]; /* of each of those; default: equal shares */
+    bool transposed; /* The folder has its matrices as [in, out]. */
+    float
+        gain_offset; /* A norm's gain is this plus what the folder has; default: the family's, which is 1 for Gemma. */
+} tk_hf_name;
+
+typedef struct tk_hf_names {
+    const tk_hf_name *names; /* The first that fits a parameter counts. Those of a model's family come after them. */
+    int64_t count;
+    /* The text of the config.json to save. A model that tk_gpt did not make needs it, and any other gets its family's
+     * without it. */
+    const char *config;
+} tk_hf_names;
+
+/* Lets tk_hf_load, tk_hf_load_some and tk_hf_save take a model of your own, or one with a block of your own. By calling
+ * it, you vouch that the class which the config names computes what your code does. `names` and all that it points to
+ * have to outlive the model. With no config of yours, tk_hf_save checks that the tensors are just the family's. */
+TK_API void tk_hf_set_names(tk_model *model, const tk_hf_names *names);
+/* END PUBLIC */
+
 enum { TKI_HF_PIECE = 1 << 18 }; /* elements that are copied at a time */
 
-/* A tensor of the file, and an iterator over all of them. Start with all zero, and call tki_hf_next. */
+/* Which of a model's parameters to walk. All zero is all of them. LoRA's are always left out. */
+typedef struct tki_hf_choice {
+    const char *pattern; /* Only those that match. */
+    bool standard_only;  /* Only those that have a name in transformers. Otherwise any other is an error. */
+} tki_hf_choice;
+
+/* A tensor of the file, and an iterator over all of them. Start with all zero but the choice, and call tki_hf_next. */
 typedef struct tki_hf_tensor {
     char name[2 * TKI_MAX_NAME];
     tk_shape shape;       /* as the file has it */
     const char *param;    /* the name of the parameter that it is a part of */
     int64_t first, count; /* its elements in that parameter */
     bool transposed;      /* The file has it as [in, out]. */
+    bool of_vocabulary;   /* It is all of a parameter that has a row for each token. */
+    float offset;         /* The parameter is this plus what the file has. */
     int64_t heads; /* Unless this is 0, the file has q, k and v of the first head, then of the second, and so on. */
+    tki_hf_choice choice;
     int64_t next_param, next_part;
 } tki_hf_tensor;
 
@@ -25,9 +63,9 @@ TKI_API bool tki_hf_next(tk_model *model, bool bare, tki_hf_tensor *tensor);
 /* The elements to copy next, from the file's element `at` on, as a range of the parameter. A transposed tensor is
  * copied whole. */
 TKI_API tk_range tki_hf_run(const tki_hf_tensor *tensor, int64_t at);
-/* Room for twice the longest run of the model, for the caller to free. */
-TKI_API float *tki_hf_buffer(tk_model *model);
+/* Room for twice the longest run of a walk that starts at `start`, for the caller to free. */
+TKI_API float *tki_hf_buffer(tk_model *model, const tki_hf_tensor *start);
 /* Transposes buffer[rows, columns] into the memory that follows it, and returns that. */
 TKI_API float *tki_transposed_copy(float *buffer, int64_t rows, int64_t columns);
-/* The model's description. It is NULL, with an error that names `call`, unless tk_gpt made it and a folder is given. */
-TKI_API const tk_gpt_desc *tki_hf_model(tk_model *model, const char *call, const char *folder);
+/* Sets an error that names `call`, unless the model's tensors have names and a folder is given. */
+TKI_API bool tki_hf_check_model(tk_model *model, const char *call, const char *folder);

@@ -47,14 +47,27 @@ static void tki_hf_list_files(tki_env *env, tki_hf_weights *weights, const char 
     tki_names_add(env, &weights->file_names, TKI_HF_SINGLE);
 }
 
+/* A model that sees images too has its text model under "language_model", in one of two places. This is the name that
+ * the tensor has in a folder of the text model alone. `room` may be needed for it. */
+static const char *tki_hf_name_in_text_model(const char *name, char room[TKI_MAX_NAME]) {
+    const char *const outside = "language_model.";
+    const char *const inside = "model.language_model.";
+    if (tki_starts_with(name, outside)) return name + strlen(outside);
+    if (!tki_starts_with(name, inside)) return name;
+    snprintf(room, TKI_MAX_NAME, "model.%s", name + strlen(inside));
+    return room;
+}
+
 static void tki_hf_open_file(tki_env *env, tki_hf_weights *weights, tki_safetensors *file, const char *path) {
     if (!path || !tki_safetensors_open(env, file, path)) return;
     for (const tki_stored *tensor = file->tensors; tensor < file->tensors + file->count; tensor++) {
-        if (tki_names_find(&weights->names, tensor->name) >= 0)
+        char room[TKI_MAX_NAME];
+        const char *name = tki_hf_name_in_text_model(tensor->name, room);
+        if (tki_names_find(&weights->names, name) >= 0)
             tki_fail_as(env, TK_ERROR_CONTENT, "%s: another shard has %s too", path, tensor->name);
         weights->stored = (tki_hf_stored *)tki_grow(env, weights->stored, &weights->capacity, weights->names.count + 1,
                                                     sizeof(tki_hf_stored), "tensors' names");
-        const int64_t number = env->failed ? -1 : tki_names_add(env, &weights->names, tensor->name);
+        const int64_t number = env->failed ? -1 : tki_names_add(env, &weights->names, name);
         if (number < 0) return;
         weights->stored[number].file = file;
         weights->stored[number].tensor = tensor;
@@ -84,7 +97,9 @@ void tki_hf_weights_close(tki_env *env, tki_hf_weights *weights) {
 }
 
 tki_hf_stored *tki_hf_weights_find(const tki_hf_weights *weights, const char *name) {
-    const int64_t number = weights->stored ? tki_names_find(&weights->names, name) : -1;
+    char room[TKI_MAX_NAME];
+    const int64_t number =
+        weights->stored ? tki_names_find(&weights->names, tki_hf_name_in_text_model(name, room)) : -1;
     return number < 0 ? NULL : &weights->stored[number];
 }
 

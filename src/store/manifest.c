@@ -9,6 +9,7 @@
 #include "base/utf8.h"
 #include "format/content.h"
 #include "store/digest.h"
+#include "store/hf_rope.h"
 
 #include <stddef.h>
 #include <stdio.h>
@@ -60,7 +61,8 @@ static const tki_field tki_run_fields[] = {
 typedef struct tki_manifest_key {
     char name[64];
     tki_field field; /* with its offset in tk_checkpoint_info */
-    bool fixed;      /* as in tki_gpt_option */
+    bool fixed;      /* These two are as in tki_gpt_option. */
+    int version;
 } tki_manifest_key;
 
 /* Walks the run's fields and then the model's. Returns false past the last. */
@@ -68,6 +70,7 @@ static bool tki_manifest_key_at(int index, tki_manifest_key *key) {
     if (index < TKI_COUNT(tki_run_fields)) {
         key->field = tki_run_fields[index];
         key->fixed = false;
+        key->version = 1;
         snprintf(key->name, sizeof key->name, "%s", key->field.name);
         return true;
     }
@@ -76,6 +79,7 @@ static bool tki_manifest_key_at(int index, tki_manifest_key *key) {
     key->field = option->field;
     key->field.offset += offsetof(tk_checkpoint_info, gpt);
     key->fixed = option->fixed;
+    key->version = option->version;
     snprintf(key->name, sizeof key->name, "gpt.%s", key->field.name);
     return true;
 }
@@ -150,14 +154,46 @@ static void tki_write_field(tki_env *env, tki_text *text, const tki_manifest_key
     case TKI_FIELD_SIZE_OR_NULL:
     case TKI_FIELD_TOKEN: tki_write_integer_field(env, text, key->name, *(const int64_t *)value); break;
     case TKI_FIELD_REAL:
+    case TKI_FIELD_REAL_OR_NULL:
     case TKI_FIELD_POSITIVE: tki_text_number(env, text, *(const double *)value); break;
     case TKI_FIELD_BOOL:
     case TKI_FIELD_NEGATED: tki_text_add(env, text, *(const bool *)value ? "true" : "false"); break;
     case TKI_FIELD_TEXT: tki_write_text_field(env, text, *(const char *const *)value); break;
+    case TKI_FIELD_LAYERS: tki_text_string(env, text, ((const tk_layer_set *)value)->marks); break;
+    case TKI_FIELD_FACTORS: tki_write_rope_factors(env, text, (const float *)value); break;
     case TKI_FIELD_ENUM:
     case TKI_FIELD_ACTIVATION:
     case TKI_FIELD_FAMILY: tki_write_enum(env, text, key, value); break;
     }
+}
+
+static void tki_read_layer_set(tki_json json, tk_layer_set *set) {
+    char *marks = tki_json_string(json);
+    if (marks && strlen(marks) > TK_MAX_LAYER_MARKS) tki_json_fail(json, "this pattern of layers is too long");
+    if (marks) snprintf(set->marks, sizeof set->marks, "%s", marks);
+    tki_free(json.env, marks);
+}
+
+/* Whether two runs have the same value for a key. */
+static bool tki_same_field(tki_env *env, const tki_manifest_key *key, const tk_checkpoint_info *a,
+                           const tk_checkpoint_info *b) {
+    tki_text of_a = TK_ZERO, of_b = TK_ZERO;
+    tki_write_field(env, &of_a, key, a);
+    tki_write_field(env, &of_b, key, b);
+    const bool same = env->failed || strcmp(of_a.bytes, of_b.bytes) == 0;
+    tki_text_close(env, &of_a);
+    tki_text_close(env, &of_b);
+    return same;
+}
+
+/* The first version of the format that has every option that the run uses, so that older readers can open it. */
+static int tki_version_for(tki_env *env, const tk_checkpoint_info *info) {
+    const tk_checkpoint_info unused = TK_ZERO;
+    int version = 1;
+    tki_manifest_key key;
+    for (int i = 0; tki_manifest_key_at(i, &key); i++)
+        if (key.version > version && !tki_same_field(env, &key, info, &unused)) version = key.version;
+    return version;
 }
 
 static void tki_read_field(tki_json json, const tki_manifest_key *key, tk_checkpoint_info *info) {
@@ -169,10 +205,13 @@ static void tki_read_field(tki_json json, const tki_manifest_key *key, tk_checkp
     case TKI_FIELD_SIZE_OR_NULL:
     case TKI_FIELD_TOKEN: *(int64_t *)value = tki_json_integer(json); break;
     case TKI_FIELD_REAL:
+    case TKI_FIELD_REAL_OR_NULL:
     case TKI_FIELD_POSITIVE: *(double *)value = tki_json_double(json); break;
     case TKI_FIELD_BOOL:
     case TKI_FIELD_NEGATED: *(bool *)value = tki_json_bool(json); break;
     case TKI_FIELD_TEXT: *(const char **)value = tki_json_string(json); break;
+    case TKI_FIELD_LAYERS: tki_read_layer_set(json, (tk_layer_set *)value); break;
+    case TKI_FIELD_FACTORS: tki_read_rope_factors(json, (float *)value); break;
     case TKI_FIELD_ENUM:
     case TKI_FIELD_ACTIVATION:
     case TKI_FIELD_FAMILY: tki_read_enum(json, key, value); break;
@@ -188,8 +227,8 @@ tki_file_name tki_rank_file(int64_t rank, const char *suffix) {
 }
 
 static tk_checkpoint_info tki_info_of_run(tk_run run) {
-    const tk_context *tk = run.model->object.tk;
-    const tk_gpt_desc *gpt = tki_gpt_desc_of(run.model);
+    const tk_context *tk = run.params->object.tk;
+    const tk_gpt_desc *gpt = run.model ? tki_gpt_desc_of(run.model) : NULL;
     tk_checkpoint_info info = TK_ZERO;
     info.step = run.step;
     info.seed = tk->seed;
@@ -199,9 +238,11 @@ static tk_checkpoint_info tki_info_of_run(tk_run run) {
         info.gpt = *gpt;
         info.own_block = gpt->block != tk_gpt_block;
     }
-    info.gpt.lora = run.model->desc.lora;
-    info.iteration = run.model->iteration;
-    info.scaler = run.model->params->scaler;
+    if (run.model) {
+        info.gpt.lora = run.model->desc.lora;
+        info.iteration = run.model->iteration;
+    }
+    info.scaler = run.params->scaler;
     info.schedule = run.schedule;
     info.updates = run.optimizer ? run.optimizer->updates : -1;
     if (run.optimizer) info.adam = run.optimizer->desc;
@@ -219,10 +260,12 @@ static void tki_write_key(tki_env *env, tki_text *text, bool first, const char *
 
 void tki_manifest_begin(tki_env *env, tki_text *text, tk_run run) {
     const tk_checkpoint_info info = tki_info_of_run(run);
+    const int version = tki_version_for(env, &info);
     tki_text_add(env, text, "{\n  \"format\": \"trainkit checkpoint\",\n  \"version\": %d,\n  \"seed\": \"%llu\"",
-                 TKI_CHECKPOINT_VERSION, (unsigned long long)info.seed);
+                 version, (unsigned long long)info.seed);
     tki_manifest_key key;
     for (int i = 0; tki_manifest_key_at(i, &key); i++) {
+        if (key.version > version) continue;
         tki_text_add(env, text, ",\n  \"%s\": ", key.name);
         tki_write_field(env, text, &key, &info);
     }
@@ -235,9 +278,10 @@ void tki_manifest_begin(tki_env *env, tki_text *text, tk_run run) {
         tki_text_string(env, text, setting->value ? setting->value : "");
     }
     tki_text_add(env, text, "\n  },\n  \"parameters\": {");
-    for (int64_t i = 0; i < run.model->params->count; i++) {
-        tki_write_key(env, text, i == 0, run.model->params->list[i].info.name);
-        tki_text_add(env, text, "%s", tki_describe(run.model->params->list[i].info.shape).text);
+    for (int64_t i = 0; i < tki_saved_tensor_count(run.params); i++) {
+        const tki_saved_tensor tensor = tki_saved_tensor_at(run.params, i);
+        tki_write_key(env, text, i == 0, tensor.name);
+        tki_text_add(env, text, "%s", tki_describe(tensor.shape).text);
     }
     tki_text_add(env, text, "\n  },\n  \"files\": {");
     /* The other half is left for the list of files. */
@@ -393,7 +437,7 @@ static void tki_read_manifest(tki_env *env, tki_manifest *manifest, const char *
     if (!tki_json_is(tki_json_get(all, "format"), "trainkit checkpoint"))
         tki_fail_as(env, TK_ERROR_CONTENT, "%s: is not a checkpoint's", manifest->path);
     const int64_t version = tki_json_integer(tki_json_get(all, "version"));
-    if (version != TKI_CHECKPOINT_VERSION)
+    if (version < 1 || version > TKI_CHECKPOINT_VERSION)
         tki_fail_as(env, TK_ERROR_UNSUPPORTED, "%s: has format version %lld, and this trainkit reads up to %d",
                     manifest->path, (long long)version, TKI_CHECKPOINT_VERSION);
     tki_read_fields(all, info);
@@ -486,39 +530,63 @@ static tk_shape tki_read_saved_shape(tki_json list) {
     return shape;
 }
 
-/* The model's parameter for a member of "parameters". It sets an error if there is none, or if the shapes differ. */
-static const tki_param *tki_match_saved_param(const tki_manifest *manifest, const tk_params *params, tki_json member) {
-    tki_env *env = member.env;
-    char *name = tki_json_string(tki_json_key(member));
-    if (!name) return NULL;
-    const tki_param *param = tki_params_find(params, name);
-    const tk_shape shape = tki_read_saved_shape(member);
-    if (!param) {
-        tki_fail_as(env, TK_ERROR_MISMATCH, "%s: the checkpoint has %s, but this model does not", manifest->path, name);
-    } else if (!tki_same_shape(shape, param->info.shape)) {
-        tki_fail_as(env, TK_ERROR_MISMATCH, "%s: the checkpoint's %s is %s, but this model's is %s", manifest->path,
-                    name, tki_describe(shape).text, tki_describe(param->info.shape).text);
-    }
-    tki_free(env, name);
-    return param;
+/* What a set of parameters is being compared with. */
+typedef struct tki_manifest_comparison {
+    const tki_manifest *manifest;
+    const tk_params *params;
+    const char *pattern; /* NULL for all parameters */
+    const char *owner;   /* what messages call the set */
+    const char *advice;  /* ends the messages about names */
+    bool *found;         /* for each of the set's tensors, whether the manifest has it */
+} tki_manifest_comparison;
+
+static bool tki_is_compared(const tki_manifest_comparison *comparison, tki_saved_tensor tensor) {
+    if (!comparison->pattern) return true;
+    return tensor.own && tki_matches(comparison->pattern, tensor.own->info.name);
 }
 
-bool tki_manifest_fits(const tki_manifest *manifest, const tk_model *model) {
-    tki_env *env = &model->object.tk->env;
-    const tk_params *params = model->params;
-    tki_compare_models(env, manifest, model);
-    bool *found = (bool *)tki_alloc(env, params->count + 1, sizeof *found, "a checkpoint's parameters");
-    if (!found) return false;
+/* Finds the set's tensor for a member of "parameters". It sets an error if there is none, or if the shapes differ. */
+static void tki_match_saved_param(const tki_manifest_comparison *comparison, tki_json member) {
+    tki_env *env = member.env;
+    const char *path = comparison->manifest->path;
+    char *name = tki_json_string(tki_json_key(member));
+    if (!name) return;
+    const int64_t index = tki_find_saved_tensor(comparison->params, name);
+    if (index >= 0) {
+        const tki_saved_tensor tensor = tki_saved_tensor_at(comparison->params, index);
+        const tk_shape shape = tki_read_saved_shape(member);
+        if (tki_is_compared(comparison, tensor) && !tki_same_shape(shape, tensor.shape))
+            tki_fail_as(env, TK_ERROR_MISMATCH, "%s: the checkpoint's %s is %s, but this %s's is %s", path, name,
+                        tki_describe(shape).text, comparison->owner, tki_describe(tensor.shape).text);
+        comparison->found[index] = true;
+    } else if (!comparison->pattern) {
+        tki_fail_as(env, TK_ERROR_MISMATCH, "%s: the checkpoint has %s, but this %s does not%s", path, name,
+                    comparison->owner, comparison->advice);
+    }
+    tki_free(env, name);
+}
+
+bool tki_manifest_fits(const tki_manifest *manifest, tk_run run, const char *pattern) {
+    tki_env *env = &run.params->object.tk->env;
+    if (run.model && !pattern) tki_compare_models(env, manifest, run.model);
+    const int64_t count = tki_saved_tensor_count(run.params);
+    tki_manifest_comparison comparison = {manifest, run.params, pattern, "model", "", NULL};
+    if (run.params->wrapped) {
+        comparison.owner = "set";
+        comparison.advice = "; a split segment resumes on another layout only if it was saved with a whole_count";
+    }
+    comparison.found = (bool *)tki_alloc(env, count + 1, sizeof(bool), "a checkpoint's parameters");
+    if (!comparison.found) return false;
     tki_json saved = manifest->parameters;
     saved.env = env; /* The one that it was parsed with is gone. */
-    for (tki_json member = tki_json_first(saved); member.kind; tki_json_next(&member)) {
-        const tki_param *param = tki_match_saved_param(manifest, params, member);
-        if (param) found[param - params->list] = true;
+    for (tki_json member = tki_json_first(saved); member.kind; tki_json_next(&member))
+        tki_match_saved_param(&comparison, member);
+    for (int64_t i = 0; i < count; i++) {
+        const tki_saved_tensor tensor = tki_saved_tensor_at(run.params, i);
+        if (!comparison.found[i] && tki_is_compared(&comparison, tensor))
+            tki_fail_as(env, TK_ERROR_MISMATCH, "%s: this %s has %s, but the checkpoint does not%s", manifest->path,
+                        comparison.owner, tensor.name, comparison.advice);
     }
-    for (int64_t i = 0; i < params->count; i++)
-        if (!found[i])
-            tki_fail_as(env, TK_ERROR_MISMATCH, "%s: this model has %s, but the checkpoint does not", manifest->path,
-                        params->list[i].info.name);
-    tki_free(env, found);
+    tki_free(env, comparison.found);
     return !env->failed;
 }

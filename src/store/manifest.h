@@ -6,6 +6,7 @@
 #include "model/gpt.h"
 #include "optim/adam.h"
 #include "optim/schedule.h"
+#include "store/catalog.h"
 #include "store/companions.h"
 
 /* BEGIN PUBLIC */
@@ -13,7 +14,8 @@ typedef struct tk_setting {
     const char *name, *value;
 } tk_setting;
 
-/* What a checkpoint is made of, or is loaded into. Only the model is needed. */
+/* What a checkpoint is made of, or is loaded into. It needs a model or, for buffers of your own, only their
+ * optimizer or their `params`. */
 typedef struct tk_run {
     /* A checkpoint holds the model's fp32 master weights, its loss scaler, and its count of batches, on which the
      * dropout masks depend. */
@@ -28,6 +30,9 @@ typedef struct tk_run {
     bool diverged; /* You think that the run has diverged, so the checkpoint must not push out a sound one. */
     bool new_seed; /* tk_resume may go on under another seed than the checkpoint's. */
     const tk_companions *companions; /* tk_save stores a copy of these files in the checkpoint. */
+    /* A set from tk_params_wrap, in place of a model. The default is the optimizer's. A checkpoint holds its fp32
+     * master weights and its loss scaler. tk_segment says on which other layouts of ranks it resumes. */
+    tk_params *params;
 } tk_run;
 
 typedef struct tk_checkpoint_info {
@@ -56,7 +61,8 @@ typedef struct tk_checkpoint_info {
 
 #define TKI_MANIFEST "manifest.json"
 #define TKI_COMPANIONS_FOLDER "companions"
-enum { TKI_CHECKPOINT_VERSION = 1, TKI_MOST_MANIFEST_BYTES = 1 << 26 };
+/* The latest version of the format. A checkpoint gets the first one that has all the options of its model. */
+enum { TKI_CHECKPOINT_VERSION = 2, TKI_MOST_MANIFEST_BYTES = 1 << 26 };
 
 typedef struct tki_file_name {
     char text[48];
@@ -99,5 +105,6 @@ typedef struct tki_manifest {
 /* Reads a folder's manifest and checks its checksum. Close it whether or not this succeeds. */
 TKI_API bool tki_manifest_open(tki_env *env, tki_manifest *manifest, const char *folder);
 TKI_API void tki_manifest_close(tki_env *env, tki_manifest *manifest);
-/* Sets an error that names the first difference, unless the model has the shape of the manifest's. */
-TKI_API bool tki_manifest_fits(const tki_manifest *manifest, const tk_model *model);
+/* Sets an error that names the first difference, unless the run has the shape of the manifest's. With a pattern, only
+ * the parameters that match are compared, and the manifest may have others. */
+TKI_API bool tki_manifest_fits(const tki_manifest *manifest, tk_run run, const char *pattern);

@@ -225,14 +225,26 @@ tk_checkpoint_info tk_checkpoint_info_of(const tk_checkpoint *checkpoint) {
 
 void tk_checkpoint_free(tk_checkpoint *checkpoint) { tki_object_free((tki_object *)checkpoint); }
 
-bool tki_check_run(tk_context *tk, const char *call, tk_run run) {
-    if (!tk || !tk_ok(tk)) return false;
-    if (tki_model_context(run.model) != tk)
-        return tki_fail(&tk->env, "%s: the run needs a model of this context", call);
-    if (run.optimizer && run.optimizer->params != run.model->params)
-        return tki_fail(&tk->env, "%s: the optimizer is not the model's", call);
+/* Whether the set has weights that may be saved or loaded now. */
+static bool tki_check_stored_params(tk_params *params, const char *call) {
+    tk_context *tk = params->object.tk;
     if (tk->device->backend == tk_shapes_only()) return tki_fail(&tk->env, "%s: shapes have no weights", call);
-    return tki_outside_blocks(tk, call);
+    return tki_outside_blocks(tk, call) && tki_need_catalog(params);
+}
+
+bool tki_check_run(tk_context *tk, const char *call, tk_run *run) {
+    if (!tk || !tk_ok(tk)) return false;
+    if (!run->params && run->model) run->params = run->model->params;
+    if (!run->params && run->optimizer) run->params = run->optimizer->params;
+    if (tki_params_context(run->params) != tk)
+        return tki_fail(&tk->env, "%s: the run needs a model, an optimizer or parameters of this context", call);
+    if (run->model && run->model->params != run->params)
+        return tki_fail(&tk->env, "%s: the parameters are not the model's", call);
+    if (!run->model && !run->params->wrapped)
+        return tki_fail(&tk->env, "%s: the parameters are a model's, so the run needs that model", call);
+    if (run->optimizer && run->optimizer->params != run->params)
+        return tki_fail(&tk->env, "%s: the optimizer is not the %s's", call, run->model ? "model" : "set");
+    return tki_check_stored_params(run->params, call);
 }
 
 /* The scaler keeps the run's settings, and takes the checkpoint's state as far as those allow. */
@@ -248,17 +260,19 @@ static tk_scaler tki_resumed_scaler(const tk_params *params, const tk_checkpoint
 }
 
 /* Goes through the files, to load this rank's slices or only to see that they are all there. */
-static void tki_visit_files(const tk_checkpoint *checkpoint, tk_run run, bool load) {
+static void tki_visit_files(const tk_checkpoint *checkpoint, tki_slice_request request) {
     tki_env *env = &checkpoint->object.tk->env;
-    tk_params *params = run.model->params;
+    const tk_run run = request.run;
+    tk_params *params = run.params;
     const tk_checkpoint_info *info = &checkpoint->manifest.info;
     int64_t *found =
         (int64_t *)tki_alloc(env, TKI_SLICES_OF_PARAM * params->count, sizeof *found, "reading a checkpoint");
-    const double growth = tki_resumed_scaler(params, info).scale / info->scaler.scale;
+    request.growth = tki_resumed_scaler(params, info).scale / info->scaler.scale;
     for (int64_t rank = 0; rank < info->ranks && !env->failed; rank++)
-        tki_slices_read(checkpoint->manifest.files[rank].path, run, load, growth, found);
+        tki_slices_read(checkpoint->manifest.files[rank].path, &request, found);
     for (int64_t i = 0; found && i < params->count; i++) {
         const tki_param *param = &params->list[i];
+        if (!tki_is_requested(&request, param)) continue;
         for (int slice = 0; slice < TKI_SLICES_OF_PARAM; slice++) {
             if (found[i * TKI_SLICES_OF_PARAM + slice] == param->count || !tki_slice_of(run, i, slice).data) continue;
             if (slice == TKI_MASTERS) {
@@ -275,20 +289,40 @@ static void tki_visit_files(const tk_checkpoint *checkpoint, tk_run run, bool lo
     tki_free(env, found);
 }
 
+/* Loads the run's slices of the parameters that match, or of all, once it has seen that the files have them. */
+static void tki_load_checkpoint_files(const tk_checkpoint *checkpoint, tk_run run, const char *pattern) {
+    tk_context *tk = checkpoint->object.tk;
+    tk_params *params = run.params;
+    tki_slice_request request = {run, pattern, false, 1};
+    tki_visit_files(checkpoint, request);
+    if (pattern) tki_agree(&tk->mesh, 0, "loading weights"); /* A rank compares only the segments that it has. */
+    if (!pattern) tk_zero_gradients(params);
+    for (int64_t i = 0; i < params->count && tk_ok(tk); i++)
+        if (tki_is_requested(&request, &params->list[i])) tki_weights_will_change(params, &params->list[i]);
+    for (int64_t i = 0; run.optimizer && i < params->count; i++)
+        tki_zero(tk->device, run.optimizer->entries[i].own,
+                 run.optimizer->entries[i].own_count * (int64_t)sizeof(float));
+    request.load = true;
+    tki_visit_files(checkpoint, request);
+}
+
+static bool tki_check_not_peeked(const tk_checkpoint *checkpoint, const char *call) {
+    if (!checkpoint->peeked) return true;
+    return tki_fail(&checkpoint->object.tk->env,
+                    "%s: the files of %s have not been checked; open it with tk_checkpoint_open", call,
+                    checkpoint->folder);
+}
+
 /* Whether the checkpoint has what the run asks for, as far as the manifest tells. */
 static bool tki_can_resume(const tk_checkpoint *checkpoint, tk_run run) {
     tk_context *tk = checkpoint->object.tk;
     tki_env *env = &tk->env;
     const tk_checkpoint_info *info = &checkpoint->manifest.info;
-    if (checkpoint->peeked)
-        return tki_fail(env, "tk_resume: the files of %s have not been checked; open it with tk_checkpoint_open",
-                        checkpoint->folder);
-    if (!tki_check_run(tk, "tk_resume", run)) return false;
     if (run.optimizer && info->updates < 0)
         return tki_fail_as(env, TK_ERROR_MISMATCH, "%s: was saved with no optimizer", checkpoint->folder);
     if (run.loader && info->consumed < 0)
         return tki_fail_as(env, TK_ERROR_MISMATCH, "%s: was saved with no loader", checkpoint->folder);
-    if (!tki_manifest_fits(&checkpoint->manifest, run.model)) return false;
+    if (!tki_manifest_fits(&checkpoint->manifest, run, NULL)) return false;
     if (tki_continues_training(run) && tk->seed != info->seed && !run.new_seed)
         return tki_fail_as(env, TK_ERROR_MISMATCH,
                            "%s: was saved with the seed %llu, but this run has %llu, which would change the order of "
@@ -297,36 +331,51 @@ static bool tki_can_resume(const tk_checkpoint *checkpoint, tk_run run) {
     return true;
 }
 
-/* A model that takes only the weights of a checkpoint that has more begins a run of its own. */
+/* A set that takes only the weights of a checkpoint that has more begins a run of its own. */
 static void tki_note_lineage(const tki_manifest *manifest, tk_run run) {
     const bool has_only_weights = manifest->info.updates < 0 && manifest->info.consumed < 0;
     if (tki_continues_training(run) || has_only_weights) {
-        tki_join_run(run.model, manifest->standing.run_id, manifest->info.step);
+        tki_join_run(run.params, manifest->standing.run_id, manifest->info.step);
     } else {
-        tki_leave_run(run.model);
+        tki_leave_run(run.params);
     }
 }
 
 int64_t tk_resume(const tk_checkpoint *checkpoint, tk_run run) {
-    if (!checkpoint || !tki_can_resume(checkpoint, run)) return 0;
+    if (!checkpoint || !tki_check_not_peeked(checkpoint, "tk_resume")) return 0;
     tk_context *tk = checkpoint->object.tk;
+    if (!tki_check_run(tk, "tk_resume", &run) || !tki_can_resume(checkpoint, run)) return 0;
     const tk_checkpoint_info *info = &checkpoint->manifest.info;
-    tk_params *params = run.model->params;
-    tki_visit_files(checkpoint, run, false);
-    tk_zero_gradients(params);
-    for (int64_t i = 0; i < params->count && tk_ok(tk); i++) tki_weights_will_change(params, &params->list[i]);
-    for (int64_t i = 0; run.optimizer && i < params->count; i++)
-        tki_zero(tk->device, run.optimizer->entries[i].own,
-                 run.optimizer->entries[i].own_count * (int64_t)sizeof(float));
-    tki_visit_files(checkpoint, run, true);
+    tk_params *params = run.params;
+    tki_load_checkpoint_files(checkpoint, run, NULL);
     tk_seek(run.loader, info->consumed);
     if (tki_continues_training(run) && tk_ok(tk)) {
         tk_set_scaler(params, tki_resumed_scaler(params, info));
         tki_fp8_adopt(params);
-        run.model->iteration = info->iteration;
+        if (run.model) run.model->iteration = info->iteration;
     }
     if (run.optimizer && tk_ok(tk)) tki_set_updates(run.optimizer, info->updates);
     if (tk_ok(tk)) tki_note_lineage(&checkpoint->manifest, run);
     tki_agree(&tk->mesh, 0, "resuming");
     return tk_ok(tk) ? info->step : 0;
+}
+
+void tk_checkpoint_load_some(const tk_checkpoint *checkpoint, tk_params *params, const char *pattern) {
+    const char *const call = "tk_checkpoint_load_some";
+    tk_context *tk = checkpoint ? checkpoint->object.tk : tki_params_context(params);
+    if (!tk || !tk_ok(tk)) return;
+    if (!checkpoint) {
+        tki_fail_as(&tk->env, TK_ERROR_FILE, "%s: there is no checkpoint", call);
+        return;
+    }
+    if (tki_params_context(params) != tk) {
+        tki_fail(&tk->env, "%s: it needs parameters of the checkpoint's context", call);
+        return;
+    }
+    if (!tki_check_not_peeked(checkpoint, call) || !tki_params_match(params, call, pattern)) return;
+    tk_run run = TK_ZERO;
+    run.params = params;
+    if (!tki_check_stored_params(params, call) || !tki_manifest_fits(&checkpoint->manifest, run, pattern)) return;
+    tki_load_checkpoint_files(checkpoint, run, pattern);
+    tki_agree(&tk->mesh, 0, "loading weights");
 }

@@ -214,15 +214,15 @@ static bool tki_clear_stage(tk_saver *saver) {
     return tk_ok(tk);
 }
 
-static bool tki_get_ready(tk_saver *saver, const char *call, tk_run run) {
+static bool tki_get_ready(tk_saver *saver, const char *call, tk_run *run) {
     tk_context *tk = saver->object.tk;
     tk_saver_wait(saver);
-    if (tki_check_run(tk, call, run) && saver->background) tki_slices_reserve(tk, &saver->slices, run);
+    if (tki_check_run(tk, call, run) && saver->background) tki_slices_reserve(tk, &saver->slices, *run);
     return tk_ok(tk);
 }
 
 void tk_saver_reserve(tk_saver *saver, tk_run run) {
-    if (saver) tki_get_ready(saver, "tk_saver_reserve", run);
+    if (saver) tki_get_ready(saver, "tk_saver_reserve", &run);
 }
 
 /* Takes from the run all that the writer needs, but for the tensors' elements. */
@@ -232,10 +232,10 @@ static void tki_begin_save(tk_saver *saver, tk_run run) {
     saver->ended = false;
     saver->abandoned = false;
     saver->step = run.step;
-    saver->previous = tki_min(tki_checkpointed_step(run.model), run.step);
-    const tki_standing standing = {tki_run_id_of(run.model), run.pinned, run.diverged};
+    saver->previous = tki_min(tki_checkpointed_step(run.params), run.step);
+    const tki_standing standing = {tki_run_id_of(run.params), run.pinned, run.diverged};
     saver->standing = standing;
-    tki_join_run(run.model, standing.run_id, run.step);
+    tki_join_run(run.params, standing.run_id, run.step);
     if (saver->world.rank == 0) {
         tki_manifest_begin(env, &saver->manifest, run);
         for (int64_t i = 0; run.companions && i < run.companions->count; i++) {
@@ -252,7 +252,7 @@ void tk_save(tk_saver *saver, tk_run run) {
     if (!saver) return;
     tk_context *tk = saver->object.tk;
     if (run.step < 0) tki_fail(&tk->env, "tk_save: the step, %lld, is negative", (long long)run.step);
-    if (!tki_get_ready(saver, "tk_save", run) || !tki_clear_stage(saver)) return;
+    if (!tki_get_ready(saver, "tk_save", &run) || !tki_clear_stage(saver)) return;
     tki_begin_save(saver, run);
     if (saver->background) {
         tki_slices_copy(tk, &saver->slices);

@@ -22,7 +22,7 @@ typedef struct tki_tensor_name {
 
 static tki_tensor_name tki_tensor_name_of(const char *prefix, const tki_param *param) {
     tki_tensor_name name;
-    snprintf(name.text, sizeof name.text, "%s%s", prefix, param->info.name);
+    snprintf(name.text, sizeof name.text, "%s%s", prefix, tki_saved_tensor_of(param).name);
     return name;
 }
 
@@ -33,13 +33,13 @@ static const tk_rule *tki_saved_rule_of(tk_run run, int64_t index) {
 
 /* "weights/NAME", "adam.m/NAME" and "adam.v/NAME" or, for the states of a rule, "RULE.0/NAME" and so on. */
 static tki_tensor_name tki_slice_name(tk_run run, int64_t index, int slice) {
-    const tki_param *param = &run.model->params->list[index];
+    const tki_param *param = &run.params->list[index];
     if (slice == TKI_MASTERS) return tki_tensor_name_of(TKI_WEIGHTS_PREFIX, param);
     const int state = slice - TKI_FIRST_STATE;
     const tk_rule *rule = tki_saved_rule_of(run, index);
     if (!rule) return tki_tensor_name_of(state == 0 ? "adam.m/" : "adam.v/", param);
     tki_tensor_name name;
-    snprintf(name.text, sizeof name.text, "%s.%d/%s", rule->name, state, param->info.name);
+    snprintf(name.text, sizeof name.text, "%s.%d/%s", rule->name, state, tki_saved_tensor_of(param).name);
     return name;
 }
 
@@ -47,14 +47,14 @@ static tki_tensor_name tki_own_state_name(tk_run run, int64_t index) {
     const tk_rule *rule = tki_saved_rule_of(run, index);
     tki_tensor_name name;
     snprintf(name.text, sizeof name.text, "%s.own/%s", rule ? rule->name : "adam",
-             run.model->params->list[index].info.name);
+             tki_saved_tensor_of(&run.params->list[index]).name);
     return name;
 }
 
 static tki_tensor_name tki_fp8_records_name(const tki_param *param) { return tki_tensor_name_of("fp8/", param); }
 
 tki_weights tki_slice_of(tk_run run, int64_t index, int slice) {
-    const tki_param *param = &run.model->params->list[index];
+    const tki_param *param = &run.params->list[index];
     if (slice == TKI_MASTERS) return param->weights;
     tki_weights state = {NULL, NULL, TK_F32};
     if (run.optimizer && tki_is_trained(param))
@@ -65,7 +65,7 @@ tki_weights tki_slice_of(tk_run run, int64_t index, int slice) {
 /* The state that a rule keeps in a shape of its own. Every rank saves its copy. The count is 0 if there is none. */
 static tki_slice tki_own_state_of(tk_run run, int64_t index) {
     tki_slice slice = TK_ZERO;
-    if (run.optimizer && tki_is_trained(&run.model->params->list[index])) {
+    if (run.optimizer && tki_is_trained(&run.params->list[index])) {
         slice.from.data = run.optimizer->entries[index].own;
         slice.count = run.optimizer->entries[index].own_count;
     }
@@ -118,6 +118,12 @@ static void tki_slice_map_add(tki_slice_map *map, int64_t first, int64_t count) 
 static tki_slice_map tki_slice_map_of(const tki_param *param) {
     const tki_tensor_split *split = &param->split;
     tki_slice_map map = TK_ZERO;
+    if (param->owner->wrapped) {
+        map.row = tki_elements(tki_saved_tensor_of(param).shape) / param->place.rows;
+        tki_slice_map_add(&map, param->place.first, param->count / param->place.rows);
+        return map;
+    }
+
     map.first = param->first;
     /* The experts in front of this rank's are whole rows, and its split would take as much of each as of its own. */
     if (param->expert) map.first += param->held.first / param->held.count * param->stored;
@@ -175,9 +181,10 @@ static tki_slice_map tki_read_slice_map(tki_json note, const tki_param *param, i
     const tki_json all = tki_json_parse(note.env, note.path, text, (int64_t)strlen(text));
     map.row = tki_json_integer(tki_json_get(all, "row"));
     map.first = tki_json_integer(tki_json_get(all, "first"));
-    const bool has_rows = map.row > 0 && param->info.count % map.row == 0;
+    const int64_t whole_count = tki_elements(tki_saved_tensor_of(param).shape);
+    const bool has_rows = map.row > 0 && whole_count % map.row == 0;
     const bool has_runs = has_rows && tki_read_slice_runs(tki_json_get(all, "runs"), &map);
-    if (!has_runs || map.first < 0 || map.first + count > param->info.count / map.row * map.taken)
+    if (!has_runs || map.first < 0 || map.first + count > whole_count / map.row * map.taken)
         tki_fail_as(note.env, TK_ERROR_CONTENT, "%s: its slice of %s does not lie within that parameter", note.path,
                     param->info.name);
     tki_free(note.env, text);
@@ -203,7 +210,7 @@ static void tki_declare_vector(tki_env *env, tki_slices *slices, const char *nam
 
 /* Lists what the file will hold of one parameter. */
 static void tki_declare_saved_param(tki_env *env, tki_slices *slices, tk_run run, int64_t index) {
-    const tki_param *param = &run.model->params->list[index];
+    const tki_param *param = &run.params->list[index];
     const tki_slice records = tki_records_to_save(param);
     if (records.count) {
         const int64_t shape[2] = {TKI_SCALINGS, tki_fp8_record_length(param)};
@@ -213,7 +220,7 @@ static void tki_declare_saved_param(tki_env *env, tki_slices *slices, tk_run run
     const tki_slice own = tki_own_state_of(run, index);
     if (own.count) tki_declare_vector(env, slices, tki_own_state_name(run, index).text, own);
 
-    if (!param->counted || !param->count) return; /* Another rank saves the same slice, or it is empty. */
+    if (!tki_saves_slice(param) || !param->count) return; /* Another rank saves the same slice, or it is empty. */
     tki_write_slice_map(env, &slices->writer, param);
     for (int i = 0; i < TKI_SLICES_OF_PARAM; i++) {
         tki_slice slice = TK_ZERO;
@@ -229,7 +236,7 @@ static void tki_declare_saved_param(tki_env *env, tki_slices *slices, tk_run run
 }
 
 void tki_slices_begin(tki_env *env, tki_slices *slices, const char *path, tk_run run) {
-    const tk_params *params = run.model->params;
+    const tk_params *params = run.params;
     tki_safetensors_create(env, &slices->writer, path);
     memset(&slices->receipt, 0, sizeof slices->receipt);
     slices->writer.file.checksum = &slices->receipt.sum;
@@ -253,12 +260,12 @@ static tki_weights tki_download_slice(tki_device *device, tki_weights from, int6
 }
 
 static int64_t tki_elements_to_save(tk_run run) {
-    const tk_params *params = run.model->params;
+    const tk_params *params = run.params;
     int64_t count = 0;
     for (int64_t index = 0; index < params->count; index++) {
         const tki_param *param = &params->list[index];
         count += tki_records_to_save(param).count + tki_own_state_of(run, index).count;
-        if (!param->counted) continue;
+        if (!tki_saves_slice(param)) continue;
         for (int i = 0; i < TKI_SLICES_OF_PARAM; i++)
             if (tki_slice_of(run, index, i).data) count += param->count;
     }
@@ -334,7 +341,7 @@ bool tki_slices_write(tki_env *env, tki_slices *slices) {
 
 typedef struct tki_slice_reader {
     tk_context *tk;
-    tk_run run;
+    const tki_slice_request *request;
     tki_safetensors file;
     /* Three chunks: the file's floats, and the weights and the masters that they become. NULL if nothing is loaded. */
     float *room;
@@ -360,7 +367,7 @@ static int64_t tki_load_slice(const tki_slice_reader *reader, const tki_stored *
     int64_t index = 0;
     while (index < tensor->count && map->taken && tk_ok(tk)) {
         const tk_range whole = tki_place_in_whole(map, index);
-        const tk_range own = tki_find_in_slice(param, whole.first);
+        const tk_range own = tki_find_saved_element(param, whole.first);
         const bool is_own = own.first >= 0;
         int64_t count = tki_min(tki_min(whole.count, own.count), tensor->count - index);
         if (is_own && reader->room) {
@@ -382,10 +389,11 @@ static int64_t tki_load_slice(const tki_slice_reader *reader, const tki_stored *
 /* The weights and states of the parameter whose map is `note`. */
 static void tki_load_param_slices(const tki_slice_reader *reader, tki_json note, const tki_param *param,
                                   int64_t *found) {
-    const int64_t index = param - reader->run.model->params->list;
+    const int64_t index = param - reader->request->run.params->list;
     for (int i = 0; i < TKI_SLICES_OF_PARAM; i++) {
-        const tki_stored *tensor = tki_safetensors_find(&reader->file, tki_slice_name(reader->run, index, i).text);
-        const tki_weights to = tki_slice_of(reader->run, index, i);
+        const tki_stored *tensor =
+            tki_safetensors_find(&reader->file, tki_slice_name(reader->request->run, index, i).text);
+        const tki_weights to = tki_slice_of(reader->request->run, index, i);
         if (!tensor || !to.data) continue;
         const tki_slice_map map = tki_read_slice_map(note, param, tensor->count);
         found[index * TKI_SLICES_OF_PARAM + i] += tki_load_slice(reader, tensor, &map, param, to);
@@ -421,8 +429,9 @@ static void tki_load_records(const tki_safetensors *file, const tki_param *param
 /* A stored state of another size is left out, and the rule starts again from zeros. */
 static void tki_load_own_state(const tki_slice_reader *reader, int64_t index) {
     tk_context *tk = reader->tk;
-    const tki_slice own = tki_own_state_of(reader->run, index);
-    const tki_stored *tensor = tki_safetensors_find(&reader->file, tki_own_state_name(reader->run, index).text);
+    const tki_slice own = tki_own_state_of(reader->request->run, index);
+    const tki_stored *tensor =
+        tki_safetensors_find(&reader->file, tki_own_state_name(reader->request->run, index).text);
     if (!tensor || tensor->count != own.count) return;
     for (int64_t done = 0; done < own.count; done += TKI_SLICE_CHUNK) {
         const int64_t count = tki_min(TKI_SLICE_CHUNK, own.count - done);
@@ -433,12 +442,13 @@ static void tki_load_own_state(const tki_slice_reader *reader, int64_t index) {
 
 /* Acts on one entry of the file's metadata, which is a slice's map or the coordinates of the rank that wrote it. */
 static void tki_read_slices_note(const tki_slice_reader *reader, tki_json note, int64_t *found) {
-    const tk_params *params = reader->run.model->params;
+    const tk_params *params = reader->request->run.params;
     char *key = tki_json_string(tki_json_key(note));
     if (!key) return;
     if (tki_starts_with(key, TKI_WEIGHTS_PREFIX)) {
-        const tki_param *param = tki_params_find(params, key + strlen(TKI_WEIGHTS_PREFIX));
-        if (param) tki_load_param_slices(reader, note, param, found);
+        const int64_t index = tki_find_saved_tensor(params, key + strlen(TKI_WEIGHTS_PREFIX));
+        const tki_param *param = index < 0 ? NULL : tki_saved_tensor_at(params, index).own;
+        if (param && tki_is_requested(reader->request, param)) tki_load_param_slices(reader, note, param, found);
     } else if (reader->room && strcmp(key, TKI_COORDINATES_KEY) == 0) {
         const bool same_coordinates = tki_json_is(note, tki_rank_coordinates(&reader->tk->mesh).text);
         for (int64_t i = 0; same_coordinates && i < params->count; i++) tki_load_own_state(reader, i);
@@ -446,19 +456,19 @@ static void tki_read_slices_note(const tki_slice_reader *reader, tki_json note, 
     tki_free(&reader->tk->env, key);
 }
 
-void tki_slices_read(const char *path, tk_run run, bool load, double growth, int64_t *found) {
-    const tk_params *params = run.model->params;
+void tki_slices_read(const char *path, const tki_slice_request *request, int64_t *found) {
+    const tk_params *params = request->run.params;
     tki_env *env = &params->object.tk->env;
     tki_slice_reader reader = TK_ZERO;
     reader.tk = params->object.tk;
-    reader.run = run;
+    reader.request = request;
     tki_safetensors_open(env, &reader.file, path);
-    if (load)
+    if (request->load)
         reader.room = (float *)tki_alloc_raw(env, (int64_t)3 * TKI_SLICE_CHUNK * sizeof(float), "reading a checkpoint");
     for (tki_json note = tki_json_first(reader.file.metadata); note.kind; tki_json_next(&note))
         tki_read_slices_note(&reader, note, found);
-    if (load && tki_continues_training(run))
-        for (int64_t i = 0; i < params->count; i++) tki_load_records(&reader.file, &params->list[i], growth);
+    if (request->load && tki_continues_training(request->run))
+        for (int64_t i = 0; i < params->count; i++) tki_load_records(&reader.file, &params->list[i], request->growth);
     tki_free(env, reader.room);
     tki_safetensors_close(env, &reader.file);
 }

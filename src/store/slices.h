@@ -2,7 +2,8 @@
  * each with a map that says where it lies in the whole parameter. Nothing is gathered to save. To resume, each rank
  * goes through all the files and takes what overlaps its own slices, so the layout of ranks may change in between.
  *
- * Each element is in exactly one file: of the ranks that hold the same slice, only the one that counts it saves it. */
+ * Each element is in exactly one file: of the ranks that hold the same slice, only one saves it (catalog.h).
+ * Every run here has its `params` filled in, by tki_check_run. */
 #pragma once
 #include "format/safetensors.h"
 #include "store/manifest.h"
@@ -35,7 +36,7 @@ typedef struct tki_slices {
     int64_t copy_bytes;
 } tki_slices;
 
-/* Begins the file with the slices that this rank counts. All of the file's own memory is from `env`, which need not be
+/* Begins the file with the slices that this rank saves. All of the file's own memory is from `env`, which need not be
  * the context's. tki_slices_write has to follow, also after an error. */
 TKI_API void tki_slices_begin(tki_env *env, tki_slices *slices, const char *path, tk_run run);
 /* Takes room for the copy from the context's allocator. This has to come before tki_slices_copy. */
@@ -49,6 +50,17 @@ TKI_API bool tki_slices_write(tki_env *env, tki_slices *slices);
 TKI_API tki_weights tki_slice_of(tk_run run, int64_t index, int slice);
 /* Whether a run takes more from a checkpoint than its weights. */
 static inline bool tki_continues_training(tk_run run) { return run.optimizer || run.loader; }
-/* Counts the elements of this rank's slices that a file has, adding to found[parameter][slice], and loads them if
- * `load` is set. `growth` is the run's new loss scale divided by the one that it was saved with. */
-TKI_API void tki_slices_read(const char *path, tk_run run, bool load, double growth, int64_t *found);
+
+/* What to take from a checkpoint's files. */
+typedef struct tki_slice_request {
+    tk_run run;
+    const char *pattern; /* of the parameters; NULL for all */
+    bool load;           /* Otherwise the elements are only counted. */
+    double growth;       /* the run's new loss scale divided by the one that it was saved with */
+} tki_slice_request;
+
+static inline bool tki_is_requested(const tki_slice_request *request, const tki_param *param) {
+    return !request->pattern || tki_matches(request->pattern, param->info.name);
+}
+/* Counts the elements of this rank's slices that a file has, adding to found[parameter][slice], and may load them. */
+TKI_API void tki_slices_read(const char *path, const tki_slice_request *request, int64_t *found);

@@ -44,33 +44,61 @@ static int32_t tki_model_token(const tki_bpe *bpe, const char *name) {
     return number < 0 || number >= bpe->model_names ? -1 : bpe->ids[number];
 }
 
-/* Writes the ids that a word starts as. Returns their number, which is at most its size. */
+tki_char tki_name_char_at(const char *at, const char *end) {
+    const tki_char nul = {0, 2};
+    return *at == TKI_NUL_IN_NAME[0] ? nul : tki_char_at(at, end);
+}
+
+tki_char tki_name_char_before(const char *start, const char *at) {
+    const tki_char nul = {0, 2};
+    return at - start >= nul.size && at[-nul.size] == TKI_NUL_IN_NAME[0] ? nul : tki_char_before(start, at);
+}
+
+/* The token of a byte in a byte-level vocabulary, or of a character in another; or -1. */
+static int32_t tki_own_token(const tki_bpe *bpe, int32_t unit) {
+    if (bpe->byte_level) return bpe->byte_ids[unit];
+    const tki_pair *found = tki_pairs_find(&bpe->char_ids, unit, 0);
+    return found ? found->first : -1;
+}
+
+/* A token that spans the two would come from a merge with that seam. That argument needs both to start as their own
+ * tokens, or as byte tokens that never merge: what is dropped or unknown brings other neighbours together. */
+bool tki_bpe_can_divide(const tki_bpe *bpe, int32_t left, int32_t right) {
+    if (bpe->ignore_merges) return false;
+    const bool needs_own_tokens = bpe->lacks_bytes || bpe->merges_bytes;
+    if (needs_own_tokens && (tki_own_token(bpe, left) < 0 || tki_own_token(bpe, right) < 0)) return false;
+    if (bpe->byte_level) return !tki_pairs_find(&bpe->seams, tki_byte_spelling(left), tki_byte_spelling(right));
+    return !tki_pairs_find(&bpe->seams, left, right);
+}
+
+static bool tki_falls_back(const tki_bpe *bpe, const char *at, int size) {
+    for (int i = 0; i < size; i++)
+        if (bpe->byte_ids[at[i] & 0xFF] < 0) return false;
+    return true;
+}
+
+/* Writes the ids that a word starts as. Returns their number, which is at most its size. As in `tokenizers`, an unknown
+ * token waits for the next character that has its own, so it comes after any byte tokens between them. */
 static int64_t tki_first_symbols(const tki_bpe *bpe, const char *at, const char *end, int32_t *symbols) {
     int64_t count = 0;
-    bool after_unknown = false;
+    bool unknown_waits = false;
     while (at < end) {
-        int size = 1;
-        if (!bpe->byte_level) {
-            size = tki_char_at(at, end).size;
-            char name[5] = "";
-            memcpy(name, at, (size_t)size);
-            const int32_t id = tki_model_token(bpe, name);
-            if (id >= 0) {
-                symbols[count++] = id;
-                at += size;
-                continue;
-            }
+        tki_char unit = {*at & 0xFF, 1};
+        if (!bpe->byte_level) unit = tki_char_at(at, end);
+        const int32_t id = tki_own_token(bpe, unit.code);
+        if (id >= 0) {
+            if (unknown_waits) symbols[count++] = bpe->unknown;
+            unknown_waits = false;
+            symbols[count++] = id;
+        } else if (tki_falls_back(bpe, at, unit.size)) {
+            for (int i = 0; i < unit.size; i++) symbols[count++] = bpe->byte_ids[at[i] & 0xFF];
+        } else if (bpe->unknown >= 0) {
+            if (unknown_waits && !bpe->fuse_unknown) symbols[count++] = bpe->unknown;
+            unknown_waits = true;
         }
-        for (const char *stop = at + size; at < stop; at++) {
-            const int32_t id = bpe->byte_ids[*at & 0xFF];
-            if (id >= 0) {
-                symbols[count++] = id;
-            } else if (bpe->unknown >= 0 && !(after_unknown && bpe->fuse_unknown)) {
-                symbols[count++] = bpe->unknown;
-            }
-            after_unknown = id < 0;
-        }
+        at += unit.size;
     }
+    if (unknown_waits) symbols[count++] = bpe->unknown;
     return count;
 }
 
@@ -185,12 +213,23 @@ static int64_t tki_merge_word(const tki_bpe *bpe, tki_scratch *scratch, const ch
     return count;
 }
 
-/* The id of a byte-level word that is a token as it stands, or -1. */
+/* The id of a word that is a token as it stands, or -1. */
 static int32_t tki_whole_word(const tki_bpe *bpe, tki_scratch *scratch, const char *word, int64_t size) {
     char *name = (char *)tki_buffer_room(scratch, &scratch->symbols, 2 * size + 1);
     if (!name) return -1;
     char *to = name;
-    for (int64_t i = 0; i < size; i++) to += tki_put_char(to, tki_byte_spelling(word[i] & 0xFF));
+    for (int64_t i = 0; i < size; i++) {
+        if (bpe->byte_level) {
+            to += tki_put_char(to, tki_byte_spelling(word[i] & 0xFF));
+        } else if (word[i] == TKI_NUL_IN_NAME[0]) {
+            return -1; /* the word is not UTF-8 */
+        } else if (word[i]) {
+            *to++ = word[i];
+        } else {
+            *to++ = TKI_NUL_IN_NAME[0];
+            *to++ = TKI_NUL_IN_NAME[1];
+        }
+    }
     *to = '\0';
     return tki_model_token(bpe, name);
 }
@@ -211,13 +250,33 @@ static inline tki_cached_word *tki_word_cache_slot(const tki_scratch *scratch, c
     return &scratch->word_cache[(hash >> 48) % TKI_CACHED_WORDS];
 }
 
+/* Writes the cache's key for a word of at most 23 bytes. If the text goes on for long enough, three wide reads and a
+ * mask do that with no loop over the word, whose end the processor could not predict. */
+static inline void tki_make_word_key(uint64_t *key, const char *word, int64_t size, const char *text_end) {
+    static const uint64_t ones_then_zeros[6] = {UINT64_MAX, UINT64_MAX, UINT64_MAX, 0, 0, 0};
+    uint64_t bytes[3] = {0, 0, 0};
+    uint64_t mask[3];
+    if (text_end - word >= (int64_t)sizeof bytes) {
+        memcpy(bytes, word, sizeof bytes);
+    } else {
+        memcpy(bytes, word, (size_t)size);
+    }
+    memcpy(mask, (const char *)ones_then_zeros + sizeof mask - size, sizeof mask);
+    const unsigned char last_bytes[sizeof(uint64_t)] = {0, 0, 0, 0, 0, 0, 0, 1};
+    uint64_t one_in_last_byte;
+    memcpy(&one_in_last_byte, last_bytes, sizeof one_in_last_byte);
+    key[0] = bytes[0] & mask[0];
+    key[1] = bytes[1] & mask[1];
+    key[2] = (bytes[2] & mask[2]) | ((uint64_t)size * one_in_last_byte);
+}
+
 /* It makes room for TKI_CACHED_IDS at least, so that a hit in the cache is one copy of a fixed size. */
-void tki_bpe_encode(const tki_bpe *bpe, tki_scratch *scratch, const char *word, int64_t size) {
+void tki_bpe_encode(const tki_bpe *bpe, tki_scratch *scratch, const char *word, int64_t size, const char *text_end) {
     int32_t *ids = (int32_t *)tki_buffer_room(scratch, &scratch->ids, (size + TKI_CACHED_IDS) * (int64_t)sizeof *ids);
     if (!ids) return;
-    uint64_t key[3] = {0, 0, (uint64_t)size << 56};
+    uint64_t key[3] = {0, 0, 0};
     const bool fits_key = size < (int64_t)sizeof key;
-    for (int i = 0; fits_key && i < size; i++) key[i / 8] |= (uint64_t)(word[i] & 0xFF) << (i % 8 * 8);
+    if (fits_key) tki_make_word_key(key, word, size, text_end);
     tki_cached_word *cached = tki_word_cache_slot(scratch, key);
     int64_t count = 0;
     if (fits_key && cached->key[0] == key[0] && cached->key[1] == key[1] && cached->key[2] == key[2]) {
@@ -238,4 +297,6 @@ void tki_bpe_close(tki_env *env, tki_bpe *bpe) {
     tki_free(env, bpe->ids);
     tki_free(env, bpe->numbers);
     tki_free(env, bpe->merges.slots);
+    tki_free(env, bpe->char_ids.slots);
+    tki_free(env, bpe->seams.slots);
 }

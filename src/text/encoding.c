@@ -3,117 +3,16 @@
 
 #include <string.h>
 
-/* The class of the character at `at`; -1 at the end. */
-static inline int tki_class_at(const tki_encoding *encoding, const char *at, const char *end) {
-    return at < end ? encoding->unicode.kinds[tki_char_at(at, end).code] & TKI_CHAR_CLASS : -1;
+enum { TKI_ANY_CHAR = TKI_CHARS };
+
+static bool tki_is_unicode_space(const tki_encoding *encoding, int32_t code) {
+    return (encoding->unicode.kinds[code] & TKI_CHAR_CLASS) == TKI_CHAR_SPACE;
 }
 
-/* Passes at most `most` characters whose bits under `mask` are `bits`. */
-static inline const char *tki_skip_chars(const tki_encoding *encoding, const char *at, const char *end, int mask,
-                                         int bits, int64_t most) {
-    for (; at < end && most; most--) {
-        const tki_char next = tki_char_at(at, end);
-        if ((encoding->unicode.kinds[next.code] & mask) != bits) break;
-        at += next.size;
-    }
-    return at;
-}
-
-static inline const char *tki_skip_class(const tki_encoding *encoding, const char *at, const char *end, int wanted) {
-    return tki_skip_chars(encoding, at, end, TKI_CHAR_CLASS, wanted, INT64_MAX);
-}
-
-static bool tki_is_newline(char c) { return c == '\r' || c == '\n'; }
-
-/* The end of 's, 't, 're, 've, 'm, 'll or 'd, given what follows the apostrophe; or NULL. */
-static const char *tki_contraction_end(const char *at, const char *end, bool any_case) {
-    enum { TKI_LOWER_CASE_BIT = 0x20, TKI_LONG_S = 0x17F }; /* the long s folds to s, and has two bytes */
-    const char *const suffixes[] = {"s", "t", "re", "ve", "m", "ll", "d"};
-    const int fold = any_case ? TKI_LOWER_CASE_BIT : 0;
-    for (int i = 0; i < TKI_COUNT(suffixes); i++) {
-        const char *suffix = suffixes[i];
-        int size = 0;
-        while (suffix[size] && size < end - at && (at[size] | fold) == suffix[size]) size++;
-        if (!suffix[size]) return at + size;
-    }
-    if (any_case && at < end && tki_char_at(at, end).code == TKI_LONG_S) return at + 2;
-    return NULL;
-}
-
-/* \s+(?!\S)|\s+ for the white space from `at` to `stop`. If more follows, the last space goes to the next word, unless
- * it is the only one. */
-static const char *tki_white_space_end(const char *at, const char *stop, const char *end) {
-    if (stop == end) return stop;
-    const char *last = stop - tki_char_before(at, stop).size;
-    return last == at ? stop : last;
-}
-
-/* The end of the word at `at` by GPT-2's pattern:
- *     's|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+ */
-static inline const char *tki_gpt2_word_end(const tki_encoding *encoding, const char *at, const char *end) {
-    if (*at == '\'') {
-        const char *stop = tki_contraction_end(at + 1, end, false);
-        if (stop) return stop;
-    }
-    const char *second = at + tki_char_at(at, end).size;
-    const bool after_space = *at == ' ' && second < end;
-    const int kind = tki_class_at(encoding, after_space ? second : at, end);
-    const char *stop = tki_skip_class(encoding, second, end, kind);
-    return kind == TKI_CHAR_SPACE ? tki_white_space_end(at, stop, end) : stop;
-}
-
-/* The same by Llama 3's pattern. The comments name its alternatives. */
-static inline const char *tki_llama3_word_end(const tki_encoding *encoding, const char *at, const char *end) {
-    if (*at == '\'') { /* (?i:'s|'t|'re|'ve|'m|'ll|'d) */
-        const char *stop = tki_contraction_end(at + 1, end, true);
-        if (stop) return stop;
-    }
-    const int kind = tki_class_at(encoding, at, end);
-    if (kind == TKI_CHAR_NUMBER) /* \p{N}{1,3} */
-        return tki_skip_chars(encoding, at, end, TKI_CHAR_CLASS, TKI_CHAR_NUMBER, encoding->number_width);
-
-    const char *second = at + tki_char_at(at, end).size;
-    const int next = tki_class_at(encoding, second, end);
-    if (kind == TKI_CHAR_LETTER || (next == TKI_CHAR_LETTER && !tki_is_newline(*at))) /* [^\r\n\p{L}\p{N}]?\p{L}+ */
-        return tki_skip_class(encoding, second, end, TKI_CHAR_LETTER);
-
-    if (kind == TKI_CHAR_OTHER || (*at == ' ' && next == TKI_CHAR_OTHER)) { /* " ?[^\s\p{L}\p{N}]+[\r\n]*" */
-        const char *stop = tki_skip_class(encoding, second, end, TKI_CHAR_OTHER);
-        while (stop < end && tki_is_newline(*stop)) stop++;
-        return stop;
-    }
-
-    const char *stop = tki_skip_class(encoding, second, end, TKI_CHAR_SPACE);
-    for (const char *c = stop; c > at; c--) /* \s*[\r\n]+ */
-        if (tki_is_newline(c[-1])) return c;
-    return tki_white_space_end(at, stop, end);
-}
-
-/* The end of the first piece that the Digits pre-tokenizer makes of the text. */
-static const char *tki_digits_piece_end(const tki_encoding *encoding, const char *at, const char *end) {
-    if (encoding->digits == TKI_DIGITS_IN_WORDS) return end;
-    const char *first_digit = tki_skip_chars(encoding, at, end, TKI_CHAR_DIGIT, 0, INT64_MAX);
-    if (first_digit > at) return first_digit;
-    const int64_t most = encoding->digits == TKI_DIGITS_ALONE ? 1 : INT64_MAX;
-    return tki_skip_chars(encoding, at, end, TKI_CHAR_DIGIT, TKI_CHAR_DIGIT, most);
-}
-
-static void tki_encode_byte_level(const tki_encoding *encoding, tki_scratch *scratch, const char *at, const char *end) {
-    while (at < end) {
-        const char *stop = tki_digits_piece_end(encoding, at, end);
-        while (at < stop) {
-            const char *word_end = encoding->number_width ? tki_llama3_word_end(encoding, at, stop)
-                                                          : tki_gpt2_word_end(encoding, at, stop);
-            tki_bpe_encode(&encoding->bpe, scratch, at, word_end - at);
-            at = word_end;
-        }
-    }
-}
-
-/* Pairs are looked up both before and after spaces are replaced, so U+2581 and the space count as one character. */
+/* Added tokens are found both before and after spaces are replaced, so U+2581 and the space count as one character. */
 static int32_t tki_as_space(int32_t code) { return code == TKI_METASPACE_CODE ? ' ' : code; }
 
-void tki_mark_inseparable(tki_env *env, tki_encoding *encoding, int32_t left, int32_t right) {
+static void tki_mark_inseparable(tki_env *env, tki_encoding *encoding, int32_t left, int32_t right) {
     tki_pairs_set(env, &encoding->inseparable, tki_as_space(left), tki_as_space(right), 0, 0);
 }
 
@@ -121,76 +20,38 @@ static bool tki_are_inseparable(const tki_encoding *encoding, int32_t left, int3
     return tki_pairs_find(&encoding->inseparable, tki_as_space(left), tki_as_space(right)) != NULL;
 }
 
-/* To byte-fallback BPE the whole text is one word, unless Metaspace splits it. But two characters that no merge can
- * span divide it just as well, and short words are cached. A pair inside an ASCII word is not worth looking up. */
-static void tki_encode_fallback(const tki_encoding *encoding, tki_scratch *scratch, const char *at, const char *end) {
-    const char *word = at;
+/* With a vocabulary of characters, such as Gemma's, a whole document may be one word. But two characters that no merge
+ * can span divide it just as well, and short words are cached. A pair inside an ASCII word is not worth looking up. */
+static void tki_encode_in_parts(const tki_bpe *bpe, tki_scratch *scratch, const char *at, const char *end,
+                                const char *text_end) {
+    const char *part = at;
     int32_t last = 0;
     while (at < end) {
         const tki_char next = tki_char_at(at, end);
-        const bool may_divide = at > word && (next.code >= 0x80 || last < 'A');
-        if (may_divide) {
-            const bool splits = encoding->split && next.code == TKI_METASPACE_CODE;
-            if (splits || !tki_are_inseparable(encoding, last, next.code)) {
-                tki_bpe_encode(&encoding->bpe, scratch, word, at - word);
-                word = at;
-            }
+        const bool in_ascii_word = last >= 'A' && next.code >= 'A' && next.code < 0x80;
+        if (at > part && !in_ascii_word && tki_bpe_can_divide(bpe, last, next.code)) {
+            tki_bpe_encode(bpe, scratch, part, at - part, text_end);
+            part = at;
         }
         last = next.code;
         at += next.size;
     }
-    tki_bpe_encode(&encoding->bpe, scratch, word, end - word);
-}
-
-/* Puts U+2581 for each space of the buffer. The text grows, so it is rewritten in place from its end. */
-static void tki_replace_spaces(tki_scratch *scratch, tki_buffer *text) {
-    int64_t growth = 0;
-    for (int64_t i = 0; i < text->size; i++) growth += text->bytes[i] == ' ' ? TKI_METASPACE_SIZE - 1 : 0;
-    if (!tki_buffer_room(scratch, text, growth)) return;
-    const char *from = text->bytes + text->size;
-    text->size += growth;
-    char *to = text->bytes + text->size;
-    while (to > from) {
-        from--;
-        if (*from == ' ') {
-            for (int i = TKI_METASPACE_SIZE - 1; i >= 0; i--) *--to = TKI_METASPACE[i];
-        } else {
-            *--to = *from;
-        }
-    }
-}
-
-/* A piece of a text. What comes before it decides whether it gets a space in front. */
-typedef enum tki_text_place { TKI_AT_START, TKI_AFTER_CUT, TKI_AFTER_TOKEN } tki_text_place;
-typedef struct tki_text_piece {
-    const char *at, *end;
-    tki_text_place place;
-} tki_text_piece;
-
-static bool tki_needs_prefix_space(const tki_encoding *encoding, tki_text_piece piece) {
-    if (*piece.at == ' ') return false;
-    if (encoding->metaspace && tki_char_at(piece.at, piece.end).code == TKI_METASPACE_CODE) return false;
-    if (piece.place == TKI_AT_START) return encoding->prefix != TKI_PREFIX_NEVER;
-    return piece.place == TKI_AFTER_TOKEN && encoding->prefix == TKI_PREFIX_ALWAYS;
+    tki_bpe_encode(bpe, scratch, part, end - part, text_end);
 }
 
 /* Stages 4 and 5, for a normalized piece that holds no added token and is not empty. */
 static void tki_encode_words(const tki_encoding *encoding, tki_scratch *scratch, tki_text_piece piece) {
-    const bool adds_space = tki_needs_prefix_space(encoding, piece);
-    if (adds_space || encoding->metaspace) {
-        tki_buffer *spaced = &scratch->spaced;
-        spaced->size = 0;
-        if (adds_space) tki_buffer_add(scratch, spaced, " ", 1);
-        tki_buffer_add(scratch, spaced, piece.at, piece.end - piece.at);
-        if (encoding->metaspace) tki_replace_spaces(scratch, spaced);
-        if (scratch->out_of_room) return;
-        piece.at = spaced->bytes;
-        piece.end = spaced->bytes + spaced->size;
-    }
-    if (encoding->bpe.byte_level) {
-        tki_encode_byte_level(encoding, scratch, piece.at, piece.end);
-    } else {
-        tki_encode_fallback(encoding, scratch, piece.at, piece.end);
+    const tki_words words = tki_pre_tokenize(&encoding->pre_tokenizer, scratch, piece);
+    if (!words.count) return;
+    const char *text_end = words.text + words.ranges[words.count - 1].to;
+    for (int64_t i = 0; i < words.count; i++) {
+        const char *at = words.text + words.ranges[i].from;
+        const char *end = words.text + words.ranges[i].to;
+        if (encoding->bpe.byte_level) {
+            tki_bpe_encode(&encoding->bpe, scratch, at, end - at, text_end);
+        } else {
+            tki_encode_in_parts(&encoding->bpe, scratch, at, end, text_end);
+        }
     }
 }
 
@@ -201,11 +62,18 @@ static void tki_normalize(const tki_encoding *encoding, tki_scratch *scratch, tk
     if (encoding->prepend && piece.place != TKI_AFTER_CUT)
         tki_buffer_add(scratch, normalized, TKI_METASPACE, TKI_METASPACE_SIZE);
     if (encoding->nfc) {
-        tki_append_nfc(&encoding->unicode, scratch, piece.at, piece.end);
+        tki_buffer *composed = &scratch->marked[0]; /* which the pre-tokenizer does not need yet */
+        composed->size = 0;
+        tki_append_nfc(&encoding->unicode, scratch, encoding->replace ? composed : normalized, piece.at, piece.end);
+        if (!encoding->replace || scratch->out_of_room) return;
+        piece.at = composed->bytes;
+        piece.end = composed->bytes + composed->size;
+    }
+    if (encoding->replace) {
+        tki_append_marked(scratch, normalized, piece.at, piece.end, TKI_METASPACE_CODE);
     } else {
         tki_buffer_add(scratch, normalized, piece.at, piece.end - piece.at);
     }
-    if (encoding->replace) tki_replace_spaces(scratch, normalized);
 }
 
 static void tki_trie_add(tki_env *env, tki_token_trie *trie, const char *text, int32_t id, int options) {
@@ -231,7 +99,8 @@ static void tki_forbid_cuts_in_token(tki_env *env, tki_encoding *encoding, const
         last = next.code;
         at += next.size;
     }
-    const bool affects_next = (options & TKI_ADDED_RSTRIP) || encoding->prefix != TKI_PREFIX_NEVER || encoding->prepend;
+    const bool adds_space = encoding->prepend || tki_adds_prefix(&encoding->pre_tokenizer);
+    const bool affects_next = (options & TKI_ADDED_RSTRIP) || adds_space;
     if (single_word || affects_next) tki_mark_inseparable(env, encoding, last, TKI_ANY_CHAR);
 }
 
@@ -250,8 +119,7 @@ void tki_register_added_token(tki_env *env, tki_encoding *encoding, const char *
     tki_pairs_set(env, &encoding->added_ids, id, 0, (int32_t)number, 0);
     tki_trie_add(env, trie, content, id, options);
     tki_forbid_cuts_in_token(env, encoding, content, options);
-    tki_free(env, scratch.normalized.bytes);
-    tki_free(env, scratch.symbols.bytes);
+    tki_scratch_close(env, &scratch);
 }
 
 /* An added token in a text. */
@@ -305,11 +173,16 @@ static tki_token_match tki_take_white_space(const tki_encoding *encoding, tki_te
                                             tki_token_match match) {
     while ((match.options & TKI_ADDED_LSTRIP) && match.at > rest) {
         const tki_char before = tki_char_before(text.at, match.at);
-        if ((encoding->unicode.kinds[before.code] & TKI_CHAR_CLASS) != TKI_CHAR_SPACE) break;
+        if (!tki_is_unicode_space(encoding, before.code)) break;
         match.at -= before.size;
     }
-    if (match.options & TKI_ADDED_RSTRIP)
-        match.end = tki_skip_class(encoding, match.end > rest ? match.end : rest, text.end, TKI_CHAR_SPACE);
+    if (!(match.options & TKI_ADDED_RSTRIP)) return match;
+    if (match.end < rest) match.end = rest;
+    while (match.end < text.end) {
+        const tki_char after = tki_char_at(match.end, text.end);
+        if (!tki_is_unicode_space(encoding, after.code)) break;
+        match.end += after.size;
+    }
     return match;
 }
 
@@ -350,19 +223,25 @@ void tki_encode_text(const tki_encoding *encoding, tki_scratch *scratch, const c
     tki_encode_around_tokens(encoding, scratch, text, &encoding->raw_tokens, tki_encode_raw_piece);
 }
 
+/* Whether stages 4 and 5 give the same ids if a text is cut between these characters of the raw text. */
+static bool tki_words_allow_cut(const tki_encoding *encoding, tki_neighbours neighbours) {
+    if (encoding->replace && neighbours.right == ' ') neighbours.right = TKI_METASPACE_CODE;
+    const tki_cut_effect effect = tki_effect_of_cut(&encoding->pre_tokenizer, &neighbours);
+    if (effect != TKI_CUT_DIVIDES_WORD) return effect == TKI_CUT_KEEPS_WORDS;
+    if (encoding->bpe.byte_level) neighbours = tki_neighbouring_bytes(neighbours);
+    return tki_bpe_can_divide(&encoding->bpe, neighbours.left, neighbours.right);
+}
+
 bool tki_can_cut(const tki_encoding *encoding, const char *start, const char *at, const char *end) {
     if (at <= start || end - at < TKI_CUT_LOOKAHEAD || tki_continues_char(*at)) return false;
     const uint8_t *kinds = encoding->unicode.kinds;
     const tki_char left = tki_char_before(start, at);
     const tki_char right = tki_char_at(at, end);
-    const int left_class = kinds[left.code] & TKI_CHAR_CLASS;
-    const int right_class = kinds[right.code] & TKI_CHAR_CLASS;
 
-    /* The patterns and added tokens look across white space. */
-    if (left_class == TKI_CHAR_SPACE) return false;
-    /* Both patterns end a word before a space, and where its letters or numbers end. */
-    const bool word_ends = *at == ' ' || (left_class != TKI_CHAR_OTHER && left_class != right_class);
-    if (encoding->bpe.byte_level && !word_ends) return false;
+    /* Added tokens look across white space. */
+    if (tki_is_unicode_space(encoding, left.code)) return false;
+    const tki_neighbours neighbours = {left.code, right.code};
+    if (!tki_words_allow_cut(encoding, neighbours)) return false;
     /* NFC must leave both neighbours as they are, and could join the character after `right` to it. */
     const tki_char after = tki_char_at(at + right.size, end);
     if ((kinds[left.code] | kinds[right.code] | kinds[after.code]) & TKI_CHAR_UNSTABLE) return false;
@@ -374,6 +253,7 @@ bool tki_can_cut(const tki_encoding *encoding, const char *start, const char *at
 void tki_encoding_close(tki_env *env, tki_encoding *encoding) {
     tki_bpe_close(env, &encoding->bpe);
     tki_unicode_close(env, &encoding->unicode);
+    tki_pre_tokenizer_close(env, &encoding->pre_tokenizer);
     tki_free(env, encoding->raw_tokens.edges.slots);
     tki_free(env, encoding->normalized_tokens.edges.slots);
     tki_names_close(env, &encoding->contents);

@@ -2,20 +2,16 @@
  * 1. Added tokens, such as <|endoftext|>, are found in the raw text.
  * 2. Each piece between them goes through the normalizer.
  * 3. The added tokens that are marked "normalized" are found in the result.
- * 4. The pre-tokenizer splits each remaining piece into words. Its regular expressions are written out as code.
+ * 4. The pre-tokenizer splits each remaining piece into words.
  * 5. BPE turns each word into ids.
  * Threads and streaming need to cut a text without changing its ids. tki_can_cut says where that is safe. */
 #pragma once
 #include "text/bpe.h"
+#include "text/pre_tokenizer.h"
 
-/* U+2581, which stands for a space in a byte-fallback vocabulary. */
+/* U+2581, which stands for a space in a vocabulary from SentencePiece. */
 #define TKI_METASPACE "\xE2\x96\x81"
-enum { TKI_METASPACE_CODE = 0x2581, TKI_METASPACE_SIZE = 3 };
-
-/* Which pieces between added tokens get a space in front, if they have none. Fingerprints hold these values. */
-typedef enum tki_prefix { TKI_PREFIX_NEVER, TKI_PREFIX_FIRST, TKI_PREFIX_ALWAYS } tki_prefix;
-/* How the Digits pre-tokenizer splits digits off: not at all, each run of them, or each one. Likewise. */
-typedef enum tki_digits { TKI_DIGITS_IN_WORDS, TKI_DIGITS_IN_RUNS, TKI_DIGITS_ALONE } tki_digits;
+enum { TKI_METASPACE_CODE = 0x2581, TKI_METASPACE_SIZE = 3, TKI_NO_SPACE_MARK = -1 };
 
 /* The options of an added token. */
 enum {
@@ -46,24 +42,19 @@ typedef struct tki_encoding {
     bool prepend; /* puts a U+2581 in front */
     bool replace; /* puts a U+2581 for each space */
 
-    /* The pre-tokenizer. */
-    bool metaspace; /* puts a U+2581 for each space */
-    bool split;     /* starts a new word at each U+2581 */
-    tki_prefix prefix;
-    tki_digits digits;
-    int number_width; /* 0 for GPT-2's pattern; otherwise Llama 3's, with numbers of at most so many characters */
+    tki_pre_tokenizer pre_tokenizer;
+    tki_pairs inseparable; /* neighbouring characters that an added token can span or depend on */
 
-    bool strip;            /* decoding drops a text's first space */
-    tki_pairs inseparable; /* neighbouring characters that an added token or a byte-fallback merge can span */
+    /* The decoder. */
+    int32_t space_mark; /* the character that it turns into a space, or TKI_NO_SPACE_MARK */
+    bool spaces_tokens; /* it puts a space before each token */
+    bool strip;         /* it drops a text's first space */
 } tki_encoding;
 
 static inline bool tki_has_normalizer(const tki_encoding *encoding) {
     return encoding->nfc || encoding->prepend || encoding->replace;
 }
 
-/* Notes that a token can span these two characters, so that no text is cut between them. */
-enum { TKI_ANY_CHAR = TKI_CHARS };
-TKI_API void tki_mark_inseparable(tki_env *env, tki_encoding *encoding, int32_t left, int32_t right);
 /* Makes texts find an added token. The normalizer and the pre-tokenizer have to be set. */
 TKI_API void tki_register_added_token(tki_env *env, tki_encoding *encoding, const char *content, int32_t id,
                                       int options);

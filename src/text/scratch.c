@@ -53,3 +53,16 @@ void tki_buffer_add(tki_scratch *scratch, tki_buffer *buffer, const void *from, 
     memcpy(to, from, (size_t)bytes);
     buffer->size += bytes;
 }
+
+void tki_scratch_close(tki_env *env, tki_scratch *scratch) {
+    tki_free(env, scratch->ids.bytes);
+    tki_free(env, scratch->normalized.bytes);
+    for (int i = 0; i < 2; i++) {
+        tki_free(env, scratch->marked[i].bytes);
+        tki_free(env, scratch->ranges[i].bytes);
+    }
+    tki_free(env, scratch->states.bytes);
+    tki_free(env, scratch->symbols.bytes);
+    tki_free(env, scratch->window.bytes);
+    tki_free(env, scratch->word_cache);
+}

@@ -48,7 +48,9 @@ typedef struct tki_scratch {
     bool out_of_room;
     tki_buffer ids;        /* the result, as int32_t */
     tki_buffer normalized; /* the text after the normalizer */
-    tki_buffer spaced;     /* the same with the spaces that the pre-tokenizer adds or replaces */
+    tki_buffer marked[2];  /* the same with the spaces that the pre-tokenizer adds or replaces */
+    tki_buffer ranges[2];  /* the words, before and after a step of the pre-tokenizer */
+    tki_buffer states;     /* temporary: a pattern's state at each byte */
     tki_buffer symbols;    /* temporary: a word before its merges, or the characters that NFC works on */
     tki_buffer window;     /* temporary: the part of a word that is being merged */
     struct tki_cached_word *word_cache;
@@ -59,3 +61,4 @@ typedef struct tki_scratch {
 TKI_API void *tki_buffer_room(tki_scratch *scratch, tki_buffer *buffer, int64_t bytes);
 /* Appends the bytes, unless the scratch is out of room. */
 TKI_API void tki_buffer_add(tki_scratch *scratch, tki_buffer *buffer, const void *from, int64_t bytes);
+TKI_API void tki_scratch_close(tki_env *env, tki_scratch *scratch);

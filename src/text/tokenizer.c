@@ -50,15 +50,6 @@ struct tk_tokenizer {
     tki_decoding decoding; /* of tk_decode_piece */
 };
 
-static void tki_scratch_close(tki_env *env, tki_scratch *scratch) {
-    tki_free(env, scratch->ids.bytes);
-    tki_free(env, scratch->normalized.bytes);
-    tki_free(env, scratch->spaced.bytes);
-    tki_free(env, scratch->symbols.bytes);
-    tki_free(env, scratch->window.bytes);
-    tki_free(env, scratch->word_cache);
-}
-
 static void tki_stop_workers(tki_env *env, tk_tokenizer *tokenizer) {
     tki_threads_close(env, tokenizer->threads);
     for (int i = 0; tokenizer->workers && i < tokenizer->worker_count; i++)
@@ -137,7 +128,11 @@ static bool tki_start_workers(tk_tokenizer *tokenizer) {
     for (int i = 0; tokenizer->workers && i < tokenizer->worker_count; i++) {
         tki_scratch *worker = &tokenizer->workers[i];
         tki_buffer_room(own, &worker->normalized, TKI_WORKER_ROOM);
-        tki_buffer_room(own, &worker->spaced, TKI_WORKER_ROOM);
+        for (int k = 0; k < 2; k++) {
+            tki_buffer_room(own, &worker->marked[k], TKI_WORKER_ROOM);
+            tki_buffer_room(own, &worker->ranges[k], TKI_WORKER_ROOM);
+        }
+        tki_buffer_room(own, &worker->states, TKI_WORKER_ROOM);
         tki_buffer_room(own, &worker->symbols, TKI_WORKER_ROOM);
         tki_buffer_room(own, &worker->window, TKI_WORKER_ROOM);
         worker->word_cache = tki_new_word_cache(env);
@@ -351,7 +346,7 @@ static void tki_decode_token(tk_tokenizer *tokenizer, int32_t id) {
     const tki_encoding *encoding = &tokenizer->files.encoding;
     const tki_bpe *bpe = &encoding->bpe;
     const char *name = bpe->names.text[bpe->numbers[id] - 1];
-    const int byte = bpe->byte_level ? -1 : tki_fallback_byte(name);
+    const int byte = bpe->byte_fallback ? tki_fallback_byte(name) : -1;
     if (byte >= 0) {
         tki_decode_byte(tokenizer, byte);
         return;
@@ -364,10 +359,10 @@ static void tki_decode_token(tk_tokenizer *tokenizer, int32_t id) {
     char *to = (char *)tki_buffer_room(&tokenizer->own, &tokenizer->decoded, end - name);
     if (!to) return;
     while (name < end) {
-        const tki_char next = tki_char_at(name, end);
+        const tki_char next = tki_name_char_at(name, end);
         if (spells_bytes) {
             *to++ = (char)tki_spelled_byte(next.code);
-        } else if (!bpe->byte_level && next.code == TKI_METASPACE_CODE) {
+        } else if (next.code == encoding->space_mark) {
             *to++ = ' ';
         } else {
             to += tki_put_char(to, next.code);
@@ -391,6 +386,7 @@ static void tki_decode_ids(tk_tokenizer *tokenizer, const int32_t *ids, int64_t 
         } else if (bytewise) {
             tki_decode_byte(tokenizer, id);
         } else {
+            if (tokenizer->files.encoding.spaces_tokens) tki_decode_byte(tokenizer, ' ');
             tki_decode_token(tokenizer, id);
         }
     }

@@ -28,7 +28,7 @@ typedef struct tk_bytes {
 } tk_bytes;
 
 /* `path` is a tokenizer.json, a vocab.json with its merges.txt beside it, or their folder. A NULL path gives a
- * tokenizer in which each byte is a token. Byte-level and byte-fallback BPE are implemented, and anything else is an
+ * tokenizer in which each byte is a token. BPE is implemented, and a model, step or option that is not is an
  * error that names it. Returns NULL on failure. */
 TK_API tk_tokenizer *tk_tokenizer_load(tk_context *tk, const char *path);
 /* Describes the tokenizer. For NULL, the vocabulary is 0 and there are no begin and end tokens. */

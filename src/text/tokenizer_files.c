@@ -4,8 +4,9 @@
 
 #include "base/file.h"
 #include "base/names.h"
-#include "base/random.h"
 #include "format/content.h"
+#include "text/pre_tokenizer_json.h"
+#include "text/tokenizer_facts.h"
 #include "text/tokenizer_steps.h"
 
 #include <stdio.h>
@@ -16,14 +17,45 @@ enum { TKI_MOST_TOKENS = 1 << 24 };
 /* From each byte of a text, the search for added tokens may read as far as the longest one. This bounds its time. */
 enum { TKI_MOST_ADDED_BYTES = 1024 };
 
-static uint64_t tki_hash_fact(const char *name, int64_t a, int64_t b) {
-    return tki_key_at(tki_key_at(tki_key_named(0, name), (uint64_t)a), (uint64_t)b);
-}
-
-/* The fingerprint of the ids is a sum over facts, so that their order and spelling in the files do not matter.
- * Checkpoints store it, so it has to stay the same from one release to the next. */
+/* tokenizer_facts.h says what a fact is. */
 static void tki_note_fact(tki_tokenizer_files *files, const char *name, int64_t a, int64_t b) {
     files->ids_fingerprint += tki_hash_fact(name, a, b);
+}
+
+/* Puts TKI_NUL_IN_NAME for each NUL, and returns the new size. There is room, since JSON takes six bytes for one. */
+static int64_t tki_spell_nuls(char *name, int64_t size) {
+    int64_t new_size = size;
+    for (int64_t i = 0; i < size; i++) new_size += name[i] ? 0 : 1;
+    char *to = name + new_size;
+    for (int64_t i = size - 1; i >= 0; i--) {
+        if (name[i]) {
+            *--to = name[i];
+        } else {
+            *--to = TKI_NUL_IN_NAME[1];
+            *--to = TKI_NUL_IN_NAME[0];
+        }
+    }
+    return new_size;
+}
+
+/* Appends the name of a token, which may hold any character, and a NUL after it. */
+static void tki_append_token_name(tki_text *text, tki_json value) {
+    if (!tki_json_expect(value, TKI_JSON_STRING)) return;
+    const int64_t needed = text->size + tki_json_size(value); /* the quotes leave room for the NUL */
+    text->bytes = (char *)tki_grow(value.env, text->bytes, &text->capacity, needed, 1, "a token");
+    if (value.env->failed) return;
+    char *name = text->bytes + text->size;
+    int64_t size = tki_json_unquote(value, name);
+    if (memchr(name, '\0', (size_t)size)) size = tki_spell_nuls(name, size);
+    name[size] = '\0';
+    text->size += size + 1;
+}
+
+/* Reads a name into `memory`, in place of what was there. Returns it, or NULL on failure. */
+static char *tki_read_token_name(tki_text *memory, tki_json value) {
+    memory->size = 0;
+    tki_append_token_name(memory, value);
+    return value.env->failed ? NULL : memory->bytes;
 }
 
 /* Adds a token to the vocabulary. Here and below, `place` is where in the file an error is reported. */
@@ -47,26 +79,35 @@ static void tki_define_token(tki_tokenizer_files *files, tki_json place, const c
     tki_note_fact(files, name, id, -1);
 }
 
+/* Notes the tokens that a word can start as. */
+static void tki_index_first_symbols(tki_env *env, tki_bpe *bpe) {
+    for (int byte = 0; byte < 256; byte++) {
+        char name[8] = "";
+        if (bpe->byte_level) tki_put_char(name, tki_byte_spelling(byte));
+        if (bpe->byte_fallback) snprintf(name, sizeof name, "<0x%02X>", byte & 0xFF);
+        bpe->byte_ids[byte] = *name ? tki_bpe_find(bpe, name) : -1;
+        if (bpe->byte_ids[byte] < 0) bpe->lacks_bytes = true;
+    }
+    for (int64_t i = 0; i < bpe->model_names && !bpe->byte_level; i++) {
+        const char *name = bpe->names.text[i];
+        const int64_t size = (int64_t)strlen(name);
+        const tki_char first = tki_name_char_at(name, name + size + 1);
+        if (first.size == size) tki_pairs_set(env, &bpe->char_ids, first.code, 0, bpe->ids[i], 0);
+    }
+}
+
 static void tki_read_vocab(tki_tokenizer_files *files, tki_json vocab) {
     tki_bpe *bpe = &files->encoding.bpe;
+    tki_text memory = TK_ZERO;
     tki_json_expect(vocab, TKI_JSON_OBJECT);
     for (tki_json item = tki_json_first(vocab); item.kind; tki_json_next(&item)) {
-        char *name = tki_json_string(tki_json_key(item));
+        const char *name = tki_read_token_name(&memory, tki_json_key(item));
         if (name) tki_define_token(files, item, name, tki_json_integer(item));
-        tki_free(vocab.env, name);
     }
+    tki_text_close(vocab.env, &memory);
     bpe->model_names = bpe->names.count;
     if (!bpe->model_names) tki_json_fail(vocab, "the vocabulary is empty");
-    for (int byte = 0; byte < 256 && !vocab.env->failed; byte++) {
-        char name[8] = "";
-        if (bpe->byte_level) {
-            tki_put_char(name, tki_byte_spelling(byte));
-        } else {
-            snprintf(name, sizeof name, "<0x%02X>", byte & 0xFF);
-        }
-        bpe->byte_ids[byte] = tki_bpe_find(bpe, name);
-        if (!bpe->byte_level && bpe->byte_ids[byte] < 0) tki_json_fail(vocab, "byte_fallback needs the token %s", name);
-    }
+    if (!vocab.env->failed) tki_index_first_symbols(vocab.env, bpe);
 }
 
 /* `text` holds the two tokens with a NUL between them. They are joined in place. */
@@ -81,14 +122,11 @@ static void tki_define_merge(tki_tokenizer_files *files, tki_json place, char *t
         tki_json_fail(place, "the merge has \"%s\", which is not a token", left < 0 ? text : second);
         return;
     }
-    if (!bpe->byte_level) {
-        if (tki_fallback_byte(text) >= 0 || tki_fallback_byte(second) >= 0)
-            tki_json_fail_as(place, TK_ERROR_UNSUPPORTED, "a merge of a byte token, \"%s %s\", is not implemented",
-                             text, second);
-        const int32_t before_seam = tki_char_before(text, seam).code;
-        const int32_t after_seam = tki_char_at(second, second + second_size).code;
-        tki_mark_inseparable(place.env, &files->encoding, before_seam, after_seam);
-    }
+    if (bpe->byte_fallback && (tki_fallback_byte(text) >= 0 || tki_fallback_byte(second) >= 0))
+        bpe->merges_bytes = true;
+    const int32_t before_seam = tki_name_char_before(text, seam).code;
+    const int32_t after_seam = tki_name_char_at(second, second + second_size).code;
+    tki_pairs_set(place.env, &bpe->seams, before_seam, after_seam, 0, 0);
     memmove(seam, second, second_size + 1);
     const int32_t merged = tki_bpe_find(bpe, text);
     if (merged < 0) tki_json_fail(place, "the merge makes \"%s\", which is not a token", text);
@@ -110,16 +148,13 @@ static void tki_define_spaced_merge(tki_tokenizer_files *files, tki_json place, 
 /* A merge that is written as ["first", "second"]. `joined` is memory to work in. */
 static void tki_define_listed_merge(tki_tokenizer_files *files, tki_json pair, tki_text *joined, int32_t rank) {
     tki_json item = tki_json_first(pair);
-    char *first = tki_json_string(item);
+    tki_read_token_name(joined, item);
     tki_json_next(&item);
-    char *second = item.kind ? tki_json_string(item) : NULL;
+    const bool has_second = item.kind != TKI_JSON_ABSENT;
+    if (has_second) tki_append_token_name(joined, item);
     tki_json_next(&item);
-    if (!second || item.kind) tki_json_fail(pair, "a merge is a pair of tokens");
-    joined->size = 0;
-    if (first && second) tki_text_add(pair.env, joined, "%s%c%s", first, '\0', second);
-    if (joined->size) tki_define_merge(files, pair, joined->bytes, rank);
-    tki_free(pair.env, first);
-    tki_free(pair.env, second);
+    if (!has_second || item.kind) tki_json_fail(pair, "a merge is a pair of tokens");
+    if (!pair.env->failed) tki_define_merge(files, pair, joined->bytes, rank);
 }
 
 static void tki_read_merges(tki_tokenizer_files *files, tki_json merges) {
@@ -130,9 +165,8 @@ static void tki_read_merges(tki_tokenizer_files *files, tki_json merges) {
         if (item.kind == TKI_JSON_ARRAY) {
             tki_define_listed_merge(files, item, &joined, rank);
         } else {
-            char *text = tki_json_string(item);
+            char *text = tki_read_token_name(&joined, item);
             if (text) tki_define_spaced_merge(files, item, text, rank);
-            tki_free(merges.env, text);
         }
         rank++;
     }
@@ -172,21 +206,14 @@ static void tki_read_merges_file(tki_env *env, tki_tokenizer_files *files, const
     tki_text_close(env, &line);
 }
 
-static bool tki_lacks_byte_tokens(const tki_bpe *bpe) {
-    for (int byte = 0; byte < 256; byte++)
-        if (bpe->byte_ids[byte] < 0) return true;
-    return false;
-}
-
-/* Only a byte with no token becomes the unknown token, so it need not exist if every byte has one. */
+/* If every byte has a token, nothing becomes the unknown token, so it need not exist. */
 static void tki_read_unknown_token(tki_bpe *bpe, tki_json value) {
     if (!tki_json_given(value)) return;
-    char *name = tki_json_string(value);
-    if (!name) return;
-    bpe->unknown = tki_bpe_find(bpe, name);
-    if (bpe->unknown < 0 && tki_lacks_byte_tokens(bpe))
-        tki_json_fail(value, "the unk_token \"%s\" is not a token", name);
-    tki_free(value.env, name);
+    tki_text memory = TK_ZERO;
+    const char *name = tki_read_token_name(&memory, value);
+    if (name) bpe->unknown = tki_bpe_find(bpe, name);
+    if (name && bpe->unknown < 0 && bpe->lacks_bytes) tki_json_fail(value, "the unk_token \"%s\" is not a token", name);
+    tki_text_close(value.env, &memory);
 }
 
 static void tki_refuse_subword_affix(tki_json value, const char *key) {
@@ -210,13 +237,13 @@ static void tki_read_model(tki_tokenizer_files *files, tki_json model) {
     tki_refuse_subword_affix(values[SUFFIX], keys[SUFFIX]);
 
     const bool byte_fallback = tki_json_bool_or(values[FALLBACK], false);
-    if (byte_fallback && bpe->byte_level) tki_not_implemented(model, "byte_fallback together with ByteLevel");
-    if (!byte_fallback && !bpe->byte_level) tki_not_implemented(model, "BPE with neither ByteLevel nor byte_fallback");
+    bpe->byte_fallback = byte_fallback && !bpe->byte_level;
     bpe->fuse_unknown = tki_json_bool_or(values[FUSE], false);
     bpe->ignore_merges = tki_json_bool_or(values[IGNORE], false);
-    if (bpe->ignore_merges && !bpe->byte_level) tki_not_implemented(model, "ignore_merges together with byte_fallback");
 
     tki_read_vocab(files, values[VOCAB]);
+    if (byte_fallback && bpe->byte_level && bpe->lacks_bytes)
+        tki_not_implemented(model, "byte_fallback together with ByteLevel and a vocabulary that lacks some bytes");
     tki_read_merges(files, values[MERGES]);
     tki_read_unknown_token(bpe, values[UNKNOWN]);
 }
@@ -385,8 +412,8 @@ static void tki_read_gpt2_files(tki_tokenizer_files *files, const tki_file *mapp
     const tki_json kind = tki_json_get(config, "tokenizer_class");
     if (tki_json_given(kind) && !tki_json_is(kind, "GPT2Tokenizer") && !tki_json_is(kind, "GPT2TokenizerFast"))
         tki_not_implemented(kind, "with no tokenizer.json, the tokenizer_class");
-    files->encoding.bpe.byte_level = true;
-    if (tki_json_bool_or(tki_json_get(config, "add_prefix_space"), false)) files->encoding.prefix = TKI_PREFIX_ALWAYS;
+    const bool add_prefix_space = tki_json_bool_or(tki_json_get(config, "add_prefix_space"), false);
+    tki_add_byte_level(&files->encoding, config, add_prefix_space, true);
     files->adds_begin = tki_json_bool_or(tki_json_get(config, "add_bos_token"), false);
     tki_unicode_open(env, &files->encoding.unicode, false);
     tki_read_vocab(files, tki_parse_mapped(env, &mapped[TKI_FILE_MAIN]));
@@ -527,23 +554,7 @@ static void tki_read_special_tokens(tki_tokenizer_files *files, tki_json config,
 /* Adds the options to the facts that were noted while the files were read. */
 static void tki_finish_fingerprints(tki_tokenizer_files *files) {
     const tki_encoding *encoding = &files->encoding;
-    const tki_bpe *bpe = &encoding->bpe;
-    const int32_t unknown = tki_lacks_byte_tokens(bpe) ? bpe->unknown : -1;
-    /* An option's place in this list is part of its fact, so the order has to stay. */
-    const int64_t options[] = {encoding->nfc,
-                               encoding->prepend,
-                               encoding->replace,
-                               encoding->metaspace,
-                               encoding->split,
-                               encoding->prefix,
-                               encoding->digits,
-                               encoding->number_width,
-                               bpe->byte_level,
-                               bpe->ignore_merges,
-                               unknown,
-                               unknown >= 0 && bpe->fuse_unknown,
-                               bpe->ignore_merges ? bpe->model_names : 0};
-    for (int i = 0; i < TKI_COUNT(options); i++) tki_note_fact(files, " option", i, options[i]);
+    files->ids_fingerprint += tki_hash_options(encoding);
 
     /* Added tokens are found in two passes, with the normalizer between them. Which pass finds a token cannot matter if
      * there is no normalizer and one pass finds them all. */
@@ -551,7 +562,7 @@ static void tki_finish_fingerprints(tki_tokenizer_files *files) {
     if (tki_has_normalizer(encoding) || two_passes) files->ids_fingerprint += files->normalized_tokens_hash;
 
     /* A cache has to follow this release's Unicode tables too, while a model keeps its tokenizer when they grow. */
-    files->fingerprint = files->ids_fingerprint + encoding->unicode.fingerprint;
+    files->fingerprint = files->ids_fingerprint + tki_hash_unicode_tables(encoding);
     files->fingerprint += tki_hash_fact(" begin", files->begin_token, files->adds_begin);
     files->fingerprint += tki_hash_fact(" end", files->end_token, 0);
 }
@@ -561,6 +572,7 @@ void tki_read_tokenizer(tki_env *env, tki_tokenizer_files *files, const char *pa
     memset(mapped, 0, sizeof mapped);
     files->begin_token = -1;
     files->encoding.bpe.unknown = -1;
+    files->encoding.space_mark = TKI_NO_SPACE_MARK;
     tki_map_tokenizer(env, mapped, path);
     const tki_json config = tki_parse_mapped(env, &mapped[TKI_FILE_CONFIG]);
     const tki_json split = tki_json_get(config, "split_special_tokens");

@@ -1,6 +1,8 @@
 /* Reads the steps around a tokenizer's model, as tokenizer_steps.h describes. */
 #include "text/tokenizer_steps.h"
 
+#include <string.h>
+
 /* The bytes with which the file spells a scalar; 0 for an array or an object. The text is known to be valid JSON. */
 static int64_t tki_scalar_spelling_size(tki_json value) {
     if (value.kind == TKI_JSON_ARRAY || value.kind == TKI_JSON_OBJECT) return 0;
@@ -23,6 +25,16 @@ bool tki_not_implemented(tki_json value, const char *what) {
 }
 
 bool tki_json_bool_or(tki_json value, bool fallback) { return tki_json_given(value) ? tki_json_bool(value) : fallback; }
+
+int32_t tki_json_char(tki_json value) {
+    char *text = tki_json_string(value);
+    if (!text) return 0;
+    const int64_t size = (int64_t)strlen(text);
+    const tki_char first = tki_char_at(text, text + size + 1);
+    if (first.size != size) tki_json_fail(value, "expected one character, not \"%.100s\"", text);
+    tki_free(value.env, text);
+    return first.code;
+}
 
 static bool tki_step_is(tki_json step, const char *type) { return tki_json_is(tki_json_get(step, "type"), type); }
 
@@ -91,31 +103,11 @@ void tki_read_normalizer(tki_encoding *encoding, tki_json normalizer) {
             break;
         }
     }
+    if (encoding->prepend || encoding->replace) encoding->space_mark = TKI_METASPACE_CODE;
     tki_no_more_steps(&steps, "normalizer", "NFC, then Prepend and Replace");
 }
 
-/* Llama 3's pattern, with {1,3} for `numbers`, and Qwen 2's, with nothing. GPT-2's is built into ByteLevel. */
-#define TKI_SPLIT_PATTERN(numbers)                                              \
-    "(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\\r\\n\\p{L}\\p{N}]?\\p{L}+|\\p{N}" numbers \
-    "| ?[^\\s\\p{L}\\p{N}]+[\\r\\n]*|\\s*[\\r\\n]+|\\s+(?!\\S)|\\s+"
-
-static void tki_read_split(tki_encoding *encoding, tki_json step) {
-    const tki_json pattern = tki_json_get(step, "pattern");
-    const tki_json regex = tki_json_get(pattern, "Regex");
-    if (tki_json_is(regex, TKI_SPLIT_PATTERN(""))) {
-        encoding->number_width = 1;
-    } else {
-        encoding->number_width = 3;
-        const tki_json given = regex.kind ? regex : tki_json_get(pattern, "String");
-        tki_need_text(given, TKI_SPLIT_PATTERN("{1,3}"), "Split with the pattern");
-    }
-    tki_need_text(tki_json_get(step, "behavior"), "Isolated", "Split with the behavior");
-    const tki_json invert = tki_json_get(step, "invert");
-    if (tki_json_bool_or(invert, false)) tki_not_implemented(invert, "Split with invert");
-}
-
-static tki_prefix tki_read_metaspace(tki_json step) {
-    tki_need_text(tki_json_get(step, "replacement"), TKI_METASPACE, "Metaspace with the replacement");
+tki_prefix tki_read_prepend_scheme(tki_json step) {
     const tki_json scheme = tki_json_get(step, "prepend_scheme");
     if (!tki_json_bool_or(tki_json_get(step, "add_prefix_space"), true) || tki_json_is(scheme, "never"))
         return TKI_PREFIX_NEVER;
@@ -124,52 +116,30 @@ static tki_prefix tki_read_metaspace(tki_json step) {
     return TKI_PREFIX_ALWAYS;
 }
 
-static bool tki_splits_before_byte_level(const tki_encoding *encoding) {
-    return encoding->digits != TKI_DIGITS_IN_WORDS || encoding->number_width > 0;
+static bool tki_removes_text(const tki_pre_tokenizer *pre_tokenizer) {
+    for (int i = 0; i < pre_tokenizer->count; i++)
+        if (pre_tokenizer->steps[i].behavior == TKI_SPLIT_REMOVED) return true;
+    return false;
 }
 
-/* Exactly one pattern has to split the text: that of an earlier Split, or ByteLevel's own. */
-static void tki_read_byte_level(tki_encoding *encoding, tki_json step) {
-    const bool uses_own_pattern = tki_json_bool_or(tki_json_get(step, "use_regex"), true);
-    const bool follows_split = encoding->number_width > 0;
-    if (uses_own_pattern && follows_split) tki_not_implemented(step, "ByteLevel with use_regex after Split");
-    if (!uses_own_pattern && !follows_split) tki_not_implemented(step, "ByteLevel with neither use_regex nor a Split");
-    if (tki_json_bool(tki_json_get(step, "add_prefix_space"))) {
-        encoding->prefix = TKI_PREFIX_ALWAYS;
-        if (tki_splits_before_byte_level(encoding))
-            tki_not_implemented(step, "ByteLevel with add_prefix_space after Digits or Split");
-    }
-    if (encoding->prepend || encoding->replace)
-        tki_not_implemented(step, "ByteLevel after the normalizer Prepend or Replace");
+/* With no decoder, we undo the marks for spaces. If the pre-tokenizer left no trace of them, we put a space between
+ * tokens, as `tokenizers` does. */
+static void tki_choose_default_decoder(tki_encoding *encoding) {
+    const bool has_marks = encoding->space_mark != TKI_NO_SPACE_MARK;
+    encoding->spaces_tokens = !has_marks && !encoding->bpe.byte_fallback && tki_removes_text(&encoding->pre_tokenizer);
+    encoding->strip = encoding->spaces_tokens || encoding->prepend || tki_adds_prefix(&encoding->pre_tokenizer);
 }
 
-void tki_read_pre_tokenizer(tki_encoding *encoding, tki_json pre_tokenizer) {
-    tki_step_cursor steps = tki_steps_of(pre_tokenizer, "pretokenizers");
-    encoding->metaspace = tki_take_step(&steps, "Metaspace");
-    if (encoding->metaspace) {
-        encoding->prefix = tki_read_metaspace(steps.step);
-        encoding->split = tki_json_bool_or(tki_json_get(steps.step, "split"), true);
-    } else {
-        if (tki_take_step(&steps, "Digits")) {
-            const bool individual = tki_json_bool(tki_json_get(steps.step, "individual_digits"));
-            encoding->digits = individual ? TKI_DIGITS_ALONE : TKI_DIGITS_IN_RUNS;
-        }
-        if (tki_take_step(&steps, "Split")) tki_read_split(encoding, steps.step);
-        encoding->bpe.byte_level = tki_take_step(&steps, "ByteLevel");
+/* Reads the decoder of a vocabulary of characters. Returns whether it drops a text's first space. */
+static bool tki_read_char_decoder(tki_encoding *encoding, tki_step_cursor *steps) {
+    if (tki_take_step(steps, "Metaspace")) {
+        encoding->space_mark = tki_json_char(tki_json_get(steps->step, "replacement"));
+        return tki_read_prepend_scheme(steps->step) != TKI_PREFIX_NEVER;
     }
-    tki_no_more_steps(&steps, "pre-tokenizer", "Metaspace alone, or Digits, then Split, then ByteLevel");
-    if (encoding->bpe.byte_level) {
-        tki_read_byte_level(encoding, steps.step);
-    } else if (tki_splits_before_byte_level(encoding)) {
-        tki_not_implemented(tki_json_get(steps.step, "type"), "with no ByteLevel after it, the pre-tokenizer");
+    if (tki_take_step(steps, "Replace")) {
+        encoding->space_mark = TKI_METASPACE_CODE;
+        tki_read_replace(steps->step, TKI_METASPACE, " ");
     }
-}
-
-/* Returns whether the decoder of a byte-fallback vocabulary drops a text's first space. */
-static bool tki_read_fallback_decoder(const tki_encoding *encoding, tki_step_cursor *steps) {
-    if (!steps->next.kind) return encoding->prepend || encoding->prefix != TKI_PREFIX_NEVER;
-    if (tki_take_step(steps, "Metaspace")) return tki_read_metaspace(steps->step) != TKI_PREFIX_NEVER;
-    if (tki_take_step(steps, "Replace")) tki_read_replace(steps->step, TKI_METASPACE, " ");
     tki_take_step(steps, "ByteFallback");
     if (!tki_take_step(steps, "Fuse")) return false;
     if (!tki_take_step(steps, "Strip")) return false;
@@ -180,15 +150,18 @@ static bool tki_read_fallback_decoder(const tki_encoding *encoding, tki_step_cur
     return true;
 }
 
-/* Decoding always undoes the vocabulary's spelling. All that the file can choose is whether the first space goes. */
+/* Decoding always undoes the vocabulary's spelling, even if the file's decoder leaves out a step for that. */
 void tki_read_decoder(tki_encoding *encoding, tki_json decoder) {
     tki_step_cursor steps = tki_steps_of(decoder, "decoders");
     if (encoding->bpe.byte_level) {
+        encoding->space_mark = TKI_NO_SPACE_MARK;
         tki_take_step(&steps, "ByteLevel");
         tki_no_more_steps(&steps, "decoder", "ByteLevel");
-    } else {
-        encoding->strip = tki_read_fallback_decoder(encoding, &steps);
+    } else if (steps.next.kind) {
+        encoding->strip = tki_read_char_decoder(encoding, &steps);
         tki_no_more_steps(&steps, "decoder", "Metaspace alone, or Replace, ByteFallback, Fuse, then Strip");
+    } else {
+        tki_choose_default_decoder(encoding);
     }
 }
 

@@ -197,10 +197,11 @@ static int64_t tki_compose_all(const tki_unicode *unicode, int32_t *codes, int64
     return kept;
 }
 
-static void tki_append_cluster(const tki_unicode *unicode, tki_scratch *scratch, const char *at, const char *end) {
+static void tki_append_cluster(const tki_unicode *unicode, tki_scratch *scratch, tki_buffer *buffer, const char *at,
+                               const char *end) {
     const int64_t most = 2 * (end - at); /* no character has more parts than twice its bytes */
     int32_t *parts = (int32_t *)tki_buffer_room(scratch, &scratch->symbols, 2 * most * (int64_t)sizeof *parts);
-    char *to = (char *)tki_buffer_room(scratch, &scratch->normalized, 4 * most);
+    char *to = (char *)tki_buffer_room(scratch, buffer, 4 * most);
     if (!parts || !to) return;
     int64_t count = 0;
     while (at < end) {
@@ -212,7 +213,7 @@ static void tki_append_cluster(const tki_unicode *unicode, tki_scratch *scratch,
     tki_order_marks(unicode, parts, count, ordered);
     count = tki_compose_all(unicode, ordered, count);
     for (int64_t i = 0; i < count; i++) to += tki_put_char(to, ordered[i]);
-    scratch->normalized.size = to - scratch->normalized.bytes;
+    buffer->size = to - buffer->bytes;
 }
 
 static const char *tki_skip_unstable(const tki_unicode *unicode, const char *at, const char *end) {
@@ -225,20 +226,21 @@ static const char *tki_skip_unstable(const tki_unicode *unicode, const char *at,
 }
 
 /* Only a cluster can change, which is a run of unstable characters together with the character before it. */
-void tki_append_nfc(const tki_unicode *unicode, tki_scratch *scratch, const char *at, const char *end) {
+void tki_append_nfc(const tki_unicode *unicode, tki_scratch *scratch, tki_buffer *buffer, const char *at,
+                    const char *end) {
     const char *copied = at; /* all before this has been appended */
     const char *cluster = at;
     while (at < end) {
         const tki_char next = tki_char_at(at, end);
         if (unicode->kinds[next.code] & TKI_CHAR_UNSTABLE) {
             at = tki_skip_unstable(unicode, at, end);
-            tki_buffer_add(scratch, &scratch->normalized, copied, cluster - copied);
-            tki_append_cluster(unicode, scratch, cluster, at);
+            tki_buffer_add(scratch, buffer, copied, cluster - copied);
+            tki_append_cluster(unicode, scratch, buffer, cluster, at);
             copied = at;
         } else {
             cluster = at;
             at += next.size;
         }
     }
-    tki_buffer_add(scratch, &scratch->normalized, copied, end - copied);
+    tki_buffer_add(scratch, buffer, copied, end - copied);
 }

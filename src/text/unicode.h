@@ -52,5 +52,6 @@ TKI_API tki_char tki_char_before(const char *start, const char *at);
 /* Writes a character's 1 to 4 bytes, and returns their number. */
 TKI_API int tki_put_char(char *to, int32_t code);
 
-/* Appends the text in NFC to scratch->normalized. */
-TKI_API void tki_append_nfc(const tki_unicode *unicode, tki_scratch *scratch, const char *at, const char *end);
+/* Appends the text in NFC to one of the scratch's buffers, other than `symbols`. */
+TKI_API void tki_append_nfc(const tki_unicode *unicode, tki_scratch *scratch, tki_buffer *buffer, const char *at,
+                            const char *end);

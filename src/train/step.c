@@ -1,135 +1,14 @@
-/* Checking a batch, dividing it into micro-batches, and summing their losses. See step.h. */
+/* Dividing a batch into micro-batches, and summing their losses. See step.h. */
 #include "train/step.h"
 
+#include "comm/host.h"
+#include "model/feed.h"
 #include "model/watch.h"
+#include "train/batch_checks.h"
+#include "train/micro_batch.h"
 #include "train/pipeline.h"
 
 #include <math.h>
-
-/* ---- Checking a batch ---- */
-
-static int64_t tki_sample_length(const tk_batch *batch, int64_t sample) {
-    return batch->lengths ? batch->lengths[sample] : batch->length;
-}
-
-static void tki_check_in_vocabulary(const tk_model *model, const char *what, int32_t id, int64_t sample,
-                                    int64_t position) {
-    const int64_t vocab = model->desc.vocab;
-    if (id >= 0 && id < vocab) return;
-    tki_fail_as(&model->object.tk->env, TK_ERROR_VOCABULARY,
-                "sample %lld, position %lld: the %s %d is outside the vocabulary of %lld", (long long)sample,
-                (long long)position, what, id, (long long)vocab);
-}
-
-static void tki_check_sample(const tk_model *model, const tk_batch *batch, int64_t sample) {
-    tki_env *env = &model->object.tk->env;
-    const int64_t length = tki_sample_length(batch, sample);
-    if (length < 0 || length > batch->length)
-        tki_fail(env, "sample %lld has a length of %lld in a batch of length %lld", (long long)sample,
-                 (long long)length, (long long)batch->length);
-    if (length > model->desc.context)
-        tki_fail(env, "a sample of %lld positions is longer than the model's context of %lld", (long long)length,
-                 (long long)model->desc.context);
-    for (int64_t i = 0; i < length && !env->failed; i++) {
-        const int64_t at = sample * batch->length + i;
-        tki_check_in_vocabulary(model, "id", batch->tokens[at], sample, i);
-        if (batch->targets[at] != TK_IGNORE) tki_check_in_vocabulary(model, "target", batch->targets[at], sample, i);
-    }
-}
-
-static bool tki_check_batch(const tk_model *model, const tk_batch *batch, const char *call) {
-    tk_context *tk = tki_model_context(model);
-    if (!tki_outside_blocks(tk, call)) return false;
-    if (!batch->tokens || !batch->targets || batch->samples < 1 || batch->length < 1 || batch->micro_batch < 0)
-        return tki_fail(&tk->env, "%s: the batch is empty: %lld samples of length %lld, in micro-batches of %lld", call,
-                        (long long)batch->samples, (long long)batch->length, (long long)batch->micro_batch);
-    const tk_range share = tk_share_of(tk, batch->samples);
-    for (int64_t i = 0; i < share.count && tk_ok(tk); i++) tki_check_sample(model, batch, share.first + i);
-    return tk_ok(tk);
-}
-
-/* ---- One micro-batch ---- */
-
-static int64_t tki_count_targets(const tk_batch *batch) {
-    int64_t count = 0;
-    for (int64_t sample = 0; sample < batch->samples; sample++)
-        for (int64_t i = 0; i < tki_sample_length(batch, sample); i++)
-            if (batch->targets[sample * batch->length + i] != TK_IGNORE) count++;
-    return count;
-}
-
-/* This rank's positions of the batch's tokens or targets, as a tensor. */
-static tk_tensor tki_ids_tensor(tk_model *model, const tk_batch *batch, int64_t positions, const int32_t *ids,
-                                int32_t padding) {
-    tk_context *tk = model->object.tk;
-    tki_trainer *trainer = model->trainer;
-    const tki_position_map map = tki_position_map_of(tk, positions);
-    trainer->staging = (int32_t *)tki_grow(&tk->env, trainer->staging, &trainer->staging_capacity,
-                                           batch->samples * positions, sizeof(int32_t), "a micro-batch");
-    for (int64_t sample = 0; sample < batch->samples && tk_ok(tk); sample++) {
-        const int64_t length = tki_sample_length(batch, sample);
-        for (int64_t i = 0; i < positions; i++) {
-            const int64_t at = tki_global_position(&map, i);
-            trainer->staging[sample * positions + i] = at < length ? ids[sample * batch->length + at] : padding;
-        }
-    }
-    tk_tensor_desc desc = TK_ZERO;
-    desc.shape = tki_shape_2d(batch->samples, positions);
-    desc.ids = trainer->staging;
-    return tk_tensor_new(tk, desc);
-}
-
-/* One position with no target. A rank with no targets runs this, since it still has to join each exchange. */
-static tk_batch tki_dummy_batch(void) {
-    static const int32_t token = 0;
-    static const int32_t target = TK_IGNORE;
-    tk_batch batch = TK_ZERO;
-    batch.tokens = &token;
-    batch.targets = &target;
-    batch.samples = 1;
-    batch.length = 1;
-    return batch;
-}
-
-static int64_t tki_longest_sample(const tk_batch *batch) {
-    int64_t longest = 1;
-    for (int64_t sample = 0; sample < batch->samples; sample++)
-        longest = tki_max(longest, tki_sample_length(batch, sample));
-    return longest;
-}
-
-/* Adds what a pass returned to the model's total loss on the device. */
-static void tki_add_to_total_loss(tk_model *model, const tki_value *losses) {
-    tk_context *tk = model->object.tk;
-    if (!losses->terminal) tki_fail(&tk->env, "the model was given targets, but did not return tk_head's losses");
-    if (!losses->memory.span) return; /* Only a pipeline's last chunk computes them. */
-    tki_measure_args sum = TK_ZERO;
-    sum.count = tki_elements(losses->shape);
-    sum.x = tki_matrix(losses);
-    sum.unit = 1;
-    sum.totals = (tki_totals *)model->frame.losses.memory->data;
-    tki_run_measure(tk->device, &sum);
-}
-
-/* Runs the model forward, as far as the micro-batch's longest sample goes, and adds up its losses. */
-static void tki_forward_loss(tk_model *model, tk_batch micro) {
-    tk_context *tk = model->object.tk;
-    const int64_t mark = tki_mark(tk);
-    const bool idle = tki_count_targets(&micro) == 0;
-    if (idle) micro = tki_dummy_batch();
-    /* Under context parallelism, each rank has two equal ranges of the positions. */
-    const int64_t ranks = tk->mesh.layout.context;
-    const int64_t longest = tki_longest_sample(&micro);
-    const int64_t positions = ranks > 1 ? 2 * tki_ceil_div(longest, 2 * ranks) : longest;
-    tk_inputs inputs;
-    inputs.tokens = tki_ids_tensor(model, &micro, positions, micro.tokens, 0);
-    inputs.targets = tki_ids_tensor(model, &micro, positions, micro.targets, TK_IGNORE);
-    tk->graph->positions.padded = positions * ranks > longest && !idle;
-    const tki_value *losses = tki_use(tk, "the model", tki_forward(model, inputs));
-    tk->graph->positions.padded = false;
-    if (losses) tki_add_to_total_loss(model, losses);
-    tki_unwind(tk, mark);
-}
 
 /* ---- A batch's rounds ---- */
 
@@ -139,48 +18,62 @@ typedef struct tki_rounds {
     const tk_batch *batch;
     tk_range share;      /* this rank's samples */
     int64_t micro_batch; /* the samples of one rank in one round */
-    int64_t count;       /* of the rounds that have a target on some rank; the others are skipped */
+    int64_t count;       /* of the rounds that some rank has work in; the others are skipped */
     double targets;      /* of the whole batch */
     int64_t iteration;
+    int64_t longest_in_batch; /* as in tki_sequences */
 } tki_rounds;
 
 /* This rank's samples of a round. There are fewer, or none, where its share runs out. */
-static tk_batch tki_micro_batch(const tki_rounds *rounds, int64_t round) {
-    const tk_batch *batch = rounds->batch;
+static tk_range tki_samples_of_round(const tki_rounds *rounds, int64_t round) {
     const int64_t done = tki_min(round * rounds->micro_batch, rounds->share.count);
-    const int64_t first = rounds->share.first + done;
-    tk_batch micro = *batch;
-    micro.tokens += first * batch->length;
-    micro.targets += first * batch->length;
-    if (micro.lengths) micro.lengths += first;
-    micro.samples = tki_min(rounds->micro_batch, rounds->share.count - done);
+    const tk_range samples = {rounds->share.first + done, tki_min(rounds->micro_batch, rounds->share.count - done)};
+    return samples;
+}
+
+/* Samples with no target add nothing to the usual loss. They may count in other losses, though, and have outputs. */
+static bool tki_runs_every_sample(const tki_rounds *rounds) {
+    const tki_habits *habits = &rounds->model->frame.habits;
+    return habits->has_sample_loss || habits->has_added_head || rounds->batch->output_count > 0;
+}
+
+static tki_micro_batch tki_micro_batch_of_round(const tki_rounds *rounds, int64_t round) {
+    tki_micro_batch micro = {rounds->batch, tki_samples_of_round(rounds, round), 0, rounds->longest_in_batch};
+    if (!tki_runs_every_sample(rounds) && tki_count_targets(micro.batch, micro.samples) == 0) micro.samples.count = 0;
+    micro.sample_weight = rounds->targets / (double)rounds->batch->samples;
     return micro;
 }
 
-/* Counts the targets of each round over all ranks, and lists in the trainer the rounds that have any. */
+/* Counts the targets of each round over all ranks, and lists in the trainer the rounds that have to run. */
 static tki_rounds tki_plan_rounds(tk_model *model, const tk_batch *batch) {
     tk_context *tk = model->object.tk;
     tki_trainer *trainer = model->trainer;
-    const int64_t largest_share = tki_ceil_div(batch->samples, tk_place_in(tk, TK_GROUP_DATA).size);
+    const int64_t group = model->desc.group;
+    const int64_t largest_share = group * tki_ceil_div(batch->samples / group, tk_place_in(tk, TK_GROUP_DATA).size);
     tki_rounds rounds = TK_ZERO;
     rounds.model = model;
     rounds.batch = batch;
-    rounds.share = tk_share_of(tk, batch->samples);
+    rounds.share = tki_share_of_batch(model, batch);
     rounds.micro_batch = batch->micro_batch ? tki_min(batch->micro_batch, largest_share) : largest_share;
     const int64_t all = tki_ceil_div(largest_share, rounds.micro_batch);
     trainer->rounds =
         (double *)tki_grow(&tk->env, trainer->rounds, &trainer->round_capacity, all, sizeof(double), "micro-batches");
 
     double *targets = trainer->rounds; /* The list overwrites these counts, each after it has been read. */
-    for (int64_t round = 0; round < all && tk_ok(tk); round++) {
-        const tk_batch micro = tki_micro_batch(&rounds, round);
-        targets[round] = (double)tki_count_targets(&micro);
-    }
+    for (int64_t round = 0; round < all && tk_ok(tk); round++)
+        targets[round] = (double)tki_count_targets(batch, tki_samples_of_round(&rounds, round));
     tk_sum_over(tk, TK_GROUP_DATA, targets, all);
     for (int64_t round = 0; round < all && tk_ok(tk); round++) {
-        if (targets[round] == 0) continue;
+        if (targets[round] == 0 && !tki_runs_every_sample(&rounds)) continue;
         rounds.targets += targets[round];
         trainer->rounds[rounds.count++] = (double)round;
+    }
+    /* A loss on whole samples needs no targets, and their count cancels out of it. */
+    if (model->frame.habits.has_sample_loss && rounds.targets == 0) rounds.targets = (double)batch->samples;
+    if (model->frame.habits.short_context) {
+        double longest = (double)tki_longest_sequence(batch, rounds.share);
+        tk_largest_over(tk, TK_GROUP_DATA, &longest, 1);
+        rounds.longest_in_batch = (int64_t)longest;
     }
     return rounds;
 }
@@ -196,10 +89,10 @@ static tk_tape *tki_record_round(void *user, int64_t index) {
     tk_tape_desc desc = TK_ZERO;
     desc.iteration = rounds->iteration;
     desc.first_sample = rounds->share.first + round * rounds->micro_batch;
-    desc.loss_weight = rounds->model->params->scaler.scale / rounds->targets;
+    desc.loss_weight = rounds->model->params->scaler.scale / fmax(rounds->targets, 1);
     desc.last = index == rounds->count - 1;
     tk_tape *tape = tk_record(rounds->model->object.tk, desc);
-    tki_forward_loss(rounds->model, tki_micro_batch(rounds, round));
+    tki_forward_loss(rounds->model, tki_micro_batch_of_round(rounds, round));
     return tape;
 }
 
@@ -211,10 +104,20 @@ static void tki_read_loss_sums(tk_model *model, double *sums) {
     tki_totals totals[TKI_LOSS_SUMS];
     memset(totals, 0, sizeof totals);
     tki_download(tk->device, totals, model->frame.losses.memory->data, sizeof totals);
-    for (int i = 0; i < TKI_LOSS_SUMS; i++) sums[i] = totals[i].sum;
+    for (int i = 0; i < TKI_LOSS_SUMS; i++) sums[i] = tki_stage_has_results(model) ? totals[i].sum : 0;
     tk_sum_over(tk, TK_GROUP_DATA, sums, TKI_LOSS_SUMS);
     tk_sum_over(tk, TK_GROUP_CONTEXT, sums, TKI_LOSS_SUMS);
     tk_sum_over(tk, TK_GROUP_PIPELINE, sums, TKI_LOSS_SUMS);
+}
+
+static void tki_clear_outputs(const tk_batch *batch) {
+    for (int64_t i = 0; i < batch->output_count; i++)
+        memset(batch->outputs[i].values, 0, (size_t)tki_output_elements(batch, &batch->outputs[i]) * sizeof(float));
+}
+
+static void tki_merge_outputs(tk_context *tk, const tk_batch *batch) {
+    for (int64_t i = 0; i < batch->output_count && tk->mesh.world.size > 1 && tk_ok(tk); i++)
+        tki_merge_over_ranks(&tk->mesh, batch->outputs[i].values, tki_output_elements(batch, &batch->outputs[i]));
 }
 
 /* Returns the sum of the targets' losses. A tape that the caller has open records none of this. */
@@ -223,16 +126,16 @@ static double tki_run_rounds(tki_rounds *rounds, bool training) {
     tk_context *tk = model->object.tk;
     tk_tape *const callers_tape = tk->graph->scope.tape;
     tk->graph->scope.tape = NULL;
-    tk->graph->positions.split = tk->mesh.layout.context > 1;
+    tki_clear_outputs(rounds->batch);
     tki_zero(tk->device, model->frame.losses.memory->data, TKI_LOSS_SUMS * sizeof(tki_totals));
     if (training) {
         tki_run_pipeline(model, rounds->count, tki_record_round, rounds);
     } else {
         for (int64_t i = 0; i < rounds->count && tk_ok(tk); i++)
-            tki_forward_loss(model, tki_micro_batch(rounds, tki_listed_round(rounds, i)));
+            tki_forward_loss(model, tki_micro_batch_of_round(rounds, tki_listed_round(rounds, i)));
     }
     tk->graph->scope.tape = callers_tape;
-    tk->graph->positions.split = false;
+    tki_merge_outputs(tk, rounds->batch);
 
     double sums[TKI_LOSS_SUMS];
     tki_read_loss_sums(model, sums);
@@ -256,7 +159,12 @@ tk_loss_term tk_loss_term_at(const tk_model *model, int64_t index) {
 
 double tk_forward_backward(tk_model *model, tk_batch batch) {
     if (!tki_check_batch(model, &batch, "tk_forward_backward") || !tki_need_trainer(model)) return tki_nan();
+    if (model->desc.frozen) {
+        tki_fail(&model->object.tk->env, "tk_forward_backward: the model is frozen");
+        return tki_nan();
+    }
     tki_rounds rounds = tki_plan_rounds(model, &batch);
+    if (rounds.targets == 0) rounds.count = 0;
     rounds.iteration = model->iteration;
     model->params->has_batch = true;
     tki_begin_gradient_work(model->params);
@@ -274,9 +182,41 @@ void tk_evaluate(tk_model *model, tk_batch batch, tk_score *score) {
     tki_rounds rounds = tki_plan_rounds(model, &batch);
     const double sum = tki_run_rounds(&rounds, false);
     if (!tk_ok(model->object.tk)) return;
-    score->loss_sum += sum;
-    score->targets += (int64_t)rounds.targets;
+    if (model->frame.habits.has_sample_loss && rounds.targets > 0) {
+        score->loss_sum += sum / rounds.targets * (double)batch.samples;
+        score->targets += batch.samples;
+    } else {
+        score->loss_sum += sum;
+        score->targets += (int64_t)rounds.targets;
+    }
     score->samples += batch.samples;
     score->loss = score->targets ? score->loss_sum / (double)score->targets : tki_nan();
     score->perplexity = exp(score->loss);
+}
+
+void tk_log_probs(tk_model *model, tk_batch batch, float *of_targets, float *of_samples) {
+    tk_context *tk = tki_model_context(model);
+    if (!tk) return;
+    if (!batch.targets) tki_fail(&tk->env, "tk_log_probs: the batch has no targets");
+    batch.output_count = 0;
+    if (!tki_check_batch(model, &batch, "tk_log_probs")) return;
+    const int64_t count = tki_size_mul(batch.samples, batch.length);
+    float *own = NULL;
+    if (!of_targets) {
+        own = (float *)tki_recycler_take(&tk->env, &tk->graph->records, tki_size_mul(count, sizeof(float)));
+        of_targets = own;
+    }
+    tk_batch_output output = TK_ZERO;
+    output.name = TKI_LOG_PROBS_OUTPUT;
+    output.values = of_targets;
+    batch.outputs = &output;
+    batch.output_count = 1;
+    tk_score unused = TK_ZERO;
+    tk_evaluate(model, batch, &unused);
+    for (int64_t sample = 0; sample < batch.samples && of_samples && output.values && tk_ok(tk); sample++) {
+        double sum = 0;
+        for (int64_t i = 0; i < batch.length; i++) sum += output.values[sample * batch.length + i];
+        of_samples[sample] = (float)sum;
+    }
+    tki_recycler_give(&tk->graph->records, own);
 }

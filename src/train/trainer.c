@@ -4,7 +4,6 @@
 static void tki_trainer_destroy(tki_object *object) {
     tki_trainer *trainer = (tki_trainer *)object;
     tki_env *env = &object->tk->env;
-    tki_free(env, trainer->staging);
     tki_free(env, trainer->rounds);
     tki_free(env, trainer->actions.list);
     tki_free(env, trainer->chunk_runs);

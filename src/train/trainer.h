@@ -1,4 +1,4 @@
-/* What a model's steps keep from one to the next, so that a step allocates nothing once the largest has been seen. */
+/* What a model's steps keep from one to the next, so that a step of a shape that has been seen allocates nothing. */
 #pragma once
 #include "model/model.h"
 #include "train/actions.h"
@@ -13,9 +13,7 @@ typedef struct tki_trainer {
     tki_object object;
 
     /* These are step.c's. */
-    int32_t *staging; /* one micro-batch's ids, on their way to the device */
-    int64_t staging_capacity;
-    double *rounds; /* the rounds that have a target on some rank; see tki_plan_rounds */
+    double *rounds; /* the rounds that have to run; see tki_plan_rounds */
     int64_t round_capacity;
     double term_means[TKI_MOST_LOSS_TERMS]; /* of the auxiliary losses, in the latest batch that was trained on */
 

@@ -21,7 +21,7 @@ TEST(every_kernel_equals_the_reference) {
 
 /* Lengths on both sides of a step and of a block, with each mask, for each head size that tensor cores serve. */
 TEST(tensor_core_attention_equals_the_reference) {
-    static const int64_t head_sizes[] = {32, 64, 80, 96, 128}, lengths[] = {1, 63, 65, 128, 200, 130};
+    static const int64_t head_sizes[] = {32, 64, 80, 96, 128, 256}, lengths[] = {1, 63, 65, 128, 200, 130};
     tk_context *tk = open_gpu(TK_F32);
     for (int h = 0; h < TKI_COUNT(head_sizes); h++) {
         for (int i = 0; i < TKI_COUNT(lengths); i++) {
@@ -43,6 +43,30 @@ TEST(tensor_core_attention_equals_the_reference) {
             compare_case(tk, op_named("attention"), shape, options);
             compare_case(tk, op_named("attention_backward"), shape, options);
         }
+    }
+    CHECK(tk_close(tk) == 0);
+}
+
+/* Heads of 256 have their own steps and layout in shared memory, so they meet every kind of call here. The lengths lie
+ * on both sides of those steps, and the last case has a mask that hides whole tiles. */
+TEST(tensor_core_attention_takes_every_kind_of_call_with_wide_heads) {
+    static const char *const rows[] = {"attention",         "attention_backward",
+                                       "attention_ragged",  "attention_ragged_backward",
+                                       "attention_unequal", "attention_unequal_backward"};
+    static const struct {
+        op_shape shape;
+        op_options options;
+    } cases[] = {
+        {{.samples = 2, .length = 15, .heads = 2, .kv_heads = 2}, {.type = TK_F16, .accumulate = true}},
+        {{.samples = 1, .length = 33, .heads = 2, .kv_heads = 1, .block = 3},
+         {.type = TK_F16, .bias = true, .dropout = true, .variant = true, .gap = 8}},
+        {{.samples = 1, .length = 81, .heads = 2, .kv_heads = 1, .window = 17}, {.type = TK_BF16, .dropout = true}},
+        {{.samples = 1, .length = 140, .heads = 1, .kv_heads = 1, .window = 40, .block = 16}, {.type = TK_BF16}}};
+    tk_context *tk = open_gpu(TK_F32);
+    for (int i = 0; i < TKI_COUNT(cases); i++) {
+        op_shape shape = cases[i].shape;
+        shape.head_size = 256;
+        for (int row = 0; row < TKI_COUNT(rows); row++) compare_case(tk, op_named(rows[row]), shape, cases[i].options);
     }
     CHECK(tk_close(tk) == 0);
 }
@@ -79,6 +103,8 @@ static uint64_t compare_large_cases(tk_context *tk) {
         {"map", {.m = 2, .n = 4500}},
         {"map", {.m = 70, .n = 520}},
         {"quantize", {.m = 290, .n = 272}},
+        {"norm_to_fp8", {.m = 5, .n = 4112}},
+        {"gate_to_fp8", {.m = 290, .n = 272}},
         {"norm_backward", {.m = 70, .n = 520}},
         {"norm_backward", {.m = 33000, .n = 3}},
         {"norm", {.m = 5, .n = 4104}},
@@ -113,6 +139,9 @@ static uint64_t compare_large_cases(tk_context *tk) {
         hash = tki_key_at(hash, compare_case(tk, op_named(cases[i].name), cases[i].shape, options));
     }
     const op_options only_sums = {.type = TK_BF16, .bias = true, .variant = true};
+    /* For these two, the same options give every output: both forms in FP8, and the gate's two halves and sums. */
+    hash = tki_key_at(hash, compare_case(tk, op_named("norm_to_fp8"), (op_shape){.m = 290, .n = 272}, only_sums));
+    hash = tki_key_at(hash, compare_case(tk, op_named("gate_to_fp8"), (op_shape){.m = 290, .n = 272}, only_sums));
     return tki_key_at(hash, compare_case(tk, op_named("map"), (op_shape){.m = 301, .n = 264}, only_sums));
 }
 

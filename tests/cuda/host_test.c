@@ -52,26 +52,78 @@ static int64_t count_in(const char *name, op_shape shape, op_options options, bo
     c.run(&c);
     CHECK(tk_close(tk) == 0);
     const emulator_counts after = emulator_counted();
-    return !mmas         ? after.launches - before.launches
-           : on_hopper() ? after.wgmmas - before.wgmmas
-                         : after.mmas - before.mmas;
+    if (!mmas) return after.launches - before.launches;
+    if (on_hopper() && shape.head_size <= 128) return after.wgmmas - before.wgmmas;
+    return after.mmas - before.mmas;
 }
 
 TEST(the_usual_head_sizes_run_on_tensor_cores_in_16_bits) {
-    for (int64_t size = 16; size <= 144; size += 16) {
+    for (int64_t size = 16; size <= 272; size += 16) {
         const op_shape shape = {.samples = 1, .length = 3, .heads = 1, .kv_heads = 1, .head_size = size};
         for (tk_type type = TK_F32; type <= TK_F16; type++) {
             const bool usual = size == 32 || size == 64 || size == 80 || size == 96 || size == 128;
-            const bool served = type != TK_F32 && (on_hopper() ? size <= 128 : usual);
+            const bool has_engine = usual || size == 256 || (on_hopper() && size <= 128);
+            const bool served = type != TK_F32 && has_engine;
             CHECK((count_in("attention", shape, (op_options){.type = type}, true) > 0) == served);
             CHECK((count_in("attention_backward", shape, (op_options){.type = type}, true) > 0) == served);
         }
     }
 }
 
+TEST(irregular_calls_with_wide_heads_run_on_tensor_cores) {
+    static const char *const rows[] = {"attention_ragged", "attention_ragged_backward", "attention_unequal",
+                                       "attention_unequal_backward"};
+    const op_shape shape = {.samples = 1, .length = 5, .heads = 2, .kv_heads = 1, .head_size = 256, .block = 2};
+    const op_options options = {.type = TK_BF16, .dropout = true};
+    for (int i = 0; i < TKI_COUNT(rows); i++) CHECKF(count_in(rows[i], shape, options, true) > 0, "%s", rows[i]);
+}
+
 TEST(bias_dropout_residual_and_norm_are_one_kernel) {
     const op_options options = {.type = TK_BF16, .bias = true, .dropout = true, .residual = true};
     CHECK(count_in("matmul_norm", (op_shape){.m = 8, .n = 16, .k = 8}, options, false) == 1);
+}
+
+/* Four bytes that hold the value, on the device or pinned. */
+static void *word_in(tki_pool *pool, int32_t value) {
+    tki_span *span = tki_pool_take(pool, sizeof value, TK_MEMORY_ACTIVATIONS);
+    if (!span) abort();
+    tki_upload(pool->device, span->data, &value, sizeof value);
+    return span->data;
+}
+
+static int32_t word_at(tk_context *tk, const void *memory) {
+    int32_t value = 0;
+    tki_download(tk->device, &value, memory, sizeof value);
+    return value;
+}
+
+TEST(a_move_does_not_wait_for_one_in_the_other_direction) {
+    tk_context *tk = tk_open(bf16_gpu());
+    void *coming = word_in(&tk->host_pool, 1);
+    void *come = word_in(tk->pool, 0);
+    void *going = word_in(tk->pool, 2);
+    void *gone = word_in(&tk->host_pool, 0);
+    emulator_stall_copies(coming, 2);
+    const tki_move_ticket upload = tki_move(tk->device, TKI_TO_DEVICE, come, coming, 4);
+    tki_wait_for_move(tk->device, tki_move(tk->device, TKI_TO_HOST, gone, going, 4));
+    CHECK(word_at(tk, gone) == 2 && word_at(tk, come) == 0);
+    CHECK(emulator_resume_copies());
+    tki_wait_for_move(tk->device, upload);
+    CHECK(word_at(tk, come) == 1);
+    CHECK(tk_close(tk) == 0);
+}
+
+TEST(a_move_follows_one_in_the_other_direction_that_was_waited_for) {
+    tk_context *tk = tk_open(bf16_gpu());
+    void *going = word_in(tk->pool, 3);
+    void *on_host = word_in(&tk->host_pool, 0);
+    void *back = word_in(tk->pool, 0);
+    emulator_stall_copies(going, 0.1);
+    tki_wait_for_move(tk->device, tki_move(tk->device, TKI_TO_HOST, on_host, going, 4));
+    tki_wait_for_move(tk->device, tki_move(tk->device, TKI_TO_DEVICE, back, on_host, 4));
+    CHECK(word_at(tk, back) == 3);
+    emulator_resume_copies();
+    CHECK(tk_close(tk) == 0);
 }
 
 static void whole_run(tk_context *tk) {

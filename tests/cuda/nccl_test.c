@@ -4,8 +4,10 @@
 #include "base/monitor.h"
 #include "base/system.h"
 #include "cuda/cuda.cuh"
+#include "device/shapes.h"
 #include "emulator/emulator.h"
 #include "ranks/ranks.h"
+#include "unit/models.h"
 
 #include <dirent.h>
 #include <nccl.h>
@@ -74,13 +76,16 @@ typedef struct actor {
     pthread_t thread;
 } actor;
 
+/* Each thread stands for a process. */
 static void on_threads(fixture *s, void *(*run)(void *)) {
     actor actors[RANKS];
+    emulator_separate_processes(true);
     for (int i = 0; i < RANKS; i++) {
         actors[i] = (actor){.fixture = s, .rank = i};
         if (pthread_create(&actors[i].thread, NULL, run, &actors[i])) abort();
     }
     for (int i = 0; i < RANKS; i++) pthread_join(actors[i].thread, NULL);
+    emulator_separate_processes(false);
 }
 
 static void *perform_alone(void *argument) {
@@ -450,10 +455,13 @@ static void one_runs_ahead(fixture *s, tk_context *tk, int rank) {
     CHECK(taken(tk, span) == 59049);
 }
 
-TEST(exchanges_cause_no_wait_on_the_host) {
-    fixture s = {.act = one_runs_ahead};
-    CHECK(play_as_team(&s, RANKS) == 0);
+static bool succeeds_apart(void (*act)(fixture *s, tk_context *tk, int rank)) {
+    fixture s = {.act = act, .desc.ranks = {.folder = test_path("meeting"), .timeout = slack}};
+    play_apart(&s);
+    return !s.statuses[0] && !s.statuses[1] && !s.statuses[2];
 }
+
+TEST(exchanges_between_processes_cause_no_wait_on_the_host) { CHECK(succeeds_apart(one_runs_ahead)); }
 
 /* Rank 0 waits for its first ticket while the slot is that of an exchange which the others start only afterwards. */
 static void wait_for_an_old_ticket(fixture *s, tk_context *tk, int rank) {
@@ -469,7 +477,225 @@ static void wait_for_an_old_ticket(fixture *s, tk_context *tk, int rank) {
     CHECK(taken(tk, last) == RANKS && taken(tk, one) == 1);
 }
 
-TEST(an_old_ticket_does_not_wait_for_a_later_exchange) {
-    fixture s = {.act = wait_for_an_old_ticket, .desc.ranks.timeout = slack};
-    CHECK(play_as_team(&s, RANKS) == 0);
+TEST(an_old_ticket_does_not_wait_for_a_later_exchange) { CHECK(succeeds_apart(wait_for_an_old_ticket)); }
+
+/* The driver's locks */
+
+static void launch_for_the_first_time(tk_context *tk) {
+    tki_span *span = holding(tk, 0);
+    if (!span) return;
+    tki_copy_rows(tk, tki_view_of(span->data + 16, TK_F32, 0), tki_view_of(span->data, TK_F32, 0), 1, 1);
+    tki_pool_give(tk->pool, span);
+}
+
+/* Each of these waits for NCCL's kernels. Weights get a region of their own, which is freed with them. */
+static void make_blocking_calls(tk_context *tk) {
+    tki_pool_give(tk->pool, tki_pool_take(tk->pool, 4, TK_MEMORY_WEIGHTS));
+    tki_pool_give(&tk->host_pool, tki_pool_take(&tk->host_pool, 4, TK_MEMORY_WEIGHTS));
+    launch_for_the_first_time(tk);
+    void *programs_own = NULL;
+    CHECK(!cudaMalloc(&programs_own, 4) && !cudaFree(programs_own));
+}
+
+/* Each rank in turn is late for a sum over its pair and for one over all, and allocates on its way. */
+static void each_allocates_late(fixture *s, tk_context *tk, int rank) {
+    for (int late = 0; late < tk_world_of(tk).size; late++) {
+        tki_span *span = holding(tk, 1);
+        if (rank == late) {
+            tki_pause(50);
+            make_blocking_calls(tk);
+        }
+        tk_exchange_wait(tk, start_sum(tk, TK_GROUP_TENSOR, span, span));
+        add_up(s, tk, rank);
+        CHECK(taken(tk, span) == 2);
+    }
+}
+
+TEST(a_thread_that_is_late_for_a_collective_may_allocate_free_and_load_kernels) {
+    fixture s = {.act = each_allocates_late, .desc = {.layout.tensor = 2, .ranks.timeout = slack}};
+    emulator_unload_kernels();
+    CHECKF(play_as_team(&s, 4) == 0, "%s", s.errors[0]);
+}
+
+/* Ranks 0 and 1 sum again and again. Ranks 2 and 3 have no part in that, and could get between their launches. */
+static void bystanders_allocate(fixture *s, tk_context *tk, int rank) {
+    tki_span *span = holding(tk, 1);
+    for (int i = 0; i < 10; i++) {
+        if (rank < 2) {
+            tk_exchange_wait(tk, start_sum(tk, TK_GROUP_TENSOR, span, span));
+        } else {
+            make_blocking_calls(tk);
+            tki_pause(1);
+        }
+    }
+    CHECK(taken(tk, span) == (rank < 2 ? 1024 : 1));
+    (void)s;
+}
+
+TEST(threads_that_have_no_part_in_an_exchange_may_allocate_and_close) {
+    fixture s = {.act = bystanders_allocate, .desc = {.layout.tensor = 2, .ranks.timeout = slack}};
+    CHECKF(play_as_team(&s, 4) == 0, "%s", s.errors[0]);
+}
+
+/* As in a pipeline, rank 0 sends and receives in one batch, while rank 1 works between its receive and its send. */
+static void answer_after_allocating(fixture *s, tk_context *tk, int rank) {
+    (void)s;
+    tki_span *question = holding(tk, rank == 0 ? 7 : 0);
+    tki_span *answer = holding(tk, 0);
+    if (!CHECK_OK(tk)) return;
+    const tk_exchange send = {TK_SEND, question->data, NULL, 1, TK_I32, !rank};
+    const tk_exchange receive = {TK_RECEIVE, NULL, rank == 0 ? answer->data : question->data, 1, TK_I32, !rank};
+    if (rank == 0) {
+        const tk_exchange both[] = {send, receive};
+        tk_exchange_wait(tk, tk_exchange_start(tk, TK_GROUP_WORLD, both, 2));
+    } else {
+        tk_exchange_wait(tk, tk_exchange_start(tk, TK_GROUP_WORLD, &receive, 1));
+        make_blocking_calls(tk);
+        tk_exchange_wait(tk, tk_exchange_start(tk, TK_GROUP_WORLD, &send, 1));
+    }
+    CHECK(taken(tk, question) == 7 && taken(tk, answer) == (rank == 0 ? 7 : 0));
+}
+
+TEST(a_thread_may_allocate_between_the_two_halves_of_its_peers_batch) {
+    fixture s = {.act = answer_after_allocating, .desc.ranks.timeout = slack};
+    CHECKF(play_as_team(&s, 2) == 0, "%s", s.errors[0]);
+}
+
+TEST(threads_are_told_at_once_of_a_rank_that_has_ended_early) {
+    fixture s = {.act = one_ends_early};
+    CHECK(play_as_team(&s, RANKS) == 1 && s.seconds < slack);
+    check_failed(&s, 0, "rank 1 has ended, but others wait for it");
+}
+
+TEST(threads_time_out_while_they_wait_for_a_round) {
+    fixture s = {.act = one_stalls, .desc.ranks.timeout = short_timeout};
+    CHECK(play_as_team(&s, RANKS) == 1 && s.seconds >= short_timeout && s.seconds < short_timeout + slack);
+    for (int rank = 0; rank < RANKS; rank++) check_failed(&s, rank, "timed out after 1 s of waiting");
+}
+
+static void one_stalls_behind_a_first_launch(fixture *s, tk_context *tk, int rank) {
+    if (rank == 1) {
+        wait_until(&s->ended, RANKS - 1);
+        tk_fail(tk, "too late");
+    }
+    tki_span *span = holding(tk, 0);
+    start_sum(tk, TK_GROUP_WORLD, span, span);
+    launch_for_the_first_time(tk);
+    taken(tk, span);
+}
+
+TEST(a_stall_is_found_while_a_first_launch_holds_the_drivers_lock) {
+    fixture s = impatient(one_stalls_behind_a_first_launch);
+    emulator_unload_kernels();
+    play_apart(&s);
+    check_timed_out(&s, 0);
+    check_timed_out(&s, 2);
+}
+
+/* Orders, versions and priorities */
+
+/* Only the later sum is awaited, so the emulator would run it first if nothing kept it behind the earlier one. */
+static void sum_in_two_groups(fixture *s, tk_context *tk, int rank) {
+    tki_span *span = holding(tk, 1);
+    const tk_ticket earlier = start_sum(tk, TK_GROUP_TENSOR, span, span);
+    add_up(s, tk, rank);
+    tk_exchange_wait(tk, earlier);
+    CHECK(taken(tk, span) == 2);
+}
+
+TEST(two_groups_keep_their_order_with_or_without_nccls_help) {
+    const char *const settings[] = {"1", "0"};
+    for (int i = 0; i < TKI_COUNT(settings); i++) {
+        fixture s = {.act = sum_in_two_groups, .desc.layout.tensor = 2};
+        setenv("NCCL_LAUNCH_ORDER_IMPLICIT", settings[i], 1);
+        CHECK(play_as_team(&s, 4) == 0);
+    }
+    unsetenv("NCCL_LAUNCH_ORDER_IMPLICIT");
+}
+
+TEST(exchanges_run_at_the_highest_priority) {
+    fixture s = {.act = sum_in_two_groups, .desc.layout.tensor = 2};
+    const int64_t before = emulator_counted().low_priority_nccl;
+    CHECK(play_as_team(&s, 4) == 0 && emulator_counted().low_priority_nccl == before);
+}
+
+TEST(the_release_of_nccl_that_hangs_is_refused) {
+    const int versions[] = {NCCL_VERSION(2, 25, 1), NCCL_VERSION(2, 26, 5), NCCL_VERSION(2, 27, 3)};
+    for (int i = 0; i < TKI_COUNT(versions); i++) {
+        fixture s = {.act = add_up};
+        const bool hangs = i == 1;
+        emulator_nccl_set_version(versions[i]);
+        CHECK(play_as_team(&s, RANKS) == hangs);
+        if (hangs) check_failed(&s, 0, "NCCL 2.26.5 can hang");
+    }
+    emulator_nccl_set_version(NCCL_VERSION_CODE);
+}
+
+/* With tensor 2 on 4 ranks there are three different groups: the world, the tensor group and the data group. */
+static void measure_the_reserve(fixture *s, tk_context *tk, int rank) {
+    (void)rank;
+    const int64_t wanted = strcmp(tk_world_of(tk).transport, "NCCL") == 0 ? 3 * (768LL << 20) : 0;
+    size_t free_bytes = 0;
+    size_t total = 0;
+    CHECK(cudaMemGetInfo(&free_bytes, &total) == cudaSuccess && tk_nccl_reserve(tk) == wanted);
+    if (!wanted) return;
+    CHECK(tk_memory_available(tk) == (int64_t)free_bytes - wanted);
+    tk_context *plan =
+        tk_open((tk_context_desc){.backend = tk_shapes_only(), .ranks.count = 4, .layout = s->desc.layout});
+    CHECK(tk_nccl_reserve(plan) == wanted && tk_memory_available(plan) == 0);
+    tk_close(plan);
+}
+
+TEST(the_available_memory_leaves_room_for_each_communicator) {
+    fixture s = {.act = measure_the_reserve, .desc.layout.tensor = 2};
+    CHECK(play_as_team(&s, 4) == 0);
+    CHECK(play_as_team(&s, tk_cuda_count() + 2) == 0);
+}
+
+/* Offload */
+
+static void project(tk_context *tk, const tk_tensor *in, tk_tensor *out, const void *args) {
+    (void)args;
+    out[0] = tk_linear(tk, "linear", in[0], (tk_linear_desc){.width = TINY_WIDTH});
+}
+
+/* What the model does between its blocks, once `armed` is set. */
+typedef struct interlude {
+    bool armed;
+    bool overlapped; /* the first block had been computed while the second's weights were still on their way */
+} interlude;
+
+static _Thread_local interlude between_blocks;
+
+static tk_tensor two_blocks(tk_context *tk, tk_inputs inputs, const void *args) {
+    (void)args;
+    const tk_tensor embedded = tk_embedding(tk, "tokens", inputs.tokens, (tk_embedding_desc){.width = TINY_WIDTH});
+    tk_tensor first, second;
+    tk_block(tk, "first", (tk_block_desc){project, &embedded, 1, &first, 1, NULL, 0});
+    if (between_blocks.armed) {
+        tk_wait(tk);
+        between_blocks.overlapped = emulator_resume_copies();
+    }
+    tk_block(tk, "second", (tk_block_desc){project, &first, 1, &second, 1, NULL, 0});
+    return tk_head(tk, "head", second, inputs.targets, (tk_head_desc){0});
+}
+
+/* The first pass allocates and loads kernels, which waits for all exchanges. The second is the one that is watched. */
+static void stall_the_next_units_upload(fixture *s, tk_context *tk, int rank) {
+    (void)s;
+    tiny_rows rows;
+    tk_model *model = tiny_model(tk, two_blocks, NULL);
+    const double first_loss = tk_forward_backward(model, tiny_batch(&rows, 0, 2, 4));
+    tki_weights_will_change(tk_params_of(model), NULL);
+    if (!CHECK_OK(tk)) return;
+    between_blocks = (interlude){.armed = rank == 0};
+    if (rank == 0) emulator_stall_copies(tki_params_find(tk_params_of(model), "second.linear.weight")->weights.data, 2);
+    CHECK(tk_forward_backward(model, tiny_batch(&rows, 0, 2, 4)) == first_loss);
+    CHECK(between_blocks.overlapped == between_blocks.armed);
+    between_blocks.armed = false;
+}
+
+TEST(a_block_is_computed_while_the_next_ones_offloaded_weights_are_uploaded) {
+    fixture s = {.act = stall_the_next_units_upload, .desc.layout = {.zero_stage = 3, .offload_weights = true}};
+    CHECKF(play_as_team(&s, 2) == 0, "%s", s.errors[0]);
 }

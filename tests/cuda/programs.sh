@@ -77,6 +77,47 @@ done
 expect 1 '^CUDA failed: ' "$build/cuda/optimizer_only"
 expect 1 '^CUDA finds no GPU, or no driver' "$build/cuda/time_kernel" 1 1
 
+# What make builds, on machines that are made up of an nvcc and an nvidia-smi which only answer questions.
+
+# machine RELEASE ARCHITECTURES CAPABILITIES: the toolkit's version, what it knows, and the GPUs that are present.
+machine() {
+    mkdir -p bin
+    printf '#!/bin/sh\n[ "$*" = --version ] && echo "Cuda compilation tools, release %s, V0" || printf "sm_%%s\\n" %s\n' \
+        "$1" "$2" >bin/nvcc
+    printf '#!/bin/sh\nprintf "%%s\\n" %s\n' "$3" >bin/nvidia-smi
+    chmod +x bin/*
+}
+
+make_there() (
+    unset MAKEFLAGS CUDA_ARCHS CUDA_HOME NVCC NCCL
+    PATH=$work/bin:$PATH make -s -C "$root" BUILD="$work/made" "$@"
+)
+
+archs() { make_there "$work/made/cuda-archs" "$@" && cat made/cuda-archs; }
+fresh_archs() { rm -f made/cuda-archs && archs "$@"; }
+
+cuda_12="75 80 86 87 89 90" cuda_13="75 80 86 87 88 89 90 100 110 103 120 121"
+machine 12.0 "$cuda_12" ""
+expect 0 '^80 89 90a$' fresh_archs
+machine 12.0 "$cuda_12" "12.0" # it gets the PTX of the newest that nvcc knows
+expect 0 '^90a$' fresh_archs
+machine 13.0 "$cuda_13" "7.5"
+expect 0 '^80 89 90a 100 120$' fresh_archs
+machine 13.0 "$cuda_13" "12.0 7.5 9.0 8.6 9.0"
+expect 0 '^86 90a 120$' fresh_archs
+machine 13.0 "$cuda_13" "9.0" # the last build serves it
+expect 0 '^86 90a 120$' archs
+machine 13.0 "$cuda_13" "8.9"
+expect 0 '^89$' archs
+expect 0 '^80 90$' archs CUDA_ARCHS="80 90"
+
+# Prints what `make` would do, unless that involves the CUDA backend.
+all_under_an_old_nvcc() { make_there -n all >commands && ! grep trainkit_cuda commands && cat commands; }
+machine 11.8 "$cuda_12" "8.0"
+expect 0 'CUDA is left out. .* is of CUDA 11.8, and the CUDA backend needs 12.0 or later
+    -o .*/made/train ' all_under_an_old_nvcc
+expect 2 'is of CUDA 11.8, and the CUDA backend needs 12.0 or later' make_there cuda
+
 # On the emulator.
 
 # Prints the loss of the first step and of the last, on the emulator and then on the CPU.
@@ -106,6 +147,9 @@ expect 0 "^GPU 0 .*, bf16
 expect 0 '"kernel": "norm", "device": "GPU 0 .*"m": 32768, "n": 1,' \
     "$build/bench_emulated" --kernel norm --n 1 --copies 1 --repeats 1 --ceilings 0 --json 1
 expect 1 '^error: out of memory: the operands of map .* GPU 0' "$build/bench_emulated" --kernel map --m 1e9 --ceilings 0
+
+expect 0 '^notice: using the CPU: GPU 0 .*sm_75. is too old
+    CPU \(' env EMULATOR_CAPABILITY=75 "$build/bench_emulated" --kernel norm --m 2 --copies 1 --repeats 1 --ceilings 0
 
 # Shuffled, so that work on the wrong stream would come out of turn.
 export EMULATOR_ORDER=shuffle

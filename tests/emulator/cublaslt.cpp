@@ -1,11 +1,14 @@
-/* Stands in for the four cuBLASLt calls that need a GPU. Descriptors are the real library's, which stores any value.
+/* Stands in for the five cuBLASLt calls that need a GPU. Descriptors are the real library's, which stores any value.
  *
  * Types and epilogues without a kernel give CUBLAS_STATUS_NOT_SUPPORTED. A mistake in a call is a fault even where the
  * real library returns a status, because a caller that falls back on failure would hide it.
  *
  * EMULATOR_CUBLAS plays a less helpful library: `no-epilogues` finds algorithms for plain products only, `nothing`
  * finds none at all, `late-refusal` finds them for epilogues and then refuses to run them, and `erf` computes the exact
- * GELU. */
+ * GELU.
+ *
+ * An algorithm serves other sizes than it was found for only if cublasLtMatmulAlgoCheck has accepted them. That refuses
+ * a size of 13, so that callers meet a refusal too. */
 #include "cublaslt_counts.h"
 #include "emulator.h"
 #include "product.h"
@@ -36,11 +39,12 @@ struct Problem {
     Matrix operands[OPERANDS];
     int32_t compute, scale, transpose_a, transpose_b;
     uint32_t epilogue;
+    int8_t fast_sums;
 };
 
 /* What a cublasLtMatmulAlgo_t holds here: all that the heuristic was told. */
 struct Algorithm {
-    uint64_t fingerprint, workspace;
+    uint64_t kind, fingerprint, workspace;
     uint32_t alignments[WORKSPACE];
 };
 static_assert(sizeof(Algorithm) <= sizeof(cublasLtMatmulAlgo_t), "");
@@ -50,7 +54,8 @@ struct Work {
     Matrix workspace;
 };
 
-std::mutex mutex; /* guards the three below */
+std::mutex mutex;                                /* guards the four below */
+std::set<std::pair<uint64_t, uint64_t>> checked; /* the fingerprints of an algorithm and of a problem that it suits */
 std::set<cublasLtHandle_t> handles;
 emulator_cublas_counts counts;
 int64_t refusals;
@@ -121,7 +126,8 @@ Problem read_problem(cublasLtMatmulDesc_t descriptor, std::array<cublasLtMatrixL
                  DESCRIPTOR(int32_t, SCALE_TYPE),
                  DESCRIPTOR(int32_t, TRANSA),
                  DESCRIPTOR(int32_t, TRANSB),
-                 DESCRIPTOR(uint32_t, EPILOGUE)};
+                 DESCRIPTOR(uint32_t, EPILOGUE),
+                 DESCRIPTOR(int8_t, FAST_ACCUM)};
     REQUIRE(DESCRIPTOR(int32_t, POINTER_MODE) == CUBLASLT_POINTER_MODE_HOST && !DESCRIPTOR(void *, A_SCALE_POINTER) &&
                 !DESCRIPTOR(void *, B_SCALE_POINTER) && !DESCRIPTOR(void *, C_SCALE_POINTER) &&
                 !DESCRIPTOR(void *, D_SCALE_POINTER) && !DESCRIPTOR(void *, AMAX_D_POINTER),
@@ -178,7 +184,7 @@ bool supported(const Problem &p) {
     if (!epilogue_count(p.epilogue) || p.scale != CUDA_R_32F) return false;
     if (m[C].type != out || m[BIAS].type != out || m[AUX].type != out) return false;
     if (is_fp8(in)) return supports_fp8(p);
-    if (m[B].type != in) return false;
+    if (m[B].type != in || p.fast_sums) return false;
     if (p.compute == CUBLAS_COMPUTE_32F_FAST_TF32) return in == CUDA_R_32F && out == CUDA_R_32F;
     return p.compute == CUBLAS_COMPUTE_32F && (in == CUDA_R_32F || in == CUDA_R_16BF || in == CUDA_R_16F) &&
            (out == in || out == CUDA_R_32F);
@@ -202,26 +208,41 @@ void check_epilogue(const Problem &p) {
             aux.ld, aux.rows);
 }
 
-uint64_t fingerprint(const Problem &p) {
+uint64_t mix(uint64_t hash, uint64_t value) { return (hash ^ hash >> 29 ^ value) * 0x9e3779b97f4a7c15; }
+
+/* A hash of all but the sizes. */
+uint64_t kind_of(const Problem &p) {
     uint64_t hash = 1;
-    auto mix = [&](uint64_t value) { hash = (hash ^ hash >> 29 ^ value) * 0x9e3779b97f4a7c15; };
-    for (int32_t value : {p.compute, p.transpose_a, p.transpose_b, (int32_t)p.epilogue}) mix(value);
-    for (const Matrix &m : {p.operands[A], p.operands[B], p.operands[C], p.operands[D]})
-        for (int64_t value : {(int64_t)m.type, m.rows, m.columns, m.ld}) mix(value);
-    if (p.operands[AUX].data) mix(p.operands[AUX].ld);
+    for (int32_t value : {p.compute, p.transpose_a, p.transpose_b, (int32_t)p.epilogue, (int32_t)p.fast_sums})
+        hash = mix(hash, value);
+    for (Operand operand : {A, B, C, D}) hash = mix(hash, p.operands[operand].type);
     return hash;
+}
+
+uint64_t fingerprint(const Problem &p) {
+    uint64_t hash = kind_of(p);
+    for (const Matrix &m : {p.operands[A], p.operands[B], p.operands[C], p.operands[D]})
+        for (int64_t value : {m.rows, m.columns, m.ld}) hash = mix(hash, value);
+    if (p.operands[AUX].data) hash = mix(hash, p.operands[AUX].ld);
+    return hash;
+}
+
+bool suits(const Algorithm &algorithm, const Problem &p) {
+    std::lock_guard<std::mutex> lock(mutex);
+    return algorithm.fingerprint == fingerprint(p) || checked.count({algorithm.fingerprint, fingerprint(p)});
 }
 
 /* The most demanding algorithm that the default preferences allow. */
 Algorithm default_algorithm(const Problem &p) {
-    return {fingerprint(p),
+    return {kind_of(p),
+            fingerprint(p),
             0,
             {256, 256, 256, 256, alignment_of(p.operands[BIAS].data), alignment_of(p.operands[AUX].data)}};
 }
 
 void check_operands(const Problem &p, const Algorithm &algorithm, float beta, int device) {
     const Matrix *m = p.operands;
-    REQUIRE(algorithm.fingerprint == fingerprint(p), "the algorithm was not found for this problem");
+    REQUIRE(suits(algorithm, p), "the algorithm was not found for this problem");
     REQUIRE(m[A].data && m[B].data && m[D].data && (m[C].data || beta == 0), "A, B, C or D is null");
     REQUIRE(m[WORKSPACE].data || !m[WORKSPACE].rows, "the workspace is null, but its size is not 0");
     REQUIRE((uint64_t)m[WORKSPACE].rows >= algorithm.workspace,
@@ -318,6 +339,24 @@ cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t handle, cublasLtM
     return CUBLAS_STATUS_SUCCESS;
 }
 
+cublasStatus_t cublasLtMatmulAlgoCheck(cublasLtHandle_t handle, cublasLtMatmulDesc_t descriptor,
+                                       cublasLtMatrixLayout_t a, cublasLtMatrixLayout_t b, cublasLtMatrixLayout_t c,
+                                       cublasLtMatrixLayout_t d, const cublasLtMatmulAlgo_t *algo,
+                                       cublasLtMatmulHeuristicResult_t *result) {
+    std::lock_guard<std::mutex> lock(mutex);
+    check_handle(handle);
+    REQUIRE(algo && result, "the check has no algorithm, or no room for its result");
+    const Problem p = read_problem(descriptor, {a, b, c, d});
+    Algorithm algorithm;
+    memcpy(&algorithm, algo, sizeof algorithm);
+    const bool refused_size = p.operands[B].rows == 13 || p.operands[B].columns == 13;
+    if (!supported(p) || algorithm.kind != kind_of(p) || refused_size) return CUBLAS_STATUS_NOT_SUPPORTED;
+    checked.insert({algorithm.fingerprint, fingerprint(p)});
+    result->workspaceSize = algorithm.workspace;
+    result->state = CUBLAS_STATUS_SUCCESS;
+    return CUBLAS_STATUS_SUCCESS;
+}
+
 cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t descriptor, const void *alpha,
                               const void *a, cublasLtMatrixLayout_t a_layout, const void *b,
                               cublasLtMatrixLayout_t b_layout, const void *beta, const void *c,
@@ -345,6 +384,7 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t desc
         REQUIRE(handle->device == device && emulator_stream_device(nullptr) == device,
                 "the handle's device, the stream's and the current one differ");
         counts.products++;
+        counts.fast_sums += p.fast_sums;
         ++*epilogue_count(p.epilogue);
     }
     Gelu gelu = !(p.epilogue & CUBLASLT_EPILOGUE_GELU) ? Gelu::none : playing("erf") ? Gelu::erf : Gelu::tanh;

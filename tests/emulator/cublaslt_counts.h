@@ -12,6 +12,7 @@ typedef struct emulator_cublas_counts {
     int64_t heuristics;                                            /* calls, whether or not they found an algorithm */
     int64_t products;                                              /* enqueued */
     int64_t plain, bias, gelu, gelu_bias, gelu_aux, gelu_aux_bias; /* the products again, by epilogue */
+    int64_t fast_sums;                                             /* those among them with FP8's fast accumulation */
 } emulator_cublas_counts;
 emulator_cublas_counts emulator_cublas_counted(void);
 

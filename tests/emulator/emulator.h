@@ -14,7 +14,7 @@ struct CUstream_st;
  * would punish silently or not at all. */
 void emulator_fault(const char *format, ...) __attribute__((noreturn, format(printf, 1, 2)));
 
-/* Puts work on a stream. `run` is called later, in the stream's order, with device memory accessible. */
+/* Launches a library's kernel. `run` is called later, in the stream's order, with device memory accessible. */
 void emulator_enqueue(struct CUstream_st *stream, void (*run)(void *user), void *user);
 /* Puts work on a stream that needs other streams, perhaps of other host threads, to get somewhere too. `attempt` is
  * first called when the stream gets there, and again until it returns true; false means "not ready yet" and holds the
@@ -42,6 +42,7 @@ typedef struct emulator_counts {
     int64_t allocations;         /* of device and pinned memory */
     int64_t waits;               /* calls in which the host had to wait for work on a stream */
     int64_t pageable_copies;     /* to the device, from memory that is not pinned */
+    int64_t low_priority_nccl;   /* NCCL's launches on a stream that does not have the highest priority */
     int64_t ranges, open_ranges; /* NVTX pushes, and those not yet popped */
 } emulator_counts;
 emulator_counts emulator_counted(void);
@@ -52,6 +53,19 @@ int64_t emulator_fail_call(int64_t nth);
 /* Counts a call, and returns whether it is the one to fail. */
 bool emulator_call_fails(void);
 
+/* Whether each GPU behaves as if a process of its own drove it. At first they share one, in which an allocation or a
+ * free waits for the NCCL kernels of all. driver.h has the rules. */
+void emulator_separate_processes(bool separate);
+/* Makes the next launch of every kernel its first. */
+void emulator_unload_kernels(void);
+
+/* For at most so many seconds, an asynchronous copy that starts to read at this address holds its stream up. */
+void emulator_stall_copies(const void *from, double seconds);
+/* Ends that, and returns whether its time had yet to run out. */
+bool emulator_resume_copies(void);
+
+/* Sets what ncclGetVersion reports, which at first is the header's version. */
+void emulator_nccl_set_version(int version);
 /* Gives each of that device's communicators an asynchronous error. */
 void emulator_nccl_disconnect(int device);
 /* Those that have been neither destroyed nor aborted. Any at the end of the process are a fault. */

@@ -2,9 +2,11 @@
  *
  * What would hang or corrupt memory on real GPUs is a fault. Calls are compared between ranks when they are issued. A
  * GPU then runs its launches one at a time in order of issue, the least that NCCL promises, so a program that needs two
- * to overlap deadlocks here. A launch is one call, or one outermost group.
+ * to overlap deadlocks here. A launch is one call, or one outermost group. NCCL keeps that order between communicators
+ * only under NCCL_LAUNCH_ORDER_IMPLICIT=1, so without that it is a fault if the program's streams do not keep it.
  *
  * A nonblocking communicator does nothing until it is polled, and is in progress at least at the first poll. */
+#include "driver.h"
 #include "process.h"
 #include "streams.h"
 
@@ -16,6 +18,7 @@
 #include <memory>
 #include <nccl.h>
 #include <set>
+#include <stdlib.h>
 #include <string.h>
 #include <string>
 #include <utility>
@@ -100,6 +103,7 @@ std::map<std::pair<uint64_t, int>, Clique> cliques;          /* by id and color 
 std::map<int, std::deque<std::shared_ptr<Launch>>> launches; /* unfinished, by GPU */
 std::condition_variable_any joined;
 int live_comms;
+int reported_version = NCCL_VERSION_CODE;
 /* The calls that one GPU has issued and a second has yet to match, with collectives apart from transfers. */
 std::map<std::tuple<int, int, bool>, std::deque<Call>> ahead;
 
@@ -292,8 +296,26 @@ bool advance(Launch &launch) {
     return launch.finished = true;
 }
 
+bool orders_implicitly() {
+    const char *setting = getenv("NCCL_LAUNCH_ORDER_IMPLICIT");
+    return setting && !strcmp(setting, "1");
+}
+
+/* Whether a launch that its streams have come to would overtake an earlier one on another communicator. */
+bool overtakes(const Launch &launch) {
+    const ncclComm *comm = launch.parts[0].first;
+    for (const std::shared_ptr<Launch> &earlier : launches[launch.device]) {
+        if (earlier.get() == &launch) break;
+        const ncclComm *other = earlier->parts[0].first;
+        if (other != comm && !other->aborted && !comm->aborted) return true;
+    }
+    return false;
+}
+
 bool attempt(void *user) {
     Item *item = (Item *)user;
+    REQUIRE(item->arrived || item->launch->finished || orders_implicitly() || !overtakes(*item->launch),
+            "nothing orders the kernels of two communicators on GPU %d", item->launch->device);
     item->launch->arrived += !std::exchange(item->arrived, true);
     auto &queue = launches[item->launch->device];
     while (!queue.empty() && advance(*queue.front())) queue.pop_front();
@@ -313,8 +335,12 @@ void put_on_streams(const std::vector<Call> &calls) {
     std::string what = "NCCL: " + describe(calls[0]) + (calls.size() > 1 ? " in a group" : "");
     int selected = emulator::streams::current_device();
     emulator::streams::select_device(launch->device); /* any thread may poll */
-    for (cudaStream_t stream : launch->streams)
+    for (cudaStream_t stream : launch->streams) {
         emulator_enqueue_joint(stream, attempt, new Item{launch, false}, what.c_str());
+        emulator::driver::note_nccl_kernel(launch->device, emulator::streams::end_of(stream));
+        if (emulator::streams::priority_of(stream) != emulator::streams::highest_priority)
+            emulator::counts.low_priority_nccl++;
+    }
     emulator::streams::select_device(selected);
     calls[0].comm->launching = false;
 }
@@ -335,7 +361,13 @@ ncclResult_t launch_group() {
         REQUIRE(!other.launching, "another communicator's launch is in progress, so the two have no order");
     });
     comm->launching = true;
-    return complete(comm, "a launch", [calls] { return put_on_streams(calls), true; });
+    /* A nonblocking communicator launches on a thread of its own, so it is that thread which the driver holds up. */
+    if (comm->blocking) emulator::driver::wait_until_unlocked(comm->device);
+    return complete(comm, "a launch", [calls] {
+        if (emulator::driver::is_locked(calls[0].comm->device)) return false;
+        put_on_streams(calls);
+        return true;
+    });
 }
 
 ncclResult_t issue(const Call &call) {
@@ -374,6 +406,18 @@ void emulator_nccl_disconnect(int device) {
 int emulator_nccl_communicators(void) {
     Lock lock(emulator::mutex);
     return live_comms;
+}
+
+void emulator_nccl_set_version(int version) {
+    Lock lock(emulator::mutex);
+    reported_version = version;
+}
+
+ncclResult_t ncclGetVersion(int *version) {
+    Lock lock(emulator::mutex);
+    if (emulator_call_fails()) return ncclInternalError;
+    *version = reported_version;
+    return ncclSuccess;
 }
 
 const char *ncclGetLastError(ncclComm_t) { return ""; }
@@ -447,10 +491,13 @@ ncclResult_t ncclCommFinalize(ncclComm_t comm) {
     });
 }
 
+/* A real GPU works whether or not the host waits. So while a watchdog asks about an idle communicator, NCCL's streams
+ * run as far as they can. */
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *state) {
     Lock lock(emulator::mutex);
     check_comm(comm);
     if (emulator_call_fails()) return ncclInternalError;
+    if (!comm->proceed) emulator::streams::poll_joint_streams(comm->device);
     if (comm->proceed && std::exchange(comm->polled, true) && comm->proceed())
         comm->proceed = nullptr, comm->cancel = nullptr;
     *state = comm->proceed && comm->state == ncclSuccess ? ncclInProgress : comm->state;

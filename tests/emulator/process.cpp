@@ -38,7 +38,8 @@ const Settings &settings() {
                                   (int)number("EMULATOR_CAPABILITY", 89, 999),
                                   (int)number("EMULATOR_TIMEOUT", 60, 1000000),
                                   order(),
-                                  (uint64_t)number("EMULATOR_SEED", 1, INT64_MAX)};
+                                  (uint64_t)number("EMULATOR_SEED", 1, INT64_MAX),
+                                  (int)number("EMULATOR_LAUNCH_ERROR", 0, 999)};
     return read;
 }
 

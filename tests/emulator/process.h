@@ -11,12 +11,13 @@ constexpr int max_devices = 64;
 enum class Order { forward, reverse, shuffle };
 
 struct Settings {
-    int devices;    /* EMULATOR_DEVICES, 1; 0 is a machine with no driver */
-    size_t memory;  /* EMULATOR_MEMORY, 16 GiB: the bytes of each device */
-    int capability; /* EMULATOR_CAPABILITY, 89 */
-    int timeout;    /* EMULATOR_TIMEOUT, 60: the seconds without progress that make a deadlock */
-    Order order;    /* EMULATOR_ORDER, forward: of threads, blocks and streams */
-    uint64_t seed;  /* EMULATOR_SEED, 1: for the shuffled order */
+    int devices;      /* EMULATOR_DEVICES, 1; 0 is a machine with no driver */
+    size_t memory;    /* EMULATOR_MEMORY, 16 GiB: the bytes of each device */
+    int capability;   /* EMULATOR_CAPABILITY, 89 */
+    int timeout;      /* EMULATOR_TIMEOUT, 60: the seconds without progress that make a deadlock */
+    Order order;      /* EMULATOR_ORDER, forward: of threads, blocks and streams */
+    uint64_t seed;    /* EMULATOR_SEED, 1: for the shuffled order */
+    int launch_error; /* EMULATOR_LAUNCH_ERROR, 0: the cudaError_t that every launch returns */
 };
 const Settings &settings();
 

@@ -18,7 +18,7 @@ typedef float Lanes __attribute__((vector_size(32), aligned(4), may_alias));
 
 const std::vector<float> half_table = [] {
     std::vector<float> table(65536);
-    for (int bits = 0; bits < 65536; bits++) table[bits] = __half2float(__ushort_as_half((unsigned short)bits));
+    for (int bits = 0; bits < 65536; bits++) table[bits] = __half2float(__half_raw{(unsigned short)bits});
     return table;
 }();
 const float *const halves = half_table.data();

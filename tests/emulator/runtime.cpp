@@ -8,6 +8,7 @@
 #include <utility>
 #include <vector>
 
+#include "driver.h"
 #include "grid.h"
 #include "heap.h"
 #include "hopper.h"
@@ -36,6 +37,7 @@ static thread_local cudaError_t last_error;
 /* Runs the body of a call under the lock, unless there is no driver or a test has asked for this call to fail. */
 template <class Body> static cudaError_t call(Body body, cudaError_t injected = cudaErrorUnknown) {
     Lock lock(mutex);
+    driver::wait_until_unlocked(current_device());
     cudaError_t status = cudaSuccess;
     if (!settings().devices)
         status = cudaErrorInsufficientDriver;
@@ -53,6 +55,7 @@ template <class Body> static cudaError_t call(Body body, cudaError_t injected = 
 template <class Body> static cudaError_t releasing_call(Body body) {
     {
         Lock lock(mutex);
+        driver::wait_until_unlocked(current_device());
         if (settings().devices) body();
     }
     return call([] {});
@@ -145,8 +148,13 @@ cudaError_t cudaDeviceGetAttribute(int *value, cudaDeviceAttr attribute, int dev
     });
 }
 
+#if CUDART_VERSION >= 12050
 cudaError_t cudaGetDriverEntryPointByVersion(const char *name, void **function, unsigned, unsigned long long,
                                              cudaDriverEntryPointQueryResult *) {
+#else
+cudaError_t cudaGetDriverEntryPoint(const char *name, void **function, unsigned long long,
+                                    cudaDriverEntryPointQueryResult *) {
+#endif
     if (strcmp(name, "cuTensorMapEncodeTiled")) emulator_fault("the driver's %s is not emulated", name);
     return call([&] { *function = (void *)hopper::encode_tensor_map; });
 }
@@ -163,6 +171,7 @@ cudaError_t cudaMemGetInfo(size_t *free, size_t *total) {
 
 cudaError_t cudaMalloc(void **memory, size_t bytes) {
     auto body = [&] {
+        driver::change_mappings(current_device());
         *memory = bytes ? heap::allocate(current_device(), bytes) : nullptr;
         return bytes && !*memory ? cudaErrorMemoryAllocation : cudaSuccess;
     };
@@ -171,6 +180,7 @@ cudaError_t cudaMalloc(void **memory, size_t bytes) {
 
 cudaError_t cudaHostAlloc(void **memory, size_t bytes, unsigned) {
     auto body = [&] {
+        driver::change_mappings(current_device());
         *memory = bytes ? heap::allocate_pinned(bytes) : nullptr;
         return bytes && !*memory ? cudaErrorMemoryAllocation : cudaSuccess;
     };
@@ -183,6 +193,7 @@ cudaError_t cudaFree(void *memory) {
     return releasing_call([&] {
         if (!memory) return;
         streams::wait_for_device(heap::owner(memory));
+        driver::change_mappings(current_device());
         heap::release(memory);
     });
 }
@@ -191,6 +202,7 @@ cudaError_t cudaFreeHost(void *memory) {
     return releasing_call([&] {
         if (!memory) return;
         streams::wait_for_device(current_device());
+        driver::change_mappings(current_device());
         heap::release_pinned(memory);
     });
 }
@@ -200,6 +212,23 @@ static void check_range(const char *what, const void *memory, size_t bytes, bool
         emulator_fault("%s: %zu bytes at %p are not inside an allocation of the stream's device", what, bytes, memory);
     if (!on_device && heap::owner(memory) >= 0) emulator_fault("%s: %p is not host memory", what, memory);
 }
+
+static const void *stalled_source;
+static Clock::time_point stalled_until;
+
+void emulator_stall_copies(const void *from, double seconds) {
+    Lock lock(mutex);
+    stalled_source = from;
+    stalled_until = Clock::now() + std::chrono::milliseconds((int64_t)(1000 * seconds));
+}
+
+bool emulator_resume_copies(void) {
+    Lock lock(mutex);
+    stalled_source = nullptr;
+    return Clock::now() < stalled_until;
+}
+
+static bool stall_is_over(void *) { return !stalled_source || Clock::now() >= stalled_until; }
 
 /* Even cudaMemcpy may return before a copy from pageable memory, or within the device, has arrived. */
 static void copy(void *to, const void *from, size_t bytes, cudaMemcpyKind kind, cudaStream_t stream, bool async) {
@@ -218,6 +247,7 @@ static void copy(void *to, const void *from, size_t bytes, cudaMemcpyKind kind, 
         streams::enqueue(stream, [to, staged = std::move(staged)] { memcpy(to, staged.data(), staged.size()); });
         return;
     }
+    if (async && from == stalled_source) emulator_enqueue_joint(stream, stall_is_over, nullptr, "a stalled copy");
     streams::Point end = streams::enqueue(stream, [=] { memcpy(to, from, bytes); });
     bool later = to_device ? async || from_device : async && from_device && heap::is_pinned(to, bytes);
     if (!later) streams::wait(end);
@@ -249,8 +279,19 @@ static Event &find(cudaEvent_t handle) {
     return found->second;
 }
 
+cudaError_t cudaDeviceGetStreamPriorityRange(int *lowest, int *highest) {
+    return call([&] {
+        if (lowest) *lowest = streams::lowest_priority;
+        if (highest) *highest = streams::highest_priority;
+    });
+}
+
+cudaError_t cudaStreamCreateWithPriority(cudaStream_t *stream, unsigned flags, int priority) {
+    return call([&] { *stream = streams::create(!(flags & cudaStreamNonBlocking), priority); });
+}
+
 cudaError_t cudaStreamCreateWithFlags(cudaStream_t *stream, unsigned flags) {
-    return call([&] { *stream = streams::create(!(flags & cudaStreamNonBlocking)); });
+    return cudaStreamCreateWithPriority(stream, flags, streams::lowest_priority);
 }
 
 cudaError_t cudaStreamCreate(cudaStream_t *stream) { return cudaStreamCreateWithFlags(stream, 0); }
@@ -341,6 +382,7 @@ cudaError_t emulator::launch(const cudaLaunchConfig_t &config, const void *kerne
     return call([&] {
         static const cudaDeviceProp p = properties();
         dim3 block = config.blockDim;
+        if (settings().launch_error) return (cudaError_t)settings().launch_error;
         if (config.numAttrs) emulator_fault("launch attributes are not emulated");
         if (!fits(config.gridDim, p.maxGridSize) || !fits(block, p.maxThreadsDim) ||
             block.x * block.y * block.z > max_threads)
@@ -350,6 +392,7 @@ cudaError_t emulator::launch(const cudaLaunchConfig_t &config, const void *kerne
         if (config.dynamicSmemBytes > (opted_in ? limit->second : shared::default_limit) || parameter_bytes > 4096)
             return cudaErrorInvalidValue;
         if (emulator_stream_device(config.stream) != current_device()) return cudaErrorInvalidResourceHandle;
+        driver::load_kernel(current_device(), kernel);
         Grid grid = {kernel, config.gridDim, block, config.dynamicSmemBytes, opted_in, std::move(thread)};
         streams::enqueue(config.stream, [grid = std::move(grid)] { run_grid(grid); });
         counts.launches++;

@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "driver.h"
 #include "heap.h"
 #include "process.h"
 
@@ -22,6 +23,7 @@ struct Work {
 struct Stream {
     int device;
     bool blocking, destroyed = false;
+    int priority = lowest_priority;
     std::deque<Work> queue;
     uint64_t done = 0;
     uint64_t last_joint = 0; /* the count at the end of the last joint item */
@@ -57,12 +59,16 @@ static Shared find(cudaStream_t handle) {
 }
 
 static Point end_of(const Shared &stream) { return {stream, stream->done + stream->queue.size()}; }
+Point end_of(cudaStream_t stream) { return end_of(find(stream)); }
 bool passed(const Point &point) { return !point.stream || point.stream->done >= point.count; }
 
-cudaStream_t create(bool blocking) {
+cudaStream_t create(bool blocking, int priority) {
     all[++last_handle] = std::make_shared<Stream>(selected, blocking);
+    all[last_handle]->priority = std::clamp(priority, highest_priority, lowest_priority);
     return (cudaStream_t)last_handle;
 }
+
+int priority_of(cudaStream_t stream) { return find(stream)->priority; }
 
 void destroy(cudaStream_t handle) {
     if (!handle || handle == cudaStreamLegacy) emulator_fault("cudaStreamDestroy of the default stream");
@@ -161,6 +167,11 @@ bool poll(const Point &point) {
     return passed(point);
 }
 
+void poll_joint_streams(int device) {
+    for (auto &[handle, stream] : all)
+        if (stream->device == device && stream->last_joint && !stream->queue.empty()) poll(end_of(stream));
+}
+
 static void wait_for_all(const std::vector<Point> &points) {
     if (std::all_of(points.begin(), points.end(), passed)) return;
     counts.waits++;
@@ -201,6 +212,9 @@ using namespace emulator;
 
 void emulator_enqueue(cudaStream_t stream, void (*run)(void *), void *user) {
     Lock lock(mutex);
+    const int device = streams::find(stream)->device;
+    driver::wait_until_unlocked(device);
+    driver::load_kernel(device, (const void *)run);
     streams::enqueue(stream, [=] { run(user); });
 }
 

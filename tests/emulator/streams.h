@@ -20,16 +20,25 @@ struct Point {
 int current_device();
 void select_device(int device);
 
-cudaStream_t create(bool blocking);
+/* As in CUDA, a lower number is a higher priority. It changes no order here. */
+constexpr int lowest_priority = 0, highest_priority = -5;
+
+cudaStream_t create(bool blocking, int priority);
+int priority_of(cudaStream_t stream);
 /* Work that is still queued runs later, as usual. Any further use of the handle is a fault. */
 void destroy(cudaStream_t stream);
 
 /* Queues `run`, which may be empty, to follow the stream's earlier work and `after`. Returns the point of its end. */
 Point enqueue(cudaStream_t stream, std::function<void()> run, Point after = {});
 
+/* The point at which the stream's work so far has finished. */
+Point end_of(cudaStream_t stream);
+
 bool passed(const Point &point);
 /* Runs what the point needs as far as that is ready, without waiting, and returns whether it has passed. */
 bool poll(const Point &point);
+/* Polls the end of each of the device's streams that has had joint work. */
+void poll_joint_streams(int device);
 void wait(const Point &point);
 void wait_for_stream(cudaStream_t stream);
 void wait_for_device(int device);

@@ -51,7 +51,7 @@ packed ids.bin ids.idx | seed data megatron
 printf '\1\0\0\0\2\0\0\0\1\0\0\0\2\0\0\0\0\0\0\0\0\0\0\0\2\0\0\0\1\0\0\0\20\0\0\0\0\0\0\0\1' | seed cache row
 
 printf "It's 12345  e\314\201 \341\204\200\341\205\241 <s> the<x> ab\r\n\n ab </s>and <y>\377 the other" >text
-for style in llama2 llama3 mistral neox smollm; do
+for style in llama2 llama3 mistral neox smollm gemma metaspace whitespace deepseek falcon; do
     packed "tokenizer.json=$fixtures/tokenizers/$style.json" text | seed tokenizer $style
 done
 echo '{"a": 0, "b": 1, "Ġ": 2, "ab": 3, "Ġab": 4, "<|endoftext|>": 5}' >vocab.json
@@ -61,6 +61,16 @@ echo '{"bos_token": {"content": "<s>", "lstrip": true}, "additional_special_toke
 echo '{"add_prefix_space": true, "added_tokens_decoder": {"6": {"content": "<x>", "rstrip": true}}}' >tokenizer_config.json
 packed vocab.json merges.txt added_tokens.json special_tokens_map.json text | seed tokenizer gpt2
 packed vocab.json merges.txt tokenizer_config.json text | seed tokenizer configured
+
+number=0
+while read -r line; do
+    number=$((number + 1))
+    printf '%s\n%s' "$line" "It's  12345 ab,é 日本 aab" | seed pattern $number
+done <<-'END'
+	'(?i:[sdmt]|ll)|[^\r\n\p{L}\p{N}]?+\p{L}+|\p{N}{1,2}| ?[^\s\w]++[\r\n]*|\s+(?!\S)|\s+
+	(?=(\d{3})+(?!\d))|a*?b$|(a|ab){2,}\z
+	[\p{Han}\x{e9}-\u00ff&&[^\P{Lo}]]+|(?i)\x61.??\h{,2}
+END
 
 echo '{"eos_token_id": [1, 2]}' >generation_config.json
 for family in gpt2_untied gpt_neox llama mixtral; do
@@ -104,6 +114,6 @@ END
 sed -n 's/^ *[A-Z]*(\([a-z0-9_]*\),.*/" --\1 1 "/p' "$root/apps/train/table.c" >../.flags
 words() { (cd "$root" && cat "$@") | tr '"' '\n' | grep -E '^[a-zA-Z][a-zA-Z0-9_.]{1,50}$' | sort -u; }
 words apps/train/neox.c | sed 's/.*/"\\x0A&: 2\\x0A"/' >../.config
-words src/text/tokenizer_files.c src/text/tokenizer_steps.c | sed 's/.*/"\\"&\\""/' >../.tokenizer
+words src/text/tokenizer_files.c src/text/tokenizer_steps.c src/text/pre_tokenizer_json.c | sed 's/.*/"\\"&\\""/' >../.tokenizer
 words src/store/hf_config.c | sed 's/.*/"\\"&\\": 2,"/' >../.model
 cd .. && rm -r parts

@@ -28,8 +28,8 @@ _Noreturn void fuzz_exit(int status) {
     longjmp(refused, 1);
 }
 
-const tk_backend *find_gpu(const char **why_not) {
-    *why_not = "there is no GPU";
+const tk_backend *choose_gpu(gpu_request request) {
+    if (request.required) fuzz_exit(1);
     return NULL;
 }
 

@@ -327,6 +327,9 @@ static bool has_non_finite_output(const op_case *c) {
 
 static const char *const masked_rows[] = {"attention", "attention_backward", "decode"};
 
+static const char *const irregular_rows[] = {"attention_ragged", "attention_ragged_backward", "attention_unequal",
+                                             "attention_unequal_backward"};
+
 uint64_t compare_masked_cases(tk_context *tk, bool few) {
     static const struct {
         op_shape shape;
@@ -358,6 +361,8 @@ uint64_t compare_masked_cases(tk_context *tk, bool few) {
             options.residual = true;
             hash = tki_key_at(hash, compare_case(tk, op_named(masked_rows[row]), cases[i].shape, options));
         }
+        for (int row = 0; row < TKI_COUNT(irregular_rows) && cases[i].shape.length < 200; row++)
+            hash = tki_key_at(hash, compare_case(tk, op_named(irregular_rows[row]), cases[i].shape, cases[i].options));
     }
     return hash;
 }

@@ -119,15 +119,29 @@ static void plain_matmul(const tki_matmul_args *a) {
 }
 
 static void plain_quantize(const tki_quantize_args *a) {
+    const tki_fp8_output fp8 = a->fp8;
     const int64_t padded = tki_round_up(a->rows, TKI_FP8_MULTIPLE);
     for (int64_t r = 0; r < padded; r++) {
         for (int64_t c = 0; c < a->columns; c++) {
             const float x = r < a->rows ? (float)get(a->x, r, c) : 0;
-            if (r < a->rows) put(tki_view_of(a->plain, a->type, a->columns), r, c, x * a->scale);
-            put(tki_view_of(a->transposed, a->type, padded), c, r, x * a->scale);
-            *a->largest = (uint32_t)tki_max(*a->largest, tki_bits_of(fabsf(x)));
+            if (r < a->rows) put(tki_view_of(fp8.plain, fp8.type, a->columns), r, c, x * fp8.scale);
+            put(tki_view_of(fp8.transposed, fp8.type, padded), c, r, x * fp8.scale);
+            *fp8.largest = (uint32_t)tki_max(*fp8.largest, tki_bits_of(fabsf(x)));
         }
     }
+}
+
+/* Room for a result that a kernel never stores. The caller frees its data. */
+static tki_view unstored(tk_type type, int64_t rows, int64_t columns) {
+    return tki_view_of(doubles(rows * columns), type, columns);
+}
+
+static void plain_norm_to_fp8(const tki_norm_to_fp8_args *a) {
+    tki_norm_args norm = a->norm;
+    norm.y = unstored(norm.x.type, norm.rows, norm.columns);
+    plain_norm(&norm);
+    plain_quantize(&(tki_quantize_args){norm.rows, norm.columns, norm.y, a->fp8});
+    free(norm.y.data);
 }
 
 static void plain_norm_backward(const tki_norm_args *a) {
@@ -217,15 +231,15 @@ typedef struct head_copy {
 } head_copy;
 
 static head_copy copy_head(const tki_attention_args *a, int64_t sample, int64_t head) {
-    const int64_t n = a->length, d = a->head_size;
+    const int64_t n = a->length, keys = n + a->extra_keys, d = a->head_size;
     const int64_t kv_column = head / (a->heads / a->kv_heads) * d;
     head_copy h = {.sample = sample, .head = head, .first_row = sample * n, .first_column = head * d};
     h.q = copy_of(tki_view_at(a->q, h.first_row, h.first_column), n, d, false);
-    h.k = copy_of(tki_view_at(a->k, h.first_row, kv_column), n, d, false);
-    h.v = copy_of(tki_view_at(a->v, h.first_row, kv_column), n, d, false);
+    h.k = copy_of(tki_view_at(a->k, h.first_row, kv_column), keys, d, false);
+    h.v = copy_of(tki_view_at(a->v, h.first_row, kv_column), keys, d, false);
     h.y = copy_of(tki_view_at(a->y, h.first_row, h.first_column), n, d, false);
     h.dy = copy_of(tki_view_at(a->dy, h.first_row, h.first_column), n, d, false);
-    h.p = doubles(n);
+    h.p = doubles(keys);
     return h;
 }
 
@@ -242,11 +256,11 @@ static void free_head(head_copy *h) {
 static double softmax_of_query(const tki_attention_args *a, const head_copy *h, int64_t i) {
     const int64_t d = a->head_size;
     double total = 0;
-    for (int64_t j = 0; j < a->length; j++) {
+    for (int64_t j = 0; j < a->length + a->extra_keys; j++) {
         h->p[j] = sees(a, h->head, i, j) ? exp(a->scale * dot(h->q + i * d, h->k + j * d, d)) : 0;
         total += h->p[j];
     }
-    for (int64_t j = 0; total > 0 && j < a->length; j++) h->p[j] /= total;
+    for (int64_t j = 0; total > 0 && j < a->length + a->extra_keys; j++) h->p[j] /= total;
     return total;
 }
 
@@ -256,7 +270,7 @@ static void attend(const tki_attention_args *a, const head_copy *h, int64_t i) {
     const uint64_t key = tki_dropout_query_key(&a->dropout, h->sample, h->head, i);
     const double total = softmax_of_query(a, h, i);
     double *y = doubles(d);
-    for (int64_t j = 0; j < a->length; j++) {
+    for (int64_t j = 0; j < a->length + a->extra_keys; j++) {
         const double weight = h->p[j] * kept(&a->dropout, key, j);
         for (int64_t c = 0; weight > 0 && c < d; c++) y[c] += weight * h->v[j * d + c];
     }
@@ -273,7 +287,7 @@ static void attend_backward(const tki_attention_args *a, const head_copy *h, int
     const double dy_dot_y = dot(dy, h->y + i * d, d);
     double *dq = doubles(d);
     softmax_of_query(a, h, i);
-    for (int64_t j = 0; j < a->length; j++) {
+    for (int64_t j = 0; j < a->length + a->extra_keys; j++) {
         if (!sees(a, h->head, i, j)) continue;
         const double keep = kept(&a->dropout, key, j);
         const double dscore = a->scale * h->p[j] * (keep * dot(dy, h->v + j * d, d) - dy_dot_y);
@@ -290,11 +304,28 @@ static void attend_backward(const tki_attention_args *a, const head_copy *h, int
     free(dq);
 }
 
-static void plain_attention(const tki_attention_args *a) {
-    for (int64_t sample = 0; sample < a->samples; sample++) {
-        for (int64_t head = 0; head < a->heads; head++) {
-            head_copy h = copy_head(a, sample, head);
-            for (int64_t i = 0; i < a->length; i++) attend(a, &h, i);
+/* The call that has a sample, and the sample's number in it. A sequence gets a call of its own. */
+static tki_attention_args call_with(const tki_attention_args *all, int64_t *sample) {
+    tki_attention_args a = *all;
+    if (!a.sequences) return a;
+    const tki_sequence s = a.sequences[*sample];
+    tki_view *views[] = {&a.q, &a.k, &a.v, &a.y, &a.dy, &a.dq, &a.dk, &a.dv};
+    for (int i = 0; i < TKI_COUNT(views); i++) *views[i] = tki_view_at(*views[i], s.row, 0);
+    a.length = s.length;
+    a.log_sums += s.row * a.heads;
+    a.dropout.first_sample += s.sample;
+    a.dropout.first_row += s.index;
+    *sample = 0;
+    return a;
+}
+
+static void plain_attention(const tki_attention_args *all) {
+    for (int64_t number = 0; number < all->samples; number++) {
+        int64_t sample = number;
+        const tki_attention_args a = call_with(all, &sample);
+        for (int64_t head = 0; head < a.heads; head++) {
+            head_copy h = copy_head(&a, sample, head);
+            for (int64_t i = 0; i < a.length; i++) attend(&a, &h, i);
             free_head(&h);
         }
     }
@@ -304,14 +335,14 @@ static void plain_attention(const tki_attention_args *a) {
 static void attend_group_backward(const tki_attention_args *a, int64_t sample, int64_t kv_head) {
     const int64_t group = a->heads / a->kv_heads;
     const int64_t d = a->head_size;
-    double *dk = doubles(a->length * d);
-    double *dv = doubles(a->length * d);
+    double *dk = doubles((a->length + a->extra_keys) * d);
+    double *dv = doubles((a->length + a->extra_keys) * d);
     for (int64_t head = kv_head * group; head < (kv_head + 1) * group; head++) {
         head_copy h = copy_head(a, sample, head);
         for (int64_t i = 0; i < a->length; i++) attend_backward(a, &h, i, dk, dv);
         free_head(&h);
     }
-    for (int64_t j = 0; j < a->length; j++) {
+    for (int64_t j = 0; j < a->length + a->extra_keys; j++) {
         for (int64_t c = 0; c < d; c++) {
             put(a->dk, sample * a->length + j, kv_head * d + c, dk[j * d + c]);
             put(a->dv, sample * a->length + j, kv_head * d + c, dv[j * d + c]);
@@ -323,9 +354,12 @@ static void attend_group_backward(const tki_attention_args *a, int64_t sample, i
     free(dv);
 }
 
-static void plain_attention_backward(const tki_attention_args *a) {
-    for (int64_t sample = 0; sample < a->samples; sample++)
-        for (int64_t kv_head = 0; kv_head < a->kv_heads; kv_head++) attend_group_backward(a, sample, kv_head);
+static void plain_attention_backward(const tki_attention_args *all) {
+    for (int64_t number = 0; number < all->samples; number++) {
+        int64_t sample = number;
+        const tki_attention_args a = call_with(all, &sample);
+        for (int64_t kv_head = 0; kv_head < a.kv_heads; kv_head++) attend_group_backward(&a, sample, kv_head);
+    }
 }
 
 static void plain_merge(const tki_merge_args *a) {
@@ -342,22 +376,30 @@ static void plain_merge(const tki_merge_args *a) {
     }
 }
 
-static void plain_decode(const tki_decode_args *a) {
-    for (int64_t head = 0; head < a->heads; head++) {
-        const int64_t size = a->head_size;
-        const int64_t column = head / (a->heads / a->kv_heads) * size;
-        double *y = doubles(size);
-        double total = 0;
-        for (int64_t j = 0; j < a->keys; j++) {
-            if (!in_mask(&a->mask, head, 0, j)) continue;
-            double score = 0;
-            for (int64_t c = 0; c < size; c++) score += get(a->q, 0, head * size + c) * get(a->k, j, column + c);
-            total += exp(a->scale * score);
-            for (int64_t c = 0; c < size; c++) y[c] += exp(a->scale * score) * get(a->v, j, column + c);
-        }
-        for (int64_t c = 0; c < size; c++) put(a->y, 0, head * size + c, total == 0 ? 0 : y[c] / total);
-        free(y);
+static void decode_head(const tki_decode_args *a, int64_t s, int64_t head) {
+    const int64_t size = a->head_size;
+    const int64_t column = head / (a->heads / a->kv_heads) * size;
+    const int64_t position = a->sequences[s].position;
+    tki_mask_side mask = a->mask;
+    mask.first_own = 0;
+    mask.first_other = 0;
+    double *y = doubles(size);
+    double total = 0;
+    for (int64_t j = 0; j <= position; j++) {
+        if (j <= position - a->window || !in_mask(&mask, head, position, j)) continue;
+        const int64_t row = a->sequences[s].sample * a->room + j;
+        double score = 0;
+        for (int64_t c = 0; c < size; c++) score += get(a->q, s, head * size + c) * get(a->k, row, column + c);
+        total += exp(a->scale * score);
+        for (int64_t c = 0; c < size; c++) y[c] += exp(a->scale * score) * get(a->v, row, column + c);
     }
+    for (int64_t c = 0; c < size; c++) put(a->y, s, head * size + c, total == 0 ? 0 : y[c] / total);
+    free(y);
+}
+
+static void plain_decode(const tki_decode_args *a) {
+    for (int64_t s = 0; s < a->samples; s++)
+        for (int64_t head = 0; head < a->heads; head++) decode_head(a, s, head);
 }
 
 static void plain_rope(const tki_rope_args *a) {
@@ -368,7 +410,7 @@ static void plain_rope(const tki_rope_args *a) {
                 const int64_t second = first + (a->interleaved ? 1 : a->pairs);
                 const double angle = (double)mapped_position(a->position_map, r % a->positions) * a->frequencies[i] *
                                      0x1p-32 * 2 * acos(-1);
-                const double x = get(a->x, r, first), y = get(a->x, r, second);
+                const double x = a->scale * get(a->x, r, first), y = a->scale * get(a->x, r, second);
                 put(a->y, r, first, x * cos(angle) - y * sin(angle));
                 put(a->y, r, second, y * cos(angle) + x * sin(angle));
             }
@@ -388,6 +430,34 @@ static void plain_gate(const tki_gate_args *a) {
             put(a->dfactor, r, c, dy * activate(a->activation, z));
         }
     }
+}
+
+/* A gate's y, or its dz and dfactor side by side, in that type. The caller frees its data. */
+static tki_view gate_result(tki_gate_args gate, tk_type type) {
+    const bool has_dfactor = gate.dy.data && gate.factor.data;
+    const tki_view result = unstored(type, gate.rows, has_dfactor ? 2 * gate.columns : gate.columns);
+    if (gate.dy.data) {
+        gate.dz = result;
+    } else {
+        gate.y = result;
+    }
+    if (has_dfactor) gate.dfactor = tki_view_at(result, 0, gate.columns);
+    plain_gate(&gate);
+    return result;
+}
+
+static void plain_gate_to_fp8(const tki_gate_to_fp8_args *a) {
+    const tki_view rounded = gate_result(a->gate, a->gate.z.type);
+    const tki_view unrounded = gate_result(a->gate, TK_F32);
+    const int64_t columns = rounded.stride;
+    plain_quantize(&(tki_quantize_args){a->gate.rows, columns, rounded, a->fp8});
+    tki_view sums = tki_view_of(a->sums, TK_F32, columns);
+    for (int64_t r = 0; r < a->gate.rows; r++) {
+        sums.accumulate = r % 128 != 0;
+        for (int64_t c = 0; c < columns; c++) put(sums, r / 128, c, get(unrounded, r, c));
+    }
+    free(rounded.data);
+    free(unrounded.data);
 }
 
 static void plain_combine(const tki_combine_args *a) {
@@ -435,13 +505,70 @@ static void plain_cross_entropy(const tki_cross_entropy_args *a) {
                                  : (tki_softmax_stats){0};
             continue;
         }
-        a->losses[r] = counts ? (float)(log(total) - at_target) : 0;
+        const double weight = a->weights ? a->weights[r] : 1;
+        a->losses[r] = counts ? (float)(weight * (log(total) - at_target)) : 0;
         for (int64_t c = 0; a->gradient && c < a->padded; c++) {
             const double one_hot = c == target ? 1 : 0;
-            const double gradient = a->weight * (exp(get(a->logits, r, c)) / total - one_hot);
+            const double gradient = weight * a->weight * (exp(get(a->logits, r, c)) / total - one_hot);
             put(a->logits, r, c, counts && c < a->vocab ? gradient : 0);
         }
     }
+}
+
+static double capped(double x, double cap) { return cap > 0 ? cap * tanh(x / cap) : x; }
+
+static double log_sum_exp(const double *x, int64_t count, double temperature) {
+    double sum = 0;
+    for (int64_t i = 0; i < count; i++) sum += exp(x[i] / temperature);
+    return log(sum);
+}
+
+/* One row's loss, straight from its definition. z and u are capped. */
+static double soft_loss_of_row(const tki_soft_loss *o, const double *z, const double *u, int64_t target) {
+    const double t = o->temperature;
+    const double log_sum = log_sum_exp(z, o->vocab, 1);
+    const double warm_log_sum = log_sum_exp(z, o->vocab, t);
+    const double teacher_log_sum = log_sum_exp(u, o->vocab, t);
+    double cross_entropy = 0, divergence = 0;
+    for (int64_t c = 0; c < o->vocab; c++) {
+        const double wanted = (c == target ? 1 - (double)o->smoothing : 0) + (double)o->smoothing / (double)o->vocab;
+        const double log_q = u[c] / t - teacher_log_sum;
+        cross_entropy -= wanted * (z[c] - log_sum);
+        divergence += exp(log_q) * (log_q - (z[c] / t - warm_log_sum));
+    }
+    return (1 - (double)o->teacher_share) * cross_entropy + o->teacher_share * t * t * divergence +
+           o->z_loss * log_sum * log_sum;
+}
+
+/* The reference needs no statistics, and takes a single rank. */
+static void plain_logit_stats(const tki_soft_loss_args *a) { (void)a; }
+
+/* The gradient is by finite differences, so that no derivative is written down twice. */
+static void plain_soft_loss(const tki_soft_loss_args *a) {
+    const double step = 1e-4;
+    double *z = doubles(2 * a->vocab);
+    double *u = z + a->vocab;
+    for (int64_t r = 0; r < a->rows; r++) {
+        const int64_t target = a->targets[r];
+        const bool counts = target != TK_IGNORE;
+        const double weight = a->weights ? a->weights[r] : 1;
+        for (int64_t c = 0; c < a->vocab; c++) {
+            z[c] = capped(get(a->logits, r, c), a->loss.cap);
+            u[c] = capped(get(a->teacher, r, c), a->loss.teacher_cap);
+        }
+        if (a->losses) a->losses[r] = counts ? (float)(weight * soft_loss_of_row(&a->loss, z, u, target)) : 0;
+        if (a->log_probs) a->log_probs[r] = counts ? (float)(z[target] - log_sum_exp(z, a->vocab, 1)) : 0;
+        for (int64_t c = 0; a->dlogits.data && c < a->padded; c++) {
+            double rise = 0;
+            for (int side = -1; counts && c < a->vocab && side <= 1; side += 2) {
+                z[c] = capped(get(a->logits, r, c) + side * step, a->loss.cap);
+                rise += side * soft_loss_of_row(&a->loss, z, u, target);
+                z[c] = capped(get(a->logits, r, c), a->loss.cap);
+            }
+            put(a->dlogits, r, c, weight * a->weight * rise / (2 * step));
+        }
+    }
+    free(z);
 }
 
 static void plain_measure(const tki_measure_args *a) {
@@ -469,14 +596,15 @@ static void plain_adam(const tki_adam_args *a) {
         for (int64_t i = 0; i < a->count; i++) {
             float w;
             tki_weights_join(&w, tki_weights_at(a->weights, i), 1);
-            const double g = (double)a->gradient_scale * a->gradients[i] + (double)a->l2 * w;
+            const tki_view gradients = tki_view_of(a->gradients, a->gradient_type, 0);
+            const double g = a->gradient_scale * get(gradients, 0, i) + (double)a->l2 * w;
             const double m = (1.0 - a->one_minus_beta1) * a->m[i] + a->one_minus_beta1 * g;
             const double v = (1.0 - a->one_minus_beta2) * a->v[i] + a->one_minus_beta2 * g * g;
             w = (float)((double)a->shrink * w - a->rate * m / (sqrt(v) * a->v_correction + a->epsilon));
             tki_weights_split(tki_weights_at(a->weights, i), &w, 1);
             a->m[i] = (float)m;
             a->v[i] = (float)v;
-            a->gradients[i] = 0;
+            put(gradients, 0, i, 0);
         }
 }
 

@@ -13,6 +13,8 @@ static double value(int formula, double a, double b, double c) {
                                          [TK_ABS] = fabs(a),
                                          [TK_SIGN] = a == 0 ? 0 : copysign(1, a),
                                          [TK_FLOOR] = floor(a),
+                                         [TK_SOFTPLUS] = log(1 + exp(a)),
+                                         [TK_LOG_SIGMOID] = log(1 / (1 + exp(-a))),
                                          [TKI_COPY] = a,
                                          [TKI_ADD] = a + b,
                                          [TKI_SUBTRACT] = a - b,
@@ -20,11 +22,15 @@ static double value(int formula, double a, double b, double c) {
                                          [TKI_DIVIDE] = a / b,
                                          [TKI_POWER] = pow(a, b),
                                          [TKI_MAXIMUM] = fmax(a, b),
+                                         [TKI_MINIMUM] = fmin(a, b),
                                          [TKI_AT_LEAST] = a >= b,
                                          [TKI_SELECT] = b < 0 ? c : a,
                                          [TKI_SOFTMAX] = exp(a) / exp(b) / c,
                                          [TKI_SOFTMAX_SLOPE] = a * b - a * c,
-                                         [TKI_SHARE] = c * (a == b)};
+                                         [TKI_SHARE] = c * (a == b),
+                                         [TKI_LOG_SOFTMAX] = a - (b + c),
+                                         [TKI_LOG_SOFTMAX_SLOPE] = b - c * exp(a),
+                                         [TKI_CLAMP] = fmin(fmax(a, b), c)};
     return values[formula];
 }
 
@@ -91,8 +97,41 @@ static double term_at(const tki_each_args *args, const int64_t point[TK_MAX_RANK
     return value(args->formula, a, b, c);
 }
 
+/* The operand, moved on by a number of elements. */
+static tki_strided shifted(tki_strided x, int64_t elements) {
+    x.data = (char *)x.data + elements * tki_type_size(x.type);
+    return x;
+}
+
+static void copy_indexed_point(const tki_each_args *args, const int64_t point[TK_MAX_RANK]) {
+    const int32_t id = *(const int32_t *)element(&args->in[1], point).data;
+    tki_strided from = args->in[0];
+    tki_strided to = args->out;
+    if (args->indexing == TKI_INDEXED_OUTPUT) {
+        if (id < 0) return;
+        to = shifted(to, id * args->index_step);
+    } else {
+        from = id < 0 ? (tki_strided){0} : shifted(from, id * args->index_step);
+    }
+    const double before = args->accumulate ? get(&to, point) : 0;
+    put(&to, point, (float)(before + get(&from, point)));
+}
+
+static void copy_indexed(const tki_each_args *args) {
+    int64_t point[TK_MAX_RANK] = {0};
+    do {
+        do {
+            copy_indexed_point(args, point);
+        } while (advance(args, point, true));
+    } while (advance(args, point, false));
+}
+
 void plain_each(const tki_each_args *args) {
     if (!args->out.data) return;
+    if (args->indexing) {
+        copy_indexed(args);
+        return;
+    }
     int64_t point[TK_MAX_RANK] = {0};
     do {
         double result = args->largest ? -1e300 : 0;

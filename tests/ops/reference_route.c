@@ -29,6 +29,7 @@ static double weight(token x, int64_t j) {
     const int32_t *chosen = x.a->choices + x.t * x.a->active;
     const double own = affinity(x, chosen[j]);
     if (x.a->router == TK_ROUTER_SINKHORN) return x.a->active == 1 ? own / (1 + own) : own / total(x);
+    if (x.a->router == TK_ROUTER_TOP_UNNORMALIZED) return own / total(x);
     double sum = 0;
     for (int64_t i = 0; i < x.a->active; i++) sum += affinity(x, chosen[i]);
     return own / sum;
@@ -82,8 +83,7 @@ static void choose(token x, const double *factors) {
             const double lead = affinity(x, other) * factors[other] - affinity(x, e) * factors[e];
             if (lead > 0 || (lead == 0 && other < e)) place++;
         }
-        if (a->router == TK_ROUTER_BALANCED)
-            place = (e + a->experts - (a->first_token + x.t) * a->active % a->experts) % a->experts;
+        if (a->router == TK_ROUTER_BALANCED) place = (e + a->experts - x.t * a->active % a->experts) % a->experts;
         if (place < a->active) a->choices[x.t * a->active + place] = e;
     }
 }

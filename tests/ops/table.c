@@ -226,50 +226,61 @@ static void prepare_matmul_fp8(op_case *c) {
     c->flops = 2.0 * (double)m * (double)n * (double)k;
 }
 
-/* The scale makes some values saturate or, with dropout, subnormal. Bias and a residual each leave out an output. */
+/* The scale makes some values saturate or, with dropout, subnormal. */
+static tki_fp8_output fp8_output_of(op_case *c, tk_type type, int64_t columns, bool plain, bool transposed) {
+    const int64_t m = c->shape.m;
+    tki_fp8_output fp8 = {.type = type};
+    fp8.scale = c->options.dropout ? 7 / tki_fp8_largest(type) : tki_fp8_largest(type) / 2.1F;
+    c->options.offset = 0;
+    operand form = {.name = "plain", .use = OP_OUTPUT, .type = type, .rows = m, .columns = columns, .dense = true};
+    if (plain) fp8.plain = add(c, form).data;
+    form.name = "transposed";
+    form.rows = columns;
+    form.columns = tki_round_up(m, TKI_FP8_MULTIPLE);
+    if (transposed) fp8.transposed = add(c, form).data;
+    fp8.largest = (uint32_t *)floats(c, "largest", OP_UPDATED, 1, positive);
+    c->buffers[c->buffer_count - 1].follows_rounding = true;
+    return fp8;
+}
+
+/* Bias and a residual each leave out a form. */
 static void prepare_quantize(op_case *c) {
     const int64_t m = c->shape.m;
     const int64_t n = tki_round_up(c->shape.n, TKI_FP8_MULTIPLE);
     const op_options o = c->options;
-    const tk_type type = o.variant ? TK_E5M2 : TK_E4M3;
     tki_quantize_args *args = &c->args.quantize;
-    *args = (tki_quantize_args){.rows = m, .columns = n, .x = input(c, "x", m, n), .type = type};
-    args->scale = o.dropout ? 7 / tki_fp8_largest(type) : tki_fp8_largest(type) / 2.1F;
-    c->options.offset = 0;
-    if (!o.bias)
-        args->plain =
-            add(c, (operand){.name = "plain", .use = OP_OUTPUT, .type = type, .rows = m, .columns = n, .dense = true})
-                .data;
-    if (o.bias || !o.residual)
-        args->transposed = add(c, (operand){.name = "transposed",
-                                            .use = OP_OUTPUT,
-                                            .type = type,
-                                            .rows = n,
-                                            .columns = tki_round_up(m, TKI_FP8_MULTIPLE),
-                                            .dense = true})
-                               .data;
-    args->largest = (uint32_t *)floats(c, "largest", OP_UPDATED, 1, positive);
+    *args = (tki_quantize_args){.rows = m, .columns = n, .x = input(c, "x", m, n)};
+    args->fp8 = fp8_output_of(c, o.variant ? TK_E5M2 : TK_E4M3, n, !o.bias, o.bias || !o.residual);
     c->run = run_quantize;
 }
 
-static tki_norm_args norm_of(op_case *c, tki_view x) {
+static tki_norm_args norm_of(op_case *c, tki_view x, bool has_y) {
     const int64_t m = c->shape.m, n = c->shape.n;
     tki_norm_args args = {.rows = m, .columns = n, .centered = !c->options.variant, .epsilon = 1e-2F, .x = x};
     args.gain = input(c, "gain", 1, n);
     if (c->options.bias) args.bias = input(c, "norm_bias", 1, n);
-    args.y = output(c, "y", m, n);
+    if (has_y) args.y = output(c, "y", m, n);
     args.stats = floats(c, "stats", OP_OUTPUT, 2 * m, NULL);
     return args;
 }
 
+static tki_view norm_input(op_case *c) {
+    const int64_t m = c->shape.m, n = c->shape.n;
+    return add(c,
+               (operand){.name = "x", .use = OP_INPUT, .type = c->options.type, .rows = m, .columns = n, .make = wide});
+}
+
 static void prepare_norm(op_case *c) {
-    c->args.norm = norm_of(c, add(c, (operand){.name = "x",
-                                               .use = OP_INPUT,
-                                               .type = c->options.type,
-                                               .rows = c->shape.m,
-                                               .columns = c->shape.n,
-                                               .make = wide}));
+    c->args.norm = norm_of(c, norm_input(c), true);
     c->run = run_norm;
+}
+
+/* A residual leaves out the transposed form. */
+static void prepare_norm_to_fp8(op_case *c) {
+    c->shape.n = tki_round_up(c->shape.n, TKI_FP8_MULTIPLE);
+    c->args.norm_to_fp8.norm = norm_of(c, norm_input(c), false);
+    c->args.norm_to_fp8.fp8 = fp8_output_of(c, TK_E4M3, c->shape.n, true, !c->options.residual);
+    c->run = run_norm_to_fp8;
 }
 
 static void run_matmul_norm(const op_case *c) {
@@ -282,7 +293,7 @@ static void run_matmul_norm(const op_case *c) {
 static void prepare_matmul_norm(op_case *c) {
     c->options.accumulate = false;
     prepare_matmul(c);
-    c->fused_norm = norm_of(c, c->args.matmul.then.out);
+    c->fused_norm = norm_of(c, c->args.matmul.then.out, true);
     c->fused_norm.epsilon = 16;
     c->buffers[c->buffer_count - 1].follows_rounding = true;
     c->run = run_matmul_norm;
@@ -365,30 +376,81 @@ static tki_block_mask mask_of(op_case *c, tki_attention_args args) {
     return tki_mask_from(args.mask, 5 * gap, gap);
 }
 
+/* The operands of a call whose sizes are set, and that has that many queries and keys in all. */
+static void add_attention_operands(op_case *c, int64_t queries, int64_t keys) {
+    const op_shape s = c->shape;
+    tki_attention_args *args = &c->args.attention;
+    args->mask = mask_of(c, *args);
+    args->q = input(c, "q", queries, s.heads * s.head_size);
+    args->k = input(c, "k", keys, s.kv_heads * s.head_size);
+    args->v = input(c, "v", keys, s.kv_heads * s.head_size);
+    args->y = output(c, "y", queries, s.heads * s.head_size);
+    args->log_sums = floats(c, "log_sums", OP_OUTPUT, queries * s.heads, NULL);
+    c->run = run_attention;
+}
+
+static tki_attention_args regular_attention(const op_case *c) {
+    const op_shape s = c->shape;
+    return (tki_attention_args){.samples = s.samples,
+                                .length = s.length,
+                                .heads = s.heads,
+                                .kv_heads = s.kv_heads,
+                                .head_size = s.head_size,
+                                .window = s.window ? tki_min(s.window, s.length) : s.length,
+                                .causal = !c->options.variant,
+                                .scale = (float)(1 / sqrt((double)s.head_size)),
+                                .dropout = dropout_of(c, s.length)};
+}
+
 static void prepare_attention(op_case *c) {
     const op_shape s = c->shape;
-    const int64_t tokens = s.samples * s.length;
-    const int64_t window = s.window ? tki_min(s.window, s.length) : s.length;
     tki_attention_args *args = &c->args.attention;
-    *args = (tki_attention_args){.samples = s.samples,
-                                 .length = s.length,
-                                 .heads = s.heads,
-                                 .kv_heads = s.kv_heads,
-                                 .head_size = s.head_size,
-                                 .window = window,
-                                 .causal = !c->options.variant,
-                                 .scale = (float)(1 / sqrt((double)s.head_size)),
-                                 .dropout = dropout_of(c, s.length)};
-    args->mask = mask_of(c, *args);
-    args->q = input(c, "q", tokens, s.heads * s.head_size);
-    args->k = input(c, "k", tokens, s.kv_heads * s.head_size);
-    args->v = input(c, "v", tokens, s.kv_heads * s.head_size);
-    args->y = output(c, "y", tokens, s.heads * s.head_size);
-    args->log_sums = floats(c, "log_sums", OP_OUTPUT, tokens * s.heads, NULL);
-    c->run = run_attention;
-    const double behind = (double)window * ((double)s.length - (double)(window - 1) / 2);
+    *args = regular_attention(c);
+    add_attention_operands(c, s.samples * s.length, s.samples * s.length);
+    const double behind = (double)args->window * ((double)s.length - (double)(args->window - 1) / 2);
     const double pairs = behind + (args->causal ? 0 : (double)s.length * (double)(s.length - 1) / 2);
     c->flops = 4 * pairs * (1 - args->mask.hidden) * (double)(s.samples * s.heads * s.head_size);
+}
+
+/* An input that holds a copy of a table of the host's. */
+static const void *table_of(op_case *c, const char *name, const void *host, int64_t bytes) {
+    void *device = vector(c, name, OP_INPUT, TK_I32, bytes / (int64_t)sizeof(int32_t), NULL).data;
+    tki_upload(c->tk->device, device, host, bytes);
+    return device;
+}
+
+/* Sequences of a third of the length, of all of it, of one token, and of half of it. */
+static void prepare_attention_ragged(op_case *c) {
+    enum { COUNT = 4 };
+    const int64_t n = c->shape.length;
+    const int64_t lengths[COUNT] = {tki_ceil_div(n, 3), n, 1, tki_ceil_div(n, 2)};
+    tki_sequence sequences[COUNT];
+    int32_t row = 0;
+    for (int i = 0; i < COUNT; i++) {
+        sequences[i] = (tki_sequence){.row = row, .length = (int32_t)lengths[i], .sample = i / 2, .index = 7 * i};
+        row += sequences[i].length;
+    }
+    tki_attention_args *args = &c->args.attention;
+    *args = regular_attention(c);
+    args->samples = COUNT;
+    args->sequence_rows = row;
+    args->sequences = table_of(c, "sequences", sequences, sizeof sequences);
+    add_attention_operands(c, row, row);
+}
+
+/* There are about a third as many keys as queries or, in the variant, twice as many. */
+static void prepare_attention_unequal(op_case *c) {
+    const int64_t queries = c->shape.length;
+    const int64_t keys = c->options.variant ? 2 * queries + 1 : queries / 3 + 2;
+    tki_attention_args *args = &c->args.attention;
+    *args = regular_attention(c);
+    args->samples = 1;
+    args->causal = false;
+    args->extra_keys = keys - queries;
+    args->window = tki_max(args->window, queries - keys + 1);
+    c->shape.length = tki_max(queries, keys); /* for the mask */
+    add_attention_operands(c, queries, keys);
+    c->shape.length = queries;
 }
 
 /* Tensor cores round the softmax, so these are as near as the gradients are. */
@@ -399,25 +461,42 @@ static tki_view sums_of(op_case *c, const char *name, int64_t heads) {
     return view;
 }
 
+/* Runs the forward kernel that has been prepared, and prepares the backward one. */
+static void add_attention_gradients(op_case *c) {
+    const op_shape s = c->shape;
+    tki_attention_args *args = &c->args.attention_backward;
+    const int64_t queries = args->sequences ? args->sequence_rows : args->samples * args->length;
+    const int64_t keys = queries + args->extra_keys;
+    run_forward(c);
+    args->dy = input(c, "dy", queries, s.heads * s.head_size);
+    args->dq = sum(c, "dq", c->options.type, queries, s.heads * s.head_size);
+    args->dk = sum(c, "dk", c->options.type, keys, s.kv_heads * s.head_size);
+    args->dv = sum(c, "dv", c->options.type, keys, s.kv_heads * s.head_size);
+    args->workspace = floats(c, "workspace", OP_SCRATCH, tki_attention_workspace(args), NULL);
+    c->run = run_attention_backward;
+}
+
+static void prepare_attention_ragged_backward(op_case *c) {
+    prepare_attention_ragged(c);
+    add_attention_gradients(c);
+}
+
+static void prepare_attention_unequal_backward(op_case *c) {
+    prepare_attention_unequal(c);
+    add_attention_gradients(c);
+}
+
 /* With a residual, it sums the gradients. */
 static void prepare_attention_backward(op_case *c) {
     const op_shape s = c->shape;
-    const int64_t tokens = s.samples * s.length;
     tki_attention_args *args = &c->args.attention_backward;
     prepare_attention(c);
-    run_forward(c);
-    args->dy = input(c, "dy", tokens, s.heads * s.head_size);
-    args->dq = sum(c, "dq", c->options.type, tokens, s.heads * s.head_size);
-    args->dk = sum(c, "dk", c->options.type, tokens, s.kv_heads * s.head_size);
-    args->dv = sum(c, "dv", c->options.type, tokens, s.kv_heads * s.head_size);
-    args->workspace =
-        floats(c, "workspace", OP_SCRATCH, s.samples * s.kv_heads * 2 * tki_attention_half_workspace(args), NULL);
+    add_attention_gradients(c);
     if (c->options.residual && !c->options.accumulate && s.head_size <= TKI_MAX_SUMMED_HEAD_SIZE) {
         args->dq_sums = sums_of(c, "dq_sums", s.heads);
         args->dk_sums = sums_of(c, "dk_sums", s.kv_heads);
         args->dv_sums = sums_of(c, "dv_sums", s.kv_heads);
     }
-    c->run = run_attention_backward;
     c->flops *= 2.5; /* five products, where the forward pass has two */
 }
 
@@ -433,18 +512,30 @@ static void prepare_merge(op_case *c) {
     c->run = run_merge;
 }
 
+/* The first sequence has filled its room, and each later one has half as many keys. They take the cache from its end.
+ */
 static void prepare_decode(op_case *c) {
     const op_shape s = c->shape;
+    const int64_t samples = tki_max(s.samples, 1);
     tki_decode_args *args = &c->args.decode;
-    *args = (tki_decode_args){.keys = s.length, .heads = s.heads, .kv_heads = s.kv_heads, .head_size = s.head_size};
+    *args = (tki_decode_args){.samples = samples, .heads = s.heads, .kv_heads = s.kv_heads, .head_size = s.head_size};
+    args->room = s.length;
+    args->window = s.window ? tki_min(s.window, s.length) : s.length;
     args->scale = (float)(1 / sqrt((double)s.head_size));
     const tki_attention_args one_sample = {.samples = 1, .length = s.length, .heads = s.heads, .window = s.length};
     args->mask = mask_of(c, one_sample).by_query;
-    args->q = input(c, "q", 1, s.heads * s.head_size);
-    args->k = input(c, "k", s.length, s.kv_heads * s.head_size);
-    args->v = input(c, "v", s.length, s.kv_heads * s.head_size);
-    args->y = output(c, "y", 1, s.heads * s.head_size);
-    args->workspace = floats(c, "workspace", OP_SCRATCH, s.heads * s.length, NULL);
+    tki_sequence *sequences = calloc((size_t)samples, sizeof *sequences);
+    if (!sequences) abort();
+    for (int64_t i = 0; i < samples; i++)
+        sequences[i] =
+            (tki_sequence){.sample = (int32_t)(samples - 1 - i), .position = (int32_t)((s.length - 1) >> (i % 4))};
+    args->sequences = table_of(c, "sequences", sequences, samples * (int64_t)sizeof *sequences);
+    free(sequences);
+    args->q = input(c, "q", samples, s.heads * s.head_size);
+    args->k = input(c, "k", samples * s.length, s.kv_heads * s.head_size);
+    args->v = input(c, "v", samples * s.length, s.kv_heads * s.head_size);
+    args->y = output(c, "y", samples, s.heads * s.head_size);
+    args->workspace = floats(c, "workspace", OP_SCRATCH, samples * s.heads * args->window, NULL);
     c->run = run_decode;
 }
 
@@ -459,7 +550,8 @@ static void prepare_rope(op_case *c) {
         .pairs = s.head_size / (c->options.bias ? 4 : 2),
         .positions = s.length,
         .position_map = {.first = 100000 * (int64_t)c->options.gap, .half = s.length / 2, .skipped = c->options.gap},
-        .interleaved = c->options.variant};
+        .interleaved = c->options.variant,
+        .scale = c->options.residual ? 1.125F : 1};
     for (int64_t i = 0; i < args->pairs; i++) args->frequencies[i] = (uint32_t)tki_key_at(c->options.seed, (uint64_t)i);
     args->x = input(c, "x", args->rows, s.heads * s.head_size);
     args->y = sum(c, "y", c->options.type, args->rows, s.heads * s.head_size);
@@ -482,11 +574,30 @@ static void prepare_gate(op_case *c) {
     c->run = run_gate;
 }
 
+/* With a residual, there is no factor. Bias asks the backward pass for sums. Accumulating leaves out a form. */
+static void prepare_gate_to_fp8(op_case *c) {
+    const int64_t m = c->shape.m;
+    const int64_t n = tki_round_up(c->shape.n, TKI_FP8_MULTIPLE);
+    const op_options o = c->options;
+    tki_gate_to_fp8_args *args = &c->args.gate_to_fp8;
+    *args = (tki_gate_to_fp8_args){.gate = {.rows = m, .columns = n, .activation = o.activation}};
+    args->gate.z = input(c, "z", m, n);
+    if (!o.residual) args->gate.factor = input(c, "factor", m, n);
+    if (o.variant) args->gate.dy = input(c, "dy", m, n);
+    const int64_t columns = o.variant && !o.residual ? 2 * n : n;
+    const bool plain = !o.accumulate || !o.variant;
+    const bool transposed = !o.accumulate || o.variant;
+    args->fp8 = fp8_output_of(c, o.variant ? TK_E5M2 : TK_E4M3, columns, plain, transposed);
+    if (o.variant && o.bias) args->sums = floats(c, "sums", OP_OUTPUT, tki_ceil_div(m, 128) * columns, NULL);
+    c->run = run_gate_to_fp8;
+}
+
 static int32_t *whole_numbers(op_case *c, const char *name, int64_t count) {
     return vector(c, name, OP_OUTPUT, TK_I32, count, NULL).data;
 }
 
-/* m tokens each choose 2 of 8 experts or, with a gap, 1 or 3 of 5. Bias picks the balanced router. */
+/* m tokens each choose 2 of 8 experts or, with a gap, 1 or 3 of 5. Bias picks the balanced router, and an odd m
+ * weights that are not normalized. */
 static void prepare_route(op_case *c) {
     const int64_t m = c->shape.m;
     int64_t experts = 8;
@@ -496,17 +607,14 @@ static void prepare_route(op_case *c) {
         active = c->options.dropout ? 1 : 3;
     }
     tki_route_args *args = &c->args.route;
-    *args = (tki_route_args){.tokens = m,
-                             .experts = experts,
-                             .active = active,
-                             .first_token = 3,
-                             .aux_loss = 0.5F,
-                             .z_loss = 0.25F,
-                             .loss_weight = 1.5F};
+    *args = (tki_route_args){
+        .tokens = m, .experts = experts, .active = active, .aux_loss = 0.5F, .z_loss = 0.25F, .loss_weight = 1.5F};
     if (c->options.variant) {
         args->router = TK_ROUTER_SINKHORN;
+    } else if (c->options.bias) {
+        args->router = TK_ROUTER_BALANCED;
     } else {
-        args->router = c->options.bias ? TK_ROUTER_BALANCED : TK_ROUTER_TOP;
+        args->router = m % 2 ? TK_ROUTER_TOP_UNNORMALIZED : TK_ROUTER_TOP;
     }
     args->logits = floats(c, "logits", OP_INPUT, m * experts, NULL);
     if (c->options.residual) args->targets = ids(c, "targets", target);
@@ -574,7 +682,45 @@ static void prepare_cross_entropy(op_case *c) {
                                     .make = wide});
     args->targets = ids(c, "targets", target);
     args->losses = floats(c, "losses", OP_OUTPUT, m, NULL);
+    if (c->options.bias) args->weights = floats(c, "weights", OP_INPUT, m, positive);
     c->run = run_cross_entropy;
+}
+
+static void run_both_soft_kernels(const op_case *c) {
+    run_logit_stats(c);
+    run_soft_loss(c);
+}
+
+/* Bias gives weights and a cap, a residual gives a teacher, and dropout gives label smoothing and a z-loss. */
+static void prepare_soft_loss(op_case *c) {
+    const int64_t m = c->shape.m, n = c->shape.n;
+    const op_options o = c->options;
+    const int64_t padded = tki_round_up(n, o.gap ? 1 : 128);
+    tki_soft_loss_args *args = &c->args.soft_loss;
+    *args = (tki_soft_loss_args){.rows = m, .vocab = n, .padded = padded, .ranks = 1, .weight = 1.5F};
+    args->loss = (tki_soft_loss){.vocab = n, .temperature = 1, .cap = o.bias ? 6 : 0};
+    operand logits = {.name = "logits", .use = OP_INPUT, .type = TK_F32, .rows = m, .columns = padded, .make = wide};
+    args->logits = add(c, logits);
+    if (o.residual) {
+        logits.name = "teacher";
+        logits.type = o.type;
+        args->teacher = add(c, logits);
+        args->loss.teacher_cap = o.accumulate ? 9 : 0;
+        args->loss.teacher_share = 0.75F;
+        args->loss.temperature = 2;
+    }
+    if (o.dropout) {
+        args->loss.smoothing = 0.1F;
+        args->loss.z_loss = 0.01F;
+    }
+    args->targets = ids(c, "targets", target);
+    if (o.bias) args->weights = floats(c, "weights", OP_INPUT, m, NULL);
+    args->stats =
+        (tki_logit_stats *)floats(c, "stats", OP_SCRATCH, m * (int64_t)(sizeof(tki_logit_stats) / sizeof(float)), NULL);
+    args->losses = floats(c, "losses", OP_OUTPUT, m, NULL);
+    args->log_probs = floats(c, "log_probs", OP_OUTPUT, m, NULL);
+    if (!o.variant) args->dlogits = output(c, "dlogits", m, padded);
+    c->run = run_both_soft_kernels;
 }
 
 /* As the middle one of three ranks. The variant is the first run, and else the ranks' statistics are made up. */
@@ -633,7 +779,7 @@ static void prepare_init(op_case *c) {
     c->run = run_init;
 }
 
-/* Its weights and masters come from the init kernel. */
+/* Its weights and masters come from the init kernel. With a residual, its gradients have the weights' type. */
 static void prepare_adam(op_case *c) {
     const bool l2 = c->options.variant;
     c->options.variant = false;
@@ -652,7 +798,8 @@ static void prepare_adam(op_case *c) {
                             .rate = 0.2F,
                             .v_correction = 1.5F,
                             .epsilon = 1e-2F};
-    args->gradients = floats(c, "gradients", OP_UPDATED, init.count, sparse);
+    args->gradient_type = c->options.residual ? c->options.type : TK_F32;
+    args->gradients = vector(c, "gradients", OP_UPDATED, args->gradient_type, init.count, sparse).data;
     args->m = floats(c, "m", OP_UPDATED, init.count, NULL);
     args->v = floats(c, "v", OP_UPDATED, init.count, positive);
     c->run = run_adam;
@@ -711,6 +858,31 @@ static void prepare_each(op_case *c) {
     c->run = run_each;
 }
 
+/* Picks k of each row's n elements or, as the variant, adds k numbers to them. Ids repeat, and some are ignored. */
+static void prepare_each_indexed(op_case *c) {
+    const int64_t m = c->shape.m, n = c->shape.n, k = c->shape.k;
+    const tk_type type = c->options.type;
+    const operand picks = {.name = "ids", .use = OP_INPUT, .type = TK_I32, .rows = m, .columns = k, .make = target};
+    tki_each_args *args = &c->args.each;
+    *args = (tki_each_args){.size = {1, 1, m, k}, .formula = TKI_COPY, .index_step = 1};
+    args->in[1] = strided(add(c, picks), false);
+    if (c->options.variant) {
+        const operand rows = {.name = "out", .use = OP_UPDATED, .type = type, .rows = m, .columns = n};
+        args->indexing = TKI_INDEXED_OUTPUT;
+        args->accumulate = true;
+        args->in[0] = strided(input(c, "a", m, k), false);
+        args->out = strided(add(c, rows), false);
+        args->out.step[COLUMN_AXIS] = 0;
+    } else {
+        args->indexing = TKI_INDEXED_INPUT;
+        args->accumulate = c->options.accumulate;
+        args->in[0] = strided(input(c, "a", m, n), false);
+        args->in[0].step[COLUMN_AXIS] = 0;
+        args->out = strided(sum(c, "out", type, m, k), false);
+    }
+    c->run = run_each;
+}
+
 const op_row op_table[] = {
     {"map", "mn", "the backward pass of an epilogue", prepare_map},
     {"matmul", "mnk", NULL, prepare_matmul},
@@ -720,25 +892,33 @@ const op_row op_table[] = {
     {"matmul_fp8", "mnk", "as for a weight's gradient", prepare_matmul_fp8},
     {"quantize", "mn", "E5M2", prepare_quantize},
     {"norm", "mn", "RMSNorm", prepare_norm},
+    {"norm_to_fp8", "mn", "RMSNorm", prepare_norm_to_fp8},
     {"norm_backward", "mn", "RMSNorm", prepare_norm_backward},
     {"embed", "mnk", "by position", prepare_embed},
     {"embed_backward", "mnk", "by position", prepare_embed_backward},
     {"attention", "a", "not causal", prepare_attention},
     {"attention_backward", "a", "not causal", prepare_attention_backward},
+    {"attention_ragged", "a", "not causal", prepare_attention_ragged},
+    {"attention_ragged_backward", "a", "not causal", prepare_attention_ragged_backward},
+    {"attention_unequal", "a", "more keys than queries", prepare_attention_unequal},
+    {"attention_unequal_backward", "a", "more keys than queries", prepare_attention_unequal_backward},
     {"merge", "a", NULL, prepare_merge},
     {"decode", "a", NULL, prepare_decode},
     {"rope", "a", "interleaved", prepare_rope},
     {"gate", "mn", "the backward pass", prepare_gate},
+    {"gate_to_fp8", "mn", "the backward pass", prepare_gate_to_fp8},
     {"route", "m", "Sinkhorn", prepare_route},
     {"route_backward", "m", "Sinkhorn", prepare_route_backward},
     {"combine", "mn", "no weights", prepare_combine},
     {"combine_backward", "mn", NULL, prepare_combine_backward},
     {"cross_entropy", "mn", "no gradient", prepare_cross_entropy},
     {"cross_entropy_part", "mn", "the statistics that come first", prepare_cross_entropy_part},
+    {"soft_loss", "mn", "no gradient", prepare_soft_loss},
     {"measure", "mn", "a power of 3.5 or, with bias, the plain sum", prepare_measure},
     {"init", "mn", "a constant", prepare_init},
     {"adam", "mn", "L2 decay", prepare_adam},
     {"each", "mn", "a derivative", prepare_each},
+    {"each_indexed", "mnk", "adding to the output", prepare_each_indexed},
 };
 const int op_table_size = TKI_COUNT(op_table);
 

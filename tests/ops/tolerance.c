@@ -23,6 +23,8 @@ static double step_of(tk_type type) {
     switch (type) {
     case TK_BF16: return 0x1p-7;
     case TK_F16: return 0x1p-10;
+    case TK_E4M3: return 0x1p-3;
+    case TK_E5M2: return 0x1p-2;
     default: return 0;
     }
 }
@@ -40,9 +42,9 @@ static bool can_cancel(const op_row *row, const op_case *c, const op_buffer *out
     /* The norm of one number hardly depends on it. */
     if (strcmp(row->name, "norm_backward") == 0) return c->shape.n == 1 && starts_with(output->name, "dx");
     /* The loss over one word is its logit less itself. */
-    if (strcmp(row->name, "cross_entropy") == 0) return c->shape.n == 1;
+    if (strcmp(row->name, "cross_entropy") == 0 || strcmp(row->name, "soft_loss") == 0) return c->shape.n == 1;
     /* The softmax over one key is 1, whatever the query and the key are. */
-    if (strcmp(row->name, "attention_backward") == 0) {
+    if (strcmp(row->name, "attention_backward") == 0 || strcmp(row->name, "attention_ragged_backward") == 0) {
         const bool one_key = c->shape.length == 1 || (c->shape.window == 1 && c->args.attention_backward.causal);
         /* A softmax's gradient adds up to 0 over all keys, and a short sample has them all in one row of sums. */
         if (strcmp(output->name, "dk_sums") == 0 && c->shape.length <= KEYS_IN_A_SUM) return true;
@@ -66,6 +68,8 @@ tolerance tolerance_of(const op_row *row, const op_case *c, const op_buffer *out
     }
     if (strcmp(row->name, "matmul_fp8") == 0) t.of_largest = fmax(t.of_largest, FP8_SUMS);
     if (type == TK_F16) t.least = 0x1p-24;
+    if (type == TK_E4M3) t.least = 0x1p-9; /* the distance between subnormal numbers, as for fp16 */
+    if (type == TK_E5M2) t.least = 0x1p-16;
     if (can_cancel(row, c, output)) t.term_size = 1;
     t.softmax = strcmp(row->name, "cross_entropy") == 0 && strcmp(output->name, "logits") == 0;
     return t;

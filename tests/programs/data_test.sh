@@ -125,3 +125,23 @@ test_the_tokenizer_sets_the_vocabulary_and_spells_the_sample() {
     has out "?"
     refused 1 "missing.json: cannot open" --tokenizer missing.json
 }
+
+# Each window of 16 has two documents of 8 bytes, with their end tokens.
+test_a_document_mask_gives_the_losses_of_separate_documents() {
+    in_fp32
+    text 700 | tr -d '\n' | fold -w 7 | tr '\n' '|' >documents
+    set -- --training_dir documents --shuffle 0 --model_type llama_v3
+    train "$@" --max_context_width 8 --train_batch_size 8
+    apart=$(field loss)
+    train "$@" --document_mask 1 --end_token '|'
+    near "$(field loss)" "$apart" 1e-5
+    train "$@" --document_mask 1 --end_token '|' --nproc 3 --context_parallel_degree 3
+    near "$(field loss)" "$apart" 1e-5
+    train "$@"
+    differ "$(field loss)" "$apart"
+    refused 1 "needs to be told the byte that ends a document" "$@" --document_mask 1
+    echo '{"input_ids": [1, 2, 3]}' >rows.jsonl
+    refused 1 "a document mask is for streams" --training_dir rows.jsonl --document_mask 1
+    head -c 400 documents >ids
+    refused 1 "needs the tokenizer of these ids" "$@" --training_dir ids --dataset_type nanogpt --document_mask 1 --vocab_size 65536
+}

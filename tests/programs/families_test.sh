@@ -3,8 +3,10 @@
 generate() { "$build/generate" --device cpu --threads 1 "$@"; }
 
 test_each_family_learns_and_its_export_continues_its_text() {
-    for family in gpt_neox llama_v2 llama_v3 mistral mixtral; do
-        train --model_type $family --max_steps 150 --lr 1e-2 --save_final_model 1 --model_dir $family \
+    for family in gpt_neox llama_v2 llama_v3 mistral mixtral qwen2 qwen3 gemma3_text smollm3 phi3 granite; do
+        steps=150
+        [ $family != granite ] || steps=500 # its branches count for little at first
+        train --model_type $family --max_steps $steps --lr 1e-2 --save_final_model 1 --model_dir $family \
             --intermediate_size 32 --test_dir "$work/text" --validation_batches 2
         holds "$(field val_loss) < 0.6"
         run 0 generate --model_dir $family --prompt "the quick br" --max_new_tokens 13 --temperature 0
@@ -18,6 +20,62 @@ test_flags_turn_one_family_into_another() {
     train --sliding_window 5 --num_key_value_heads 1 --intermediate_size 24 --activation swiglu --norm rmsnorm \
         --pos_emb rotary --attention_bias 0 --mlp_bias 0 --tie_word_embeddings 0
     same "$(field loss)" "$mistral"
+}
+
+test_flags_turn_a_llama_into_the_newer_families() {
+    set -- --num_layers 2 --num_key_value_heads 1 --intermediate_size 24 --initializer_range 0.3 --rotary_emb_base 100 \
+        --norm_epsilon 1e-6
+    while read -r family flags; do
+        case $family in
+        qwen3_moe) own="--num_local_experts 3 --num_experts_per_tok 2 --moe_intermediate_size 8 --dense_layers 10 --norm_topk_prob 0" ;;
+        *) own= ;;
+        esac
+        # shellcheck disable=SC2086 # these are lists of flags
+        train "$@" $own --model_type "$family" </dev/null
+        losses=$(field loss)
+        # shellcheck disable=SC2086
+        train "$@" $own --model_type llama_v2 $flags </dev/null
+        same "$(field loss)" "$losses"
+    done <<-END
+		qwen3 --qk_norm 1
+		qwen3_moe --qk_norm 1 --moe 1
+		granite --embedding_multiplier 12 --residual_multiplier 0.22 --tie_word_embeddings 1
+	END
+}
+
+test_a_newer_family_takes_lora_and_resumes_as_it_was() {
+    for family in qwen2 qwen3_moe gemma3_text phi3; do
+        train --model_type $family --num_layers 2 --max_steps 1 --save_final_model 1 --model_dir $family
+        set -- --model_id $family --lora_rank 2 --num_layers 2 --max_steps 4 --lr 1e-2
+        train "$@" --checkpoint_dir $family-saves --checkpoint_freq 2 --num_kept_checkpoints 2 --save_final_model 1 --model_dir $family-tuned
+        last=$(pick "$(field loss)" 0)
+        train "$@" --resume_from_checkpoint $family-saves/step-2
+        same "$(pick "$(field loss)" 0)" "$last"
+        run 0 generate --model_dir $family-tuned --prompt "the" --max_new_tokens 2
+    done
+}
+
+test_yarn_starts_from_the_context_of_a_checkpoint() {
+    train --model_type gemma3_text --sliding_window 0 --max_steps 1 --max_context_width 8 --checkpoint_dir saves
+    train --resume_from_checkpoint saves --finetune 1 --max_steps 1 --max_context_width 16 --rope_scaling_type yarn \
+        --model_type gemma3_text --sliding_window 0 --save_final_model 1 --model_dir longer
+    has longer/config.json '"original_max_position_embeddings": 8}' '"hidden_activation": "gelu_pytorch_tanh"'
+}
+
+test_a_set_of_layers_and_new_tokens_are_checked() {
+    refused 2 "--dense_layers takes up to 255 zeros and ones" --moe 1 --dense_layers 1,3
+    train --model_type smollm3 --num_layers 2 --unrotated_layers 01 --tokenizer "$root/tests/fixtures/tokenizers/neox.json" \
+        --max_steps 1 --save_final_model 1 --model_dir base
+    refused 2 "differs from the pretrained model in layer 1" --model_id base --num_layers 2 --unrotated_layers 0
+    run 1 "$build/export" --model_id base --add_tokens '<a>,e' --model_dir grown
+    has err '"e" is a token already'
+    run 1 "$build/export" --model_id base --add_tokens '<a>,' --model_dir grown
+    has err "new token 2 is empty"
+    run 1 "$build/export" --model_id base --add_tokens '<a>' --model_dir base/. --overwrite 1
+    has err "another folder"
+    run 0 "$build/export" --model_id base --add_tokens '<a>, <b>' --model_dir grown
+    has grown/tokenizer.json '"content": "<b>"'
+    train --model_id grown --num_layers 2 --max_steps 1
 }
 
 test_each_flag_of_the_block_changes_the_run() {

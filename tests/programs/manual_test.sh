@@ -55,9 +55,10 @@ make_stand_ins() {
     printf '#include "trainkit.h"\nint main(void) { return tk_close(tk_open((tk_context_desc){0})); }\n' >main.c
     cp "$root/trainkit.h" . && : >cuda.cu && : >main.cu
 
-    for program in generate tokenize export; do ln -s "$build/$program" build; done
+    for program in generate tokenize export score; do ln -s "$build/$program" build; done
     stand_in build/train "case \"\$*\" in *hidden_width*) set -- \"\$@\" --hidden_width 12 --num_heads 2 --num_layers 1 ;; esac
         exec '$build/train' \"\$@\" --max_steps 1 --validation_batches 1 --max_context_width 16"
+    for program in dpo reward_model distill grpo; do stand_in build/$program "exec '$build/$program' \"\$@\" --steps 1 --batch 8"; done
     stand_in build/research "exec '$build/research' \"\$@\" --steps 1 --layers 1 --width 16 --heads 2 --context 16"
     stand_in build/bench "case \"\$*\" in *matmul*) sizes='--m 8' ;; *attention*) sizes='--length 8' ;; *) sizes='--m 8 --n 8 --length 8' ;; esac
         exec '$build/bench' \"\$@\" \$sizes --copies 1 --repeats 1 --ceilings 0"

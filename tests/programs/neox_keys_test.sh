@@ -51,3 +51,20 @@ test_a_configurations_blend_has_equal_weights() {
     has out "--train_data_weights=1,1"
     same "$(field loss)" "$equal"
 }
+
+test_a_configuration_sets_the_reduce_dtype() {
+    for line in "communication_data_type: bf16" "communication_data_type: bfp16" \
+        "deepspeed_extra_args: {communication_data_type: bf16}"; do
+        configured 0 "$line"
+        has out "--reduce_dtype=bf16"
+    done
+    configured 0 "fp32_allreduce: false" "precision: bfloat16"
+    has out "--reduce_dtype=bf16"
+    for line in "fp32_allreduce: true" "communication_data_type: fp32" "communication_data_type: fp16"; do
+        configured 0 "$line" "precision: bfloat16"
+        same "$(grep -c -e --reduce_dtype=bf16 out)" 0
+    done
+    has err "gradients are not summed in fp16"
+    configured 0 "fp32_allreduce: false"
+    same "$(grep -c -e --reduce_dtype=bf16 out)" 0
+}

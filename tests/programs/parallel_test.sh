@@ -190,3 +190,17 @@ test_an_mpi_rank_that_never_arrives_times_the_others_out() {
     run 1 tiny --distributed_timeout 0.1
     has err "timed out while the ranks met"
 }
+
+test_reduce_dtype_bf16_rounds_the_gradients_and_stays_with_the_run() {
+    set -- --nproc 2 --max_steps 3 --precision fp32 --zero_stage 2
+    train "$@"
+    exact="$(field loss) $(field grad_norm)"
+    train "$@" --reduce_dtype bf16 --checkpoint_dir saved
+    differ "$(field loss) $(field grad_norm)" "$exact"
+    near "$(field loss) $(field grad_norm)" "$exact" 4e-3
+    run 0 "$build/train" --resume_from_checkpoint saved --nproc 2 --max_steps 4 --print_config 1
+    has out "--reduce_dtype=bf16"
+    train --reduce_dtype bf16 --max_steps 1
+    has err "notice: --reduce_dtype has no effect on one rank"
+    refused 2 "--reduce_dtype" --reduce_dtype fp16
+}

@@ -91,3 +91,26 @@ test_the_plan_counts_the_traffic_outside_products_and_attention() {
     size_of "$@" --train_batch_size 9
     same "$(field calls out) $(($(field traffic out) - traffic))" "$calls $(((98 * 64 + 2 * 3 * 2 * 4) * 32 * 4 + 3 * 64 * 4))"
 }
+
+# FP8 pays only if its casts move far fewer bytes than its products save time for.
+test_fp8_adds_little_traffic() {
+    size_of --num_layers 12 --hidden_width 768 --num_heads 12 --vocab_size 50257 --max_context_width 1024 \
+        --train_batch_size 32 --precision fp8
+    same "$(($(field traffic out) <= 40000000000))" 1
+    set -- --model_type llama_v3 --num_layers 16 --hidden_width 2048 --num_heads 32 --num_key_value_heads 8 \
+        --intermediate_size 8192 --vocab_size 32000 --max_context_width 2048 --train_batch_size 8
+    size_of "$@" --precision bf16
+    in_bf16=$(field traffic out)
+    size_of "$@" --precision fp8
+    same "$((4 * $(field traffic out) <= 5 * in_bf16))" 1
+}
+
+test_reduce_dtype_bf16_halves_the_planned_sums() {
+    for kind in all_reduce:0 reduce_scatter:3; do
+        size_of --nproc 4 --zero_stage "${kind#*:}"
+        whole=$(field "${kind%:*}" out)
+        same "$(field nccl_reserve out)" 0
+        size_of --nproc 4 --zero_stage "${kind#*:}" --reduce_dtype bf16
+        holds "$whole > 0 && 2 * $(field "${kind%:*}" out) == $whole"
+    done
+}

@@ -134,6 +134,7 @@ test_threads_and_recomputation_change_no_bit() {
 }
 
 test_accumulation_gives_the_whole_batch() {
+    in_fp32
     awk 'BEGIN {
         for (row = 0; row < 12; row++) {
             printf "{\"input_ids\": [%d", row

@@ -140,10 +140,6 @@ TEST(what_a_layout_cannot_do_is_refused_with_its_reason) {
     CHECK(!tiny_model(tk = imagined(2, (tk_layout){.pipeline = 2}), reads_a_tensor, NULL));
     CHECK_ERROR(tk, "tk_read cannot be called between a pipeline's blocks");
     tk_close(tk);
-    tk_forward_backward(tiny_model(tk = imagined(2, (tk_layout){.context = 2}), with_a_memory, NULL),
-                        tiny_batch(&rows, 0, 1, 6));
-    CHECK_ERROR(tk, "a.attn: attention that is not causal needs a length that is a multiple of 4");
-    tk_close(tk);
     CHECK(!tiny_model(tk = imagined(4, (tk_layout){.expert = 4}), two_experts, NULL));
     CHECK_ERROR(tk, "the expert degree, 4, does not divide 2 experts");
     tk_close(tk);

@@ -173,13 +173,18 @@ static trial *drawn_trial(uint64_t seed, tk_type precision) {
     if (!t) abort();
     uint64_t n = 0;
     tk_layout *l = &t->desc.layout;
-    const tk_family family = seed % 4 == 3 ? TK_MIXTRAL : (tk_family)(seed / 4 % 5);
-    t->seed = t->desc.seed = seed, t->ranks = draw_layout(l, seed, family == TK_MIXTRAL), t->desc.precision = precision;
+    const tk_family dense[] = {TK_GPT2,    TK_GEMMA3,  TK_GPT_NEOX, TK_PHI3,    TK_LLAMA3, TK_QWEN3,
+                               TK_MISTRAL, TK_GRANITE, TK_QWEN2,    TK_SMOLLM3, TK_LLAMA};
+    const bool has_experts = seed % 4 == 3;
+    tk_family family = dense[seed / 4 % TKI_COUNT(dense)];
+    if (precision != TK_F32) family = TK_GPT2; /* The tolerances for 16 bits are for this model's roundings. */
+    if (has_experts) family = seed % 8 == 3 ? TK_MIXTRAL : TK_QWEN3_MOE;
+    t->seed = t->desc.seed = seed, t->ranks = draw_layout(l, seed, has_experts), t->desc.precision = precision;
     t->gpt = tiny_gpt(4);
     t->gpt.heads = 4, t->gpt.tied = tiny_draw(seed, n++, 0, 1),
     t->gpt.block = seed % 4 == 1 ? qk_norm_block : awkward_block;
     t->gpt.vocab_multiple = tiny_draw(seed, n++, 0, 1) ? 1 : 8;
-    if (seed % 4 == 0 || family == TK_MIXTRAL) {
+    if (seed % 4 == 0 || has_experts) {
         t->gpt = tiny_family(family, 4);
         if (l->expert) t->gpt.mixture.experts = 4;
         if (l->tensor == 4) t->gpt.kv_heads = 4;

@@ -26,6 +26,22 @@ STYLES = Path("tests/fixtures/tokenizers")
 TINY = {"num_layers": 1, "hidden_width": 32, "num_heads": 2, "max_context_width": 96, "lr": 0.01}
 TEXT = "First Citizen:\n  cafe\u0301 \u0100 12345,   we  are\n\nready."
 FAMILIES = ["gpt2", "gpt_neox", "llama_v2", "llama_v3", "mistral", "mixtral"]
+# The newer families, each with an option that needs keys of its own.
+YARN = {"rope_scaling_type": "yarn", "rope_scaling_original_max_position_embeddings": 12}
+VARIED = {
+    "qwen2": {"sliding_window": 5, "full_attention_layers": 10},
+    "qwen3": YARN,
+    "qwen3_moe": {"num_local_experts": 3, "num_experts_per_tok": 2, "dense_layers": 10, "norm_topk_prob": 0},
+    "gemma3_text": {
+        "sliding_window": 5,
+        "full_attention_layers": 10,
+        "final_logit_softcapping": 3,
+        "rope_scaling_type": "linear",
+    },
+    "smollm3": {"unrotated_layers": 10},
+    "phi3": {"rotary_pct": 0.5},
+    "granite": {},
+}
 
 
 def edit_json(path, **members):
@@ -62,10 +78,10 @@ class Checks:
         lines = [json.loads(line) for line in (folder / "log").read_text().splitlines()]
         return folder / "model", [line["val_loss"] for line in lines if "val_loss" in line][-1]
 
-    def compare(self, name, ids, **flags):
+    def compare(self, name, ids, loader=transformers.AutoTokenizer, **flags):
         """`ids` are those of TEXT. Returns the export and its tokenizer."""
         folder, ours = self.train(ids, **flags)
-        tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+        tokenizer = loader.from_pretrained(folder)
         model, notes = transformers.AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
         inputs = tokenizer(TEXT, return_tensors="pt")
         with torch.no_grad():
@@ -85,6 +101,14 @@ class Checks:
             folder, tokenizer = self.compare(f"{family} with {style}'s tokenizer", ids_from(path), **flags)
             end = transformers.AutoConfig.from_pretrained(folder).eos_token_id
             self.check(end is not None and tokenizer.eos_token_id == end, f"{family} has one end token")
+
+    def newer_families(self):
+        path = STYLES / "llama3.json"
+        for family, options in VARIED.items():
+            flags = TINY | {"model_type": family, "num_layers": 2, "tokenizer": path, "initializer_range": 0.3}
+            # For a qwen2, version 5's AutoTokenizer splits text in Qwen's way, whatever the folder's files say.
+            loader = transformers.PreTrainedTokenizerFast if family == "qwen2" else transformers.AutoTokenizer
+            self.compare(f"{family} with {options}", ids_from(path), loader, **flags | options, rotary_emb_base=50)
 
     def bytes(self):
         folder, tokenizer = self.compare("a model of bytes", list(TEXT.encode()), **TINY)
@@ -165,7 +189,15 @@ def main():
     with tempfile.TemporaryDirectory() as scratch:
         c = Checks(Path(sys.argv[1]), Path(scratch))
         c.check(transformers.__version__.startswith("4.57.") or not sys.argv[2:], "this is the version to check")
-        for part in [c.fingerprint, c.families, c.bytes, c.newer_base, c.leading_space, c.real_models]:
+        for part in [
+            c.fingerprint,
+            c.families,
+            c.newer_families,
+            c.bytes,
+            c.newer_base,
+            c.leading_space,
+            c.real_models,
+        ]:
             part()
     print(f"{c.passed} passed, {c.failed} failed, 0 skipped")
     return int(c.failed > 0)

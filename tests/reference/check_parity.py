@@ -27,6 +27,8 @@ DECAY, CLIP = 1.0, 0.5
 
 SIZES = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 96}
 GROUPED_QUERIES = SIZES | {"num_key_value_heads": 2}
+YARN = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 4.0, "original_max_position_embeddings": 8}
+LONGROPE = {"rope_type": "longrope", "rope_theta": 100.0, "short_factor": [1.0, 1.5], "long_factor": [2.0, 5.0]}
 FAMILIES = {
     # Its heads have 32 channels, which tensor cores serve.
     "gpt2": {"n_embd": 64, "n_layer": 2, "n_head": 2, "embd_pdrop": 0.0, "attn_pdrop": 0.0, "resid_pdrop": 0.0},
@@ -34,6 +36,19 @@ FAMILIES = {
     "llama": GROUPED_QUERIES,
     "mistral": GROUPED_QUERIES | {"sliding_window": 11},
     "mixtral": GROUPED_QUERIES | {"num_local_experts": 4, "num_experts_per_tok": 2},
+    "qwen2": GROUPED_QUERIES | {"use_sliding_window": True, "sliding_window": 11, "max_window_layers": 1},
+    "qwen3": GROUPED_QUERIES | {"head_dim": 32, "rope_parameters": YARN},
+    "qwen3_moe": GROUPED_QUERIES
+    | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 24, "mlp_only_layers": [0]},
+    # Its heads have 256 channels, as the published models' have.
+    "gemma3_text": GROUPED_QUERIES
+    | {"sliding_window": 11, "sliding_window_pattern": 2, "final_logit_softcapping": 3.0},
+    "smollm3": GROUPED_QUERIES | {"no_rope_layers": [1, 0]},
+    # Some micro-batches are shorter than the original context, but every batch is longer.
+    "phi3": GROUPED_QUERIES
+    | {"partial_rotary_factor": 0.25, "original_max_position_embeddings": 20, "rope_parameters": LONGROPE},
+    "granite": GROUPED_QUERIES
+    | {"embedding_multiplier": 3.0, "attention_multiplier": 0.2, "residual_multiplier": 0.5, "logits_scaling": 2.0},
 }
 
 # The most that one rounding changes a number by, as a share of it.
@@ -64,9 +79,8 @@ def weights_of(model):
 
 
 def write_model(family, folder):
-    config = transformers.AutoConfig.for_model(
-        family, vocab_size=VOCAB, max_position_embeddings=CONTEXT, bos_token_id=1, eos_token_id=2, **FAMILIES[family]
-    )
+    tokens = {"vocab_size": VOCAB, "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": None}
+    config = transformers.AutoConfig.for_model(family, max_position_embeddings=CONTEXT, **tokens, **FAMILIES[family])
     model = transformers.AutoModelForCausalLM.from_config(config)
     with torch.no_grad():  # Biases of 0, gains of 1 and flat attention would hide mistakes.
         for parameter in model.parameters():

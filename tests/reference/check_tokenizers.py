@@ -1,7 +1,7 @@
 """Compares build/tokenize with `tokenizers`:  python tests/reference/check_tokenizers.py BUILD [FOLDER]
 
 It trains a small tokenizer of each style, and downloads GPT-2's and, where it can, SmolLM2's. FOLDER may hold further
-*tokenizer.json, *vocab.json with *merges.txt, and llama.cpp's *.inp and *.out vectors. Each *.txt in the folder above
+*.json tokenizers, *vocab.json with *merges.txt, and llama.cpp's *.inp and *.out vectors. Each *.txt in the folder above
 it is a further text. SEED in the environment gives other random texts.
 """
 
@@ -14,7 +14,17 @@ import tempfile
 from pathlib import Path
 
 from huggingface_hub import hf_hub_download
-from tokenizer_styles import BYTE_LEVEL, FALLBACK, WORDS, prose, random_unicode, train, with_every_pair
+from tokenizer_styles import (
+    BYTE_LEVEL,
+    FALLBACK,
+    PATTERNS,
+    TRAINED,
+    WORDS,
+    prose,
+    random_unicode,
+    train,
+    with_every_pair,
+)
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 VECTORS = {"gpt2": "gpt-2", "gptj": "gpt-2", "neox": "mpt"}  # how a tokenizer's name begins, and its vectors' name
@@ -90,16 +100,16 @@ def main(scratch):
     }
     beginnings = {"short texts": ["", " ", "a", "▁a", "<s>a", " <l>a", "<n>a", *(prose(rng, 3) for _ in range(2))]}
     lines = [line for (book,) in books.values() for line in book[:20000].splitlines(keepends=True)]
-    for style in BYTE_LEVEL + FALLBACK:
+    for style in [*BYTE_LEVEL, *FALLBACK, *TRAINED]:
         path = scratch / f"{style}.json"
         train(style, 1500, lines).save(str(path))
         whole_books = books if style in ("llama3", "llama2", "mistral") else {}
         comparison.against(path, reference_of(path), texts | beginnings | whole_books)
-        if style in ("neox", "llama3", "qwen2", "smollm"):
+        if style in ("neox", "smollm", "falcon", *PATTERNS):
             tokenizer = with_every_pair(reference_of(path), rng)
             tokenizer.save(str(path), pretty=False)
             comparison.against(path, tokenizer, {"every pair of bytes": texts["random Unicode"]})
-    extra = sorted([*folder.glob("*tokenizer.json"), *folder.glob("*vocab.json")]) if folder else []
+    extra = sorted(folder.glob("*.json")) if folder else []
     for path in [*map(Path, published()), *extra]:
         reference = reference_of(path)
         comparison.against(path, reference, texts | books)

@@ -14,9 +14,37 @@ LLAMA3 = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
-BYTE_LEVEL = ["gpt2", "prefix", "neox", "llama3", "qwen2", "smollm", "digit_runs", "unknown", "fused_unknown"]
-FALLBACK = ["llama2", "mistral", "always", "never", "split"]
-FIXTURES = ["neox", "llama3", "smollm", "llama2", "mistral"]
+SPACES = r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+UPPER, LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+# The patterns by which each of these styles splits a text before ByteLevel.
+PATTERNS = {
+    "llama3": [LLAMA3],
+    "olmo2": [LLAMA3],
+    "qwen2": [LLAMA3.replace("{1,3}", "")],
+    "tekken": [
+        rf"[^\r\n\p{{L}}\p{{N}}]?{UPPER}*{LOWER}+|[^\r\n\p{{L}}\p{{N}}]?{UPPER}+{LOWER}*"
+        r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*" + SPACES
+    ],
+    "deepseek": [
+        r"\p{N}{1,3}",
+        "[一-龥\u3040-ゟ\u30a0-ヿ]+",
+        r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*" + SPACES,
+    ],
+    "nanochat": [
+        r"'(?i:[sdmt]|ll|ve|re)|[^\r\n\p{L}\p{N}]?+\p{L}+|\p{N}{1,2}| ?[^\s\p{L}\p{N}]++[\r\n]*|\s*[\r\n]|\s+(?!\S)|\s+"
+    ],
+    "thousands": [r"(?=(\d{3})+(?!\d))"],
+}
+BYTE_LEVEL = ["gpt2", "prefix", "neox", "smollm", "digit_runs", "unknown", "fused_unknown", "falcon", *PATTERNS]
+FALLBACK = ["llama2", "mistral", "always", "never", "split", "gemma"]
+# These are what a trainer writes, with no change.
+TRAINED = {
+    "whitespace": [pre_tokenizers.Whitespace()],
+    "metaspace": [pre_tokenizers.Metaspace(), pre_tokenizers.Digits(), pre_tokenizers.Punctuation()],
+    "spaced_words": [pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace()],
+    "one_word": [],
+}
+FIXTURES = ["neox", "llama3", "smollm", "llama2", "mistral", "gemma", "metaspace", "whitespace", "deepseek", "falcon"]
 
 WORDS = "the then there other and hand band sing singing in rain naïve café Straße мир привет 日本語 한국어 सूर्य".split()  # noqa: SIM905
 ODDITIES = [
@@ -50,10 +78,12 @@ def random_unicode(rng, count):
 def byte_level(style, corpus, size):
     unknown = {"unk_token": "<s>", "fuse_unk": style == "fused_unknown"} if "unknown" in style else {}
     tokenizer = Tokenizer(models.BPE(ignore_merges=style == "llama3", **unknown))
-    pattern = {"llama3": LLAMA3, "qwen2": LLAMA3.replace("{1,3}", "")}.get(style)
-    steps = [pre_tokenizers.ByteLevel(add_prefix_space=style == "prefix", use_regex=not pattern)]
-    if pattern:
-        steps.insert(0, pre_tokenizers.Split(Regex(pattern), "isolated"))
+    options = {"behavior": "removed", "invert": True} if style == "olmo2" else {"behavior": "isolated"}
+    steps = [pre_tokenizers.Split(Regex(pattern), **options) for pattern in PATTERNS.get(style, [])]
+    steps.append(pre_tokenizers.ByteLevel(add_prefix_space=style == "prefix", use_regex=not steps))
+    if style == "falcon":  # has steps that see the spelled bytes
+        after = [pre_tokenizers.Digits(), pre_tokenizers.Split(Regex("[0-9][0-9][0-9]"), "isolated")]
+        steps = [pre_tokenizers.Punctuation("contiguous"), *steps, *after]
     if style in ("smollm", "digit_runs"):
         steps.insert(0, pre_tokenizers.Digits(individual_digits=style == "smollm"))
     # Trained on whole lines, it has merges across words, so that a missed split changes the ids.
@@ -77,9 +107,14 @@ def byte_fallback(style, corpus, size, rng):
     corpus = ["▁" + line.replace(" ", "▁").replace("<0x", "").replace("\0", "") for line in corpus]
     tokenizer.train_from_iterator(corpus, trainers.BpeTrainer(vocab_size=size - 220, max_token_length=8, **options))
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
-    tokenizer.decoder = decoders.Sequence(steps + ([] if style == "never" else [decoders.Strip(" ", left=1)]))
+    tokenizer.decoder = decoders.Sequence(
+        steps + ([] if style in ("never", "gemma") else [decoders.Strip(" ", left=1)])
+    )
     if style == "llama2":
         tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    elif style == "gemma":
+        tokenizer.normalizer = normalizers.Replace(" ", "▁")
+        tokenizer.pre_tokenizer = pre_tokenizers.Split(" ", "merged_with_previous")
     else:
         scheme = {"mistral": "first", "split": "always"}.get(style, style)
         tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=style == "split")
@@ -96,10 +131,25 @@ def byte_fallback(style, corpus, size, rng):
     return config
 
 
+def as_trained(style, corpus, size):
+    tokenizer = Tokenizer(models.BPE(unk_token=None if style == "one_word" else "<unk>"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(TRAINED[style])
+    if style in ("metaspace", "spaced_words"):
+        tokenizer.decoder = decoders.Metaspace()
+    options = {"special_tokens": ["<unk>", "<s>", "</s>"], "show_progress": False}
+    tokenizer.train_from_iterator([*corpus, "a\0\0b " * 99], trainers.BpeTrainer(vocab_size=size, **options))
+    return json.loads(tokenizer.to_str())
+
+
 def train(style, size, more_text=()):
     rng = random.Random(1)
     corpus = [prose(rng, 30) for _ in range(200)] + list(more_text)
-    config = byte_level(style, corpus, size) if style in BYTE_LEVEL else byte_fallback(style, corpus, size, rng)
+    if style in BYTE_LEVEL:
+        config = byte_level(style, corpus, size)
+    elif style in FALLBACK:
+        config = byte_fallback(style, corpus, size, rng)
+    else:
+        config = as_trained(style, corpus, size)
     tokenizer = Tokenizer.from_str(json.dumps(config))
     tokenizer.add_tokens(
         [
@@ -144,7 +194,7 @@ def write_fixtures():
         tokenizer = train(style, 400)
         (folder / f"{style}.json").write_text(tokenizer.to_str() + "\n", encoding="utf-8")
         cases[style] = [tokenizer.encode(text, add_special_tokens=False).ids for text in texts]
-        if style in FALLBACK:
+        if style in ("llama2", "mistral", "gemma", "whitespace"):
             cases[f"{style} decoded"] = tokenizer.decode_batch(cases[style], skip_special_tokens=False)
     lines = [f'"{key}":{json.dumps(value, separators=(",", ":"))}' for key, value in cases.items()]
     (folder / "cases.json").write_text("{" + ",\n".join(lines) + "}\n")

@@ -62,7 +62,7 @@ static void generate_with_each_habit(tk_context *tk, void *user) {
         for (int64_t at = 1; at < TOTAL; at++) wrong += tokens[at] != likeliest_after(tk, model, tokens, at);
         CHECKF(!wrong, "habit %d: %d tokens differ", which, wrong);
         CHECK_OK(tk);
-        CHECKF(model && model->frame.generation.uncachable == (which != READS_ONLY_ITS_WIDTH), "habit %d", which);
+        CHECKF(model && model->frame.habits.uncachable == (which != READS_ONLY_ITS_WIDTH), "habit %d", which);
         tk_model_free(model);
     }
 }

@@ -94,6 +94,7 @@ void test_each_allocation(tk_context_desc desc, void (*body)(tk_context *tk)) {
     for (int64_t fail_at = 1;; fail_at++) {
         test_heap heap = {.fail_at = fail_at};
         desc.allocator = test_allocator(&heap);
+        if (!desc.ranks.count) desc.ranks.count = 1; /* It works alone under mpirun too. */
         tk_context *tk = tk_open(desc);
         body(tk);
         bool finished = heap.calls < fail_at;

@@ -235,12 +235,12 @@ TEST(the_latest_whole_checkpoint_is_found_and_a_later_version_is_no_damage) {
           strstr(info.path, "step-10"));
     CHECK(tk_latest_step(tk, test_path("run")) == 100);
     tki_text text = {0};
-    tki_text_add(&tk->env, &text, "{\"format\": \"trainkit checkpoint\", \"version\": 2, \"files\": {");
+    tki_text_add(&tk->env, &text, "{\"format\": \"trainkit checkpoint\", \"version\": 3, \"files\": {");
     tki_manifest_end(&tk->env, &text);
     test_text("run/step-100/manifest.json", text.bytes);
     tki_text_close(&tk->env, &text);
     CHECK(!tk_checkpoint_open(tk, test_path("run")));
-    CHECK_ERROR(tk, "step-100/manifest.json", "format version 2");
+    CHECK_ERROR(tk, "step-100/manifest.json", "format version 3");
     tk_close(tk);
 }
 

@@ -57,6 +57,29 @@ static void check_a_right_op(tk_context *tk) {
     CHECK(!tk_ok(tk) || result.error < 1e-4);
 }
 
+/* The factor, 1 + 2^-10, would be lost in bf16. */
+TEST(a_custom_op_keeps_a_wide_input_wide) {
+    const float args[2] = {1 + 0x1p-10F, 0};
+    for (int native = 0; native < 2; native++) {
+        tk_context *tk = tiny_open(TK_BF16);
+        const tk_tensor a = four(tk, 1, true);
+        tk_tape *tape = tk_record(tk, (tk_tape_desc){0});
+        const tk_tensor wide = tk_widen(tk, a);
+        tk_op_desc op = product_of(tk, wide, four(tk, 4, false), args);
+        op.native = native;
+        /* Subtracting 4 a leaves only what the factor adds, in the result and in the gradient. */
+        const tk_tensor y = tk_subtract(tk, tk_op(tk, "product", op), tk_scale(tk, wide, 4));
+        tk_backward(tape, y, tk_widen(tk, four(tk, 1, false)));
+        float result = 0;
+        float gradient = 0;
+        tk_read(tk, y, 0, 1, &result);
+        tk_read(tk, tk_gradient_of(tk, a), 0, 1, &gradient);
+        CHECK_OK(tk);
+        CHECK(result == 0x1p-8F && gradient == 0x1p-8F);
+        tk_close(tk);
+    }
+}
+
 TEST(a_custom_op_and_its_check_survive_each_failed_allocation) {
     test_each_allocation((tk_context_desc){.threads = 1}, check_a_right_op);
 }

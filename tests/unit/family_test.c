@@ -303,7 +303,7 @@ TEST(configs_of_both_versions_are_read_and_unknown_options_refused) {
     config_of(tk, "gpt_neox", "\"partial_rotary_factor\": 1");
     CHECK_ERROR(tk, "partial_rotary_factor contradicts", "0.25");
     const char *const cases[][2] = {
-        {"\"rope_scaling\": {\"type\": \"linear\", \"factor\": 2}", "\"linear\" is not supported"},
+        {"\"rope_scaling\": {\"type\": \"dynamic\", \"factor\": 2}", "\"dynamic\" is not supported"},
         {"\"rope_parameters\": {\"rope_type\": \"llama3\"}", "factor"},
         {"\"partial_rotary_factor\": 0.5", "partial_rotary_factor"},
         {"\"rope_scaling\": " LLAMA3 ", \"rope_parameters\": {\"rope_theta\": 7}", "contradicts rope_parameters"},

@@ -122,18 +122,21 @@ static tk_tensor two_way_block(tk_context *tk, tk_tensor x, const tk_layer *laye
 
 TEST(the_cache_gives_the_logits_of_the_whole_prefix_from_one_position_each) {
     enum { PROMPT = 4, NEW = 9 };
-    for (int variant = 0; variant <= TK_MIXTRAL + 1; variant++) {
+    enum { BALANCED = TK_GRANITE + 1, TWO_WAY }; /* These come after the families, and cannot use the cache. */
+    for (int variant = 0; variant <= TWO_WAY; variant++) {
         tk_context *tk = tiny_open(TK_F32);
-        tk_gpt_desc gpt = tiny_family((tk_family)tki_min(variant, TK_MIXTRAL), 2);
-        if (variant == TK_MIXTRAL) gpt.mixture.router = TK_ROUTER_BALANCED;
-        if (variant > TK_MIXTRAL) gpt.block = two_way_block;
+        tk_gpt_desc gpt = tiny_family(variant < BALANCED ? (tk_family)variant : TK_MIXTRAL, 2);
+        gpt.logit_cap = 0; /* A watch on the head would see its logits before the cap. */
+        if (variant == BALANCED) gpt.mixture.router = TK_ROUTER_BALANCED;
+        if (variant == TWO_WAY) gpt.block = two_way_block;
         tk_model *model = tk_gpt(tk, gpt);
         transcript t = {.tokens_left = NEW};
         int32_t tokens[TINY_CONTEXT] = {3, 1, 4, 1};
         tk_watch(model, "norm", transcribe, &t);
         tk_watch(model, "head", transcribe, &t);
         CHECK(tk_generate(model, (tk_generate_desc){tokens, PROMPT, 20, 2, .go_on = count_down, .user = &t}) == NEW);
-        CHECK(t.positions == (gpt.block ? NEW * PROMPT + NEW * (NEW - 1) / 2 : PROMPT + NEW - 1));
+        const int64_t run_again = variant == TK_PHI3 ? gpt.rope.original_context : 0; /* where LongRoPE changes */
+        CHECK(t.positions == (variant >= BALANCED ? NEW * PROMPT + NEW * (NEW - 1) / 2 : PROMPT + NEW - 1 + run_again));
         tk_unwatch(model);
         tiny_values want = {0};
         for (int64_t length = PROMPT; length < PROMPT + NEW; length++) {

@@ -206,7 +206,8 @@ GRADIENT_TEST(a_tied_loss) { return tk_head(tk, "head", x, inputs.targets, (tk_h
 
 GRADIENT_TEST(a_loss_in_chunks_of_three_rows) {
     const tk_tensor table = tk_param(tk, "table", (tk_param_desc){.shape = {2, {VOCAB, WIDTH}}});
-    return tki_head_loss(tk, "head", x, table, inputs.targets, (int64_t)3 * VOCAB);
+    return tki_head_loss(tk, (tki_head_operands){"head", x, table, inputs.targets, (int64_t)3 * VOCAB},
+                         (tki_head_loss_desc){.factor = 1});
 }
 
 static void project(tk_context *tk, const tk_tensor *in, tk_tensor *out, const void *args) {

@@ -1,5 +1,6 @@
 #define _XOPEN_SOURCE 700
 #include "base/random.h"
+#include "context/ranks.h"
 #include "data.h"
 #include "format/json.h"
 #include "store/saver.h"
@@ -419,4 +420,79 @@ TEST(loaders_survive_each_failed_allocation_and_batches_need_none) {
     test_text("rows/README", "a stray file");
     test_text("rows/a.jsonl", rows);
     test_each_allocation((tk_context_desc){.threads = 1}, use_loaders);
+}
+
+static const char preferences[] = "{\"prompt\": \"A\", \"chosen\": \"B\", \"rejected\": \"CD\"}\n"
+                                  "{\"chosen\": \"EF\", \"rejected\": \"EG\"}\n";
+
+TEST(a_preference_gives_its_chosen_row_and_then_its_rejected_one) {
+    tk_context *tk = open_seeded(1);
+    const char *path = test_text("a.jsonl", preferences);
+    tk_loader *loader = load_with(tk, (tk_loader_desc){.path = path, .batch = 2, .length = 4, .group = 2});
+    CHECK_NEXT(loader, "65>66 66>0 |0>_;65>67 67>68 68>0;");
+    CHECK_NEXT(loader, "69>70 70>0;69>71 71>0;");
+    tk_seek(loader, 1);
+    CHECK_ERROR(tk, "the position 1 is inside a group");
+    tk_set_batch(loader, 1);
+    CHECK_ERROR(tk, "1 rows are not whole groups");
+    load_with(tk, (tk_loader_desc){.path = path, .batch = 3, .group = 2});
+    CHECK_ERROR(tk, "a batch of 3 rows is not made of groups of 2");
+    load_with(tk, (tk_loader_desc){.path = path});
+    CHECK_ERROR(tk, "line 1", "the row has no");
+
+    const char *const refused[][2] = {
+        {"{\"chosen\": \"B\"}", "\"rejected\""},
+        {"{\"chosen\": [{\"role\": \"user\"}], \"rejected\": \"C\"}", "\"chosen\""},
+        {"{\"question\": \"A\", \"chosen\": \"B\", \"rejected\": \"C\"}", "if \"question\" is that"},
+        {"{\"system\": \"S\", \"prompt\": \"A\", \"chosen\": \"B\", \"rejected\": \"C\"}", "would not see \"system\""},
+        {"{\"input_ids\": [1, 2]}", "its 1 rows do not make whole groups of 2"},
+        {"{\"prompt\": \"A\", \"completion\": \"B\"}", "the row is not a pair"}};
+    for (int i = 0; i < TKI_COUNT(refused); i++) {
+        load_with(tk, (tk_loader_desc){.path = test_text("b.jsonl", refused[i][0]), .batch = 2, .group = 2});
+        CHECK_ERROR(tk, refused[i][1]);
+    }
+    load_with(tk, (tk_loader_desc){.path = test_text("c.txt", "ABCD"), .batch = 2, .group = 2});
+    CHECK_ERROR(tk, "is a stream of tokens, but groups are made of rows");
+    tk_close(tk);
+}
+
+static tk_data_record numbered_row(void *user, int64_t number) {
+    int32_t *ids = user;
+    ids[0] = (int32_t)number;
+    return (tk_data_record){.ids = ids, .count = 2};
+}
+
+/* Two ranks share three groups, so a share of the rows would end inside a group. */
+static void read_groups(tk_context *tk, void *user) {
+    enum { GROUP = 3, BATCH = 3 * GROUP, ROWS = 8 * GROUP };
+    int32_t ids[2][2] = {{0}};
+    const tk_dataset datasets[] = {{.read = numbered_row, .user = ids[0], .records = ROWS},
+                                   {.read = numbered_row, .user = ids[1], .records = ROWS}};
+    const tk_loader_desc desc = {.batch = BATCH,
+                                 .length = 1,
+                                 .once = *(const bool *)user,
+                                 .datasets = datasets,
+                                 .dataset_count = 2,
+                                 .from = 0.3,
+                                 .group = GROUP};
+    tk_loader *loader = tk_load(tk, desc);
+    const tk_range groups = tk_share_of(tk, BATCH / GROUP);
+    double seen[ROWS] = {0};
+    for (int step = 0; step < 4 && tk_ok(tk); step++) {
+        const tk_batch batch = tk_next(loader);
+        for (int64_t i = groups.first * GROUP; i < (groups.first + groups.count) * GROUP; i++) {
+            CHECK(batch.lengths[i] == 1 && batch.tokens[i] % GROUP == i % GROUP);
+            CHECK(batch.tokens[i] / GROUP == batch.tokens[i - i % GROUP] / GROUP);
+            seen[batch.tokens[i]]++;
+        }
+    }
+    tk_sum_over(tk, TK_GROUP_WORLD, seen, ROWS);
+    for (int row = 0; row < ROWS; row++) CHECK(seen[row] == (row < 2 * GROUP ? 0 : 2));
+}
+
+TEST(groups_stay_whole_through_shuffling_splits_blends_and_ranks) {
+    for (int pass = 0; pass < 2; pass++) {
+        bool once = pass;
+        CHECK(tk_run_ranks((tk_context_desc){.seed = 1, .threads = 1, .ranks = {.count = 2}}, read_groups, &once) == 0);
+    }
 }

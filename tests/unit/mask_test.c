@@ -115,7 +115,7 @@ TEST(masked_generation_equals_the_full_pass) {
             for (int i = 0; i < TINY_VOCAB; i++) CHECK(row[i] <= row[tokens[at]]);
             changes += tokens[at] != tokens[at - 1];
         }
-        CHECK(changes > 9 && model && !model->frame.generation.uncachable);
+        CHECK(changes > 9 && model && !model->frame.habits.uncachable);
         CHECK(tk_close(tk) == 0);
     }
 }

@@ -97,7 +97,8 @@ TEST(shapes_alone_give_the_real_peaks_exactly) {
     }
 }
 
-/* A step on the largest batch, and then steps on smaller ones, which have to find room in what the first one left. */
+/* A step on the largest batch, and then steps on smaller ones, which have to find room on the device in what the first
+ * one left. The host's tables of a packed pass are recycled by size, so they are allocated only until sizes repeat. */
 static void check_no_more_allocations(setup s, const tk_backend *backend, uint64_t seed) {
     test_heap heap = {0};
     tk_context *tk = tk_open((tk_context_desc){
@@ -108,13 +109,16 @@ static void check_no_more_allocations(setup s, const tk_backend *backend, uint64
     int64_t calls = 0, total = 0, lengths[TINY_MOST_SAMPLES];
     tk_batch batch = s.batch;
     batch.lengths = NULL;
-    for (uint64_t step = 0; step < 12; step++) {
+    enum { FIRST_PACKED_STEP = 2, SHAPES = 10 };
+    for (uint64_t step = 0; step < FIRST_PACKED_STEP + 2 * SHAPES; step++) {
         tk_forward_backward(model, batch);
         tk_step(adam, (tk_step_desc){.lr = 1e-3, .clip = 1});
         if (step) tk_evaluate(model, batch, &(tk_score){0});
         if (!step) calls = heap.calls, total = tk_memory_of(tk, TK_MEMORY_TOTAL).peak;
         if (!step) continue;
-        const int64_t longest = tiny_draw(seed, step, 1, batch.length);
+        if (step == 1) CHECK(heap.calls == calls);
+        if (step == FIRST_PACKED_STEP + SHAPES - 1) calls = heap.calls;
+        const int64_t longest = tiny_draw(seed, 1 + (step - 1) % SHAPES, 1, batch.length);
         for (int64_t i = 0; i < batch.samples; i++) lengths[i] = tki_max(1, longest - i);
         batch.lengths = lengths;
     }

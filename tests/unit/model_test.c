@@ -126,7 +126,7 @@ TEST(impossible_gpts_are_refused_with_their_numbers) {
                  {{TK_GPT2, 0, 16, 2, 5, .context = 4}, "layers, not 0"},
                  {{TK_GPT2, 1, -16, 2, 5, .context = 4}, "not -16"},
                  {{TK_GPT2, 1, 1024, 1, 5, .context = 4}, "a head's size is 1 to 512, not 1024"},
-                 {{TK_GPT2, 1, 16, 2, 0, .context = 4}, "not 0 and 4"},
+                 {{TK_GPT2, 1, 16, 2, 0, .context = 4}, "vocabulary is 1 to 2^31 - 1, not 0"},
                  {{TK_GPT2, 1, 16, 2, 5, .context = INT64_MAX}, "vocabulary and context"},
                  {{TK_GPT2, 1, 16, 2, 5, 4, .hidden = -1}, "block.0.up.weight: the shape [-1, 16] is empty"},
                  {{TK_GPT2, 1, 16, 2, 5, 4, .hidden = INT64_MAX}, "2^53"},
@@ -136,7 +136,7 @@ TEST(impossible_gpts_are_refused_with_their_numbers) {
                  {{TK_GPT2, 1, 16, 2, 5, 4, .init_deviation = -1}, "must be positive"},
                  {{TK_GPT2, 1, 16, 2, 5, 4, .init_deviation = 1e39}, "cannot start with"},
                  {{TK_GPT2, 1, 16, 2, 5, 4, .vocab_multiple = -8}, "multiple of -8"},
-                 {{(tk_family)9, 1, 16, 2, 5, .context = 4}, "family is numbered 9"}};
+                 {{(tk_family)99, 1, 16, 2, 5, .context = 4}, "family is numbered 99"}};
     for (int i = 0; i < TKI_COUNT(cases); i++) {
         CHECK(!tk_gpt(tk, cases[i].gpt));
         CHECK_ERROR(tk, cases[i].cause);

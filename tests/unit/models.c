@@ -6,7 +6,7 @@
 enum { GUARD_BYTES = 64, GUARD = 0xA5 };
 
 tk_context *tiny_open(tk_type precision) {
-    return tk_open((tk_context_desc){.seed = 1, .precision = precision, .threads = 1});
+    return tk_open((tk_context_desc){.seed = 1, .precision = precision, .threads = 1, .ranks.count = 1});
 }
 
 tk_gpt_desc tiny_gpt(int64_t layers) {
@@ -23,6 +23,30 @@ tk_gpt_desc tiny_gpt_without_dropout(int64_t layers) {
     return gpt;
 }
 
+/* Gives the second layer, or the model's short lengths, what the published models have only later. */
+static void vary_newer_family(tk_gpt_desc *gpt) {
+    const tk_layer_set second = {"01"};
+    gpt->kv_heads = 2;
+    if (gpt->family == TK_QWEN2 || gpt->family == TK_GEMMA3) {
+        gpt->window = 5;
+        gpt->full_layers = second;
+    }
+    if (gpt->family == TK_QWEN3)
+        gpt->rope = (tk_rope_desc){.base = 100, .factor = 4, .original_context = 16, .scaling = TK_ROPE_YARN};
+    if (gpt->family == TK_QWEN3_MOE) {
+        gpt->mixture = (tk_mixture){.experts = 3, .active = 2, .router = TK_ROUTER_TOP_UNNORMALIZED};
+        gpt->dense_layers = second;
+    }
+    if (gpt->family == TK_GEMMA3) gpt->logit_cap = 3;
+    if (gpt->family == TK_SMOLLM3) gpt->unrotated_layers = second;
+    if (gpt->family == TK_PHI3)
+        gpt->rope = (tk_rope_desc){.factor = 2,
+                                   .original_context = 6,
+                                   .scaling = TK_ROPE_LONGROPE,
+                                   .short_factors = {1, 1.5F},
+                                   .long_factors = {3, 7}};
+}
+
 tk_gpt_desc tiny_family(tk_family family, int64_t layers) {
     tk_gpt_desc gpt = tk_gpt_preset(family, layers, TINY_WIDTH, 4, TINY_VOCAB);
     gpt.context = TINY_CONTEXT, gpt.hidden = 24, gpt.vocab_multiple = 8;
@@ -37,6 +61,7 @@ tk_gpt_desc tiny_family(tk_family family, int64_t layers) {
     }
     if (family == TK_MISTRAL || family == TK_MIXTRAL) gpt.window = 5;
     if (family == TK_MIXTRAL) gpt.mixture.experts = 3;
+    if (family >= TK_QWEN2) vary_newer_family(&gpt);
     return gpt;
 }
 
@@ -77,7 +102,7 @@ tk_batch tiny_batch(tiny_rows *rows, uint64_t seed, int64_t samples, int64_t len
         rows->targets[i] = (rows->tokens[i] + 1) % TINY_VOCAB;
     }
     for (int64_t i = 0; i < samples; i++) rows->lengths[i] = length;
-    return (tk_batch){rows->tokens, rows->targets, samples, length, rows->lengths, 0};
+    return (tk_batch){rows->tokens, rows->targets, samples, length, .lengths = rows->lengths};
 }
 
 tk_batch tiny_ragged_batch(tiny_rows *rows, uint64_t seed, int64_t samples, int64_t length) {

@@ -125,7 +125,7 @@ TEST(a_name_in_an_index_or_a_manifest_cannot_leave_its_folder) {
         tk_hf_load(model, test_path(""));
         CHECK_ERROR(tk, "is not a file of this folder");
     }
-    tki_manifest_begin(&tk->env, &text, (tk_run){.model = model});
+    tki_manifest_begin(&tk->env, &text, (tk_run){.model = model, .params = tk_params_of(model)});
     tki_text_add(&tk->env, &text, "\"../rank-00000.safetensors\": {\"bytes\": 0, \"xxh64\": \"ef46db3751d8e999\"}");
     tki_manifest_end(&tk->env, &text);
     test_text("saved/manifest.json", text.bytes), test_text("rank-00000.safetensors", "");

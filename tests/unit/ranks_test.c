@@ -22,31 +22,69 @@ TEST(each_launcher_gives_the_rank) {
     const struct {
         const char *settings;
         tk_world world;
-        bool mpi;
+        tki_mpi_offer offer;
     } cases[] = {
-        {"SLURM_PROCID=0 SLURM_NTASKS=8 SLURM_LOCALID=0", {0, 1, 0, 1, "", ""}, false}, /* a batch script */
-        {SRUN "RANK=0 WORLD_SIZE=1 LOCAL_RANK=0", {5, 6, 1, 2, "srun", ""}, false},
-        {SRUN "RANK=0 WORLD_SIZE=1 LOCAL_RANK=0 TORCHELASTIC_RUN_ID=none", {0, 1, 0, 1, "torchrun", ""}, false},
-        {"RANK=3", {0, 1, 0, 1, "", ""}, false},
-        {SRUN, {5, 6, 1, 2, "srun", ""}, false},
-        {SRUN "PMIX_RANK=5", {5, 6, 1, 2, "srun", ""}, true},
-        {SRUN "PMI_RANK=5 PMI_SIZE=6", {5, 6, 1, 2, "srun", ""}, true},
-        {SRUN "PMI_RANK=9 PMI_SIZE=12 MPI_LOCALRANKID=0 MPI_LOCALNRANKS=3", {9, 12, 0, 3, "mpirun", ""}, true},
+        {"SLURM_PROCID=0 SLURM_NTASKS=8 SLURM_LOCALID=0", {0, 1, 0, 1, "", ""}, TKI_OFFER_NONE}, /* a batch script */
+        {SRUN "RANK=0 WORLD_SIZE=1 LOCAL_RANK=0", {5, 6, 1, 2, "srun", ""}, TKI_OFFER_NONE},
+        {SRUN "RANK=0 WORLD_SIZE=1 LOCAL_RANK=0 TORCHELASTIC_RUN_ID=none",
+         {0, 1, 0, 1, "torchrun", ""},
+         TKI_OFFER_NONE},
+        {"RANK=3", {0, 1, 0, 1, "", ""}, TKI_OFFER_NONE},
+        {SRUN, {5, 6, 1, 2, "srun", ""}, TKI_OFFER_NONE},
+        {SRUN "PMIX_RANK=5", {5, 6, 1, 2, "srun", ""}, TKI_OFFER_SLURM_PMIX},
+        {SRUN "PMI_RANK=5 PMI_SIZE=6", {5, 6, 1, 2, "srun", ""}, TKI_OFFER_SLURM_PMI},
+        {SRUN "PMI_RANK=9 PMI_SIZE=12 MPI_LOCALRANKID=0 MPI_LOCALNRANKS=3",
+         {9, 12, 0, 3, "mpirun", ""},
+         TKI_OFFER_MPIRUN},
         {SRUN "PMIX_RANK=5 RANK=46 WORLD_SIZE=48 LOCAL_RANK=6 LOCAL_WORLD_SIZE=8",
          {46, 48, 6, 8, "torchrun", ""},
-         false},
-        {"RANK=1 WORLD_SIZE=2", {1, 2, 0, 1, "torchrun", ""}, false},
+         TKI_OFFER_NONE},
+        {SRUN "PMI_RANK=5 PMI_SIZE=6 MPI_LOCALRANKID=0 MPI_LOCALNRANKS=1",
+         {5, 6, 0, 1, "mpirun", ""},
+         TKI_OFFER_MPIRUN},
+        {SRUN "PMI_RANK=5 PMI_SIZE=6 RANK=5 WORLD_SIZE=6 LOCAL_RANK=0 TORCHELASTIC_RUN_ID=none",
+         {5, 6, 0, 1, "torchrun", ""},
+         TKI_OFFER_NONE},
+        {"PMI_RANK=6 PMI_SIZE=8 PMI_LOCAL_RANK=2 PMI_LOCAL_SIZE=4", {6, 8, 2, 4, "mpirun", ""}, TKI_OFFER_MPIRUN},
+        {SRUN "PMI_RANK=5 PMI_SIZE=6 PMI_LOCAL_RANK=1", {5, 6, 1, 2, "srun", ""}, TKI_OFFER_SLURM_PMI},
+        {"RANK=1 WORLD_SIZE=2", {1, 2, 0, 1, "torchrun", ""}, TKI_OFFER_NONE},
         {"OMPI_COMM_WORLD_RANK=3 OMPI_COMM_WORLD_SIZE=4 OMPI_COMM_WORLD_LOCAL_RANK=1 OMPI_COMM_WORLD_LOCAL_SIZE=2",
          {3, 4, 1, 2, "mpirun", ""},
-         true}};
+         TKI_OFFER_MPIRUN}};
     for (int i = 0; i < TKI_COUNT(cases); i++) {
         change_variables(cases[i].settings, true);
         const tk_world got = tk_launched(), want = cases[i].world;
         CHECKF(got.rank == want.rank && got.size == want.size && got.local_rank == want.local_rank &&
                    got.local_size == want.local_size && strcmp(got.launcher, want.launcher) == 0 &&
-                   tki_launched_for_mpi() == cases[i].mpi,
+                   tki_offered_mpi() == cases[i].offer,
                "%s", cases[i].settings);
         change_variables(cases[i].settings, false);
+    }
+}
+
+static uint64_t job_key_with(const char *shared, const char *own) {
+    change_variables(shared, true);
+    change_variables(own, true);
+    const uint64_t key = tki_job_key();
+    change_variables(shared, false);
+    change_variables(own, false);
+    return key;
+}
+
+TEST(a_job_key_is_shared_by_its_ranks_and_by_no_other_job) {
+    const struct {
+        const char *shared;
+        const char *first_rank, *last_rank, *other_job;
+    } cases[] = {{"WORLD_SIZE=4 MASTER_PORT=1", "RANK=0 LOCAL_RANK=0", "RANK=3 LOCAL_RANK=3", "RANK=0 MASTER_PORT=2"},
+                 {"OMPI_COMM_WORLD_SIZE=4 OMPI_COMM_WORLD_LOCAL_RANK=0 PMIX_NAMESPACE=7 SLURM_JOB_ID=5",
+                  "OMPI_COMM_WORLD_RANK=0", "OMPI_COMM_WORLD_RANK=3 SLURM_STEP_ID=0",
+                  "OMPI_COMM_WORLD_RANK=0 OMPI_MCA_orte_precondition_transports=1-2"},
+                 {SRUN "SLURM_JOB_ID=5 SLURM_STEP_ID=0", "SLURM_PROCID=0 SLURM_LOCALID=0", "", "SLURM_STEP_ID=1"},
+                 {"PMI_SIZE=4 PMI_LOCAL_RANK=0 PALS_APID=a", "PMI_RANK=0", "PMI_RANK=3", "PMI_RANK=0 PALS_APID=b"}};
+    for (int i = 0; i < TKI_COUNT(cases); i++) {
+        const uint64_t key = job_key_with(cases[i].shared, cases[i].first_rank);
+        CHECKF(key == job_key_with(cases[i].shared, cases[i].last_rank), "%s", cases[i].shared);
+        CHECKF(key != job_key_with(cases[i].shared, cases[i].other_job), "%s", cases[i].shared);
     }
 }
 
@@ -245,6 +283,15 @@ static void *visit_folder(void *argument) {
     tki_pass_through_folder(&(tki_channel){.device = &device, .rank = v->rank, .size = 3, .timeout = v->timeout},
                             v->folder, &v->id);
     return NULL;
+}
+
+TEST(a_rank_that_waits_in_vain_says_what_the_ranks_must_share) {
+    const char *torchrun = "RANK=1 WORLD_SIZE=3 MASTER_ADDR=localhost";
+    visitor alone = {.rank = 1, .timeout = 0.01, .folder = test_path("meeting")};
+    change_variables(torchrun, true);
+    visit_folder(&alone);
+    change_variables(torchrun, false);
+    CHECK_ERROR(&alone.env, "for rank 0", "share that folder", "MASTER_ADDR");
 }
 
 TEST(an_id_from_an_earlier_launch_is_never_used) {

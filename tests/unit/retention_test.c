@@ -312,11 +312,11 @@ TEST(errors_of_checkpoints_have_their_codes) {
     test_text("run/step-1/rank-00000.safetensors", "cut");
     check_code_of_opening(tk, TK_ERROR_CONTENT, "is damaged");
     tki_text text = {0};
-    tki_text_add(&tk->env, &text, "{\"format\": \"trainkit checkpoint\", \"version\": 2, \"files\": {");
+    tki_text_add(&tk->env, &text, "{\"format\": \"trainkit checkpoint\", \"version\": 3, \"files\": {");
     tki_manifest_end(&tk->env, &text);
     test_text("run/step-1/manifest.json", text.bytes);
     tki_text_close(&tk->env, &text);
-    check_code_of_opening(tk, TK_ERROR_UNSUPPORTED, "format version 2");
+    check_code_of_opening(tk, TK_ERROR_UNSUPPORTED, "format version 3");
     tk_close(tk);
 }
 
@@ -371,7 +371,7 @@ TEST(a_companions_name_has_to_be_plain) {
     }
     CHECK_FOLDER(".trainkit-lock");
     tki_text text = {0};
-    tki_manifest_begin(&tk->env, &text, run);
+    tki_manifest_begin(&tk->env, &text, (tk_run){.model = run.model, .params = tk_params_of(run.model)});
     tki_manifest_add_file(&tk->env, &text, 0, &(tki_checksum){0});
     tki_manifest_add_standing(&tk->env, &text, (tki_standing){0});
     tki_text_add(&tk->env, &text, "\"../../notes.txt\": {\"bytes\": 0, \"xxh64\": \"ef46db3751d8e999\"}");

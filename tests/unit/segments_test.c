@@ -59,3 +59,37 @@ TEST(a_group_that_is_not_shifted_gives_no_wrong_norm) {
     for (int i = 0; i < TKI_COUNT(cases); i++)
         CHECK(tk_run_ranks(desc, measure_split, &cases[i]) == !cases[i].distinct);
 }
+
+TEST(wrong_gradients_of_16_bits_and_wrong_betas_are_refused) {
+    tk_context *tk = tiny_open(TK_F32);
+    float memory[8] = {0};
+    const struct {
+        tk_segment segment;
+        const char *cause;
+    } cases[] = {
+        {{.gradients = memory + 4, .gradients16 = memory + 6}, "both gradients and gradients16"},
+        {{.gradients = memory + 4, .gradient_type = TK_BF16}, "as gradients16"},
+        {{.gradients16 = memory + 4}, "TK_BF16 or TK_F16"},
+        {{.gradients16 = memory + 4, .gradient_type = TK_I32}, "TK_BF16 or TK_F16"},
+        {{.gradients16 = (char *)memory + 6, .gradient_type = TK_F16}, "overlap"},
+    };
+    for (int i = 0; i < TKI_COUNT(cases); i++) {
+        tk_segment segment = cases[i].segment;
+        segment.weights = memory + 2;
+        segment.count = 2;
+        CHECK(!tk_params_wrap(tk, &segment, 1));
+        CHECK_ERROR(tk, cases[i].cause);
+    }
+    const tk_segment touching = {"w", memory + 1, .count = 2, .gradients16 = memory, .gradient_type = TK_F16};
+    tk_optimizer *adam = tk_adam(tk_params_wrap(tk, &touching, 1), tk_adamw_defaults());
+    CHECK_OK(tk);
+    tk_set_betas(adam, "w", 0.9, 1);
+    CHECK_ERROR(tk, "betas", "below 1");
+    tk_set_betas(adam, "w", tki_nan(), 0.9);
+    CHECK_ERROR(tk, "betas");
+    tk_set_betas(adam, "x", 0.9, 0.9);
+    CHECK_ERROR(tk, "tk_set_betas", "matches no parameter");
+    tk_set_epsilon(adam, "w", 0);
+    CHECK_ERROR(tk, "epsilon must be positive");
+    tk_close(tk);
+}

@@ -123,7 +123,7 @@ static tk_batch widened(tiny_rows *rows, tk_batch batch, int64_t length, bool by
                                                  : by_lengths ? 999
                                                               : TK_IGNORE;
         }
-    return (tk_batch){rows->tokens, rows->targets, batch.samples, length, by_lengths ? batch.lengths : NULL, 0};
+    return (tk_batch){rows->tokens, rows->targets, batch.samples, length, .lengths = by_lengths ? batch.lengths : NULL};
 }
 
 TEST(no_cut_and_no_padding_changes_loss_or_gradients_with_dropout_on) {

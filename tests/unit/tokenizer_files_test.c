@@ -60,6 +60,16 @@ TEST(the_fingerprint_changes_with_all_that_decides_ids) {
         {"'</s>'", "'<eos>'"},
         {"'BPE'", "'BPE','ignore_merges':true"},
         {"'BPE'", "'BPE','unk_token':'a'"},
+        {"space':false", "space':false,'use_regex':false"},
+        {BYTE_LEVEL, "null"},
+        {BYTE_LEVEL, "{'type':'Metaspace','replacement':'_'}"},
+        {BYTE_LEVEL, "{'type':'Metaspace','replacement':'-'}"},
+        {BYTE_LEVEL, "{'type':'Metaspace','replacement':'-','prepend_scheme':'never'}"},
+        {BYTE_LEVEL, "{'type':'Split','pattern':{'Regex':'a+'},'behavior':'Removed'}"},
+        {BYTE_LEVEL, "{'type':'Split','pattern':{'Regex':'b+'},'behavior':'Removed'}"},
+        {BYTE_LEVEL, "{'type':'Split','pattern':{'String':'a+'},'behavior':'Removed'}"},
+        {BYTE_LEVEL, "{'type':'Split','pattern':{'Regex':'a+'},'behavior':'Isolated'}"},
+        {BYTE_LEVEL, "{'type':'Split','pattern':{'Regex':'a+'},'behavior':'Removed','invert':true}"},
         {BYTE_LEVEL,
          "{'type':'Sequence','pretokenizers':[{'type':'Digits','individual_digits':true}," BYTE_LEVEL "]}"}};
     tk_context *tk = open_small();
@@ -85,16 +95,22 @@ TEST(what_is_not_implemented_or_wrong_is_named) {
         {"'normalizer':null", "'normalizer':{'type':'Sequence','normalizers':[{'type':'NFC'},{'type':'Lowercase'}]}",
          "\"Lowercase\""},
         {"'normalizer':null", "'normalizer':{'type':'Replace','pattern':{'Regex':' +'}}", "Regex \" +\""},
-        {"'normalizer':null", "'normalizer':{'type':'Prepend','prepend':'\u2581'}", "ByteLevel after the normalizer"},
         {"'normalizer':null", "'normalizer':{}", "\"type\" is missing"},
         {"'normalizer':null", "'normalizer':3", "expected an object"},
-        {BYTE_LEVEL, "{'type':'Whitespace'}", "pre-tokenizer \"Whitespace\" is not implemented"},
-        {BYTE_LEVEL, "{'type':'Sequence','pretokenizers':[" BYTE_LEVEL ",{'type':'Digits'}]}", "\"Digits\""},
-        {BYTE_LEVEL, "{'type':'Split','pattern':{'Regex':'x+'}}", "pattern \"x+\" is not implemented"},
-        {BYTE_LEVEL, "{'type':'Metaspace','replacement':'_'}", "replacement \"_\""},
-        {BYTE_LEVEL, "{'type':'Digits','individual_digits':true}", "no ByteLevel after it"},
-        {BYTE_LEVEL, "null", "neither ByteLevel nor byte_fallback"},
-        {"space':false", "space':false,'use_regex':false", "use_regex"},
+        {BYTE_LEVEL, "{'type':'UnicodeScripts'}", "pre-tokenizer \"UnicodeScripts\" is not implemented"},
+        {BYTE_LEVEL, "{'type':'Sequence','pretokenizers':[" BYTE_LEVEL "," BYTE_LEVEL "]}", "a second ByteLevel"},
+        {BYTE_LEVEL, "{'type':'Sequence','pretokenizers':[" BYTE_LEVEL ",{'type':'Metaspace','replacement':'_'}]}",
+         "Metaspace after ByteLevel"},
+        {BYTE_LEVEL,
+         "{'type':'Sequence','pretokenizers':[{'type':'Metaspace','replacement':'_'},"
+         "{'type':'Metaspace','replacement':'-','prepend_scheme':'first'}]}",
+         "prepend_scheme \"first\" is not implemented"},
+        {BYTE_LEVEL, "{'type':'Split','pattern':{'Regex':'x+'}}", "\"behavior\" is missing"},
+        {BYTE_LEVEL, "{'type':'Split','pattern':{},'behavior':'Removed'}", "\"Regex\" is missing"},
+        {BYTE_LEVEL, "{'type':'Split','pattern':{'Regex':'x^'},'behavior':'Removed'}", "at byte 1 of the pattern"},
+        {BYTE_LEVEL, "{'type':'Punctuation','behavior':'Doubled'}", "behavior \"Doubled\" is not implemented"},
+        {BYTE_LEVEL, "{'type':'Metaspace','replacement':'__'}", "expected one character, not \"__\""},
+        {BYTE_LEVEL, "{'type':'CharDelimiterSplit','delimiter':''}", "expected one character"},
         {"'decoder':null", "'decoder':{'type':'WordPiece'}", "decoder \"WordPiece\""},
         {"'post_processor':null", "'post_processor':{'type':'BertProcessing'}", "\"BertProcessing\""},
         {"'post_processor':null", "'post_processor':{'type':'RobertaProcessing','cls':['x',9]}", "the id 9"},
@@ -123,17 +139,29 @@ TEST(what_is_not_implemented_or_wrong_is_named) {
         CHECK(!load_changed(tk, cases[i][0], cases[i][1]));
         CHECK_ERROR(tk, "changed.json, line 1, column", cases[i][2]);
     }
-    tki_file file;
-    tki_file_map(&tk->env, &file, "tests/fixtures/tokenizers/llama2.json");
-    char *fallback = calloc((size_t)file.size + 1, 1);
-    memcpy(fallback, file.bytes, (size_t)file.size);
-    tk_tokenizer_load(tk, write_changed("changed.json", fallback, "<0x41>", "<0y41>"));
-    CHECK_ERROR(tk, "needs the token <0x41>");
-    tk_tokenizer_load(tk, write_changed("changed.json", fallback, "\"ignore_merges\":false", "\"ignore_merges\":true"));
-    CHECK_ERROR(tk, "ignore_merges together with byte_fallback");
-    free(fallback);
-    tki_file_close(&tk->env, &file);
     tk_close(tk);
+}
+
+TEST(a_vocabulary_may_hold_any_character) {
+    tk_context *tk = open_small();
+    tk_tokenizer *tokenizer = tk_tokenizer_load(
+        tk, write_json("any.json", "{'model':{'vocab':{'\\u0000':0,' ':1,'\\u0000 ':2,'\\r':3,'?':4,'\u2581':5},"
+                                   "'merges':[['\\u0000',' ']],'unk_token':'?','fuse_unk':true}}"));
+    const tk_tokens tokens = tk_encode(tokenizer, "\0\0 \r\xC0\x80x\u2581", 10);
+    CHECK(tokens.count == 5 && memcmp(tokens.ids, (int32_t[]){0, 2, 3, 4, 5}, 5 * sizeof(int32_t)) == 0);
+    const tk_bytes text = tk_decode(tokenizer, tokens.ids, tokens.count);
+    CHECK(text.count == 8 && memcmp(text.bytes, "\0\0 \r?\u2581", 8) == 0);
+    CHECK(tk_close(tk) == 0);
+}
+
+/* With no unk_token the x is dropped, so that its neighbours merge. */
+TEST(a_text_is_not_cut_beside_a_character_that_is_dropped) {
+    tk_context *tk = open_small();
+    tk_tokenizer *tokenizer = load_changed(tk, BYTE_LEVEL, "null");
+    CHECK(tk_encode_piece(tokenizer, "axxxxxxxxxxxx", 13, false).count == 0);
+    const tk_tokens tokens = tk_encode_piece(tokenizer, "b", 1, true);
+    CHECK(tokens.count == 1 && tokens.ids[0] == 3);
+    CHECK(tk_close(tk) == 0);
 }
 
 /* Each two neighbours of the alphabet merge, the last two first, so the end of a word decides its pairs far back. */
@@ -262,7 +290,8 @@ static void load_both_kinds(tk_context *tk) {
 
 TEST(loading_survives_each_failed_allocation) {
     write_json("new/tokenizer.json",
-               "{'normalizer':{'type':'NFC'},'pre_tokenizer':" BYTE_LEVEL
+               "{'normalizer':{'type':'NFC'},'pre_tokenizer':{'type':'Sequence','pretokenizers':["
+               "{'type':'Split','pattern':{'Regex':'(?i:[.&&[^b]])|x$'},'behavior':'Removed'}," BYTE_LEVEL "]}"
                ",'added_tokens':[{'id':6,'content':'e\u0301'}],"
                "'post_processor':{'type':'TemplateProcessing','single':[{'SpecialToken':{'id':'x'}}],"
                "'special_tokens':{'x':{'ids':[5]}}},"

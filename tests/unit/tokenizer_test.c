@@ -9,8 +9,10 @@
 #include <string.h>
 #include <time.h>
 
-/* tests/reference/tokenizer_styles.py writes these. The first three are byte-level, and smollm lacks some bytes. */
-static const char *const styles[] = {"neox", "llama3", "smollm", "llama2", "mistral"};
+/* tests/reference/tokenizer_styles.py writes these. The first three are byte-level, and smollm lacks some bytes.
+ * The next three have byte fallback, and the two after those only characters. */
+static const char *const styles[] = {"neox",  "llama3",    "smollm",     "llama2",   "mistral",
+                                     "gemma", "metaspace", "whitespace", "deepseek", "falcon"};
 
 static tk_tokenizer *load(tk_context *tk, const char *style) {
     char path[100];
@@ -68,8 +70,9 @@ TEST(ids_are_those_of_hugging_face) {
             compared++;
         }
         const tk_tokenizer_info info = tk_tokenizer_info_of(tokenizer);
-        CHECK(same_text(tk_decode(tokenizer, (int32_t[]){info.begin_token, info.end_token}, 2), "<s></s>", 7));
-        CHECK(info.adds_begin == (style == 1 || style >= 3));
+        CHECK(same_text(tk_decode(tokenizer, &info.begin_token, 1), "<s>", 3));
+        CHECK(same_text(tk_decode(tokenizer, &info.end_token, 1), "</s>", 4));
+        CHECK(info.adds_begin == (style == 1 || style == 3 || style == 4));
     }
     CHECK(compared > 200);
     CHECK_OK(tk);
@@ -77,13 +80,16 @@ TEST(ids_are_those_of_hugging_face) {
     tk_close(tk);
 }
 
-TEST(byte_fallback_decodes_as_hugging_face_does) {
+TEST(a_vocabulary_of_characters_decodes_as_hugging_face_does) {
     tk_context *tk = open_with(1);
     tki_file file;
     const tki_json cases = open_cases(tk, &file);
     for (int style = 3; style < TKI_COUNT(styles); style++) {
+        char key[100];
+        snprintf(key, sizeof key, "%s decoded", styles[style]);
+        if (!tki_json_get(cases, key).kind) continue;
         tk_tokenizer *tokenizer = load(tk, styles[style]);
-        tki_json text = tki_json_first(tki_json_get(cases, style == 3 ? "llama2 decoded" : "mistral decoded"));
+        tki_json text = tki_json_first(tki_json_get(cases, key));
         for (tki_json ids = tki_json_first(tki_json_get(cases, styles[style])); ids.kind; tki_json_next(&ids)) {
             int32_t list[4096];
             int64_t count = 0;
@@ -96,6 +102,22 @@ TEST(byte_fallback_decodes_as_hugging_face_does) {
     CHECK_OK(tk);
     tki_file_close(&tk->env, &file);
     tk_close(tk);
+}
+
+/* Checkpoints and caches hold these numbers, which the code before compiled patterns gave for the first five styles. */
+TEST(fingerprints_stay_as_they_were_stored) {
+    const uint64_t stored[][2] = {{0x3E4C15175920E066, 0xAA8229D19A862B61},
+                                  {0x6E6958870EF4D94A, 0x175AEC88801004FD},
+                                  {0x6B04B2FF19565D0E, 0xD73AC7B95ABC1819},
+                                  {0xBC5AA587E3A80EFB, 0x56D716B8C87215E3},
+                                  {0x77935D0406FD4EB3, 0x120FCE34EBC7559B}};
+    tk_context *tk = open_with(1);
+    for (int style = 0; style < TKI_COUNT(stored); style++) {
+        const tk_tokenizer_info info = tk_tokenizer_info_of(load(tk, styles[style]));
+        CHECKF(info.fingerprint == stored[style][0] && info.ids_fingerprint == stored[style][1], "%s", styles[style]);
+    }
+    CHECK(tk_tokenizer_info_of(load(tk, "metaspace")).ids_fingerprint == 0x099F003E0093DAB4); /* told step by step */
+    CHECK(tk_close(tk) == 0);
 }
 
 TEST(every_string_of_one_or_two_bytes_comes_back) {
@@ -193,8 +215,9 @@ TEST(ids_do_not_depend_on_threads) {
 TEST(decoded_pieces_have_their_spaces_and_whole_characters) {
     tk_context *tk = open_with(1);
     const char *const text = "the \U0001F9A9 and \u00FE\u0E01 rain";
-    for (int style = 0; style < TKI_COUNT(styles); style += 1 + (style == 1)) {
-        tk_tokenizer *tokenizer = load(tk, styles[style]);
+    const char *const lossless[] = {"neox", "llama3", "llama2", "mistral", "gemma", "deepseek"};
+    for (int style = 0; style < TKI_COUNT(lossless); style++) {
+        tk_tokenizer *tokenizer = load(tk, lossless[style]);
         const tk_tokens tokens = tk_encode(tokenizer, text, (int64_t)strlen(text));
         for (int again = 0; again < 2; again++) {
             int64_t done = 0, empty = 0;

@@ -42,6 +42,8 @@
 
 #include "cpu/vector/loss.inc"
 
+#include "cpu/vector/soft_loss.inc"
+
 #include "cpu/vector/update.inc"
 
 #define TKV_TABLE_ENTRY(name) TKV(name),

@@ -16,7 +16,7 @@ TKV_INLINE tkv_query_block TKV(attention_task)(const void *job, bool backward) {
     task.products = task.engine ? &TKV(products_by_engine) : &TKV(products_by_tiles);
     task.backward = backward;
     task.size = tki_round_up(task.args->head_size, TKI_SQUARE);
-    task.keys_end = task.args->length;
+    task.keys_end = tki_key_count(task.args);
     return task;
 }
 

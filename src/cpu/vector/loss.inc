@@ -61,10 +61,10 @@ TKV_INLINE void TKV(zero_columns)(tki_view row, int64_t from, int64_t to) {
 /* Overwrites a row of logits with weight (softmax - one-hot of the target), and its padding with zeros. The target may
  * be outside this rank's columns. If `exponentials` is NULL, they are computed again. */
 TKV_INLINE void TKV(logits_gradient)(const tki_cross_entropy_args *args, tki_view row, int64_t target,
-                                     tki_softmax_stats stats, const float *exponentials) {
+                                     tki_softmax_stats stats, float weight, const float *exponentials) {
     const int64_t vocab = args->vocab;
     const int64_t padded = args->padded;
-    const float factor = args->weight / stats.sum;
+    const float factor = weight / stats.sum;
     const bool has_target = target >= 0 && target < vocab;
     const tkv_float at_target = has_target ? tkv_get(row, target, target + 1) - stats.top : tkv_all(0);
     for (int64_t i = 0; i < vocab; i += TKV_LANES) {
@@ -76,7 +76,7 @@ TKV_INLINE void TKV(logits_gradient)(const tki_cross_entropy_args *args, tki_vie
         }
         tkv_put(row, i, padded, exponential * factor);
     }
-    if (has_target) tkv_put(row, target, target + 1, (tkv_exp(at_target) / stats.sum - 1.0F) * args->weight);
+    if (has_target) tkv_put(row, target, target + 1, (tkv_exp(at_target) / stats.sum - 1.0F) * weight);
     TKV(zero_columns)(row, tki_round_up(vocab, TKV_LANES), padded);
 }
 
@@ -103,8 +103,9 @@ TKV_FUNCTION void TKV(cross_entropy)(const void *job, int64_t task, int thread) 
             args->losses[r] = 0;
             if (args->gradient) TKV(zero_columns)(row, 0, args->padded);
         } else {
-            args->losses[r] = logf(stats.sum) - (stats.at_target - stats.top);
-            if (args->gradient) TKV(logits_gradient)(args, row, target, stats, exponentials);
+            const float weight = args->weights ? args->weights[r] : 1;
+            args->losses[r] = weight * (logf(stats.sum) - (stats.at_target - stats.top));
+            if (args->gradient) TKV(logits_gradient)(args, row, target, stats, weight * args->weight, exponentials);
         }
     }
 }

@@ -46,11 +46,11 @@ TKV_FUNCTION void TKV(rope)(const void *job, int64_t task, int thread) {
         memcpy(frequencies + c, &frequency, sizeof frequency);
     }
     for (int64_t r = part.row; r < part.row + part.rows; r++) {
-        const uint32_t position = (uint32_t)tki_global_position(&args->position_map, r % args->positions);
+        const uint32_t position = (uint32_t)tki_position_of_row(&args->position_map, r, args->positions);
         for (int64_t c = 0; c < rotated; c += TKV_LANES) {
             const tkv_bits phase = (tkv_bits)tkv_load(frequencies + c) * position;
-            tkv_store(sines + c, TKV(sine)(phase));
-            tkv_store(cosines + c, TKV(sine)(phase + TKV_QUARTER_CIRCLE));
+            tkv_store(sines + c, TKV(sine)(phase) * args->scale);
+            tkv_store(cosines + c, TKV(sine)(phase + TKV_QUARTER_CIRCLE) * args->scale);
         }
         for (int64_t head = 0; head < args->heads; head++) {
             tkv_read_row(x, tki_view_at(args->x, r, head * size), size);

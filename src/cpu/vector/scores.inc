@@ -156,7 +156,7 @@ TKV_INLINE tki_range TKV(visible_keys)(const tkv_query_block *block, int64_t lan
     const int64_t first_query = block->first_query + lane;
     const int64_t queries_end = block->first_query + tki_min(lane + lanes, block->queries);
     const int64_t window_begin = tki_max(0, first_query - args->window + 1);
-    const int64_t causal_end = args->causal ? tki_min(queries_end, args->length) : args->length;
+    const int64_t causal_end = args->causal ? tki_min(queries_end, args->length) : tki_key_count(args);
     const tki_range keys = tki_range_of(tki_max(from, window_begin), tki_min(to, causal_end));
     return tki_next_allowed(&args->mask.by_query, block->head, tki_range_of(first_query, queries_end), keys);
 }
@@ -229,7 +229,7 @@ TKV_FUNCTION void tkv_masked_scores(const tkv_query_block *block, tkv_patch patc
     if (block->args->mask.by_query.bits) TKV(apply_block_mask)(block, patch);
 
     /* A query sees a key if nearest <= query - key < window. */
-    const int64_t nearest = block->args->causal ? 0 : -block->args->length;
+    const int64_t nearest = block->args->causal ? 0 : -tki_key_count(block->args);
     const int64_t window = block->args->window;
     for (int64_t j = 0; j < patch.keys; j++) {
         const int64_t first_distance = patch.query - (patch.key + j);

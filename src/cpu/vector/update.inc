@@ -89,19 +89,20 @@ TKV_INLINE void TKV(put_master)(tki_weights weights, int64_t i, int64_t count, t
     tkv_put(TKV(whole_masters)(weights), i, count, w);
 }
 
-/* One step of Adam, as tki_adam_args gives it, which also zeroes the gradients. */
-TKV_FUNCTION void TKV(adam)(const void *job, int64_t task, int thread) {
+/* One step of Adam, as tki_adam_args gives it, which also zeroes the gradients. Where `gradient_type` is a constant,
+ * the loop does not branch on it. */
+TKV_INLINE void TKV(adam_as)(tk_type gradient_type, const void *job, int64_t task) {
     const tki_adam_args args = *(const tki_adam_args *)tki_job_args(job); /* a copy, which no store can alias */
     const tki_job_part part = tki_job_part_of(job, task);
-    const tki_view gradients = tki_view_of(args.gradients, TK_F32, 0);
+    const tki_view gradients = tki_view_of(args.gradients, gradient_type, 0);
     const tki_view first_moments = tki_view_of(args.m, TK_F32, 0);
     const tki_view second_moments = tki_view_of(args.v, TK_F32, 0);
     const int64_t end = part.column + part.columns;
     const int64_t weight_bytes = tki_type_size(args.weights.type);
     const int64_t master_bytes = args.weights.type == TK_BF16 ? sizeof(uint16_t) : sizeof(float);
-    (void)thread;
+    const int64_t gradient_bytes = gradient_type == TK_F32 ? sizeof(float) : sizeof(uint16_t);
     for (int64_t i = part.column; i < end; i += TKV_LANES) {
-        TKV(fetch_ahead)(args.gradients, i, sizeof(float));
+        TKV(fetch_ahead)(args.gradients, i, gradient_bytes);
         TKV(fetch_ahead)(args.m, i, sizeof(float));
         TKV(fetch_ahead)(args.v, i, sizeof(float));
         TKV(fetch_ahead)(args.weights.data, i, weight_bytes);
@@ -118,5 +119,15 @@ TKV_FUNCTION void TKV(adam)(const void *job, int64_t task, int thread) {
         tkv_put(first_moments, i, end, m);
         tkv_put(second_moments, i, end, v);
         tkv_put(gradients, i, end, tkv_all(0));
+    }
+}
+
+TKV_FUNCTION void TKV(adam)(const void *job, int64_t task, int thread) {
+    const tk_type gradient_type = ((const tki_adam_args *)tki_job_args(job))->gradient_type;
+    (void)thread;
+    if (gradient_type == TK_F32) {
+        TKV(adam_as)(TK_F32, job, task);
+    } else {
+        TKV(adam_as)(gradient_type, job, task);
     }
 }

@@ -2,6 +2,7 @@
 #include "../emulator.h"
 #include "faults.h"
 
+#include <atomic>
 #include <functional>
 #include <math.h>
 #include <nccl.h>
@@ -54,6 +55,7 @@ void on_threads(int count, std::function<void(int, ncclUniqueId)> body) {
 }
 
 void on_ranks(int size, std::function<void(Rank &)> body) {
+    std::atomic<int> finished = 0;
     on_threads(size, [&](int rank, ncclUniqueId id) {
         Rank r = {rank, nullptr, nullptr, nullptr, nullptr};
         CHECK(!cudaSetDevice(rank) && !cudaStreamCreateWithFlags(&r.stream, cudaStreamNonBlocking));
@@ -64,6 +66,8 @@ void on_ranks(int size, std::function<void(Rank &)> body) {
         CHECK(!ncclCommInitRank(&r.comm, size, id, rank));
         body(r);
         CHECK(!cudaStreamSynchronize(r.stream) && !ncclCommDestroy(r.comm));
+        finished++;
+        while (finished < size) std::this_thread::yield(); /* A free could get between two other ranks' launches. */
         CHECK(!cudaFree(r.x) && !cudaFree(r.y) && !cudaStreamDestroy(r.stream));
     });
 }
@@ -98,6 +102,43 @@ ncclComm_t nonblocking_copy(Rank &r) {
     ncclComm_t copy;
     CHECK(!ncclCommSplit(r.comm, 0, r.rank, &copy, &config) && copy);
     return copy;
+}
+
+void do_nothing(void *) {}
+
+void allocate_and_free() {
+    void *memory;
+    CHECK(!cudaMalloc(&memory, 4) && !cudaFree(memory));
+}
+
+/* Rank 1 does something after rank 0 has launched a sum, and only then launches its own. */
+void be_late(Rank &r, const std::function<void()> &something) {
+    static std::atomic<int> ready, launched;
+    const int round = ready++ / 2 + 1;
+    while (ready < 2 * round) std::this_thread::yield();
+    if (r.rank == 1) {
+        while (launched < round) std::this_thread::yield();
+        something();
+    }
+    r.sum(1);
+    if (r.rank == 0) launched++;
+    CHECK(r.get(r.y, 1) == Floats{10});
+}
+
+/* Rank 0 launches a kernel behind a sum that rank 1 never joins. Another thread does something, and then aborts. */
+void abort_behind_a_launch(const std::function<void(Rank &)> &something) {
+    on_ranks(2, [&](Rank &r) {
+        ncclComm_t copy = r.split(0, r.rank);
+        if (r.rank == 1) return (void)ncclCommDestroy(copy);
+        r.sum(1, copy);
+        std::thread watchdog([&] {
+            std::this_thread::sleep_for(std::chrono::milliseconds(300));
+            something(r);
+            ncclCommAbort(copy);
+        });
+        emulator_enqueue(nullptr, do_nothing, nullptr);
+        watchdog.join();
+    });
 }
 
 } // namespace
@@ -331,4 +372,43 @@ CASE(nccl_refuses_bad_communicators) {
                 cudaSetDevice(c.device), ncclCommInitRank(&comm, c.size, id, c.rank);
             });
         });
+}
+
+CASE(nccl_kernels_hold_up_allocations_and_frees_in_their_process) {
+    setenv("EMULATOR_TIMEOUT", "1", 1);
+    const char *const stuck = "device 0 waits in NCCL";
+    refuses(stuck, EACH(be_late(r, [&] { cudaMalloc((void **)&r.x, 4); })));
+    refuses(stuck, EACH(be_late(r, [&] { cudaMallocHost((void **)&r.x, 4); })));
+    refuses(stuck, EACH(float *spare; cudaMalloc((void **)&spare, 4); be_late(r, [&] { cudaFree(spare); })));
+    refuses(stuck, EACH(float *spare; cudaMallocHost((void **)&spare, 4); be_late(r, [&] { cudaFreeHost(spare); })));
+    emulator_separate_processes(true);
+    on_ranks(2, EACH(be_late(r, allocate_and_free)));
+}
+
+CASE(nccl_kernels_hold_up_a_first_launch_and_the_calls_behind_it) {
+    setenv("EMULATOR_TIMEOUT", "1", 1);
+    emulator_separate_processes(true);
+    auto call_cuda = [](Rank &) {
+        size_t free, total;
+        CHECK(!cudaMemGetInfo(&free, &total));
+    };
+    expect_fault("device 0 waits in NCCL", [&] { abort_behind_a_launch(call_cuda); });
+    abort_behind_a_launch([](Rank &) {});
+    abort_behind_a_launch(call_cuda); /* The kernel is loaded by now. */
+}
+
+CASE(nccl_orders_two_communicators_only_if_it_is_asked_to) {
+    auto sum_on_two_streams = [](Rank &r) {
+        ncclComm_t copy = r.split(0, r.rank);
+        cudaStream_t other;
+        CHECK(!cudaStreamCreateWithFlags(&other, cudaStreamNonBlocking));
+        r.sum(1);
+        ncclAllReduce(r.x + 1, r.y + 1, 1, ncclFloat, ncclSum, copy, other);
+        CHECK(!cudaStreamSynchronize(other) && !cudaStreamDestroy(other) && !ncclCommDestroy(copy));
+        CHECK(r.get(r.y, 2) == (Floats{10, 12}));
+    };
+    unsetenv("NCCL_LAUNCH_ORDER_IMPLICIT");
+    refuses("nothing orders the kernels of two communicators", sum_on_two_streams);
+    setenv("NCCL_LAUNCH_ORDER_IMPLICIT", "1", 1);
+    on_ranks(2, sum_on_two_streams);
 }
