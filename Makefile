@@ -22,6 +22,8 @@ CBLAS ?=
 
 COMPILE = $(CC) -std=c11 $(WARNINGS) $(CPPFLAGS) $(if $(CBLAS),-DTRAINKIT_CBLAS) $(CFLAGS) -pthread
 LIBRARIES = $(LDFLAGS) $(CBLAS) -lm -ldl -pthread
+# The optional libraries of the programs, which the files in tools/ look for.
+TRAINER_LIBRARIES = $(YAML) $(CURL) $(ZSTD) $(DUCKDB)
 
 # What depends on these is rebuilt when a header changes, and when HEADERS names another folder.
 C_HEADER := $(HEADERS)/trainkit.h $(BUILD)/headers-folder
@@ -29,7 +31,7 @@ BOTH_HEADERS := $(C_HEADER) $(HEADERS)/trainkit_cuda.cuh
 INCLUDES := -I$(HEADERS) -I.
 
 SOURCES := $(wildcard src/*/*.c)
-TRAINER := $(patsubst %.c,$(BUILD)/objects/%.o,$(wildcard apps/train/*.c apps/cli/*.c) \
+TRAINER := $(patsubst %.c,$(BUILD)/objects/%.o,$(wildcard apps/train/*.c apps/chat/*.c apps/cli/*.c) \
 	$(addprefix examples/research/,sparse_attention.c gmlp.c onebit_adam.c))
 UNIT_HARNESS := $(SOURCES) $(filter-out %_test.c,$(wildcard tests/unit/*.c tests/ops/*.c tests/ranks/*.c))
 UNIT := $(patsubst %.c,$(BUILD)/objects/%.o,$(UNIT_HARNESS) $(wildcard $(SUITES:%=tests/unit/%_test.c) $(SUITES:%=tests/ranks/%_test.c)))
@@ -108,7 +110,7 @@ include tools/mpi.mk
 
 # The programs use the joined header, as its users do. The unit tests link the modules, each compiled alone.
 $(BUILD)/train: $(call with_mpi,$(TRAINER))
-	$(COMPILE) $^ -o $@ $(MPI_LIBRARIES) $(YAML) $(LIBRARIES)
+	$(COMPILE) $^ -o $@ $(MPI_LIBRARIES) $(TRAINER_LIBRARIES) $(LIBRARIES)
 
 $(BUILD)/unit_tests: $(UNIT)
 	$(COMPILE) $^ -o $@ $(LIBRARIES)
@@ -123,8 +125,8 @@ $(EXAMPLES): $(BUILD)/%: examples/%.c examples/post_training.h $(call with_mpi,$
 $(APPS): $(BUILD)/%: apps/%.c $(call with_mpi,$(BUILD)/objects/apps/cli/trainkit.o)
 	$(COMPILE) $(INCLUDES) $^ -o $@ $(MPI_LIBRARIES) $(LIBRARIES)
 
-$(BUILD)/generate: $(patsubst %,$(BUILD)/objects/apps/cli/%.o,flags gpu stored_model text)
-$(BUILD)/export: $(patsubst %,$(BUILD)/objects/apps/cli/%.o,flags stored_model text)
+$(BUILD)/generate: $(patsubst %,$(BUILD)/objects/apps/cli/%.o,arena flags gpu json stored_model text)
+$(BUILD)/export: $(patsubst %,$(BUILD)/objects/apps/cli/%.o,arena flags json stored_model text)
 
 $(TRAINER) $(call with_mpi,$(TRAINER)): $(C_HEADER)
 

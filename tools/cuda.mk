@@ -108,7 +108,7 @@ $(EMULATOR_BUILD)/trainkit_cuda.o: apps/cli/trainkit_cuda.cu $(BOTH_HEADERS) $(w
 EMULATED_BACKEND = $(EMULATOR_BUILD)/trainkit_cuda.o $(EMULATOR_OBJECTS)
 
 $(BUILD)/train_emulated: $(call with_mpi,$(TRAINER)) $(EMULATED_BACKEND)
-	$(EMULATOR_CXX) -rdynamic $^ -o $@ $(MPI_LIBRARIES) $(YAML) $(EMULATOR_LIBRARIES) -ldl
+	$(EMULATOR_CXX) -rdynamic $^ -o $@ $(MPI_LIBRARIES) $(TRAINER_LIBRARIES) $(EMULATOR_LIBRARIES) -ldl
 
 $(EMULATOR_BUILD)/cuda_tests: $(EMULATED_TESTS) $(EMULATED_BACKEND)
 	$(EMULATOR_CXX) $^ -o $@ $(EMULATOR_LIBRARIES)

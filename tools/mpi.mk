@@ -49,6 +49,6 @@ $(LAUNCHED)/train-mpich: LAUNCHED_MPI = $(shell $(MPICH_CC) -show)
 $(addprefix $(LAUNCHED)/train-,none openmpi mpich): $(LAUNCHED_OBJECTS) $(BUILD)/objects/src/comm/mpi.o $(BUILD)/objects/src/comm/connect.o
 	@mkdir -p $(@D)
 	$(COMPILE) $(if $(LAUNCHED_MPI),$(call mpi_flags,$(LAUNCHED_MPI))) -Isrc src/comm/mpi.c src/comm/connect.c $(LAUNCHED_OBJECTS) \
-		-o $@ -rdynamic -Wl,--wrap=caught_signal $(call mpi_libraries,$(LAUNCHED_MPI)) $(YAML) $(LIBRARIES)
+		-o $@ -rdynamic -Wl,--wrap=caught_signal $(call mpi_libraries,$(LAUNCHED_MPI)) $(TRAINER_LIBRARIES) $(LIBRARIES)
 
 -include $(patsubst %.c,$(BUILD)/objects/%.d,$(wildcard tests/launchers/*.c))
