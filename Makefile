@@ -31,7 +31,7 @@ BOTH_HEADERS := $(C_HEADER) $(HEADERS)/trainkit_cuda.cuh
 INCLUDES := -I$(HEADERS) -I.
 
 SOURCES := $(wildcard src/*/*.c)
-TRAINER := $(patsubst %.c,$(BUILD)/objects/%.o,$(wildcard apps/train/*.c apps/chat/*.c apps/cli/*.c) \
+TRAINER := $(patsubst %.c,$(BUILD)/objects/%.o,$(wildcard apps/train/*.c apps/chat/*.c apps/formats/*.c apps/cli/*.c) \
 	$(addprefix examples/research/,sparse_attention.c gmlp.c onebit_adam.c))
 UNIT_HARNESS := $(SOURCES) $(filter-out %_test.c,$(wildcard tests/unit/*.c tests/ops/*.c tests/ranks/*.c))
 UNIT := $(patsubst %.c,$(BUILD)/objects/%.o,$(UNIT_HARNESS) $(wildcard $(SUITES:%=tests/unit/%_test.c) $(SUITES:%=tests/ranks/%_test.c)))
@@ -126,6 +126,7 @@ $(APPS): $(BUILD)/%: apps/%.c $(call with_mpi,$(BUILD)/objects/apps/cli/trainkit
 	$(COMPILE) $(INCLUDES) $^ -o $@ $(MPI_LIBRARIES) $(LIBRARIES)
 
 $(BUILD)/generate: $(patsubst %,$(BUILD)/objects/apps/cli/%.o,arena flags gpu json stored_model text)
+$(BUILD)/generate: $(filter $(BUILD)/objects/apps/chat/%,$(TRAINER))
 $(BUILD)/export: $(patsubst %,$(BUILD)/objects/apps/cli/%.o,arena flags json stored_model text)
 
 $(TRAINER) $(call with_mpi,$(TRAINER)): $(C_HEADER)
@@ -134,7 +135,7 @@ $(BUILD)/objects/%.o: %.c
 	@mkdir -p $(@D)
 	$(COMPILE) $(INCLUDES) -Isrc -Itests -MMD -MP -c $< -o $@
 
-include tools/cuda.mk tools/bench.mk tools/research.mk tools/fuzz.mk tools/zlib.mk tools/yaml.mk tools/install.mk
+include tools/formats.mk tools/cuda.mk tools/bench.mk tools/research.mk tools/fuzz.mk tools/zlib.mk tools/yaml.mk tools/install.mk
 override CUDA_LIBRARIES += $(CBLAS)
 EMULATOR_LIBRARIES += $(CBLAS)
 all: $(if $(NVCC),cuda)

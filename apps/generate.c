@@ -1,5 +1,6 @@
-/* Continues a text with the model of a Hugging Face folder or a checkpoint. */
+/* Continues a text, or holds a conversation, with the model of a Hugging Face folder or a checkpoint. */
 #define _POSIX_C_SOURCE 200809L
+#include "apps/chat/talk.h"
 #include "apps/cli/flags.h"
 #include "apps/cli/gpu.h"
 #include "apps/cli/stored_model.h"
@@ -13,10 +14,10 @@
 
 enum { AUTO, CPU, CUDA };
 
-static const char *model_dir, *checkpoint, *tokenizer_path, *prompt;
+static const char *model_dir, *checkpoint, *tokenizer_path, *prompt, *system_prompt, *template_path, *template_kwargs;
 static int64_t max_new_tokens, top_k, seed, threads, gpu;
-static double temperature, top_p;
-static bool stop_at_end, replace_tokenizer;
+static double temperature, top_p, repetition_penalty;
+static bool stop_at_end, replace_tokenizer, chats;
 static int device, precision;
 
 #define TEXT(name, value, shape, help) \
@@ -32,10 +33,18 @@ static flag flags[] = {
     TEXT("tokenizer", tokenizer_path, "PATH", "a tokenizer.json or its folder [the model's, or one token a byte]"),
     NUMBER(FLAG_SWITCH, replace_tokenizer, "0", 0, 0, "accept a --tokenizer whose ids are not the weights'"),
     TEXT("prompt", prompt, "TEXT", "what to continue [the model's begin token, or a line break]"),
+    {FLAG_SWITCH, "chat", &chats, "0",
+     "answer each line of standard input, or only --prompt; the sampling is then\n"
+     "by default the model's own, of up to 1024 tokens",
+     0, 0, NULL, NULL, 0},
+    TEXT("system_prompt", system_prompt, "TEXT", "the system message of that conversation"),
+    TEXT("chat_template", template_path, "FILE|NAME", CHAT_TEMPLATE_HELP),
+    TEXT("chat_template_kwargs", template_kwargs, "JSON", CHAT_TEMPLATE_KWARGS_HELP),
     NUMBER(FLAG_COUNT, max_new_tokens, "100", 0, 1e8, "the most tokens to add"),
     NUMBER(FLAG_REAL, temperature, "0.8", 0, FLT_MAX, "the temperature of the sampling; 0 is greedy"),
     NUMBER(FLAG_COUNT, top_k, "0", 0, INT32_MAX, "sample among only this many of the likeliest; 0 is all"),
     NUMBER(FLAG_REAL, top_p, "1", FLT_MIN, 1, "sample among only the fewest that have this share of the probability"),
+    NUMBER(FLAG_REAL, repetition_penalty, "1", FLT_MIN, FLT_MAX, "a divisor of the logits of tokens that the text has"),
     NUMBER(FLAG_SWITCH, stop_at_end, "1", 0, 0, "stop at an end token of the model or the tokenizer"),
     NUMBER(FLAG_COUNT, seed, "12345", 0, 1e19, "the seed of the sampling"),
     CHOICE(device, "auto|cpu|cuda", "auto is a GPU if there is one"),
@@ -44,12 +53,15 @@ static flag flags[] = {
     CHOICE(precision, "auto|fp32|bf16|fp16", "auto is bf16 on a GPU, else fp32"),
 };
 
-static const char usage[] = "Prints a model's continuation of a text. For example:\n"
-                            "  generate --model_dir my-gpt --prompt 'Once upon a time' --max_new_tokens 50\n";
+static const char usage[] = "Prints a model's continuation of a text, or its answers in a conversation. For example:\n"
+                            "  generate --model_dir my-gpt --prompt 'Once upon a time' --max_new_tokens 50\n"
+                            "  generate --model_dir tuned --chat 1\n";
+
+static const flag_table table = {flags, sizeof flags / sizeof *flags, usage, NULL};
 
 typedef struct printer {
     tk_tokenizer *tokenizer;
-    tk_end_tokens ends;
+    const tk_gpt_desc *gpt;
 } printer;
 
 static void print_text(tk_bytes text) {
@@ -62,9 +74,7 @@ static void print_text(tk_bytes text) {
 static bool print_token(void *user, int32_t token) {
     const printer *p = user;
     const tk_tokenizer_info info = tk_tokenizer_info_of(p->tokenizer);
-    bool ends = token == info.end_token;
-    for (int64_t i = 0; i < p->ends.count; i++) ends |= token == p->ends.ids[i];
-    if (ends && stop_at_end) return false;
+    if (stop_at_end && is_end_token(p->gpt, p->tokenizer, NULL, token)) return false;
     if (token < info.vocab)
         print_text(tk_decode_piece(p->tokenizer, &token, 1, false)); /* a model may have spare rows */
     return fflush(stdout) == 0;
@@ -75,6 +85,14 @@ static tk_tokens encode_prompt(tk_tokenizer *tokenizer, const int32_t *begin_tok
     if (prompt && *prompt) return tk_encode_prompt(tokenizer, prompt, (int64_t)strlen(prompt));
     if (*begin_token >= 0) return (tk_tokens){begin_token, 1};
     return tk_encode_prompt(tokenizer, "\n", 1);
+}
+
+static tk_generate_desc sampling_of_flags(void) {
+    return (tk_generate_desc){.count = max_new_tokens,
+                              .temperature = temperature,
+                              .top_k = top_k,
+                              .top_p = top_p,
+                              .repetition_penalty = repetition_penalty};
 }
 
 static void continue_prompt(tk_context *tk, tk_model *model, tk_gpt_desc gpt, tk_tokenizer *tokenizer) {
@@ -90,23 +108,63 @@ static void continue_prompt(tk_context *tk, tk_model *model, tk_gpt_desc gpt, tk
                    (long long)ids.count);
         /* Decoding the prompt first gives the continuation its leading space. A begin token alone is no text. */
         if (ids.ids != &begin_token) tk_decode_piece(tokenizer, tokens, ids.count, false);
-        printer p = {tokenizer, gpt.end_tokens};
-        tk_generate(model, (tk_generate_desc){.tokens = tokens,
-                                              .prompt = ids.count,
-                                              .count = max_new_tokens,
-                                              .temperature = temperature,
-                                              .top_k = top_k,
-                                              .top_p = top_p,
-                                              .go_on = print_token,
-                                              .user = &p});
+        printer p = {tokenizer, &gpt};
+        tk_generate_desc desc = sampling_of_flags();
+        desc.tokens = tokens;
+        desc.prompt = ids.count;
+        desc.go_on = print_token;
+        desc.user = &p;
+        tk_generate(model, desc);
         print_text(tk_decode_piece(tokenizer, tokens, 0, true));
         if (tk_ok(tk)) putchar('\n');
     }
     free(tokens);
 }
 
+/* Takes the flags that were not given from generation_config.json, as transformers does. Unless that file or a flag
+ * asks for sampling, the answers are greedy. */
+static void offer_models_sampling(tk_context *tk, arena *memory, const char *folder) {
+    static const char *const followed[] = {"temperature", "top_k", "top_p", "repetition_penalty"};
+    const char *path = folder ? formatted("%s/generation_config.json", folder) : "";
+    const parsed_json config = read_json_file(memory, path);
+    if (config.error) tk_fail_as(tk, TK_ERROR_CONTENT, config.error);
+    const bool asks_for_sampling =
+        flag_given(table, &temperature) || flag_given(table, &top_k) || flag_given(table, &top_p);
+    if (!asks_for_sampling && !json_get(config.value, "do_sample").integer) offer_flag(table, "temperature", "0", path);
+    for (size_t i = 0; i < sizeof followed / sizeof *followed; i++) {
+        const json value = json_get(config.value, followed[i]);
+        const bool means_all = strcmp(followed[i], "top_k") == 0 && value.real < 0; /* vLLM's -1 */
+        if (json_is_number(value))
+            offer_flag(table, followed[i], means_all ? "0" : formatted("%.17g", value.real), path);
+    }
+    offer_flag(table, "temperature", "1", path);
+    offer_flag(table, "top_k", "50", path);
+    offer_flag(table, "max_new_tokens", "1024", "--chat");
+    if (json_get(config.value, "min_p").real > 0) notice("the model's min_p is not implemented, and has no effect");
+}
+
+/* A mistake in the template shows before the weights are loaded. */
+static void talk_with(tk_context *tk, const stored_model *stored, const char *tokenizer_source,
+                      tk_tokenizer *tokenizer) {
+    arena memory = {0};
+    const chat_request request = {
+        .given = template_path, .variables = template_kwargs, .tokenizer = tokenizer_source, .base = stored->base};
+    const model_chat found = find_model_chat(&memory, request, tokenizer);
+    const chat_encoder encoder = open_chat_encoder(&memory, &found, tokenizer);
+    if (encoder.error) tk_fail(tk, encoder.error);
+    offer_models_sampling(tk, &memory, stored->base);
+    tk_model *model = load_stored_model(tk, stored);
+    if (tk_ok(tk))
+        hold_conversation(
+            (talk){tk, model, &stored->gpt, &encoder, sampling_of_flags(), system_prompt, prompt, print_text});
+    arena_clear(&memory);
+}
+
 int main(int argc, char **argv) {
-    parse_flags((flag_table){flags, sizeof flags / sizeof *flags, usage, NULL}, argc, argv);
+    parse_flags(table, argc, argv);
+    if (!chats && (system_prompt || template_path || template_kwargs))
+        usage_error("--system_prompt, --chat_template and --chat_template_kwargs need --chat 1");
+    if (chats && !stop_at_end) usage_error("--stop_at_end 0 and --chat 1 contradict each other");
     if (!model_dir && !checkpoint)
         usage_error("there is no model: give --model_dir DIR or --checkpoint DIR; see --help");
     if (model_dir && checkpoint) usage_error("--model_dir and --checkpoint both name the model: give only one");
@@ -123,8 +181,12 @@ int main(int argc, char **argv) {
     const char *source = choose_tokenizer(tk, &stored, tokenizer_path, replace_tokenizer);
     if (!source && stored.gpt.vocab > 256) tk_fail(tk, NO_TOKENIZER);
     tk_tokenizer *tokenizer = tk_tokenizer_load(tk, source);
-    tk_model *model = load_stored_model(tk, &stored);
-    if (tk_ok(tk)) continue_prompt(tk, model, stored.gpt, tokenizer);
+    if (chats && tk_ok(tk)) {
+        talk_with(tk, &stored, source, tokenizer);
+    } else {
+        tk_model *model = load_stored_model(tk, &stored);
+        if (tk_ok(tk)) continue_prompt(tk, model, stored.gpt, tokenizer);
+    }
     if (fflush(stdout) != 0 || ferror(stdout)) tk_fail_as(tk, TK_ERROR_FILE, "cannot write to standard output");
     if (!tk_ok(tk)) print_error("%s", tk_error(tk));
     return tk_close(tk);

@@ -4,6 +4,8 @@
 #pragma once
 #include "trainkit.h"
 
+#define NO_CHATS_IN_ARROW "conversations are not read from Arrow files; save them with to_parquet or to_json"
+
 typedef struct arrow arrow;
 
 /* Whether the path is such a folder, a folder of them, or a file or a pattern that ends in .arrow. */

@@ -2,6 +2,8 @@
  * either followed or refused, and other columns are passed over. The library's jsonl.c has the same rules. */
 #include "arrow_rows.h"
 
+#include "arrow.h"
+
 #include <stdlib.h>
 #include <string.h>
 
@@ -64,7 +66,12 @@ static row_kind kind_of(const arrow_file *file) {
 
 static void check_strings(arrow_reader *reader, const arrow_file *file, int index) {
     const arrow_column *column = &file->columns[index];
-    if (!column->values) {
+    const char *names = file->all_names;
+    const bool has_chats =
+        strstr(names, " messages") || strstr(names, " conversations") || strstr(names, " instruction");
+    if (!column->values && has_chats) {
+        arrow_refuse(reader, TK_ERROR_DATA_FORMAT, NO_CHATS_IN_ARROW);
+    } else if (!column->values) {
         arrow_refuse(reader, TK_ERROR_DATA_COLUMN, "has no column \"%s\"; name its text column among:%s", column->name,
                      file->all_names);
     } else if (column->values != ARROW_STRINGS) {

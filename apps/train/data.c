@@ -4,6 +4,7 @@
 
 #include "apps/cli/printable.h"
 #include "apps/cli/text.h"
+#include "apps/formats/decoders.h"
 #include "destination.h"
 #include "layout.h"
 #include "model.h"
@@ -110,6 +111,7 @@ static void derive_tokens(options *o) {
         print_error("%s", tk_error(tk));
         exit(1);
     }
+    derive_chat(o, tokenizer);
     tk_close(tk);
 }
 
@@ -188,18 +190,25 @@ static void inspect(const options *o, tk_context *tk, tk_loader_desc desc, tk_lo
 }
 
 /* With no paths, the data is synthetic. Training leaves out the Arrow files of `held_out`. */
-static feed open_feed(const options *o, tk_context *tk, path_list list, tk_loader_desc desc, feed held_out) {
+static feed open_feed(chats *all, tk_context *tk, path_list list, tk_loader_desc desc, feed held_out) {
+    const options *o = all->o;
     feed f = {.arrows = calloc((size_t)list.count + 1, sizeof(arrow *))};
     tk_dataset *datasets = calloc((size_t)list.count + 1, sizeof *datasets);
-    if (!f.arrows || !datasets) tk_fail_as(tk, TK_ERROR_MEMORY, "out of memory: could not list the datasets");
-    for (; f.arrows && datasets && f.count < list.count && tk_ok(tk); f.count++) {
+    chat_rows *readers = calloc((size_t)list.count + 1, sizeof *readers);
+    const bool has_memory = f.arrows && datasets && readers;
+    if (!has_memory) tk_fail_as(tk, TK_ERROR_MEMORY, "out of memory: could not list the datasets");
+    for (; has_memory && f.count < list.count && tk_ok(tk); f.count++) {
         tk_dataset *d = &datasets[f.count];
         *d = (tk_dataset){
             .path = list.paths[f.count], .format = (tk_data_format)o->dataset_type, .text_column = o->text_column};
         if (o->weights && !desc.once) d->weight = o->weights[f.count];
         const bool reads_arrow = o->dataset_type ? o->dataset_type == DATASET_ARROW : is_arrow(d->path);
-        if (!reads_arrow) continue;
-        if (desc.once) {
+        if (!reads_arrow) {
+            readers[f.count].all = all;
+            offer_chat_rows(&readers[f.count], d);
+        } else if (o->chat || o->messages_column || o->prompt_column || o->completion_column) {
+            tk_fail(tk, formatted("%s: " NO_CHATS_IN_ARROW, d->path));
+        } else if (desc.once) {
             f.arrows[f.count] = open_arrow(tk, d, !o->split);
         } else {
             f.arrows[f.count] = open_arrow_without(tk, d, held_out.arrows, held_out.count);
@@ -212,6 +221,8 @@ static feed open_feed(const options *o, tk_context *tk, path_list list, tk_loade
         desc.format = TK_DATA_SYNTHETIC;
     }
     f.loader = tk_load(tk, desc);
+    for (int64_t i = 0; i < f.count; i++) arena_clear(&readers[i].memory);
+    free(readers);
     free(datasets);
 
     tk_loader_info info = tk_loader_info_of(f.loader);
@@ -234,9 +245,26 @@ static bool may_train_on_held_out(const options *o) {
     return false;
 }
 
+/* A flag that asks for conversations must not leave the data to be read as something else. */
+static void check_chat_flags(const feeds *f, tk_context *tk) {
+    const options *o = f->chats.o;
+    const tk_loader_info data = tk_loader_info_of(f->train.loader ? f->train.loader : f->test.loader);
+    const bool names_columns = o->messages_column || o->prompt_column || o->completion_column;
+    if (f->has_chats || !data.samples) return;
+    if (o->chat || (names_columns && !data.has_rows))
+        tk_fail(tk,
+                "--chat 1 and the columns of conversations need rows of JSON, CSV or Parquet that have messages, or "
+                "questions and answers");
+    const bool joins_prompts = data.has_rows && data.end_token >= 0 && !flag_given(o->table, &o->chat);
+    if (joins_prompts && o->model_chat.source && tk_ok(tk))
+        notice("each prompt is joined to its completion as it is; --chat 1 puts them through the chat template");
+}
+
 feeds open_feeds(const options *o, tk_context *tk, const tk_gpt_desc *gpt) {
     meter m = {0};
     feeds f = {.tokenizer = o->tokenizer_problem ? NULL : tk_tokenizer_load(tk, o->tokenizer)};
+    f.chats = (chats){.o = o, .tokenizer = f.tokenizer};
+    const tk_decoder decoders[] = {parquet_decoder(), csv_decoder(), json_array_decoder(), zstd_decoder()};
     const tk_loader_desc common = {.length = longest_row(o, gpt),
                                    .window = stream_window(o, gpt),
                                    .vocab = gpt->vocab,
@@ -246,7 +274,9 @@ feeds open_feeds(const options *o, tk_context *tk, const tk_gpt_desc *gpt) {
                                    .cache = o->cache_dir,
                                    .ignored = outputs_of(o),
                                    .progress = tk_world_of(tk).rank == 0 ? show_progress : NULL,
-                                   .progress_user = &m};
+                                   .progress_user = &m,
+                                   .decoders = decoders,
+                                   .decoder_count = sizeof decoders / sizeof *decoders};
 
     tk_loader_desc test = common;
     test.batch = micro_batch_of(o, o->val_batch_size) * o->data_ranks;
@@ -254,7 +284,7 @@ feeds open_feeds(const options *o, tk_context *tk, const tk_gpt_desc *gpt) {
     test.once = true;
     test.from = o->split ? o->split_ends[0] : 0;
     test.to = o->split_ends[1];
-    if (o->validates || may_train_on_held_out(o)) f.test = open_feed(o, tk, o->test_paths, test, (feed){0});
+    if (o->validates || may_train_on_held_out(o)) f.test = open_feed(&f.chats, tk, o->test_paths, test, (feed){0});
 
     tk_loader_desc train = common;
     train.batch = o->global_batch_size;
@@ -262,19 +292,23 @@ feeds open_feeds(const options *o, tk_context *tk, const tk_gpt_desc *gpt) {
     train.to = o->split_ends[0];
     train.held_out = o->split ? NULL : f.test.loader;
     if (names_data(o))
-        f.train = open_feed(o, tk, o->use_synthetic_data ? (path_list){0} : o->train_paths, train, f.test);
+        f.train = open_feed(&f.chats, tk, o->use_synthetic_data ? (path_list){0} : o->train_paths, train, f.test);
     if (!o->validates) {
         close_feed(f.test);
         f.test = (feed){0};
     }
+
+    f.has_chats = tk_loader_info_of(f.train.loader).has_own_ids || tk_loader_info_of(f.test.loader).has_own_ids;
+    if (f.has_chats) encoder_of(&f.chats); /* Rows that came from the cache have not opened it. */
+    if (tk_ok(tk)) check_chat_flags(&f, tk);
 
     const bool documents =
         tk_loader_info_of(f.train.loader).end_token >= 0 || tk_loader_info_of(f.test.loader).end_token >= 0;
     const tk_data_format format = tk_loader_info_of(f.train.loader).format;
     const bool masks_without_columns = o->document_mask && format != TK_DATA_JSONL && format != TK_DATA_CALLBACK;
     if (o->text_column && (!documents || masks_without_columns) && !o->use_synthetic_data)
-        tk_fail(tk, "--text_column needs JSONL or Arrow, but the data is plain text or ids; save a table as JSONL");
-    if (o->end_token && !documents && tk_ok(tk))
+        tk_fail(tk, "--text_column needs JSONL, Arrow or a table, but the data is plain text or ids");
+    if (o->end_token && !documents && !f.has_chats && tk_ok(tk))
         notice("--end_token is not added to plain text or ids; it only names the saved model's end token");
     if (m.drawn > 0 && isatty(STDERR_FILENO)) fputc('\n', stderr); /* an error follows */
     return f;
@@ -287,12 +321,29 @@ int64_t fit_to_data(const options *o, tk_gpt_desc *gpt, const feeds *f) {
     if (longest < 1) longest = 1;
     if (context_follows_rows(o) && longest > gpt->context) gpt->context = longest;
     add_end_token(gpt, train.end_token);
+    if (f->has_chats) add_end_token(gpt, f->chats.encoder.turn_end);
     return longest;
+}
+
+tk_loader_info training_data_of(const options *o, const feeds *f) {
+    tk_loader_info data = tk_loader_info_of(f->train.loader);
+    if (data.has_own_ids) data.fingerprint ^= o->model_chat.hash;
+    return data;
+}
+
+tk_companions *companions_of(const options *o, tk_context *tk) {
+    tk_companions *companions = tk_companions_read(tk, o->hf_pretrained_model_name_or_dir, o->tokenizer);
+    const model_chat *found = &o->model_chat;
+    const bool came_from_run = o->chat_template || o->start.info.companions;
+    if (found->source && !found->is_tokenizers && came_from_run)
+        tk_companions_set_chat_template(companions, found->source);
+    return companions;
 }
 
 void close_feeds(feeds f) {
     close_feed(f.train);
     close_feed(f.test);
+    arena_clear(&f.chats.memory);
 }
 
 void print_sample(const options *o, learner l, tk_tokenizer *tokenizer) {

@@ -1,6 +1,7 @@
 /* The trainer's data and tokenizer. */
 #pragma once
 #include "arrow.h"
+#include "chat_rows.h"
 #include "learner.h"
 
 /* In the order of --dataset_type's words, after those that are a tk_data_format. */
@@ -16,6 +17,8 @@ typedef struct feed {
 typedef struct feeds {
     feed train, test;        /* Each has no loader if the run has no such data. */
     tk_tokenizer *tokenizer; /* NULL if the pretrained model's cannot be loaded */
+    chats chats;
+    bool has_chats; /* Some of the rows are conversations, and the encoder is open. */
 } feeds;
 
 /* Checks the data flags, and fills in what follows from them and from the tokenizer. Exits if they are wrong. */
@@ -25,9 +28,13 @@ const char *equal_weights(int64_t count);
 /* On every rank together. Close the result, also after an error. */
 feeds open_feeds(const options *o, tk_context *tk, const tk_gpt_desc *gpt);
 void close_feeds(feeds f);
-/* Gives the model the data's end token and, where that is open, a context that holds its rows. Returns the positions
+/* Gives the model the data's end tokens and, where that is open, a context that holds its rows. Returns the positions
  * in the longest sample. */
 int64_t fit_to_data(const options *o, tk_gpt_desc *gpt, const feeds *f);
+/* What tells the training data from any other. For conversations that includes their template. */
+tk_loader_info training_data_of(const options *o, const feeds *f);
+/* The files that go with the model's weights, with the chat template that the run uses. */
+tk_companions *companions_of(const options *o, tk_context *tk);
 /* All ranks generate the text of --sample_tokens. Those that pass a tokenizer print it, with a ? for ids that it lacks.
  */
 void print_sample(const options *o, learner l, tk_tokenizer *tokenizer);

@@ -139,9 +139,10 @@ static void use_companions(options *o) {
 }
 
 /* A run of 1.0.0 goes on with the samples that it had: that release blended equally, and cut a stream into windows as
- * long as a pretrained model's whole context. */
+ * long as a pretrained model's whole context. It knew no conversations, and read such rows by their other columns. */
 static void keep_samples_of_release_1_0(options *o) {
     const int64_t datasets = split_paths(o->training_dir).count;
+    offer_flag(o->table, "chat", "0", origin);
     if (datasets > 1) offer_flag(o->table, "train_data_weights", equal_weights(datasets), origin);
     if (o->hf_pretrained_model_name_or_dir && o->start.info.gpt.context)
         offer_flag(o->table, "max_context_width", formatted("%lld", (long long)o->start.info.gpt.context), origin);

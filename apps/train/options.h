@@ -1,5 +1,6 @@
 /* The trainer's flags, and what follows from them. */
 #pragma once
+#include "apps/chat/model_chat.h"
 #include "apps/cli/flags.h"
 #include "trainkit.h"
 
@@ -90,6 +91,10 @@ typedef struct options {
     tk_limit train_limit, val_limit;
     int64_t max_steps, seed;
     double epochs;
+
+    bool chat, assistant_only_loss;
+    const char *chat_template, *chat_template_kwargs, *messages_column, *prompt_column, *completion_column;
+    model_chat model_chat;
 
     double lr, min_lr, warmup, plateau, lr_power, lr_decay_fraction;
     int lr_decay_style, lr_compat, lr_scheduler_type;

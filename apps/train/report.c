@@ -224,12 +224,13 @@ static const char *hint_for(const options *o, tk_error_kind code) {
     case TK_ERROR_DATA_SIZE:
         return o->split ? "see --split and --max_context_width" : "give more text, or lower --max_context_width";
     case TK_ERROR_DATA_FORMAT: return "see --dataset_type";
-    case TK_ERROR_DATA_COLUMN: return "see --text_column";
+    case TK_ERROR_DATA_COLUMN: return "see --text_column, --messages_column, --prompt_column and --completion_column";
     case TK_ERROR_END_TOKEN: return "see --end_token";
     case TK_ERROR_CACHE: return "see --cache_dir";
     case TK_ERROR_NOT_FINITE: return "see --lr and --check_finite";
     case TK_ERROR_TIMEOUT: return "see --distributed_timeout";
-    case TK_ERROR_NOT_BUILT: return "make builds in zlib, MPI and NCCL where it finds them; --nproc needs none of them";
+    case TK_ERROR_NOT_BUILT:
+        return o->world.size > 1 ? "make builds in MPI and NCCL where it finds them; --nproc needs neither" : NULL;
     case TK_ERROR_BUSY: return "name another --model_dir or --checkpoint_dir";
     case TK_ERROR_EXISTS:
         return "a run with other flags, data or base model is another run: name another --model_dir, or give "

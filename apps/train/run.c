@@ -217,7 +217,7 @@ static void note_idle_steps(const trainer *t) {
 /* Settles the run's length, and takes the folders that it writes to. */
 static run_identity settle_course(trainer *t) {
     const options *o = t->o;
-    const tk_loader_info data = tk_loader_info_of(t->feeds.train.loader);
+    const tk_loader_info data = training_data_of(o, &t->feeds);
     const run_identity identity = identify_run(o, t->tk, data);
     settle_unasked_resume(&t->saves, &identity);
     const tk_progress done = progress_of(&t->saves);
@@ -264,8 +264,7 @@ static bool begin(trainer *t, tk_gpt_desc gpt) {
     const options *o = t->o;
     tk_context *tk = t->tk;
     t->saves = open_checkpoints(o, tk);
-    if (o->save_final_model || o->checkpoint_dir)
-        t->companions = tk_companions_read(tk, o->hf_pretrained_model_name_or_dir, o->tokenizer);
+    if (o->save_final_model || o->checkpoint_dir) t->companions = companions_of(o, tk);
     t->feeds = open_feeds(o, tk, &gpt);
     t->sized.longest_sample = fit_to_data(o, &gpt, &t->feeds);
     const run_identity identity = settle_course(t);

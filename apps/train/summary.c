@@ -28,7 +28,13 @@ static const char *format_name(const feed *data) {
         [TK_DATA_TEXT] = "plain text",      [TK_DATA_JSONL] = "JSONL",       [TK_DATA_MEGATRON] = "Megatron shards",
         [TK_DATA_LLMC] = "llm.c shards",    [TK_DATA_UINT16] = "16-bit ids", [TK_DATA_UINT32] = "32-bit ids",
         [TK_DATA_SYNTHETIC] = "random ids", [TK_DATA_CALLBACK] = "Arrow"};
-    return names[tk_loader_info_of(data->loader).format];
+    const tk_loader_info info = tk_loader_info_of(data->loader);
+    return info.table_format ? info.table_format : names[info.format];
+}
+
+static const char *sample_name(tk_loader_info info) {
+    if (info.has_own_ids) return "conversation";
+    return info.has_rows ? "row" : "sample";
 }
 
 static void print_data(report *r, const char *title, const char *path, const feed *data) {
@@ -41,13 +47,13 @@ static void print_data(report *r, const char *title, const char *path, const fee
     if (data->count) source = formatted("%s, which is %s", path, source);
     const char *total = info.tokens >= 0 ? formatted(", %lld tokens in all", (long long)info.tokens) : "";
     const char *samples =
-        formatted("%lld %s%s", (long long)info.samples, info.has_rows ? "row" : "sample", info.samples > 1 ? "s" : "");
+        formatted("%lld %s%s", (long long)info.samples, sample_name(info), info.samples > 1 ? "s" : "");
     report_line(r, "%s: %s, %s of %s%lld positions%s", title, source, samples, info.has_rows ? "up to " : "",
                 (long long)info.longest, total);
 }
 
 static void print_end_token(const feeds *data) {
-    const int32_t id = tk_loader_info_of(data->train.loader).end_token;
+    const int32_t id = data->has_chats ? data->chats.encoder.turn_end : tk_loader_info_of(data->train.loader).end_token;
     if (id < 0) return;
     printf("end token: %d, which is \"", id);
     print_escaped(tk_decode(data->tokenizer, &id, 1));
@@ -80,6 +86,9 @@ void print_summary(report *r, learner l, const feeds *data, run_course course) {
                     100 * (double)trained / (double)all);
     print_data(r, "data", o->training_dir, &data->train);
     print_data(r, "held out", o->test_dir, &data->test);
+    if (data->has_chats)
+        report_line(r, "chat template: %s, with %s as targets", o->model_chat.origin,
+                    o->assistant_only_loss ? "the answers" : "all tokens");
     print_end_token(data);
     print_course(r, tk_loader_info_of(data->train.loader).samples, course);
 }

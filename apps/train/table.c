@@ -164,7 +164,7 @@ static flag flags[] = {
     CHOICE(dataset_type, SETUP, "auto", "auto|text|gpt_jsonl|megatron|llmc|nanogpt|uint32|hf",
            "the format; auto tells it from the content"),
     CHOICE(data_type, RECIPE, "gpt", "gpt|bert", "the task; bert is build/research --idea masked_lm"),
-    TEXT(text_column, RECIPE, "NAME", "the column of documents in JSONL or Arrow [told from the columns]"),
+    TEXT(text_column, RECIPE, "NAME", "the column of documents in JSONL or a table [told from the columns]"),
     TEXT(tokenizer, KEPT | SHAPES_MODEL | IS_PATH, "PATH",
          "a tokenizer.json or its folder [the pretrained model's, or one token a byte]"),
     SWITCH(replace_tokenizer, ONCE, "0", "allow a --tokenizer other than the one that the weights were trained with"),
@@ -193,6 +193,18 @@ static flag flags[] = {
     ALIAS(num_train_epochs, epochs),
     TEXT(limit_train_batches, KEPT, "N|X.X", "shorten an epoch to so many steps, or to this share of its steps"),
     COUNT(seed, RECIPE, "12345", 0, 1e19, "the seed of the weights, the dropout and the order of samples"),
+
+    HEADING("Conversations"),
+    SWITCH(chat, RECIPE, NULL,
+           "1 puts plain prompts and completions through the chat template too, and 0\n"
+           "uses no template [rows of messages and of instructions go through it]"),
+    TEXT(chat_template, ONCE | IS_PATH, "FILE|NAME", CHAT_TEMPLATE_HELP),
+    ALIAS(chat_template_path, chat_template),
+    TEXT(chat_template_kwargs, RECIPE, "JSON", CHAT_TEMPLATE_KWARGS_HELP),
+    SWITCH(assistant_only_loss, RECIPE, "1", "the targets are the assistant's turns; with 0 they are all the tokens"),
+    TEXT(messages_column, RECIPE, "NAME", "the column with a list of messages [messages or conversations]"),
+    TEXT(prompt_column, RECIPE, "NAME", "the column of questions [instruction, prompt, question, query or input]"),
+    TEXT(completion_column, RECIPE, "NAME", "the column of answers [output, completion, response or answer]"),
 
     HEADING("Learning rate"),
     REAL(lr, RECIPE, "1e-3", 0, FLT_MAX, "the peak rate; for a pretrained model 2e-5, or 2e-4 with LoRA"),

@@ -204,13 +204,13 @@ static void tki_try_building(tki_env *env, tki_build *build, bool ignores_lock) 
     tki_unlock_folder(env, &lock);
 }
 
-/* Whether the shard is kept in memory and not in the cache. A gzip file may unpack to any size. */
+/* Whether the shard is kept in memory and not in the cache. A packed file may unpack to any size. */
 static bool tki_fits_memory(const tki_conversion *c) {
     if (c->source->read) return !c->source->version;
     int64_t size = 0;
     for (int64_t i = 0; i < c->corpus->count; i++) {
         const tki_part *part = &c->corpus->parts[i];
-        size += part->zipped ? (int64_t)TKI_MOST_UNCACHED : part->file.size;
+        size += tki_is_packed(part->packing) ? (int64_t)TKI_MOST_UNCACHED : part->file.size;
     }
     return !c->desc->cache && size < TKI_MOST_UNCACHED / c->desc->dataset_count;
 }
@@ -224,6 +224,7 @@ static uint64_t tki_shard_key(const tki_conversion *conversion) {
         const tki_part *part = &corpus->parts[i];
         key = tki_key_named(key, part->file.path);
         key = tki_key_at(key, part->format);
+        if (part->packing.decoder) key = tki_key_named(key, part->packing.decoder->name);
         key = tki_key_at(key, part->hash);
         if (corpus->sampled) {
             key = tki_key_at(key, (uint64_t)part->file.modified);

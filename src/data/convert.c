@@ -7,6 +7,7 @@
  * whether or not the data spells them out. */
 #include "data/convert.h"
 
+#include "base/names.h"
 #include "base/random.h"
 #include "data/jsonl.h"
 #include "format/content.h"
@@ -42,6 +43,7 @@ typedef struct tki_record_queue {
 typedef struct tki_converter {
     tki_env *env;
     const tk_loader_desc *desc;
+    const tk_dataset *source;
     tki_shard_writer *shard;
     int width; /* the bytes of a token in a stream */
 
@@ -50,6 +52,7 @@ typedef struct tki_converter {
     double bytes_done, bytes_total; /* of the earlier files, and of all */
     const char *path;               /* what a message names */
     const char *unit;               /* what the number in a message counts, such as "line" */
+    bool is_table;                  /* The file's lines are a decoder's, so their columns say nothing to the user. */
 
     tk_tokenizer *tokenizer;
     int32_t begin_token; /* -1 for none */
@@ -58,7 +61,9 @@ typedef struct tki_converter {
     int64_t end_text_size;
     bool end_takes_space; /* a space in front of the end token is part of it */
 
-    bool has_prompts; /* the records become rows, and not a stream */
+    bool has_first;
+    tk_data_record first; /* of the lines; only its kind may be looked at */
+    bool has_prompts;     /* the records become rows, and not a stream */
     tki_record_queue queue;
     int32_t *ids; /* one record's ids, and then its labels */
     int64_t ids_capacity;
@@ -71,6 +76,7 @@ uint64_t tki_conversion_key(const tki_conversion *conversion) {
     key = tki_key_at(key, TKI_CONVERSION_RULES);
     key = tki_key_named(key, desc->end_token ? desc->end_token : "");
     if (desc->group == 2) key = tki_key_named(key, "preferences");
+    if (source->read_line) key = tki_key_at(key, source->version);
     if (!source->read) return tki_key_named(key, source->text_column ? source->text_column : "");
     key = tki_key_named(key, source->path);
     key = tki_key_at(key, source->version);
@@ -259,12 +265,44 @@ static void tki_report_file_progress(const tki_converter *c, const tki_input *in
     c->progress(c->progress_user, (c->bytes_done + (double)tki_input_place(input)) / c->bytes_total);
 }
 
-/* The error of a line starts with its column, and gets the file and the line here. */
-static void tki_add_line(tki_converter *c, tki_jsonl *jsonl, int64_t number, tk_bytes line) {
-    tk_data_record record = tki_jsonl_record(jsonl, line.bytes, line.bytes + line.count);
-    if (record.error)
-        tki_fail_as(c->env, jsonl->env.code, "%s, line %lld, %s", c->path, (long long)number, record.error);
+/* Each line has to give the kind of record that the first did, whoever reads it. */
+static void tki_add_record_of_line(tki_converter *c, int64_t number, tk_data_record record) {
+    if (!c->has_first) c->first = record;
+    c->has_first = true;
+    const char *problem = tki_record_problem(record, c->first);
+    if (problem) tki_refuse_record(c, number, TK_ERROR_CONTENT, problem);
     tki_add_record(c, number, record);
+}
+
+/* Returns whether the dataset's own function has taken the line. */
+static bool tki_offer_line(tki_converter *c, int64_t number, tk_bytes line) {
+    tk_data_record record = TK_ZERO;
+    if (!c->source->read_line || line.count >= TKI_MOST_LINE_BYTES) return false;
+    if (!c->source->read_line(c->source->user, line, &record)) return false;
+    if (record.ids && !record.error) {
+        c->shard->footer.has_own_ids = true;
+        tki_check_ids_fit_vocab(c, number, record.ids, record.count);
+    }
+    tki_add_record_of_line(c, number, record);
+    return true;
+}
+
+/* The error of a line starts with its column, and gets the file and the line here. */
+static void tki_refuse_line(const tki_converter *c, const tki_env *of_line, int64_t number) {
+    const char *const message = of_line->message;
+    if (!c->is_table) {
+        tki_fail_as(c->env, of_line->code, "%s, line %lld, %s", c->path, (long long)number, message);
+        return;
+    }
+    const char *cause = tki_matches("column *: *", message) ? strstr(message, ": ") + strlen(": ") : message;
+    tki_refuse_record(c, number, of_line->code, cause);
+}
+
+static void tki_add_line(tki_converter *c, tki_jsonl *jsonl, int64_t number, tk_bytes line) {
+    if (tki_offer_line(c, number, line)) return;
+    tk_data_record record = tki_jsonl_record(jsonl, line.bytes, line.bytes + line.count);
+    if (record.error) tki_refuse_line(c, &jsonl->env, number);
+    tki_add_record_of_line(c, number, record);
     if (jsonl->kind != TKI_ROWS_OF_PREFERENCES) return;
     record.text = jsonl->rejected;
     tki_add_record(c, number, record);
@@ -275,7 +313,7 @@ static void tki_add_line(tki_converter *c, tki_jsonl *jsonl, int64_t number, tk_
 static void tki_convert_lines(tki_converter *c, tki_input *input, tki_jsonl *jsonl) {
     const char *foreign = tki_foreign_content(input->at, input->end - input->at);
     if (foreign) tki_fail_as(c->env, TK_ERROR_DATA_FORMAT, "%s: is %s", c->path, foreign);
-    c->unit = "line";
+    c->unit = c->is_table ? "row" : "line";
     int64_t number = 1;
     while (!c->env->failed && (input->at != input->end || !input->finished)) {
         const char *end = tki_line_end(input->at, input->at + tki_min(input->end - input->at, TKI_MOST_LINE_BYTES));
@@ -321,10 +359,10 @@ static void tki_convert_text(tki_converter *c, tki_input *input) {
     if (c->env->failed) tk_encode_piece(c->tokenizer, "", 0, true); /* so that it holds nothing back */
 }
 
-static void tki_convert_files(tki_converter *c, const tki_corpus *corpus, const char *text_column) {
+static void tki_convert_files(tki_converter *c, const tki_corpus *corpus) {
     tki_jsonl jsonl = TK_ZERO;
     tki_env_init(&jsonl.env, c->env->allocator);
-    jsonl.text_column = text_column;
+    jsonl.text_column = c->source->text_column;
     jsonl.vocab = c->desc->vocab;
     jsonl.takes_pairs = c->desc->group == 2;
     c->bytes_total = 1; /* so that empty files do not divide by 0 */
@@ -332,8 +370,9 @@ static void tki_convert_files(tki_converter *c, const tki_corpus *corpus, const 
     for (int64_t i = 0; i < corpus->count && !c->env->failed; i++) {
         const tki_part *part = &corpus->parts[i];
         c->path = part->file.path;
+        c->is_table = tki_table_decoder(part) != NULL;
         tki_input input;
-        if (tki_input_open(c->env, &input, &part->file, part->zipped)) {
+        if (tki_input_open(c->env, &input, &part->file, part->packing)) {
             if (part->format == TK_DATA_TEXT) tki_convert_text(c, &input);
             if (part->format == TK_DATA_JSONL) tki_convert_lines(c, &input, &jsonl);
         }
@@ -379,6 +418,7 @@ void tki_convert(const tki_conversion *conversion, tki_shard_writer *shard, tki_
     tki_converter c = TK_ZERO;
     c.env = &conversion->tk->env;
     c.desc = conversion->desc;
+    c.source = conversion->source;
     c.shard = shard;
     c.progress = progress;
     c.progress_user = progress_user;
@@ -388,7 +428,7 @@ void tki_convert(const tki_conversion *conversion, tki_shard_writer *shard, tki_
     if (conversion->source->read) {
         tki_convert_callback(&c, conversion->source);
     } else {
-        tki_convert_files(&c, conversion->corpus, conversion->source->text_column);
+        tki_convert_files(&c, conversion->corpus);
     }
     tki_converter_close(&c);
 }

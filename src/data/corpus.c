@@ -68,6 +68,7 @@ static bool tki_holds_rows(const char *at, const char *end) {
     const char *sniffed_end = first + tki_max(line_end - first, tki_min(end - first, TKI_SNIFFED_BYTES));
     if (tki_mentions("input_ids", key, sniffed_end)) return true;
     if (tki_mentions("text", key, line_end) || tki_mentions("prompt", key, line_end)) return true;
+    if (tki_mentions("messages", key, line_end) || tki_mentions("conversations", key, line_end)) return true;
     /* With no key that we know, it takes two lines of JSON. */
     const char *second = tki_json_skip_space(line_end, end);
     return second < end && tki_is_json(first, line_end) && tki_is_json(second, tki_line_end(second, end));
@@ -85,9 +86,9 @@ static bool tki_is_binary(const char *at, const char *end) {
     return controls > 1 + size / 20;
 }
 
-static void tki_check_plain_text(tki_env *env, const tki_file *file, bool zipped, bool among_others) {
+static void tki_check_plain_text(tki_env *env, const tki_file *file, tki_packing packing, bool among_others) {
     tki_input input;
-    if (tki_input_open(env, &input, file, zipped)) {
+    if (tki_input_open(env, &input, file, packing)) {
         const char *first = tki_json_skip_space(input.at, input.end);
         const char *cause = NULL;
         const char *foreign = tki_foreign_content(input.at, input.end - input.at);
@@ -95,7 +96,7 @@ static void tki_check_plain_text(tki_env *env, const tki_file *file, bool zipped
         if (tki_is_binary(input.at, input.end)) {
             cause = "holds binary data";
         } else if (tki_is_table(file->path, input.at, input.end - input.at)) {
-            cause = "is a CSV or TSV table, which is not read; save it as JSONL, with one object a row";
+            cause = "is a CSV or TSV table; save it as JSONL or, for the trainer, name it *.csv or *.tsv";
         } else if (tki_is_json(first, input.end)) {
             cause = *first == '[' ? "is a JSON array, not JSONL with one object a line" : "is JSON, but not rows";
         } else if (tki_matches("*.json|*.json.gz", file->path)) {
@@ -140,7 +141,7 @@ static void tki_check_guessed_format(tki_env *env, const tki_part *part, bool am
     tki_file file;
     if (tki_file_visit(env, &file, &part->file, NULL) && tki_file_add_mapping(env, &file)) {
         if (part->format == TK_DATA_TEXT) {
-            tki_check_plain_text(env, &file, part->zipped, among_others);
+            tki_check_plain_text(env, &file, part->packing, among_others);
         } else {
             tki_check_bare_ids(env, &file);
         }
@@ -167,14 +168,19 @@ static bool tki_has_index(tki_env *env, const char *path) {
 static tk_data_format tki_format_of(tki_env *env, const tki_part *part) {
     const tki_file *file = &part->file;
     const char *name = tki_name_of(file->path);
+    if (tki_table_decoder(part)) return TK_DATA_JSONL;
     const int64_t magic = file->size >= 4 ? tki_integer_at(file->bytes, 4) : 0;
     if (magic == TKI_LLMC_16 || magic == TKI_LLMC_32) return TK_DATA_LLMC;
     if (tki_matches("*.bin", name)) return tki_has_index(env, file->path) ? TK_DATA_MEGATRON : TK_DATA_UINT16;
     if (tki_matches("*.jsonl", name) || tki_matches("*.ndjson", name)) return TK_DATA_JSONL;
     if (strstr(name, "json") && tki_foreign_content(file->bytes, file->size)) return TK_DATA_JSONL; /* or an error */
+    tki_env trial; /* A file that a decoder cannot read may only lie beside the data. If not, its error comes again. */
+    tki_env_init(&trial, env->allocator);
+    tki_env *reading = part->packing.decoder ? &trial : env;
     tki_input input;
-    const bool rows = tki_input_open(env, &input, file, part->zipped) && tki_holds_rows(input.at, input.end);
-    tki_input_close(env, &input);
+    const bool rows = tki_input_open(reading, &input, file, part->packing) && tki_holds_rows(input.at, input.end);
+    tki_input_close(reading, &input);
+    if (trial.failed && trial.code == TK_ERROR_MEMORY) tki_adopt_error(env, &trial);
     return rows ? TK_DATA_JSONL : TK_DATA_TEXT;
 }
 
@@ -188,6 +194,7 @@ tki_part *tki_corpus_add(tki_env *env, tki_corpus *corpus) {
 typedef struct tki_gathering {
     tki_env *env;
     tki_corpus *corpus;
+    const tk_loader_desc *desc;
     const tki_names *held_out; /* optional */
     bool named_directly;       /* the path is one file, and not a folder or a pattern */
     tki_names seen;            /* the files so far, so that links do not double any */
@@ -207,6 +214,20 @@ static bool tki_is_trainers_output(const tki_file *file) {
     return starts_like_log && tki_matches("* parameters in * on *\ndata: *\nsteps: *", head);
 }
 
+/* A file that the caller calls text is not a table, and is unpacked only if its name agrees. */
+static tki_packing tki_packing_of(const tki_gathering *gathering, const tki_file *file) {
+    const tk_data_format named = gathering->corpus->format;
+    const bool may_be_packed = named != TK_DATA_TEXT || tki_matches("*.gz|*.zst|*.zstd", file->path);
+    tki_packing packing = TK_ZERO;
+    for (int64_t i = 0; may_be_packed && i < gathering->desc->decoder_count && !packing.decoder; i++) {
+        const tk_decoder *decoder = &gathering->desc->decoders[i];
+        if (decoder->gives_rows && named == TK_DATA_TEXT) continue;
+        if (decoder->takes(decoder->user, file->path, file->bytes, file->size)) packing.decoder = decoder;
+    }
+    packing.gzip = may_be_packed && !packing.decoder && tki_begins_with(file->bytes, file->size, "\x1F\x8B");
+    return packing;
+}
+
 static void tki_add_part(tki_gathering *gathering, const char *path, tki_identity identity) {
     tki_env *env = gathering->env;
     const tk_data_format named = gathering->corpus->format;
@@ -219,14 +240,13 @@ static void tki_add_part(tki_gathering *gathering, const char *path, tki_identit
         return;
     }
     part->identity = identity;
-    const bool starts_like_gzip = tki_begins_with(file->bytes, file->size, "\x1F\x8B");
-    part->zipped = starts_like_gzip && (named != TK_DATA_TEXT || tki_matches("*.gz", path));
+    part->packing = tki_packing_of(gathering, file);
 
     /* A format that the caller named holds for a single file. In a folder, it chooses among the files. */
     const bool bare_ids = (named == TK_DATA_UINT16 || named == TK_DATA_UINT32) && tki_matches("*.bin", path);
     const bool trusted = named == TK_DATA_TEXT || (named && gathering->named_directly) || bare_ids;
     part->format = trusted ? named : tki_format_of(env, part);
-    if (part->format != TK_DATA_TEXT && part->format != TK_DATA_JSONL) part->zipped = false;
+    if (part->format != TK_DATA_TEXT && part->format != TK_DATA_JSONL) memset(&part->packing, 0, sizeof part->packing);
     if (part->format == TK_DATA_TEXT) part->offset = tki_bom_size(file->bytes, file->size);
     tki_part_set_aside(env, part);
 }
@@ -295,9 +315,40 @@ static void tki_check_rows_outweigh_text(tki_env *env, const tki_corpus *corpus,
     }
     if (text && text_bytes > row_bytes)
         tki_fail_as(env, TK_ERROR_DATA_FORMAT,
-                    "%s is JSONL, but there is more plain text beside it, such as %s: choose "
+                    "%s is %s, but there is more plain text beside it, such as %s: choose "
                     "files by a pattern such as /*.txt or /*.jsonl",
-                    rows->file.path, text->file.path);
+                    rows->file.path, tki_table_decoder(rows) ? rows->packing.decoder->name : "JSONL", text->file.path);
+}
+
+static void tki_refuse_two_formats(tki_env *env, const tki_part *first, const tki_part *second) {
+    tki_fail_as(env, TK_ERROR_DATA_FORMAT,
+                "%s and %s differ in format: name one format, or choose files by a pattern with *", first->file.path,
+                second->file.path);
+}
+
+/* A table often describes the data beside it, or is what that was made from. So tables lose their format beside shards
+ * and beside more JSONL. Otherwise two kinds of rows are an error, since they may be copies of each other. */
+static void tki_settle_tables(tki_env *env, tki_corpus *corpus) {
+    tki_part *const end = corpus->parts + corpus->count;
+    int64_t table_bytes = 0;
+    int64_t jsonl_bytes = 0;
+    bool has_shards = false;
+    for (const tki_part *part = corpus->parts; part < end; part++) {
+        if (tki_table_decoder(part)) {
+            table_bytes += part->file.size;
+        } else if (part->format == TK_DATA_JSONL) {
+            jsonl_bytes += part->file.size;
+        } else if (part->format != TK_DATA_AUTO && part->format != TK_DATA_TEXT) {
+            has_shards = corpus->format != TK_DATA_JSONL;
+        }
+    }
+    const tki_part *first_rows = NULL;
+    for (tki_part *part = corpus->parts; part < end; part++) {
+        if (tki_table_decoder(part) && (has_shards || jsonl_bytes > table_bytes)) part->format = TK_DATA_AUTO;
+        if (part->format != TK_DATA_JSONL) continue;
+        if (!first_rows) first_rows = part;
+        if (tki_table_decoder(part) != tki_table_decoder(first_rows)) tki_refuse_two_formats(env, first_rows, part);
+    }
 }
 
 /* Any format of rows or ids wins over text. Two of those are an error. */
@@ -307,10 +358,7 @@ static tk_data_format tki_choose_format(tki_env *env, const tki_corpus *corpus) 
         const tki_part *part = &corpus->parts[i];
         if (part->format == TK_DATA_AUTO || part->format == TK_DATA_TEXT) continue;
         if (!chosen) chosen = part;
-        if (part->format != chosen->format)
-            tki_fail_as(env, TK_ERROR_DATA_FORMAT,
-                        "%s and %s differ in format: name one format, or choose files by a pattern with *",
-                        chosen->file.path, part->file.path);
+        if (part->format != chosen->format) tki_refuse_two_formats(env, chosen, part);
     }
     if (chosen && chosen->format == TK_DATA_JSONL) tki_check_rows_outweigh_text(env, corpus, chosen);
     return chosen ? chosen->format : TK_DATA_TEXT;
@@ -318,6 +366,7 @@ static tk_data_format tki_choose_format(tki_env *env, const tki_corpus *corpus) 
 
 /* Leaves out the files of other formats, which only lie beside the data. The largest is kept for a message. */
 static void tki_keep_one_format(tki_env *env, tki_corpus *corpus) {
+    if (!corpus->format || corpus->format == TK_DATA_JSONL) tki_settle_tables(env, corpus);
     if (!corpus->format) corpus->format = tki_choose_format(env, corpus);
     int64_t kept = 0;
     for (int64_t i = 0; i < corpus->count; i++) {
@@ -401,7 +450,7 @@ static void tki_check_no_copies(tki_env *env, const tki_corpus *corpus, const ch
     tki_names earlier = TK_ZERO;
     for (int64_t i = 0; i < corpus->count && !env->failed; i++) {
         const char *path = tki_path_below(folder, &corpus->parts[i]);
-        char *original = tki_matches("*.gz|*.bak|*.old|*.orig|*~", path) ? tki_copy_string(env, path) : NULL;
+        char *original = tki_matches("*.gz|*.zst|*.bak|*.old|*.orig|*~", path) ? tki_copy_string(env, path) : NULL;
         if (original) {
             char *suffix = strrchr(original, tki_matches("*~", path) ? '~' : '.');
             if (suffix) *suffix = '\0';
@@ -438,8 +487,10 @@ static void tki_refuse_empty(const tki_gathering *gathering, const char *path, t
     }
 }
 
-bool tki_corpus_open(tki_env *env, tki_corpus *corpus, const char *path, tk_data_format format,
+bool tki_corpus_open(tki_env *env, tki_corpus *corpus, const tk_dataset *source, const tk_loader_desc *desc,
                      tki_exclusions exclusions) {
+    const char *const path = source->path;
+    const tk_data_format format = source->format;
     memset(corpus, 0, sizeof *corpus);
     corpus->format = format;
     corpus->working_folder = tki_working_folder(env);
@@ -448,6 +499,7 @@ bool tki_corpus_open(tki_env *env, tki_corpus *corpus, const char *path, tk_data
     tki_gathering gathering = TK_ZERO;
     gathering.env = env;
     gathering.corpus = corpus;
+    gathering.desc = desc;
     gathering.held_out = exclusions.held_out;
     gathering.named_directly = named_directly;
     if (named_directly) {

@@ -19,7 +19,7 @@ typedef struct tki_corpus {
 } tki_corpus;
 
 /* Finds the files of a tk_dataset's path that hold data. Close the corpus whether or not this succeeds. */
-TKI_API bool tki_corpus_open(tki_env *env, tki_corpus *corpus, const char *path, tk_data_format format,
+TKI_API bool tki_corpus_open(tki_env *env, tki_corpus *corpus, const tk_dataset *source, const tk_loader_desc *desc,
                              tki_exclusions exclusions);
 /* A new last part, all zero; NULL on failure. */
 TKI_API tki_part *tki_corpus_add(tki_env *env, tki_corpus *corpus);

@@ -198,6 +198,7 @@ static void tki_serve_converted(tki_dataset *dataset, const tk_dataset *source, 
     tki_corpus_close(&setup->tk->env, &dataset->corpus);
     const tki_shard_footer footer = dataset->cached.shard.footer;
     dataset->is_text = footer.is_text;
+    dataset->has_own_ids = footer.has_own_ids;
     dataset->fingerprint = footer.fingerprint;
     if (footer.width) {
         tki_serve_converted_stream(dataset, setup);
@@ -209,17 +210,18 @@ static void tki_serve_converted(tki_dataset *dataset, const tk_dataset *source, 
 static void tki_serve_files(tki_dataset *dataset, const tk_dataset *source, const tki_dataset_setup *setup) {
     tki_env *env = &setup->tk->env;
     tki_corpus *corpus = &dataset->corpus;
-    if (!tki_corpus_open(env, corpus, source->path, source->format, setup->exclusions)) return;
+    if (!tki_corpus_open(env, corpus, source, setup->desc, setup->exclusions)) return;
     dataset->format = corpus->format;
     dataset->is_text = corpus->format == TK_DATA_TEXT;
     dataset->files = corpus->count;
+    if (tki_table_decoder(corpus->parts)) dataset->table_format = corpus->parts->packing.decoder->name;
     dataset->files_left_out = corpus->files_left_out;
     dataset->files_held_out = corpus->files_held_out;
     if (corpus->left_out.path) dataset->left_out = tki_copy_string(env, corpus->left_out.path);
     dataset->fingerprint = tki_hash_corpus(env, corpus, setup->budget);
     bool converted = corpus->format == TK_DATA_JSONL || (corpus->format == TK_DATA_TEXT && setup->desc->tokenizer);
     for (int64_t i = 0; i < corpus->count && !env->failed; i++) {
-        if (corpus->parts[i].zipped) converted = true;
+        if (tki_is_packed(corpus->parts[i].packing)) converted = true;
         tki_names_add(env, setup->identities, corpus->parts[i].identity.text);
     }
     if (env->failed) return;

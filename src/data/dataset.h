@@ -16,7 +16,8 @@ typedef struct tki_dataset {
     /* These are as in tk_loader_info. */
     int64_t files, files_left_out, files_held_out;
     char *left_out;
-    bool is_text;
+    bool is_text, has_own_ids;
+    const char *table_format;
     int64_t longest, tokens;
     uint64_t fingerprint;
 

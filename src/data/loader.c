@@ -275,6 +275,11 @@ static bool tki_check_loader_desc(tki_env *env, tk_loader_desc desc) {
         return tki_fail(env, "tk_load: from and to must satisfy 0 <= from < to <= 1");
     if (!desc.datasets || desc.dataset_count < 1 || desc.path)
         return tki_fail(env, "tk_load: needs either a path, or datasets and their count");
+    for (int64_t i = 0; i < desc.decoder_count; i++) {
+        const tk_decoder *d = desc.decoders ? &desc.decoders[i] : NULL;
+        if (!d || !d->name || !d->takes || !d->open || !d->read || !d->close)
+            return tki_fail(env, "tk_load: decoder %lld lacks its name or one of its functions", (long long)i);
+    }
     for (const tk_dataset *source = desc.datasets; source < desc.datasets + desc.dataset_count; source++) {
         if (!tki_is_finite(source->weight * TKI_BLEND_PERIOD) || source->weight < 0)
             return tki_fail(env, "tk_load: a weight must be finite and not negative");
@@ -334,8 +339,12 @@ static int32_t tki_document_end_of(tki_env *env, const tk_loader_desc *desc, con
 static void tki_add_to_info(tk_loader *loader, const tki_dataset *dataset) {
     tki_env *env = &loader->object.tk->env;
     tk_loader_info *info = &loader->info;
-    if (!info->format) info->format = dataset->format;
-    if (dataset->is_text) info->has_text = true;
+    if (!info->format) {
+        info->format = dataset->format;
+        info->table_format = dataset->table_format;
+    }
+    if (dataset->is_text || dataset->has_own_ids) info->has_text = true;
+    if (dataset->has_own_ids) info->has_own_ids = true;
     if (dataset->row) info->has_rows = true;
     info->files += dataset->files;
     info->files_left_out += dataset->files_left_out;

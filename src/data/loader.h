@@ -22,10 +22,12 @@ typedef struct tk_loader_info {
      * or the other options. It covers every byte of data that is converted. Other data is covered in full up to 512
      * MiB, and by evenly spaced pieces beyond that. */
     uint64_t fingerprint;
-    int64_t longest;        /* the positions of the longest sample; only an upper bound if there are very many rows */
-    int64_t tokens;         /* tokens in an epoch, after truncation; -1 if there are too many rows to count them */
-    bool has_rows;          /* whether any dataset is made of rows, and is not a stream */
-    int64_t files_held_out; /* files that were skipped because tk_loader_desc.held_out has them */
+    int64_t longest;          /* the positions of the longest sample; only an upper bound if there are very many rows */
+    int64_t tokens;           /* tokens in an epoch, after truncation; -1 if there are too many rows to count them */
+    bool has_rows;            /* whether any dataset is made of rows, and is not a stream */
+    int64_t files_held_out;   /* files that were skipped because tk_loader_desc.held_out has them */
+    bool has_own_ids;         /* whether any dataset's read_line has made rows of ids, now or for the cache */
+    const char *table_format; /* the name of the decoder that made the first dataset's rows, or NULL */
 } tk_loader_info;
 
 /* Opens the data. Every rank calls this together. Returns NULL on failure.

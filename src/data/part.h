@@ -4,6 +4,7 @@
 #pragma once
 #include "base/file.h"
 #include "data/source.h"
+#include "format/input.h"
 
 enum { TKI_READ_AT_ONCE = 1 << 15 }; /* bytes, which fit on any thread's stack */
 
@@ -11,7 +12,7 @@ typedef struct tki_part {
     tki_file file; /* with the size and the times that it had at tk_load */
     tki_identity identity;
     tk_data_format format;
-    bool zipped;        /* with gzip */
+    tki_packing packing;
     uint64_t ends_hash; /* of its first and last piece, which tells a file that was only touched from a new one */
     uint64_t hash;      /* its term in the fingerprint */
 
@@ -21,6 +22,11 @@ typedef struct tki_part {
     int64_t start, count; /* `start` counts the tokens of earlier parts */
     int width;            /* in bytes; negative for signed tokens */
 } tki_part;
+
+/* The decoder that makes rows of the part's file, or NULL if the file is not such a table. */
+static inline const tk_decoder *tki_table_decoder(const tki_part *part) {
+    return part->packing.decoder && part->packing.decoder->gives_rows ? part->packing.decoder : NULL;
+}
 
 /* Notes what the part's file holds now, and gives up its mapping and any descriptor that the process cannot spare. */
 TKI_API void tki_part_set_aside(tki_env *env, tki_part *part);

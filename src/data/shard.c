@@ -9,8 +9,8 @@
 enum { TKI_WRITTEN_AT_ONCE = 1 << 20 };
 
 static uint64_t tki_shard_check(tki_shard_footer footer, uint64_t key) {
-    const int64_t numbers[] = {footer.version, footer.size,    footer.width,   footer.count,
-                               footer.largest, footer.is_text, footer.longest, footer.ids};
+    const int64_t numbers[] = {footer.version, footer.size,    footer.width, footer.count,      footer.largest,
+                               footer.is_text, footer.longest, footer.ids,   footer.has_own_ids};
     for (int i = 0; i < TKI_COUNT(numbers); i++) key = tki_key_at(key, (uint64_t)numbers[i]);
     return tki_key_at(key, footer.fingerprint);
 }

@@ -10,7 +10,7 @@
 #include "base/file.h"
 #include "data/source.h"
 
-enum { TKI_SHARD_VERSION = 2, TKI_PAGE_ROWS = 512 };
+enum { TKI_SHARD_VERSION = 3, TKI_PAGE_ROWS = 512 };
 
 typedef struct tki_shard_footer {
     int64_t version;
@@ -19,6 +19,7 @@ typedef struct tki_shard_footer {
     int64_t count;        /* of tokens or rows */
     int64_t largest;      /* the largest id or label */
     int64_t is_text;      /* whether the ids came from a tokenizer */
+    int64_t has_own_ids;  /* whether they came from tk_dataset.read_line */
     int64_t longest;      /* the number of ids in the longest row */
     int64_t ids;          /* the number of ids in all rows */
     uint64_t fingerprint; /* of the data that was converted */

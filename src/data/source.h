@@ -1,6 +1,7 @@
 /* The public description of data: its formats, its records, a dataset, and a loader's options. It also has the checks
  * of a record that every reader shares. */
 #pragma once
+#include "format/decoder.h"
 #include "text/tokenizer.h"
 
 /* BEGIN PUBLIC */
@@ -9,7 +10,8 @@
  * compressed with gzip, if TRAINKIT_ZLIB is defined. */
 typedef enum tk_data_format {
     /* Detects the format from the content and the name. Archives other than gzip, UTF-16, Git LFS pointers, binary
-     * data, CSV and TSV tables, and JSON that is not rows are refused. */
+     * data, CSV and TSV tables, and JSON that is not rows are refused, unless one of the loader's decoders takes them.
+     */
     TK_DATA_AUTO,
     TK_DATA_TEXT, /* a stream, whatever the bytes are, with no special tokens added */
     /* One object a line, each of which becomes a tk_data_record. The first row's keys decide among "input_ids" (with
@@ -58,6 +60,11 @@ typedef struct tk_dataset {
     void *user;
     int64_t records;
     uint64_t version; /* change it whenever the texts change; with 0, their tokens are kept in memory, not cached */
+
+    /* Optional, for files of JSONL: it is offered each line, in order, with `user`. It returns false to leave the line
+     * to the usual columns, or else fills in the record, whose memory has to last until the next call. The results are
+     * cached, so `version` has to change with whatever they depend on, apart from the files and the tokenizer. */
+    bool (*read_line)(void *user, tk_bytes line, tk_data_record *record);
 } tk_dataset;
 
 typedef struct tk_loader tk_loader;
@@ -105,6 +112,10 @@ typedef struct tk_loader_desc {
      * group together. With 2, JSONL has to have ids, or on each line "chosen", "rejected" and an optional "prompt",
      * which give two rows. */
     int64_t group;
+    /* Optional: further formats of files. Each file goes to the first decoder that takes it. In a folder, tables are
+     * left out beside shards, and beside more JSONL than they are. */
+    const tk_decoder *decoders;
+    int64_t decoder_count;
 } tk_loader_desc;
 /* END PUBLIC */
 

@@ -1,4 +1,4 @@
-/* Fills the window of input.h from a plain file or from zlib. */
+/* Fills the window of input.h from a plain file, from zlib or from a decoder. */
 #include "format/input.h"
 
 #include "format/content.h"
@@ -78,8 +78,31 @@ static void tki_start_inflating(tki_env *env, tki_input *input) {
 }
 #endif
 
+static void tki_start_decoding(tki_env *env, tki_input *input, const tk_decoder *decoder) {
+    input->decoder = decoder;
+    input->stream = decoder->open(decoder->user, input->file->path);
+    if (!input->stream) tki_fail_as(env, TK_ERROR_MEMORY, "out of memory: could not open %s", input->file->path);
+}
+
+/* Fills the room unless the file ends first, so that a guess at the format sees whole lines. */
+static int64_t tki_decode_into(tki_env *env, tki_input *input, char *to, int64_t room) {
+    int64_t size = 0;
+    while (size < room && !input->finished) {
+        const tk_decoded piece = input->decoder->read(input->stream, to + size, room - size);
+        if (piece.error) {
+            tki_fail_as(env, piece.code ? piece.code : TK_ERROR_CONTENT, "%s: %s", input->file->path, piece.error);
+            return 0;
+        }
+        size += piece.bytes;
+        input->finished = piece.bytes == 0;
+        input->taken = (int64_t)(piece.share * (double)input->file->size);
+    }
+    return size;
+}
+
 /* Writes the text's next bytes, and returns how many. */
 static int64_t tki_next_text(tki_env *env, tki_input *input, char *to, int64_t room) {
+    if (input->decoder) return tki_decode_into(env, input, to, room);
 #ifdef TRAINKIT_ZLIB
     if (input->stream) return tki_inflate_into(env, input, to, room);
 #endif
@@ -120,17 +143,18 @@ bool tki_input_more(tki_env *env, tki_input *input) {
     return !env->failed;
 }
 
-bool tki_input_open(tki_env *env, tki_input *input, const tki_file *file, bool zipped) {
+bool tki_input_open(tki_env *env, tki_input *input, const tki_file *file, tki_packing packing) {
     memset(input, 0, sizeof *input);
     input->file = file;
-    if (file->bytes && !zipped) {
+    if (file->bytes && !tki_is_packed(packing)) {
         input->at = file->bytes;
         input->end = file->bytes + file->size;
         input->taken = file->size;
         input->finished = true;
     } else if (tki_file_visit(env, &input->visit, file, NULL)) {
         input->visit.size = file->size; /* so that a read can tell that the file has shrunk */
-        if (zipped) tki_start_inflating(env, input);
+        if (packing.gzip) tki_start_inflating(env, input);
+        if (packing.decoder) tki_start_decoding(env, input, packing.decoder);
         tki_input_more(env, input);
     }
     if (!env->failed) input->at += tki_bom_size(input->at, input->end - input->at);
@@ -138,6 +162,10 @@ bool tki_input_open(tki_env *env, tki_input *input, const tki_file *file, bool z
 }
 
 void tki_input_close(tki_env *env, tki_input *input) {
+    if (input->decoder && input->stream) {
+        input->decoder->close(input->stream);
+        input->stream = NULL;
+    }
 #ifdef TRAINKIT_ZLIB
     if (input->stream) inflateEnd((z_stream *)input->stream);
 #endif

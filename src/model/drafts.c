@@ -4,6 +4,8 @@
 #include "model/trace.h"
 #include "ops/read.h"
 
+enum { TKI_MOST_CAUGHT_UP = 64 }; /* tokens of a draft in one pass */
+
 tki_drafts tki_drafts_open(tk_model *model, int64_t count, int64_t longest) {
     tki_env *env = &model->object.tk->env;
     tki_drafts drafts = TK_ZERO;
@@ -89,18 +91,30 @@ static bool tki_shares_previous_pass(const tki_draft *draft) {
 
 /* How many of the draft's last tokens a pass of that kind takes. */
 static int64_t tki_tokens_in_pass(const tki_drafts *drafts, const tki_draft *draft, bool afresh) {
-    if (!afresh) return draft->done ? 0 : 1;
+    if (!afresh) return draft->done ? 0 : tki_min(draft->length - draft->cached, TKI_MOST_CAUGHT_UP);
     return tki_starts_afresh(drafts, draft) && !tki_shares_previous_pass(draft) ? tki_visible_length(drafts, draft) : 0;
 }
 
-/* Sets one draft's rows of every layer to those of another or, if `from` is negative, to zeros. */
-static void tki_fill_cache_of(tk_context *tk, const tki_cache *cache, int64_t to, int64_t from) {
+/* Sets one draft's rows of every layer to those of another. */
+static void tki_copy_cache_of(tk_context *tk, const tki_cache *cache, int64_t to, int64_t from) {
     for (int64_t i = 0; i < cache->count; i++) {
         if (!cache->layers[i]->memory.span) continue; /* It belongs to another stage of a pipeline. */
         const tki_view layer = tki_matrix(cache->layers[i]);
-        const tki_view source = from < 0 ? tki_matrix(NULL) : tki_view_at(layer, from * cache->room, 0);
+        const tki_view source = tki_view_at(layer, from * cache->room, 0);
         tki_copy_rows(tk, tki_view_at(layer, to * cache->room, 0), source, cache->room, layer.stride);
     }
+}
+
+void tki_rewind_draft(tki_drafts *drafts, tki_draft *draft, int64_t kept) {
+    const tki_cache *cache = &drafts->cache;
+    const int64_t first_row = (draft - drafts->list) * cache->room + kept;
+    for (int64_t i = 0; i < cache->count && kept < draft->cached; i++) {
+        if (!cache->layers[i]->memory.span) continue; /* It belongs to another stage of a pipeline. */
+        const tki_view layer = tki_matrix(cache->layers[i]);
+        tki_copy_rows(drafts->model->object.tk, tki_view_at(layer, first_row, 0), tki_matrix(NULL),
+                      draft->cached - kept, layer.stride);
+    }
+    draft->cached = kept;
 }
 
 /* LongRoPE changes when the longest draft crosses the model's short context, and then no cached key is right. */
@@ -112,10 +126,7 @@ static void tki_follow_longest_draft(tki_drafts *drafts) {
     for (const tki_draft *draft = drafts->list; draft < end; draft++)
         if (!draft->done) drafts->longest = tki_max(drafts->longest, tki_visible_length(drafts, draft));
     if (!short_context || was_long == (drafts->longest > short_context)) return;
-    for (tki_draft *draft = drafts->list; draft < end; draft++) {
-        tki_fill_cache_of(drafts->model->object.tk, &drafts->cache, draft - drafts->list, -1);
-        draft->cached = 0;
-    }
+    for (tki_draft *draft = drafts->list; draft < end; draft++) tki_rewind_draft(drafts, draft, 0);
 }
 
 /* The next pass takes the drafts that start afresh if there are any, and otherwise all that are not done. */
@@ -127,15 +138,19 @@ static tki_sequences *tki_describe_cached_pass(tki_drafts *drafts) {
     tki_sequences_desc desc = {drafts->count, 1, 0, drafts->count, false};
     for (const tki_draft *draft = drafts->list; draft < end; draft++)
         desc.line_length += tki_tokens_in_pass(drafts, draft, afresh);
+    if (!afresh) desc.most_sequences = desc.line_length;
 
     tki_sequences *sequences = tki_sequences_new(drafts->model->object.tk, desc);
     for (const tki_draft *draft = drafts->list; sequences && draft < end; draft++) {
+        const int64_t tokens = tki_tokens_in_pass(drafts, draft, afresh);
         tki_sequence sequence = TK_ZERO;
-        sequence.length = (int32_t)tki_tokens_in_pass(drafts, draft, afresh);
+        sequence.length = afresh ? (int32_t)tokens : 1;
         sequence.sample = (int32_t)(draft - drafts->list);
-        sequence.position = (int32_t)(tki_visible_length(drafts, draft) - sequence.length);
-        sequence.index = sequence.position;
-        tki_add_sequence(sequences, sequence);
+        for (int64_t added = 0; added < tokens; added += sequence.length) {
+            sequence.position = afresh ? 0 : (int32_t)(draft->cached + added);
+            sequence.index = sequence.position;
+            tki_add_sequence(sequences, sequence);
+        }
     }
     return sequences;
 }
@@ -163,9 +178,10 @@ static tk_tensor tki_run_cached_pass(tki_drafts *drafts, tki_sequences *sequence
     const int64_t bytes = sequences->line_length * (int64_t)sizeof(int32_t);
     int32_t *tokens = (int32_t *)tki_recycler_take(&tk->env, &tk->graph->records, bytes);
     for (const tki_sequence *s = sequences->list; tokens && s < sequences->list + sequences->count; s++) {
-        const tki_draft *draft = &drafts->list[s->sample];
-        memcpy(tokens + s->row, draft->tokens + draft->length - s->length, (size_t)s->length * sizeof *tokens);
-        if (s->position == 0 && draft->cached) tki_fill_cache_of(tk, &drafts->cache, s->sample, -1);
+        tki_draft *draft = &drafts->list[s->sample];
+        const int32_t *visible = draft->tokens + draft->length - tki_visible_length(drafts, draft);
+        memcpy(tokens + s->row, visible + s->position, (size_t)s->length * sizeof *tokens);
+        if (s->position == 0) tki_rewind_draft(drafts, draft, 0);
     }
     sequences->cache = &drafts->cache;
     drafts->cache.calls = 0;
@@ -184,10 +200,10 @@ static void tki_finish_cached_pass(tki_drafts *drafts, const tki_sequences *sequ
         tki_draft *draft = &drafts->list[sequence.sample];
         const tki_logits_place place = {i, sequences->count, sequence.row + sequence.length - 1,
                                         sequences->line_length};
-        tki_read_logits(drafts, draft, output, place);
         draft->cached = (int64_t)sequence.position + sequence.length;
+        if (draft->cached == tki_visible_length(drafts, draft)) tki_read_logits(drafts, draft, output, place);
         for (tki_draft *twin = draft + 1; twin < end && tki_shares_previous_pass(twin); twin++) {
-            tki_fill_cache_of(tk, &drafts->cache, twin - drafts->list, sequence.sample);
+            tki_copy_cache_of(tk, &drafts->cache, twin - drafts->list, sequence.sample);
             twin->cached = draft->cached;
             twin->logits = draft->logits;
         }

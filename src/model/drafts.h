@@ -2,7 +2,8 @@
  *
  * With a KV cache, each call of attention keeps its keys and values. A first, packed pass takes the drafts' prompts,
  * and each later pass takes one new token of every draft. Drafts with the same prompt share its pass. Once a draft
- * fills the context, every position moves at each token, and its part of the cache starts again.
+ * fills the context, every position moves at each token, and its part of the cache starts again. A draft whose cache
+ * has only the start of its prompt catches up a few dozen tokens at a time, each as a sequence of its own.
  *
  * That is right only if nothing else in the model mixes positions or depends on the length. An op that does marks the
  * model as uncachable. From then on, each pass is the whole prefix of a single draft. */
@@ -32,6 +33,9 @@ typedef struct tki_drafts {
  * closed even if it fails. */
 TKI_API tki_drafts tki_drafts_open(tk_model *model, int64_t count, int64_t longest);
 TKI_API void tki_drafts_close(tki_drafts *drafts);
+/* Leaves only the draft's first `kept` tokens in the cache. */
+TKI_API void tki_rewind_draft(tki_drafts *drafts, tki_draft *draft, int64_t kept);
 /* Runs the model exactly once, on drafts that are not done, and gives those their logits. None gets any if the pass
- * shows that the cache cannot serve the model. If all are done it runs one token, to keep in step with other ranks. */
+ * shows that the cache cannot serve the model, or while it catches up. If all are done it runs one token, to keep in
+ * step with other ranks. */
 TKI_API void tki_advance_drafts(tki_drafts *drafts);

@@ -50,6 +50,34 @@ static tki_draft tki_draft_of(int32_t *tokens, int64_t prompt, int64_t count) {
 
 /* ---- One sample ---- */
 
+/* A token is penalised once, however often the text has it. */
+static void tki_penalize_repeats(const tki_drawing *drawing, const tki_draft *draft, float *logits, double penalty) {
+    float *const before = drawing->weights;
+    memcpy(before, logits, (size_t)drawing->vocab * sizeof *logits);
+    for (const int32_t *token = draft->tokens; token < draft->tokens + draft->length; token++) {
+        if (*token < 0 || *token >= drawing->vocab) continue;
+        const double logit = before[*token];
+        logits[*token] = (float)(logit < 0 ? logit * penalty : logit / penalty);
+    }
+}
+
+/* Completes the only draft, and returns the number of new tokens. */
+static int64_t tki_generate_one(tki_drafts *drafts, const tki_drawing *drawing, const tk_generate_desc *desc) {
+    tki_draft *draft = &drafts->list[0];
+    const int64_t cached = draft->cached;
+    *draft = tki_draft_of(desc->tokens, desc->prompt, desc->count);
+    draft->cached = cached;
+    while (!draft->done && tk_ok(drawing->tk)) {
+        tki_advance_drafts(drafts);
+        if (!draft->logits) continue;
+        if (desc->repetition_penalty > 0)
+            tki_penalize_repeats(drawing, draft, drafts->logits, desc->repetition_penalty);
+        const int32_t token = tki_draw_token(drawing, draft, desc->draw);
+        if (token >= 0 && desc->go_on && !desc->go_on(desc->user, token)) draft->done = true;
+    }
+    return draft->length - desc->prompt;
+}
+
 int64_t tk_generate(tk_model *model, tk_generate_desc desc) {
     tk_context *tk = tki_model_context(model);
     if (!tki_outside_blocks(tk, "tk_generate")) return 0;
@@ -60,19 +88,19 @@ int64_t tk_generate(tk_model *model, tk_generate_desc desc) {
     }
     const tki_sampling sampling = {desc.temperature, desc.top_k, desc.top_p};
     const tki_drawing drawing = tki_drawing_open(model, "tk_generate", sampling, desc.count);
-    tki_drafts drafts = tki_drafts_open(model, 1, tki_size_add(desc.prompt, tki_min(desc.count, TKI_TOO_LARGE)));
+    if (!tki_is_at_least(desc.repetition_penalty, 0))
+        tki_fail(&tk->env, "tk_generate: a repetition penalty cannot be %g", desc.repetition_penalty);
+    const int64_t longest = tki_size_add(desc.prompt, tki_min(desc.count, TKI_TOO_LARGE));
     int64_t drawn = 0;
-    if (drafts.count) {
-        tki_draft *draft = &drafts.list[0];
-        *draft = tki_draft_of(desc.tokens, desc.prompt, desc.count);
-        while (!draft->done && tk_ok(tk)) {
-            tki_advance_drafts(&drafts);
-            const int32_t token = draft->logits ? tki_draw_token(&drawing, draft, desc.draw) : -1;
-            if (token >= 0 && desc.go_on && !desc.go_on(desc.user, token)) draft->done = true;
-        }
-        drawn = draft->length - desc.prompt;
+    if (desc.cache) {
+        tki_drafts *kept = tki_kv_cache_resume(desc.cache, model, desc.tokens, desc.prompt, longest);
+        if (kept) drawn = tki_generate_one(kept, &drawing, &desc);
+        if (kept) tki_kv_cache_remember(desc.cache);
+    } else {
+        tki_drafts drafts = tki_drafts_open(model, 1, longest);
+        if (drafts.count) drawn = tki_generate_one(&drafts, &drawing, &desc);
+        tki_drafts_close(&drafts);
     }
-    tki_drafts_close(&drafts);
     tki_free(&tk->env, drawing.weights);
     return drawn;
 }

@@ -1,6 +1,6 @@
 /* Sampling from a model. See generate.c. */
 #pragma once
-#include "model/model.h"
+#include "model/kv_cache.h"
 
 /* BEGIN PUBLIC */
 typedef struct tk_generate_desc {
@@ -13,6 +13,9 @@ typedef struct tk_generate_desc {
     double top_p;       /* then keeps the fewest tokens whose probabilities make up this share; 0 is all */
     bool (*go_on)(void *user, int32_t token); /* optional: is shown each new token, and returns whether to go on */
     void *user;
+    tk_kv_cache *cache; /* optional */
+    /* Divides the logit of each token that the text has already, or multiplies it if it is negative; 0 is none. */
+    double repetition_penalty;
 } tk_generate_desc;
 
 /* Continues a prompt, and returns the number of new tokens. Each sees the last `context` tokens before it.

@@ -319,7 +319,8 @@ void tk_model_free(tk_model *model) {
     if (!model) return;
     tk_context *tk = model->object.tk;
     if (model->params->users > 1 || tk->graph->tapes.live || tk->graph->scope.depth) {
-        tki_fail(&tk->env, "tk_model_free: the model is running, or an optimizer or a tape may still use it");
+        tki_fail(&tk->env,
+                 "tk_model_free: the model is running, or an optimizer, a tape or a KV cache may still use it");
     } else {
         tki_model_discard(model, model->params);
     }

@@ -41,6 +41,15 @@ void tki_companions_put(tki_env *env, tk_companions *companions, const char *nam
     }
 }
 
+void tki_companions_remove(tki_env *env, tk_companions *companions, const char *name) {
+    const tki_companion *file = tki_companions_find(companions, name);
+    if (!file) return;
+    tki_free(env, file->name);
+    tki_free(env, file->bytes);
+    companions->count--;
+    companions->files[file - companions->files] = companions->files[companions->count];
+}
+
 void tki_companions_close(tki_env *env, tk_companions *companions) {
     for (int64_t i = 0; i < companions->count; i++) {
         tki_free(env, companions->files[i].name);

@@ -26,6 +26,7 @@ struct tk_companions {
 /* Adds a copy of the bytes under that name, in place of any file that has it. */
 TKI_API void tki_companions_put(tki_env *env, tk_companions *companions, const char *name, const char *bytes,
                                 int64_t size);
+TKI_API void tki_companions_remove(tki_env *env, tk_companions *companions, const char *name);
 TKI_API void tki_companions_close(tki_env *env, tk_companions *companions);
 
 /* NULL if there is no such file, or `companions` is NULL. */

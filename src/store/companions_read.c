@@ -5,6 +5,7 @@
 #include "base/file.h"
 #include "base/names.h"
 #include "format/content.h"
+#include "format/members.h"
 #include "store/hf_tokenizer.h"
 #include "text/tokenizer_files.h"
 
@@ -134,6 +135,13 @@ void tki_companions_read_tokenizer(tki_env *env, tk_companions *companions, cons
     tki_keep_end_token(env, companions, tokenizer);
 }
 
+/* A model whose tokens are bytes has no tokenizer for its chat template to go with. */
+static void tki_read_template_of_bytes(tki_env *env, tk_companions *companions, const char *base) {
+    char *stem = tki_join_path(env, base, "");
+    tki_read_companion_at(env, companions, stem, "chat_template.jinja");
+    tki_free(env, stem);
+}
+
 static void tki_companions_destroy(tki_object *object) {
     tki_companions_close(&object->tk->env, (tk_companions *)object);
 }
@@ -144,9 +152,27 @@ tk_companions *tk_companions_read(tk_context *tk, const char *base, const char *
     if (!tk || !companions) return NULL;
     if (base) tki_companions_read_base(&tk->env, companions, base);
     if (tokenizer) tki_companions_read_tokenizer(&tk->env, companions, tokenizer, base);
+    if (base && !tokenizer) tki_read_template_of_bytes(&tk->env, companions, base);
     if (tk_ok(tk)) return companions;
     tk_companions_free(companions);
     return NULL;
+}
+
+/* Readers differ in which of the three places they prefer, so only one may have a template. */
+void tk_companions_set_chat_template(tk_companions *companions, const char *source) {
+    if (!companions || !tk_ok(companions->object.tk)) return;
+    tki_env *env = &companions->object.tk->env;
+    if (!source) {
+        tki_fail(env, "tk_companions_set_chat_template: the template is NULL");
+        return;
+    }
+    tki_companions_put(env, companions, "chat_template.jinja", source, (int64_t)strlen(source));
+    tki_companions_remove(env, companions, "chat_template.json");
+    if (!tki_companions_find(companions, "tokenizer_config.json")) return;
+    tki_text config = TK_ZERO;
+    tki_members_finish(env, &config, tki_companions_json(env, companions, "tokenizer_config.json"), "chat_template");
+    tki_companions_put(env, companions, "tokenizer_config.json", config.bytes, config.size);
+    tki_text_close(env, &config);
 }
 
 void tk_companions_free(tk_companions *companions) { tki_object_free((tki_object *)companions); }

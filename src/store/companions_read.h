@@ -8,6 +8,8 @@
  * tokenizer's files and its chat template. Either may be NULL. One folder may be both, and then it need not hold a
  * tokenizer. Returns NULL on failure. */
 TK_API tk_companions *tk_companions_read(tk_context *tk, const char *base, const char *tokenizer);
+/* Gives the tokenizer this chat template, which is Jinja source, in place of any that it has. */
+TK_API void tk_companions_set_chat_template(tk_companions *companions, const char *source);
 /* Optional: tk_close frees them too. It accepts NULL. */
 TK_API void tk_companions_free(tk_companions *companions);
 /* END PUBLIC */

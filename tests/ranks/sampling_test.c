@@ -115,6 +115,58 @@ static void generate_all(tk_context *tk, int64_t micro_batch, scenario_result *r
 
 TEST(batched_generation_is_alike_in_every_layout) { scenario_in_every_layout(generate_all); }
 
+/* The turns of a conversation: after the first, one that adds to the text, one that rewrites its middle, one that
+ * repeats the prompt, one that runs past the context, and one that comes back from there. */
+static void hold_turns(tk_model *model, tk_kv_cache *cache, tiny_values *out) {
+    static const struct {
+        int64_t kept, added;
+    } turns[] = {{0, 3}, {6, 4}, {5, 3}, {8, 0}, {10, TINY_CONTEXT - 12}, {7, 2}};
+    int32_t tokens[TINY_CONTEXT + COUNT] = {0};
+    for (int turn = 0; turn < TKI_COUNT(turns); turn++) {
+        const int64_t prompt = turns[turn].kept + turns[turn].added;
+        for (int64_t i = turns[turn].kept; i < prompt; i++)
+            tokens[i] = (int32_t)tiny_draw((uint64_t)turn, (uint64_t)i, 0, TINY_VOCAB - 1);
+        tk_generate(model, (tk_generate_desc){tokens, prompt, COUNT, 0.3, .cache = cache});
+        for (int64_t i = 0; i < prompt + COUNT; i++) out->at[out->count++] = (float)tokens[i];
+    }
+}
+
+TEST(a_kept_cache_gives_the_same_texts_for_less_work) {
+    for (int family = 0; family <= TK_GRANITE; family++) {
+        tk_context *tk = tiny_open(TK_F32);
+        tk_model *model = tk_gpt(tk, tiny_family((tk_family)family, 2));
+        tiny_values plain = {0}, kept = {0};
+        hold_turns(model, NULL, &plain);
+        const double plain_flops = tk->device->flops;
+        tk_kv_cache *cache = tk_kv_cache_new(model);
+        hold_turns(model, cache, &kept);
+        CHECKF(tiny_distance(&kept, &plain) == 0, "family %d", family);
+        CHECK(tk->device->flops - plain_flops < plain_flops);
+        tk_kv_cache_free(cache);
+        CHECK(tk_memory_of(tk, TK_MEMORY_ACTIVATIONS).now == 0 && tk_close(tk) == 0);
+    }
+}
+
+static void hold_turns_with_a_cache(tk_context *tk, int64_t micro_batch, scenario_result *result) {
+    (void)micro_batch;
+    tk_model *model = tk_gpt(tk, tiny_family(TK_MISTRAL, 2));
+    hold_turns(model, tk_kv_cache_new(model), &result->outputs);
+}
+
+TEST(a_kept_cache_is_alike_in_every_layout) { scenario_in_every_layout(hold_turns_with_a_cache); }
+
+TEST(a_kept_cache_belongs_to_one_model_and_keeps_it_alive) {
+    tk_context *tk = tiny_open(TK_F32);
+    tk_model *model = tk_gpt(tk, tiny_gpt(1));
+    tk_kv_cache *cache = tk_kv_cache_new(model);
+    int32_t tokens[2] = {0};
+    tk_generate(tk_gpt(tk, tiny_gpt(1)), (tk_generate_desc){tokens, 1, 1, .cache = cache});
+    CHECK_ERROR(tk, "belongs to another model");
+    tk_model_free(model);
+    CHECK_ERROR(tk, "a KV cache");
+    CHECK(tk_close(tk) == 0);
+}
+
 /* With one new token, the prompt's pass is all the work. */
 TEST(the_samples_of_a_prompt_share_its_pass) {
     double flops[2];

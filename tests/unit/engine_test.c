@@ -87,7 +87,13 @@ TEST(each_engine_equals_the_reference_with_the_same_bits_on_any_threads) {
     const int count = tki_list_isas(isas);
     for (int i = 0; i < count; i++) {
         const char *name = isas[i].name;
-        if (!isas[i].engine || !tki_isa_usable(&isas[i])) continue;
+        if (!isas[i].engine) continue;
+        if (!tki_isa_usable(&isas[i])) {
+            tk_context *refused = open_isa(name, 1);
+            CHECK_ERROR(refused, name);
+            tk_close(refused);
+            continue;
+        }
         const uint64_t alone = bits_of_cases(open_isa(name, 1));
         CHECKF(alone == bits_of_cases(open_isa(name, 5)), "%s", name);
         tk_context *in_fp32 = tk_open((tk_context_desc){.isa = name});

@@ -148,6 +148,58 @@ TEST(the_cache_gives_the_logits_of_the_whole_prefix_from_one_position_each) {
     }
 }
 
+/* The catching up of a kept cache takes several passes here. */
+TEST(a_kept_cache_runs_only_the_new_tokens_and_gives_their_logits) {
+    enum { KEPT = 20, LONG = 170 };
+    tk_context *tk = tiny_open(TK_F32);
+    tk_gpt_desc gpt = tiny_family(TK_LLAMA, 2);
+    gpt.context = LONG + 1;
+    tk_model *model = tk_gpt(tk, gpt);
+    int32_t tokens[LONG + 1];
+    for (int i = 0; i < LONG; i++) tokens[i] = (int32_t)tiny_draw(1, (uint64_t)i, 0, TINY_VOCAB - 1);
+    transcript plain = {0}, kept = {0};
+    tk_watch(model, "head", transcribe, &plain);
+    tk_generate(model, (tk_generate_desc){tokens, LONG, .count = 1});
+    tk_unwatch(model);
+
+    tk_kv_cache *cache = tk_kv_cache_new(model);
+    tokens[KEPT]++;
+    tokens[KEPT] %= TINY_VOCAB;
+    tk_generate(model, (tk_generate_desc){tokens, LONG, 1, .cache = cache});
+    tokens[KEPT] = (int32_t)tiny_draw(1, KEPT, 0, TINY_VOCAB - 1);
+    tk_watch(model, "norm", transcribe, &kept);
+    tk_watch(model, "head", transcribe, &kept);
+    tk_generate(model, (tk_generate_desc){tokens, LONG, 1, .cache = cache});
+    CHECK(kept.positions == LONG - KEPT);
+    for (int i = 1; i <= TINY_VOCAB; i++)
+        CHECK_NEAR(kept.logits.at[kept.logits.count - i], plain.logits.at[plain.logits.count - i], 1e-5);
+    CHECK(tk_close(tk) == 0);
+}
+
+TEST(a_repetition_penalty_scales_the_logit_of_each_earlier_token_once) {
+    enum { PROMPT = 4, NEW = 12 };
+    const double penalty = 1.7;
+    tk_context *tk = tiny_open(TK_F32);
+    tk_model *model = tk_gpt(tk, tiny_gpt(1));
+    int32_t tokens[PROMPT + NEW] = {3, 1, 3, 1}, plain[PROMPT + NEW] = {3, 1, 3, 1};
+    tk_generate(model, (tk_generate_desc){plain, PROMPT, .count = NEW});
+    tk_generate(model, (tk_generate_desc){tokens, PROMPT, NEW, 0, .repetition_penalty = penalty});
+    CHECK(memcmp(tokens, plain, sizeof tokens) != 0);
+    for (int length = PROMPT; length < PROMPT + NEW; length++) {
+        tiny_values all = tiny_logits(tk, model, tokens, 1, length);
+        float *logits = all.at + all.count - TINY_VOCAB;
+        int best = 0;
+        for (int id = 0; id < TINY_VOCAB; id++) {
+            bool is_repeat = false;
+            for (int i = 0; i < length; i++) is_repeat |= tokens[i] == id;
+            if (is_repeat) logits[id] *= (float)(logits[id] < 0 ? penalty : 1 / penalty);
+            if (logits[id] > logits[best]) best = id;
+        }
+        CHECK(tokens[length] == best);
+    }
+    CHECK(tk_close(tk) == 0);
+}
+
 static tk_tensor headless_forward(tk_context *tk, tk_inputs inputs, const void *args) {
     (void)args;
     return tk_embedding(tk, "tokens", inputs.tokens, (tk_embedding_desc){.width = 4});
