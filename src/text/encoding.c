@@ -196,11 +196,13 @@ static void tki_encode_around_tokens(const tki_encoding *encoding, tki_scratch *
     while (!scratch->out_of_room) {
         const tki_token_match match = tki_next_added_token(encoding, trie, text, search);
         const tki_token_match token = tki_take_white_space(encoding, text, piece.at, match);
+        search = match.end;
+        /* A token with lstrip gives way to the white space that the one before it took, and may have nothing left. */
+        if ((token.options & TKI_ADDED_LSTRIP) && token.end <= piece.at) continue;
         piece.end = token.at;
         if (piece.at < piece.end) encode(encoding, scratch, piece);
         if (token.id < 0) return;
         tki_buffer_add(scratch, &scratch->ids, &token.id, sizeof token.id);
-        search = match.end;
         piece.at = token.end;
         piece.place = TKI_AFTER_TOKEN;
     }

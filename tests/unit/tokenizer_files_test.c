@@ -49,6 +49,16 @@ TEST(merges_as_strings_and_as_pairs_are_the_same) {
     CHECK(tk_close(tk) == 0);
 }
 
+/* The ids are those of `tokenizers` 0.23. */
+TEST(a_token_with_lstrip_gives_no_id_inside_white_space_that_is_taken) {
+    tk_context *tk = open_small();
+    encodes(load_changed(tk, "'</s>'", "'\\n','lstrip':true,'rstrip':true"), "a\n\nb\n", "0 6 1 6");
+    encodes(load_changed(tk, "'</s>'", "'</s>','rstrip':true},{'id':7,'content':'\\n','lstrip':true"), "</s>\nb\n\n",
+            "6 1 7 7");
+    encodes(load_changed(tk, "'</s>'", "'</s>','rstrip':true},{'id':7,'content':'\\n'"), "</s>\nb", "6 7 1");
+    CHECK(tk_close(tk) == 0);
+}
+
 TEST(the_fingerprint_changes_with_all_that_decides_ids) {
     const char *const changes[][2] = {
         {"", ""},
