@@ -11,7 +11,8 @@ typedef struct tki_regex_parser {
     const char *at, *end;
     int depth;
     bool ignores_case;
-    int last_folded; /* the node of the character just before, if its case is ignored */
+    int last_folded;              /* the node of the character just before, if its case is ignored */
+    const char *last_folded_from; /* where that character begins */
 } tki_regex_parser;
 
 static bool tki_regex_more(const tki_regex_parser *parser) { return parser->at < parser->end && !parser->env->failed; }
@@ -279,7 +280,9 @@ static int tki_regex_literal(tki_regex_parser *parser, int before) {
     tki_char_set_add_cases(parser->env, &set);
     tki_regex_refuse_long_folds(parser, from, set);
     if (before && tki_begins_long_fold(parser->regex->nodes[before].set, set))
-        tki_regex_refuse(parser, from - 1, "ignoring the case of two letters that one folds to is not implemented");
+        tki_regex_refuse(parser, parser->last_folded_from,
+                         "ignoring the case of two letters that one folds to, such as ss, is not implemented");
+    parser->last_folded_from = from;
     parser->last_folded = tki_regex_add_set(parser, set);
     return parser->last_folded;
 }
@@ -338,9 +341,13 @@ static bool tki_regex_takes_quantifier(tki_regex_parser *parser, tki_regex_quant
 /* Puts a node under the quantifiers that follow it. `from` is where it begins. */
 static int tki_regex_quantified(tki_regex_parser *parser, const char *from, int node) {
     const int depth = parser->depth;
+    /* Oniguruma drops a {1} and forgets the group before it, so that it reads (?:ab){1}+ as ab+. */
+    bool group_is_forgotten = false;
     tki_regex_quantifier quantifier;
     while (tki_regex_takes_quantifier(parser, &quantifier)) {
         const tki_regex_node child = parser->regex->nodes[node];
+        if (group_is_forgotten) tki_regex_refuse(parser, from, "a quantifier after {1} on a group is not implemented");
+        group_is_forgotten = child.kind == TKI_REGEX_SEQUENCE && quantifier.least == 1 && quantifier.most == 1;
         if (child.can_be_empty && quantifier.most > 1)
             tki_regex_refuse(parser, from, "repeating what can be empty is not implemented");
         if (quantifier.greed == TKI_REGEX_POSSESSIVE && child.kind != TKI_REGEX_CHAR)
@@ -435,7 +442,8 @@ static int tki_regex_alternatives(tki_regex_parser *parser) {
 }
 
 void tki_regex_parse(tki_regex *regex, tki_regex_source source) {
-    tki_regex_parser parser = {source.place.env, regex, source, source.text, source.text + source.size, 0, false, 0};
+    const char *end = source.text + source.size;
+    tki_regex_parser parser = {source.place.env, regex, source, source.text, end, 0, false, 0, NULL};
     if (source.size > TKI_REGEX_MOST_BYTES)
         tki_json_fail_as(source.place, TK_ERROR_UNSUPPORTED, "the pattern is longer than %d bytes",
                          TKI_REGEX_MOST_BYTES);

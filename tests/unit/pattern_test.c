@@ -16,6 +16,7 @@ static const char *const matches[][3] = {{"a|ab|abc", "abc ab", "a|a"},
                                          {"<.+?>", "<a><b>\n<\n>", "<a>|<b>"},
                                          {"a{1,2}+", "aaaaa", "aaaaa"},
                                          {"ba{2}?", "ba baa", "b|baa"},
+                                         {"ab{1}+|(?:(?:cd){1})+", "abb cdcdd", "abb|cdcd"},
                                          {"a{x|{,}", "a{x {,}", "a{x|{,}"},
                                          {"a++a|b?+b|c*+d", "aaa b bb ccd", "bb|ccd"},
                                          {"\\s+(?!\\S)|\\s", "a   b  ", "  | |  "},
@@ -160,11 +161,15 @@ TEST(a_pattern_that_is_wrong_or_not_implemented_is_named) {
                                       {"[a&&]", "nothing on one side"},
                                       {"(a*)+", "can be empty"},
                                       {"(ab)++", "possessive"},
+                                      {"(?:ab){1}+", "after {1}"},
+                                      {"(?:ab){1,1}?{2}", "after {1}"},
                                       {"a{3,1}", "larger end first"},
                                       {"\\xE9", "above 7F"},
                                       {"(?i:\u00DF)", "folds to several"},
                                       {"(?i:[\\w])", "folds to several"},
-                                      {"(?i:ss)", "two letters"}};
+                                      {"(?i:ss)", "two letters"},
+                                      {"(?i:\\x73t)", "byte 4 of the pattern, \"\\x73t)\""},
+                                      {"(?i:\u017Fs)", "byte 4 of the pattern, \"\u017Fs)\""}};
     for (int i = 0; i < TKI_COUNT(wrong); i++) check_refused(wrong[i][0], TK_ERROR_CONTENT, wrong[i][1]);
     for (int i = 0; i < TKI_COUNT(missing); i++) check_refused(missing[i][0], TK_ERROR_UNSUPPORTED, missing[i][1]);
 }
