@@ -134,7 +134,7 @@ $(BUILD)/objects/%.o: %.c
 	@mkdir -p $(@D)
 	$(COMPILE) $(INCLUDES) -Isrc -Itests -MMD -MP -c $< -o $@
 
-include tools/cuda.mk tools/bench.mk tools/research.mk tools/fuzz.mk tools/zlib.mk tools/yaml.mk tools/install.mk
+include tools/cuda.mk tools/bench.mk tools/research.mk tools/fuzz.mk tools/zlib.mk tools/yaml.mk tools/curl.mk tools/install.mk
 override CUDA_LIBRARIES += $(CBLAS)
 EMULATOR_LIBRARIES += $(CBLAS)
 all: $(if $(NVCC),cuda)
