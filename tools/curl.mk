@@ -9,3 +9,17 @@ endif
 # A program that calls model_folder links these, the objects of arena, flags and json, and $(CURL).
 HUB_OBJECTS := $(patsubst %.c,$(BUILD)/objects/%.o,$(wildcard apps/cli/hub*.c))
 $(HUB_OBJECTS): COMPILE += $(if $(CURL),-DTRAINKIT_CURL)
+
+# The programs of tests/programs/hub_test.sh and tests/reference/check_hub.py.
+test test-programs test-reference: $(BUILD)/hub_driver $(BUILD)/hub_server
+
+HUB_DRIVER := $(patsubst %,$(BUILD)/objects/tests/programs/%.o,hub_driver hub_faults)
+HUB_WRAPPED := clock_gettime flock fsync nanosleep symlink write
+
+$(BUILD)/hub_driver: $(HUB_DRIVER) $(HUB_OBJECTS) $(patsubst %,$(BUILD)/objects/apps/cli/%.o,arena flags json trainkit)
+	$(COMPILE) $^ -o $@ $(HUB_WRAPPED:%=-Wl,--wrap=%) $(CURL) $(LIBRARIES)
+
+$(BUILD)/hub_server: $(BUILD)/objects/tests/programs/hub_server.o
+	$(COMPILE) $^ -o $@ $(LDFLAGS)
+
+-include $(HUB_DRIVER:.o=.d)

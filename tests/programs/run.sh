@@ -16,6 +16,9 @@ export ASAN_OPTIONS=exitcode=99 UBSAN_OPTIONS=exitcode=99 TSAN_OPTIONS=exitcode=
 # The tests mean the same on a machine that has a GPU.
 export CUDA_VISIBLE_DEVICES=
 export XDG_CACHE_HOME="$work/cache"
+# A missing folder can look like a model's name. No test may ask the Hub for it, or see the user's models and token.
+export HF_HOME="$work/huggingface" HF_HUB_OFFLINE=1
+unset HF_HUB_CACHE HUGGINGFACE_HUB_CACHE HF_TOKEN HUGGING_FACE_HUB_TOKEN HF_TOKEN_PATH
 
 fail() {
     printf '  %s\n' "$@"
