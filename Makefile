@@ -135,7 +135,8 @@ $(BUILD)/objects/%.o: %.c
 	@mkdir -p $(@D)
 	$(COMPILE) $(INCLUDES) -Isrc -Itests -MMD -MP -c $< -o $@
 
-include tools/formats.mk tools/cuda.mk tools/bench.mk tools/research.mk tools/fuzz.mk tools/zlib.mk tools/yaml.mk tools/install.mk
+include tools/formats.mk tools/cuda.mk tools/bench.mk tools/research.mk tools/chat.mk tools/fuzz.mk
+include tools/zlib.mk tools/yaml.mk tools/curl.mk tools/install.mk
 override CUDA_LIBRARIES += $(CBLAS)
 EMULATOR_LIBRARIES += $(CBLAS)
 all: $(if $(NVCC),cuda)
