@@ -73,7 +73,7 @@ test-reference: $(BUILD)/train $(APPS) $(EXAMPLES) $(RECORDED) $(BUILD)/generate
 	@{ $(PYTHON) -B tests/reference/check_tokenizers.py $(BUILD) $(addsuffix /tokenizers,$(REAL_DATA)); \
 		echo "suite ended with $$?"; \
 		$(PYTHON) -B tests/reference/check_patterns.py $(BUILD); echo "suite ended with $$?"; \
-		for part in datasets models families runs fp8 research post_training sequences; do \
+		for part in datasets models families runs fp8 research post_training sequences templates; do \
 			$(PYTHON) -B tests/reference/check_$$part.py $(BUILD) $(REAL_DATA); echo "suite ended with $$?"; \
 		done; \
 		for version in "" 4; do \
@@ -134,7 +134,7 @@ $(BUILD)/objects/%.o: %.c
 	@mkdir -p $(@D)
 	$(COMPILE) $(INCLUDES) -Isrc -Itests -MMD -MP -c $< -o $@
 
-include tools/cuda.mk tools/bench.mk tools/research.mk tools/fuzz.mk tools/zlib.mk tools/yaml.mk tools/install.mk
+include tools/cuda.mk tools/bench.mk tools/research.mk tools/chat.mk tools/fuzz.mk tools/zlib.mk tools/yaml.mk tools/install.mk
 override CUDA_LIBRARIES += $(CBLAS)
 EMULATOR_LIBRARIES += $(CBLAS)
 all: $(if $(NVCC),cuda)

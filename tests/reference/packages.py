@@ -28,6 +28,15 @@ def require(module, package):
         return importlib.import_module(module)
 
 
+def package_files(package, version):
+    """The folder of a package whose files are only read. It is installed without the packages that it would import."""
+    folder = folder_for(f"{package}-{version}")
+    if not (folder / "ready").exists():
+        install(folder, "--upgrade", "--no-deps", f"{package}=={version}")
+        (folder / "ready").touch()
+    return folder / package
+
+
 def prefer_transformers_4():
     """Makes later imports find transformers 4.57, beside the PyTorch and NumPy that are installed."""
     folder = folder_for("transformers-4.57")
