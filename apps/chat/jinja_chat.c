@@ -62,6 +62,7 @@ static jinja_value convert(chat_job *job, const json *source, bool is_from_promp
     }
     jinja_value string = jinja_string(source->text);
     string.is_from_prompt = is_from_prompt;
+    string.starts_with_prompt = is_from_prompt;
     return string;
 }
 

@@ -7,7 +7,7 @@ static void append_mark(jinja_run *run, jinja_output *output, jinja_mark mark) {
 }
 
 void jinja_add_mark(jinja_run *run, jinja_output *output, jinja_mark_kind kind, int64_t first, int32_t message) {
-    append_mark(run, output, (jinja_mark){kind, message, first, output->text.count});
+    append_mark(run, output, (jinja_mark){kind, message, first, .end = output->text.count});
 }
 
 /* The capture whose whole text the string is, or NULL. */
@@ -25,7 +25,8 @@ void jinja_emit(jinja_run *run, jinja_output *output, jinja_value string) {
     jinja_add_string(run, &output->text, string);
     jinja_capture *capture = capture_of(string);
     if (!capture) {
-        if (string.is_from_prompt && string.count > 0) jinja_add_mark(run, output, JINJA_MARK_PROMPT, first, 0);
+        const jinja_mark mark = {JINJA_MARK_PROMPT, 0, first, output->text.count, string.starts_with_prompt};
+        if (string.is_from_prompt && string.count > 0) append_mark(run, output, mark);
         return;
     }
     jinja_spend(run, capture->output.mark_count);

@@ -15,6 +15,7 @@ typedef struct jinja_mark {
     jinja_mark_kind kind;
     int32_t message; /* as in jinja_value */
     int64_t first, end;
+    bool starts_with_prompt; /* likewise, for JINJA_MARK_PROMPT */
 } jinja_mark;
 
 /* The marks are in the order in which they end, so one that lies inside another comes before it. */

@@ -111,6 +111,7 @@ void jinja_add_text(jinja_run *run, jinja_value *string, const char *more) {
 }
 
 void jinja_add_string(jinja_run *run, jinja_value *string, jinja_value more) {
+    if (string->count == 0) string->starts_with_prompt = more.starts_with_prompt;
     append(run, string, more.bytes, more.count, 1);
     if (more.is_from_prompt) string->is_from_prompt = true;
 }

@@ -35,9 +35,10 @@ enum { JINJA_TOOL_RESPONSE = -1 };
 typedef struct jinja_value {
     uint8_t kind;   /* a jinja_kind */
     bool is_markup; /* The string went through `safe`, so + escapes the HTML in a string that is joined to it. */
-    /* These two say where a value came from, so that the assistant's turns can be found in the output. */
-    bool is_from_prompt; /* The string holds content of a message that is not the assistant's. */
-    int32_t message;     /* It is the role or the content of this message, counting from 1. Otherwise this is 0. */
+    /* These three say where a value came from, so that the assistant's turns can be found in the output. */
+    bool is_from_prompt;     /* The string holds content of a message that is not the assistant's. */
+    bool starts_with_prompt; /* It starts with such content, rather than with the template's own text. */
+    int32_t message;         /* It is the role or the content of this message, counting from 1. Otherwise this is 0. */
     union {
         int64_t integer; /* also 0 or 1 for a bool */
         double real;

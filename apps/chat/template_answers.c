@@ -188,12 +188,29 @@ static bool holds_prompt(const finder *f, turn t, int64_t span) {
     return false;
 }
 
+/* Whether content of another role starts at that place. Its mark would be the first to end after the place. */
+static bool prompt_starts_at(const jinja_output *output, int64_t at) {
+    int64_t low = 0;
+    int64_t high = output->mark_count;
+    while (low < high) {
+        const int64_t middle = (low + high) / 2;
+        if (output->marks[middle].end <= at) {
+            low = middle + 1;
+        } else {
+            high = middle;
+        }
+    }
+    return low < output->mark_count && output->marks[low].first == at && output->marks[low].starts_with_prompt;
+}
+
 /* Lengthens the spans from that one on by the token with which the model would stop. */
 static void add_stop_tokens(finder *f, int64_t span, int64_t turn_end) {
     const bool has_ending = format_of(f, AFTER_USER).has_ending;
     for (; span < f->found.count; span++) {
         answer_span *answer = &f->found.spans[span];
-        if (answer->end < turn_end || !has_ending) answer->end = end_of_tag(f->text, answer->end);
+        const bool lacks_ending = answer->end < turn_end || !has_ending;
+        if (lacks_ending && !prompt_starts_at(f->search.output, answer->end))
+            answer->end = end_of_tag(f->text, answer->end);
     }
 }
 

@@ -205,6 +205,8 @@ test_an_answer_starts_after_what_the_prompt_fills_in() {
 
 test_an_answer_takes_its_stop_token_and_no_tools_result() {
     finds "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}{% endfor %}$cue" "$with_tool" '<|user|>q<|assistant|>[1:call<|tool|>]r'
+    finds '{% for m in messages %}{{ m.content }} {% endfor %}' '[{"role": "user", "content": "a"},
+        {"role": "assistant", "content": "b"}, {"role": "user", "content": "<table>"}]' 'a [1:b ]<table> '
     inside='{% for m in messages if m.role != "tool" %}<|{{ m.role }}|>{{ m.content }}
 {%- for t in results if m.role == "assistant" %}<result>{{ t.content }}</result>{% endfor %}<|end|>{% endfor %}'
     found='<|user|>q<|end|><|assistant|>[1:call<result>]r</result>[1:<|end|>]'

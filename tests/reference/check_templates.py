@@ -86,6 +86,7 @@ SWALLOWED = "no question", "refused: with tools, the template prints the first m
 MERGED = "two answers", "refused: the template merges two answers in a row into one turn"
 SECOND_THOUGHT = "two answers", "our span takes the opening of the reasoning in the second of two answers in a row"
 NO_END_TOKEN = "blank ending", "refused: a last turn has no end token, so a blank answer leaves nothing to learn"
+RUN_ON = "blank before answer", "refused: an answer runs on into the next, so a blank one leaves nothing to learn"
 KNOWN_DIFFERENCES = {
     "deepseekv3_v2": [NO_HEADER],
     "deepseekv3_v4": [NO_HEADER],
@@ -93,8 +94,9 @@ KNOWN_DIFFERENCES = {
     "deepseekv3_v6": [NO_HEADER],
     "deepseekv4_1_flash": [NO_HEADER],
     "deepseekv4_1_flash_1017": [NO_HEADER],
-    "gemma4_v5": [SECOND_THOUGHT],
-    "gemma4_v10": [SECOND_THOUGHT],
+    "diffusion_gemma": [RUN_ON],
+    "gemma4_v5": [SECOND_THOUGHT, RUN_ON],
+    "gemma4_v10": [SECOND_THOUGHT, RUN_ON],
     "glm4_7": [NO_END_TOKEN],
     "glm4moe": [NO_END_TOKEN],
     "glm5": [NO_END_TOKEN],
@@ -272,10 +274,12 @@ def has_right_numbers(result):
 
 def is_explained(name, request, found, marked):
     roles = [message["role"] for message in request["messages"]]
+    is_blank = [m["role"] == "assistant" and "ANSWER" not in json.dumps(m) for m in request["messages"]]
     occasions = {
         "no question": next(role for role in roles if role != "system") == "assistant",
         "two answers": ("assistant", "assistant") in pairwise(roles),
-        "blank ending": roles[-1] == "assistant" and "ANSWER" not in json.dumps(request["messages"][-1]),
+        "blank ending": is_blank[-1],
+        "blank before answer": (True, "assistant") in zip(is_blank, roles[1:], strict=False),
     }
     if "text" in found and marked:
         text = found["text"].encode()
