@@ -17,7 +17,7 @@ static const struct {
 } targets[] = {{"json", fuzz_json},   {"safetensors", fuzz_safetensors}, {"data", fuzz_data},
                {"cache", fuzz_cache}, {"tokenizer", fuzz_tokenizer},     {"model", fuzz_model},
                {"arrow", fuzz_arrow}, {"checkpoint", fuzz_checkpoint},   {"config", fuzz_config},
-               {"flags", fuzz_flags}, {"pattern", fuzz_pattern}};
+               {"flags", fuzz_flags}, {"pattern", fuzz_pattern},         {"template", fuzz_template}};
 
 void require(bool holds, const char *message) {
     if (holds) return;

@@ -72,6 +72,26 @@ done <<-'END'
 	[\p{Han}\x{e9}-\u00ff&&[^\P{Lo}]]+|(?i)\x61.??\h{,2}
 END
 
+request='{"messages": [{"role": "system", "content": " é\n"}, {"role": "user", "content": [{"type": "text", "text": "a b"}]},
+{"role": "assistant", "content": "", "tool_calls": [{"name": "f", "arguments": {"x": [1.5, null, true]}}]},
+{"role": "tool", "content": "ΑΣ"}, {"role": "assistant", "content": "b", "reasoning_content": "c"}], "variables": {"n": 2}}'
+request=$(printf '%s' "$request" | tr '\n' ' ')
+number=0
+while read -r line; do
+    number=$((number + 1))
+    printf '%s\n%s' "$request" "$line" | seed template $number
+done <<-'END'
+	{% for m in messages %}<{{ m.role }}>{{ m.content | trim + '</s>' }}{% endfor %}{% if add_generation_prompt %}<assistant>{% endif %}
+	{% for i in range(messages | length) %}<a>{{ messages[i].content }}{% for t in messages[i:] if t.role == 'tool' %}<r>{% endfor %}{% endfor %}
+	{%- for m in messages -%} <a><t>{{ m.reasoning_content }}</t>{{ m.content }} {%- endfor %}{{ '<a><t></t>' if add_generation_prompt }}
+	{% macro say(m, end='.') %}{% generation %}{{ m.get('content') ~ end }}{% endgeneration %}{% endmacro %}{{ say(messages[-1]) }}
+	{% set ns = namespace(a=[]) %}{% for k, v in messages[2] | dictsort %}{% set ns.a = ns.a + [v, loop.last] %}{% else %}{% endfor %}{{ ns }}
+	{{ messages | selectattr('role', 'in', ['user']) | map(attribute='content.0') | list | tojson(indent=n, sort_keys=true) }}
+	{% set a | upper %}{{ messages[0].content[::-1].split('\x41', 1)[0].rstrip('\n') }}{% endset %}{# c #}{% raw %}{{{% endraw %}{{ a }}
+	{{ '%5.1f %s' % (2 ** n / 3, {'a': (1,)}) }}{{ '{}'.format(1e3 // 7 | round) }}{{ not 1 < n <= 0x3 or '1_0' | int is odd }}
+	{% with a = 'b a' | safe %}{% filter indent %}{{ a.replace('a', '<') | sort | unique | join(a) | title }}{% endfilter %}{% endwith %}
+END
+
 echo '{"eos_token_id": [1, 2]}' >generation_config.json
 for family in gpt2_untied gpt_neox llama mixtral; do
     packed generation_config.json "$fixtures/$family/config.json" "$fixtures/$family"/model*.* | seed model $family
@@ -116,4 +136,8 @@ words() { (cd "$root" && cat "$@") | tr '"' '\n' | grep -E '^[a-zA-Z][a-zA-Z0-9_
 words apps/train/neox.c | sed 's/.*/"\\x0A&: 2\\x0A"/' >../.config
 words src/text/tokenizer_files.c src/text/tokenizer_steps.c src/text/pre_tokenizer_json.c | sed 's/.*/"\\"&\\""/' >../.tokenizer
 words src/store/hf_config.c | sed 's/.*/"\\"&\\": 2,"/' >../.model
+{
+    (cd "$root" && cat apps/chat/jinja_*.c) | tr '"' '\n' | grep -E '^[a-z_0]{2,20}$' | sort -u
+    printf '%s\n' '{{ ' ' }}' '{% ' ' %}' ' | ' ' is ' messages loop
+} | sed 's/.*/"&"/' >../.template
 cd .. && rm -r parts
