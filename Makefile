@@ -73,7 +73,7 @@ test-reference: $(BUILD)/train $(APPS) $(EXAMPLES) $(RECORDED) $(BUILD)/generate
 	@{ $(PYTHON) -B tests/reference/check_tokenizers.py $(BUILD) $(addsuffix /tokenizers,$(REAL_DATA)); \
 		echo "suite ended with $$?"; \
 		$(PYTHON) -B tests/reference/check_patterns.py $(BUILD); echo "suite ended with $$?"; \
-		for part in datasets models families runs fp8 research post_training sequences; do \
+		for part in datasets models families runs fp8 research post_training sequences templates; do \
 			$(PYTHON) -B tests/reference/check_$$part.py $(BUILD) $(REAL_DATA); echo "suite ended with $$?"; \
 		done; \
 		for version in "" 4; do \
