@@ -5,6 +5,7 @@
 
 #include "apps/cli/flags.h"
 
+#include <stdio.h>
 #include <string.h>
 #include <strings.h>
 
@@ -103,14 +104,18 @@ static void add_message(reader *r, json message, bool trained) {
 
 /* The role that templates know, or NULL. ShareGPT's function_call is an answer that calls a tool. */
 static const char *usual_role(json role) {
+    if (role.kind != JSON_STRING) return NULL;
+    char word[32];
+    snprintf(word, sizeof word, "%s", role.text.bytes + strspn(role.text.bytes, " "));
+    trim_end(word);
     static const char *const spellings[][2] = {
         {"user", "user|human"},
         {"assistant", "assistant|gpt|chatgpt|model|bot|ai|bing|bard|function_call"},
         {"system", "system"},
         {"developer", "developer"},
         {"tool", "tool|function|observation|ipython"}};
-    for (size_t i = 0; role.kind == JSON_STRING && i < sizeof spellings / sizeof *spellings; i++)
-        if (place_of_word(spellings[i][1], role.text.bytes) >= 0) return spellings[i][0];
+    for (size_t i = 0; i < sizeof spellings / sizeof *spellings; i++)
+        if (place_of_word(spellings[i][1], word) >= 0) return spellings[i][0];
     return NULL;
 }
 
@@ -253,6 +258,7 @@ static tk_bytes whole_question(reader *r, json row, json question, json answer) 
         if (text.count) add_text(&text, "\n\n");
         add_bytes(&text, input.bytes, input.count);
     }
+    if (!text.count) refuse(r, "the row has an answer, but its question is missing or empty");
     return built_text(&text);
 }
 

@@ -34,6 +34,7 @@ typedef struct table {
     column columns;
     uint64_t next_row; /* in the chunk */
     tk_bytes *header;  /* of CSV: the cells of its first row, once that has been read */
+    bool is_spaced;    /* The header has a space after each separator, so the other rows have one too. */
 #endif
 } table;
 
@@ -110,7 +111,8 @@ static void start_parquet(table *t) {
     start_query(t, arena_format(&t->memory, "SELECT * FROM %s", rows));
 }
 
-/* The header is read as a row, so that none of the file's text enters the query. */
+/* The header is read as a row, so that none of the file's text enters the query. A null is then a cell that its row
+ * lacks, and not an empty one. */
 static void start_csv(table *t, const char *path) {
     enum { PEEKED_BYTES = 1 << 16, LONGEST_ROW = 1 << 24 };
     static const char *const compressions[] = {[UNCOMPRESSED] = "none", [GZIP] = "gzip", [ZSTD] = "zstd"};
@@ -131,7 +133,8 @@ static void start_csv(table *t, const char *path) {
     start_query(t, arena_format(&t->memory,
                                 "SELECT * FROM read_csv('/dev/fd/%d', auto_detect = false, header = false, "
                                 "columns = {%s}, delim = '%c', quote = '\"', escape = '\"', skip = %lld, "
-                                "compression = '%s', max_line_size = %d)",
+                                "compression = '%s', max_line_size = %d, parallel = false, null_padding = true, "
+                                "nullstr = '\x01')",
                                 t->descriptor, built_text(&columns).bytes, header.separator,
                                 (long long)header.lines_before, compressions[packed_with], LONGEST_ROW));
 }
@@ -165,8 +168,11 @@ static tk_bytes trimmed(tk_bytes text) {
 
 static void read_header(table *t, uint64_t row) {
     t->header = arena_take(&t->memory, t->columns.child_count * (int64_t)sizeof *t->header);
+    t->is_spaced = true;
     for (int64_t i = 0; i < t->columns.child_count; i++) {
-        const tk_bytes name = trimmed(string_at(&t->columns.children[i], row));
+        const tk_bytes cell = string_at(&t->columns.children[i], row);
+        const tk_bytes name = trimmed(cell);
+        if (i > 0 && name.bytes == cell.bytes) t->is_spaced = false;
         t->header[i] = arena_copy(&t->memory, name.bytes, name.count);
     }
 }
@@ -200,8 +206,16 @@ static void add_csv_row(table *t, uint64_t row) {
         add_text(&t->line, i ? "," : "{");
         add_json_string(&t->line, t->header[i]);
         add_text(&t->line, ":");
-        add_json_string(&t->line, with_plain_line_ends(&t->chunk_memory, string_at(&t->columns.children[i], row)));
+        tk_bytes cell = string_at(&t->columns.children[i], row);
+        if (i > 0 && t->is_spaced && cell.count && cell.bytes[0] == ' ')
+            cell = (tk_bytes){cell.bytes + 1, cell.count - 1};
+        add_json_string(&t->line, with_plain_line_ends(&t->chunk_memory, cell));
     }
+    if (is_null(&t->columns.children[t->columns.child_count - 1], row))
+        refuse(t, TK_ERROR_CONTENT,
+               arena_format(&t->memory,
+                            "row %.0f has fewer cells than the header; a text with a line break needs double quotes",
+                            t->rows_done + 1));
     add_text(&t->line, "}");
 }
 
@@ -220,7 +234,7 @@ static bool next_line(table *t) {
         add_csv_row(t, row);
     }
     add_text(&t->line, "\n");
-    return true;
+    return !t->error;
 }
 
 #else
@@ -287,8 +301,8 @@ static bool is_csv(void *user, const char *path, const char *bytes, int64_t size
     (void)user;
     if (!has_extension(path, "csv|tsv")) return false;
     if (compression_of(bytes, size)) return true;
-    const bool is_binary = size > 0 && memchr(bytes, '\0', size < 64 ? (size_t)size : 64);
-    return !is_binary && !starts_with(bytes, size, "version https://git-lfs");
+    const bool is_utf16 = size > 0 && memchr(bytes, '\0', size < 4 ? (size_t)size : 4);
+    return !is_utf16 && !starts_with(bytes, size, "version https://git-lfs");
 }
 
 static void *open_parquet(void *user, const char *path) {

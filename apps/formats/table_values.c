@@ -40,7 +40,7 @@ column columns_of_chunk(arena *memory, duckdb_data_chunk chunk) {
     return all;
 }
 
-static bool is_null(const column *values, uint64_t row) {
+bool is_null(const column *values, uint64_t row) {
     return values->validity && !duckdb_validity_row_is_valid(values->validity, row);
 }
 

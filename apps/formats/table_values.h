@@ -18,6 +18,7 @@ typedef struct column {
 
 /* The chunk's columns as the fields of one struct, with no names yet. It lasts as long as the chunk and the arena. */
 column columns_of_chunk(arena *memory, duckdb_data_chunk chunk);
+bool is_null(const column *values, uint64_t row);
 /* A cell of a column of strings. A null is empty. */
 tk_bytes string_at(const column *strings, uint64_t row);
 void add_value(text_builder *text, const column *values, uint64_t row);

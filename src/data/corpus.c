@@ -100,7 +100,8 @@ static void tki_check_plain_text(tki_env *env, const tki_file *file, tki_packing
         } else if (tki_is_json(first, input.end)) {
             cause = *first == '[' ? "is a JSON array, not JSONL with one object a line" : "is JSON, but not rows";
         } else if (tki_matches("*.json|*.json.gz", file->path)) {
-            cause = "is named as JSON, but is not JSONL with one object a line and nothing between them";
+            cause = "is named as JSON, but is not JSONL with one object a line and nothing between them, nor an array "
+                    "of objects";
         }
         if (cause)
             tki_fail_as(env, TK_ERROR_DATA_FORMAT, "%s: %s; %sto train on its bytes, give the format as text",

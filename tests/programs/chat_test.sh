@@ -100,6 +100,7 @@ test_rows_that_would_teach_the_wrong_thing_are_refused() {
     row_is_refused "differs from the system prompt" "{'system': 'a', 'messages': [{'role': 'system', 'content': 'b'}]}"
     row_is_refused 'both "response" and "answer"' "{'question': 'a', 'answer': 'b', 'response': 'c'}"
     row_is_refused 'would not see "choices"' "{'question': 'a', 'choices': ['b'], 'answer': 0}"
+    row_is_refused "question is missing" "{'instruction': null, 'input': '', 'output': 'a'}"
     row_is_refused 'has no "q"' "{'messages': [$hi, $yo]}" --prompt_column q
     row_is_refused "not UTF-8" "{'instruction': '$(printf 'caf\351')', 'output': 'a'}"
     row_is_refused "could not learn to stop" "{'messages': [$hi, $yo]}" --chat_template chatml
@@ -127,7 +128,8 @@ test_the_cache_and_a_resume_know_the_template() {
     whole=$(pick "$(field loss)" 3 4)
     train "$@" --chat_template own.jinja --max_steps 2 --checkpoint_dir saves
     rm own.jinja
-    refused 1 "--new_data 1" "$@" --resume_from_checkpoint saves --chat_template plain
+    run 1 tiny "$@" --resume_from_checkpoint saves --chat_template plain
+    has err "--new_data 1"
     train "$@" --resume_from_checkpoint saves --nproc 2 --train_batch_size 2
     near "$(field loss)" "$whole" 1e-5
     run 0 "$build/export" --checkpoint saves --model_dir exported
@@ -180,7 +182,7 @@ test_a_base_model_gets_the_template_and_the_token_that_ends_a_turn() {
     train --model_id wider --training_dir a.jsonl --max_context_width 32 --chat_template chatml --model_dir tuned --show_samples 1
     has out '<|im_start|>assistant\n[[Yo<|im_end|>\n]]' 'which is "<|im_end|>"'
     end=$(sed -n 's/^end token: \([0-9]*\),.*/\1/p' out)
-    tr -d ' \n' <tuned/generation_config.json >ends
+    tr -d ' \n' <tuned/config.json >ends
     has ends ",$end]"
     has tuned/chat_template.jinja "<|im_end|>"
     run 1 grep -q chat_template tuned/tokenizer_config.json

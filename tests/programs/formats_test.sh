@@ -77,14 +77,17 @@ test_csv_is_its_rows_however_it_was_saved() {
     printf 'question,answer\n"Say ""a, b""","a,\nb"\n007,\ncafé?,NULL\n' >clean.csv
     printf '\357\273\277Exported today;\r\n;\r\nQuestion ;Answer\r\n"Say ""a, b""";"a,\r\nb"\r\n;\r\n007;\r\nQuestion;Answer\r\ncafé?;NULL' >excel.CSV
     printf '\tquestion\tanswer\n0\t"Say ""a, b"""\t"a,\nb"\n1\t007\t\n2\tcafé?\tNULL\n' >pandas.tsv
+    printf 'question, answer\n"Say ""a, b""", "a,\nb"\n  \n007, \ncafé?, NULL\n' >typed.csv
     gzip <clean.csv >a.csv.gz
     zstd -q <clean.csv >a.csv.zst
-    for name in clean.csv excel.CSV pandas.tsv a.csv.gz a.csv.zst; do same "$(losses_of $name)" "$want"; done
+    for name in clean.csv excel.CSV pandas.tsv typed.csv a.csv.gz a.csv.zst; do same "$(losses_of $name)" "$want"; done
     printf 'text\n"one, two"\nthree; four\n' >a.csv
     run 0 on_rows a.csv --max_context_width 20 --show_samples 1
     has out 'o[[ne, two\x00three; four\x00]]'
     printf 'question,answer\na,b\nc,d,e\nf,g\n' >a.csv
     is_unreadable a.csv "Line: 3"
+    printf 'question,answer\na,b\nc\nf,g\n' >a.csv
+    is_unreadable a.csv "row 3 has fewer cells"
     printf 'question,answer\na,caf\351\n' >a.csv
     is_unreadable a.csv "UTF-8"
     printf 'left,right\na,b\n' >a.csv
