@@ -81,6 +81,7 @@ static const tki_gpt_option tki_gpt_options[] = {
     TKI_OPTION_OF_VERSION_2(rope.attention_factor, REAL, TKI_MAY_CHANGE, NULL, NULL),
     TKI_OPTION_OF_VERSION_2(rope.short_factors, FACTORS, TKI_MAY_CHANGE, NULL, NULL),
     TKI_OPTION_OF_VERSION_2(rope.long_factors, FACTORS, TKI_MAY_CHANGE, NULL, NULL),
+    TKI_OPTION_OF_VERSION_2(lora.separate_a, BOOL, TKI_FIXED, NULL, NULL),
 };
 
 const tki_gpt_option *tki_gpt_option_at(int index) {

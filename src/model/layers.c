@@ -80,8 +80,8 @@ static tk_tensor tki_linear_layer(tk_context *tk, const char *name, tk_tensor x,
     if (tk && (unsigned)desc.split > TK_ROWS) tki_fail(&tk->env, "%s: no split is numbered %d", name, desc.split);
 
     const int64_t halves[TKI_MOST_PIECES] = {desc.width, desc.width, 0};
-    if (desc.gated && desc.split == TK_COLUMNS) pieces = halves;
-    const tki_param_placement placement = tki_linear_placement(desc.split, pieces);
+    if (desc.gated) pieces = halves;
+    const tki_param_placement placement = tki_linear_placement(desc.split, desc.split == TK_COLUMNS ? pieces : NULL);
     const int64_t rows = tki_weight_rows(desc.width, desc.gated);
     const tk_shape shape = tki_shape_2d(rows, tki_width_of(tk, name, x));
     const tk_tensor weight = tki_weight(tk, name, shape, desc.init, placement);
@@ -100,12 +100,13 @@ static tk_tensor tki_linear_layer(tk_context *tk, const char *name, tk_tensor x,
         norm = tki_norm_params(tk, tki_full_name(tk, desc.norm), desc.width, !desc.rms);
         desc.normed->id = 0;
     }
-    if (!tki_is_adapted(tk, name))
+    const tki_lora_linear linear = {name, weight, epilogue.bias, placement, tki_adapted_parts(tk, name, rows, pieces)};
+    if (!linear.parts.count)
         return tki_linear(tk, name, x, weight, epilogue, desc.gated, desc.normed ? &norm : NULL, desc.normed);
 
     /* An adapter's term comes between the product and the activation, so what follows it cannot be fused. */
     const int64_t mark = tki_mark(tk);
-    tki_value *sum = tki_use(tk, name, tki_adapted(tk, name, x, weight, epilogue.bias, placement));
+    tki_value *sum = tki_use(tk, name, tki_adapted(tk, &linear, x));
     epilogue.bias.id = 0;
     const tk_tensor y = tki_finish_op(tk, mark, name, tki_gate_and_epilogue(tk, name, sum, epilogue, desc.gated));
     if (desc.normed) *desc.normed = tki_norm(tk, y, norm);

@@ -16,7 +16,7 @@ static void tki_model_destroy(tki_object *object) {
     tk_context *tk = object->tk;
     tki_pool_give(tk->pool, model->frame.losses.memory);
     tki_names_close(&tk->env, &model->frame.losses.term_names);
-    tki_names_close(&tk->env, &model->discovery.adapted);
+    tki_names_close(&tk->env, &model->discovery.linears);
     tki_names_close(&tk->env, &model->discovery.activations);
     tki_names_close(&tk->env, &model->discovery.outputs);
     tki_free(&tk->env, model->discovery.costs);
@@ -247,11 +247,12 @@ static const char *tki_kept_text(tk_context *tk, const char *text) {
 
 static void tki_freeze_all_but_adapters(tk_model *model) {
     const tk_lora *lora = &model->desc.lora;
-    if (!tki_names_match(&model->discovery.adapted, lora->layers))
+    const char *of_parts = lora->separate_a ? " and block.0.qkv.q" : ", whose parts share one adapter";
+    if (!tki_names_match(&model->discovery.linears, lora->layers))
         tki_fail_as(
             &model->object.tk->env, TK_ERROR_NO_MATCH,
-            "LoRA's layers: a choice of the pattern \"%s\" matches no linear layer; names look like block.0.qkv",
-            lora->layers);
+            "LoRA's layers: a choice of the pattern \"%s\" matches no linear layer; names look like block.0.qkv%s",
+            lora->layers, of_parts);
     if (lora->trained) tki_params_match(model->params, "LoRA's trained parameters", lora->trained);
     for (int64_t i = 0; i < model->params->count; i++) {
         tki_param *param = &model->params->list[i];
@@ -406,7 +407,8 @@ static tki_param *tki_declare(tk_model *model, const char *name, tk_param_desc d
     param->mean = (float)init.mean;
     param->deviation = (float)(init.xavier ? init.deviation * tki_xavier_factor(desc.shape) : init.deviation);
     param->uniform = init.uniform;
-    param->adapter = placement.adapter;
+    param->adapter = placement.adapter_of != NULL;
+    if (placement.adapter_of) param->parts = *placement.adapter_of;
     param->first_use = model->frame.position;
     tki_place_param(model, param, desc.shape, placement);
     return param;

@@ -30,6 +30,11 @@ typedef struct tk_lora {
     /* A pattern of the names of tk_linear and tk_qkv_project, such as "*.qkv|*.out". The default is all of them. */
     const char *layers;
     const char *trained; /* optional: a pattern of parameters that are not to be frozen */
+    /* The parts of a fused linear each get an adapter, as PEFT gives them where transformers keeps them apart. They are
+     * "name.q", "name.k" and "name.v" of a tk_qkv_project, and "name.gate" and "name.up" of a gated linear, and `layers`
+     * may choose them one by one. lora_a then has `rank` rows for each chosen part, and lora_b has the rows of those
+     * parts. They still share one dropout mask. */
+    bool separate_a;
 } tk_lora;
 
 typedef struct tk_model_desc {
@@ -87,7 +92,7 @@ TK_API tk_tensor tk_param(tk_context *tk, const char *name, tk_param_desc desc);
 /* What tk_model_new learns, beside the parameters, by running the model on shapes only. */
 typedef struct tki_discovery {
     bool running;
-    tki_names adapted;     /* the names of the linears that have adapters */
+    tki_names linears;     /* with LoRA: the names of the linears, and of their parts */
     tki_names activations; /* the names of the ops and blocks */
     tki_names outputs;     /* the names that a batch can ask for */
     double *costs;         /* for a pipeline: the FLOPs in front of each outermost block */
@@ -143,7 +148,7 @@ typedef struct tki_param_placement {
     const int64_t *pieces; /* Optional: the axis is TKI_MOST_PIECES pieces of these sizes, and each is divided. */
     bool experts;          /* The expert group divides the first axis. */
     bool in_product;       /* It is the weight of a linear layer or of experts. */
-    bool adapter;          /* It is one of LoRA's. */
+    const tki_output_parts *adapter_of; /* Optional: it is one of LoRA's, for a linear with these parts. */
 } tki_param_placement;
 
 /* The parameter "owner.leaf", where `owner` is a full name. */

@@ -15,6 +15,7 @@
  *
  * storage.h lays out the memory, units.h gathers weights, and reduce.h sums gradients. */
 #pragma once
+#include "ops/block_diagonal.h"
 #include "ops/product.h"
 #include "parallel/split.h"
 #include "params/scaler.h"
@@ -72,6 +73,7 @@ typedef struct tki_param {
     bool in_product;       /* it is the weight of a matrix product within a block, so FP8 may apply */
     bool adapter;          /* it is one of LoRA's */
     bool vocabulary;       /* it has a row for each token */
+    tki_output_parts parts; /* for an adapter: the parts of its linear, and which of them it serves */
 
     /* This rank's part. */
     uint64_t stages; /* a bit for each pipeline stage that uses it */

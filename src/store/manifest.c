@@ -8,6 +8,7 @@
 #include "base/file.h"
 #include "base/utf8.h"
 #include "format/content.h"
+#include "model/lora.h"
 #include "store/digest.h"
 #include "store/hf_rope.h"
 
@@ -523,6 +524,19 @@ static void tki_compare_models(tki_env *env, const tki_manifest *manifest, const
     }
 }
 
+/* Adapters on q and k have the shapes of adapters on q and v, so only the patterns tell which parts they serve. */
+static void tki_compare_adapted_parts(tki_env *env, const tki_manifest *manifest, const tki_param *adapter) {
+    const char *saved = manifest->info.gpt.lora.layers;
+    const tki_lora_name linear = tki_lora_pair_of(adapter->owner, adapter->info.name).linear;
+    const tki_output_parts *parts = &adapter->parts;
+    for (int i = 0; saved && parts->count > 1 && i < parts->count; i++) {
+        if (parts->has_block[i] == tki_chooses_part(saved, linear.text, parts->count, i)) continue;
+        tki_fail_as(env, TK_ERROR_MISMATCH, "%s: only %s has an adapter on %s", manifest->path,
+                    parts->has_block[i] ? "this model" : "the checkpoint",
+                    tki_name_of_part(linear.text, parts->count, i).text);
+    }
+}
+
 static tk_shape tki_read_saved_shape(tki_json list) {
     tk_shape shape = TK_ZERO;
     tki_json size = tki_json_first(list);
@@ -583,9 +597,11 @@ bool tki_manifest_fits(const tki_manifest *manifest, tk_run run, const char *pat
         tki_match_saved_param(&comparison, member);
     for (int64_t i = 0; i < count; i++) {
         const tki_saved_tensor tensor = tki_saved_tensor_at(run.params, i);
-        if (!comparison.found[i] && tki_is_compared(&comparison, tensor))
+        if (!tki_is_compared(&comparison, tensor)) continue;
+        if (!comparison.found[i])
             tki_fail_as(env, TK_ERROR_MISMATCH, "%s: this %s has %s, but the checkpoint does not%s", manifest->path,
                         comparison.owner, tensor.name, comparison.advice);
+        if (tensor.own && tensor.own->adapter) tki_compare_adapted_parts(env, manifest, tensor.own);
     }
     tki_free(env, comparison.found);
     return !env->failed;
