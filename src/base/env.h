@@ -38,7 +38,8 @@ typedef enum tk_error_kind {
     TK_ERROR_DATA_COLUMN, /* A row has none of the columns that the loader knows. */
     TK_ERROR_DATA_SIZE,   /* The data is too short for one sample, or has too few samples for the split. */
     TK_ERROR_END_TOKEN,   /* The texts need an end token, and none is named or the named one is not a single token. */
-    TK_ERROR_CACHE        /* The folder for converted data cannot be used. */
+    TK_ERROR_CACHE,       /* The folder for converted data cannot be used. */
+    TK_ERROR_BASE         /* The base model of a checkpoint or an adapter is missing, or has other weights. */
 } tk_error_kind;
 /* END PUBLIC */
 

@@ -239,9 +239,8 @@ static bool tki_check_model(tk_context *tk, const tk_model_desc *desc) {
     return tk_ok(tk);
 }
 
-/* A copy that lives as long as the context. */
-static const char *tki_kept_text(tk_context *tk, const char *text) {
-    const int64_t number = text ? tki_names_add(&tk->env, &tk->graph->names, text) : -1;
+const char *tki_kept_text(tk_context *tk, const char *text) {
+    const int64_t number = text && tki_graph_of(tk) ? tki_names_add(&tk->env, &tk->graph->names, text) : -1;
     return number < 0 ? NULL : tk->graph->names.text[number];
 }
 

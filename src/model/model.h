@@ -31,9 +31,9 @@ typedef struct tk_lora {
     const char *layers;
     const char *trained; /* optional: a pattern of parameters that are not to be frozen */
     /* The parts of a fused linear each get an adapter, as PEFT gives them where transformers keeps them apart. They are
-     * "name.q", "name.k" and "name.v" of a tk_qkv_project, and "name.gate" and "name.up" of a gated linear, and `layers`
-     * may choose them one by one. lora_a then has `rank` rows for each chosen part, and lora_b has the rows of those
-     * parts. They still share one dropout mask. */
+     * "name.q", "name.k" and "name.v" of a tk_qkv_project, and "name.gate" and "name.up" of a gated linear, and
+     * `layers` may choose them one by one. lora_a then has `rank` rows for each chosen part, and lora_b has the rows of
+     * those parts. They still share one dropout mask. */
     bool separate_a;
 } tk_lora;
 
@@ -137,6 +137,8 @@ TKI_API tk_inputs tki_blank_inputs(tk_context *tk, tki_pass_kind kind);
 TKI_API bool tki_stage_has_results(const tk_model *model);
 /* Fills in the fields that were left zero. */
 TKI_API void tki_model_defaults(tk_model_desc *desc);
+/* A copy that lives as long as the context. It is NULL for NULL, and on failure. */
+TKI_API const char *tki_kept_text(tk_context *tk, const char *text);
 /* The running model, or NULL and an error that names `op`. */
 TKI_API tk_model *tki_running_model(tk_context *tk, const char *op);
 

@@ -64,16 +64,23 @@ typedef struct tki_segment_place {
     int64_t first, rows;
 } tki_segment_place;
 
+/* The stored weights that a frozen parameter was loaded from. store/origin.h explains it. */
+typedef struct tki_param_origin {
+    uint64_t stamp; /* of their files; 0 if it was not loaded, or has been written since */
+    uint64_t checksum;
+} tki_param_origin;
+
 typedef struct tki_param {
     tki_param_provider provider; /* It comes first, so that a value's provider can be cast to its parameter. */
     tk_params *owner;
-    tk_param_info info;    /* of the whole */
-    float mean, deviation; /* of its initial values */
-    bool uniform;          /* those are drawn uniformly, rather than from a normal distribution */
-    bool in_product;       /* it is the weight of a matrix product within a block, so FP8 may apply */
-    bool adapter;          /* it is one of LoRA's */
-    bool vocabulary;       /* it has a row for each token */
+    tk_param_info info;     /* of the whole */
+    float mean, deviation;  /* of its initial values */
+    bool uniform;           /* those are drawn uniformly, rather than from a normal distribution */
+    bool in_product;        /* it is the weight of a matrix product within a block, so FP8 may apply */
+    bool adapter;           /* it is one of LoRA's */
+    bool vocabulary;        /* it has a row for each token */
     tki_output_parts parts; /* for an adapter: the parts of its linear, and which of them it serves */
+    tki_param_origin origin;
 
     /* This rank's part. */
     uint64_t stages; /* a bit for each pipeline stage that uses it */
@@ -193,6 +200,7 @@ struct tk_params {
     int64_t whole_writes; /* that count when no pass was last in progress */
 
     /* The rest is a model's only. */
+    uint64_t base_stamp;    /* The checkpoint that is being saved leaves out the parameters of this origin. */
     struct tki_fp8 *fp8;    /* optional; an object of its own */
     int zero_stage;         /* ZeRO's, from 0 to 3 */
     bool local;             /* gradients are not summed over the replicas, as the optimizer's rule does that */
@@ -231,6 +239,12 @@ static inline int tki_unsummed_replicas(const tk_params *params) {
     return params->local ? params->object.tk->mesh.places[TK_GROUP_REPLICA].size : 1;
 }
 static inline bool tki_is_trained(const tki_param *param) { return param->gradients && !param->info.frozen; }
+static inline bool tki_came_from(const tki_param *param, uint64_t stamp) {
+    return stamp && param->origin.stamp == stamp;
+}
+static inline bool tki_is_left_to_base(const tki_param *param) {
+    return tki_came_from(param, param->owner->base_stamp);
+}
 /* The gradients of this rank's slice, in their type. A model's are always fp32, and a segment's may have 16 bits. */
 static inline tki_view tki_gradients_of(const tki_param *param) {
     return tki_view_of(param->segment_gradients, param->gradient_type, 0);

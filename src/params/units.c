@@ -116,6 +116,7 @@ static void tki_make_unit_current(tk_params *params, tki_unit *unit) {
 bool tki_weights_will_change(tk_params *params, tki_param *param) {
     tk_context *tk = params->object.tk;
     if (!tki_check_no_pass_waits(params, "the weights cannot change")) return false;
+    if (param) param->origin.stamp = 0; /* Only a frozen one has an origin, and an optimizer's step changes none. */
     tki_fp8_expire_forms(params);
     if (!tki_gathers_weights(params)) return true;
     tki_release_kept_unit(tk, &params->current);

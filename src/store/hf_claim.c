@@ -39,7 +39,8 @@ static bool tki_hf_is_weights_file(const char *name) {
  * transformers lets an adapter_config.json lead it to another model altogether. */
 static bool tki_hf_is_model_file(const char *name) {
     return tki_hf_is_weights_file(name) || tki_is_tokenizer_file(name) ||
-           tki_matches("config.json|generation_config.json|adapter_config.json", name);
+           tki_matches("config.json|generation_config.json|adapter_config.json", name) ||
+           tki_matches("adapter_model.safetensors|adapter_model.bin", name);
 }
 
 /* The model's files in a folder, and which of them are the claim's own. */
@@ -261,11 +262,13 @@ static void tki_hf_announce_move(tki_env *env, const tk_hf_folder *claim, const 
 }
 
 /* Clears away the files of the earlier model that the new one does not replace, since a reader would mix the two.
- * config.json goes first, so that the folder is no model at all until the move has ended. */
+ * The config goes first, so that the folder is no model or adapter at all until the move has ended. */
 static void tki_hf_displace(tki_env *env, const tk_hf_folder *claim, const tki_hf_contents *contents,
                             const tki_hf_record *staged, bool keep_tokenizer) {
     const tki_hf_path config = tki_hf_path_in(claim->path, "config.json");
+    const tki_hf_path adapter_config = tki_hf_path_in(claim->path, "adapter_config.json");
     tki_remove_file(env, config.text);
+    if (tki_hf_record_lists(staged, "adapter_config.json")) tki_remove_file(env, adapter_config.text);
     for (int64_t i = 0; i < contents->files.count && !env->failed; i++) {
         const char *name = contents->files.names[i];
         if (tki_hf_record_lists(staged, name) || (keep_tokenizer && tki_is_tokenizer_file(name))) continue;
@@ -279,7 +282,7 @@ static void tki_hf_displace(tki_env *env, const tk_hf_folder *claim, const tki_h
     }
 }
 
-/* Moves the files in the record's order, in which config.json is the last. After a failure it moves them back, so that
+/* Moves the files in the record's order, in which the config is the last. After a failure it moves them back, so that
  * the stage holds the whole model again. */
 static void tki_hf_move_staged(tki_env *env, const tk_hf_folder *claim, const tki_hf_record *staged) {
     int64_t moved = 0;

@@ -14,10 +14,11 @@ typedef struct tk_hf_claim_desc {
     bool overwrite;    /* it may replace any other model, tokenizer or config.json too */
 } tk_hf_claim_desc;
 
-/* Reserves a folder for tk_hf_save. Call it before training, so that no work goes into a model that cannot be stored.
- * It makes the folder, locks it and tries a write. The error is TK_ERROR_BUSY if another claim holds the folder, and
- * TK_ERROR_EXISTS if it has a file of a model, such as config.json, weights or a tokenizer, that no export of this
- * owner wrote or that was edited since. Any other files may be there, checkpoints too. Returns NULL on failure. */
+/* Reserves a folder for tk_hf_save or tk_peft_save. Call it before training, so that no work goes into a model that
+ * cannot be stored. It makes the folder, locks it and tries a write. The error is TK_ERROR_BUSY if another claim holds
+ * the folder, and TK_ERROR_EXISTS if it has a file of a model, such as config.json, weights or a tokenizer, that no
+ * export of this owner wrote or that was edited since. Any other files may be there, checkpoints too. Returns NULL on
+ * failure. */
 TK_API tk_hf_folder *tk_hf_claim(tk_context *tk, const char *folder, tk_hf_claim_desc desc);
 /* The label of the export in the folder, if that is this owner's and is whole; otherwise NULL. It is the same on all
  * ranks, and lasts until the next export. */

@@ -215,8 +215,7 @@ static void tki_hf_read_config_file(tki_env *env, const char *folder, tk_gpt_des
     tki_free(env, path);
 }
 
-/* generation_config.json, if there is one, may list more end tokens. */
-static void tki_hf_read_generation_file(tki_env *env, const char *folder, tk_end_tokens *tokens) {
+void tki_hf_read_generation_file(tki_env *env, const char *folder, tk_end_tokens *tokens) {
     char *path = tki_join_path(env, folder, "generation_config.json");
     tki_file file = TK_ZERO;
     if (path && tki_path_kind_of(path) != TKI_PATH_MISSING && tki_file_map(env, &file, path))
@@ -320,6 +319,18 @@ static const char *tki_hf_difference(const tki_hf_family *family, const tk_gpt_d
         if (difference) return difference;
     }
     return tki_hf_multiplier_difference(ours, theirs);
+}
+
+const char *tki_hf_difference_from_base(tk_gpt_desc gpt, tk_gpt_desc base) {
+    tki_hf_spell_out(&gpt);
+    tki_hf_spell_out(&base);
+    if (gpt.layers != base.layers || gpt.width != base.width || gpt.heads != base.heads) return "its shape";
+    if (gpt.tied && !base.tied) return "a tied head";
+    if (gpt.activation != base.activation) return "its activation";
+    if (gpt.norm_epsilon != base.norm_epsilon) return "the epsilon of its norms";
+    if (gpt.mixture.experts && gpt.mixture.active != base.mixture.active) return "its number of experts for each token";
+    const tki_family family = tki_family_of(base.family);
+    return tki_hf_difference(&family.hf, &gpt, &base);
 }
 
 /* The inverse of tki_hf_read_derived_keys. */

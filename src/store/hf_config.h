@@ -14,6 +14,11 @@ TK_API tk_gpt_desc tk_hf_config(tk_context *tk, const char *folder);
 TK_API bool tk_hf_check(tk_context *tk, tk_gpt_desc gpt);
 /* END PUBLIC */
 
+/* Adds the end tokens of the folder's generation_config.json, if it has one. */
+TKI_API void tki_hf_read_generation_file(tki_env *env, const char *folder, tk_end_tokens *tokens);
+/* The first option with which a model computes another function than its base does with the same weights, in words; or
+ * NULL. The model may have another vocabulary, and a head of its own in place of a tied one. */
+TKI_API const char *tki_hf_difference_from_base(tk_gpt_desc gpt, tk_gpt_desc base);
 /* Adds a comma and the member eos_token_id. */
 TKI_API void tki_hf_write_end_tokens(tki_env *env, tki_text *text, const tk_end_tokens *tokens);
 /* The text of a config.json, for the caller to close, or an error if transformers could not represent the model. It

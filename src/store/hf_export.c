@@ -1,12 +1,11 @@
-/* Writes a Hugging Face folder. All ranks join each tensor, a piece at a time, and rank 0 converts and writes it, so no
- * rank holds the whole model. Every file is made in a hidden folder, the stage, and hf_claim.c moves them in once all
- * are whole. */
+/* Writes a Hugging Face folder, of a model or of a PEFT adapter. All ranks join each tensor, a piece at a time, and
+ * rank 0 converts and writes it, so no rank holds the whole model. Every file is made in a hidden folder, the stage,
+ * and hf_claim.c moves them in once all are whole. */
 #include "store/hf_export.h"
 
 #include "device/shapes.h"
 #include "format/members.h"
 #include "model/lora.h"
-#include "store/hf_names.h"
 #include "store/hf_tokenizer.h"
 #include "store/hf_weights.h"
 
@@ -19,6 +18,7 @@ typedef struct tki_hf_export {
     tki_env *env;
     tk_model *model;
     tk_hf_desc desc;
+    const tki_hf_adapter *adapter; /* NULL if the whole model is written */
     tk_hf_folder *claim;
     bool writes; /* the other ranks only help to join the tensors */
     float *buffer;
@@ -58,7 +58,11 @@ static void tki_hf_check_values(const tki_hf_export *job, const char *param, con
 static void tki_hf_save_tensor(const tki_hf_export *job, const tki_hf_tensor *tensor, tki_safetensors_writer *writer) {
     for (int64_t done = 0; done < tensor->count && !job->env->failed;) {
         const tk_range run = tki_hf_run(tensor, done);
-        tki_read_merged(job->model, tensor->param, run.first, run.count, job->buffer);
+        if (job->adapter) {
+            tk_read_weights(job->model->params, tensor->param, run.first, run.count, job->buffer);
+        } else {
+            tki_read_merged(job->model, tensor->param, run.first, run.count, job->buffer);
+        }
         done += run.count;
         if (!job->writes || job->env->failed) continue;
         for (int64_t i = 0; tensor->offset != 0 && i < run.count; i++) job->buffer[i] -= tensor->offset;
@@ -75,28 +79,36 @@ static void tki_hf_save_tensor(const tki_hf_export *job, const tki_hf_tensor *te
     }
 }
 
-/* Starts the shard of the `count` tensors that follow `tensor`, and lists them in the index. */
-static void tki_hf_begin_shard(tki_hf_export *job, tki_safetensors_writer *writer, const char *name,
-                               tki_hf_tensor tensor, int64_t count) {
+/* Starts the file of these tensors, and lists them in the index. */
+static void tki_hf_begin_file(tki_hf_export *job, tki_safetensors_writer *writer, const char *name,
+                              const tki_hf_tensor *tensors, int64_t count) {
     char *path = tki_join_path(job->env, job->claim->stage, name);
     if (path) tki_safetensors_create(job->env, writer, path);
     tki_free(job->env, path);
-    for (int64_t i = 0; i < count && tki_hf_next(job->model, false, &tensor); i++) {
-        tki_safetensors_declare(job->env, writer, tensor.name, job->desc.type, tensor.shape.rank, tensor.shape.size);
-        tki_text_add(job->env, &job->index, "%s\n    \"%s\": \"%s\"", job->bytes ? "," : "", tensor.name, name);
-        job->bytes += tensor.count * tki_type_size(job->desc.type);
+    for (const tki_hf_tensor *tensor = tensors; tensor < tensors + count && !job->env->failed; tensor++) {
+        tki_safetensors_declare(job->env, writer, tensor->name, job->desc.type, tensor->shape.rank, tensor->shape.size);
+        tki_text_add(job->env, &job->index, "%s\n    \"%s\": \"%s\"", job->bytes ? "," : "", tensor->name, name);
+        job->bytes += tensor->count * tki_type_size(job->desc.type);
     }
 }
 
-static void tki_hf_save_shard(tki_hf_export *job, const char *name, tki_hf_tensor tensor, int64_t count) {
+static void tki_hf_save_file(tki_hf_export *job, const char *name, const tki_hf_tensor *tensors, int64_t count) {
     tki_safetensors_writer writer = TK_ZERO;
     tki_checksum sum = TK_ZERO;
-    if (job->writes) tki_hf_begin_shard(job, &writer, name, tensor, count);
+    if (job->writes) tki_hf_begin_file(job, &writer, name, tensors, count);
     writer.file.checksum = &sum;
-    for (int64_t i = 0; i < count && tki_hf_next(job->model, false, &tensor); i++)
-        tki_hf_save_tensor(job, &tensor, &writer);
+    for (int64_t i = 0; i < count; i++) tki_hf_save_tensor(job, &tensors[i], &writer);
     if (job->writes && tki_safetensors_finish(job->env, &writer))
         tki_hf_record_note(job->env, &job->staged, job->claim->stage, name, tki_checksum_digest(&sum));
+}
+
+/* Saves the `count` tensors that follow `tensor`. */
+static void tki_hf_save_shard(tki_hf_export *job, const char *name, tki_hf_tensor tensor, int64_t count) {
+    tki_hf_tensor *tensors = (tki_hf_tensor *)tki_alloc(job->env, count, sizeof tensor, "a shard's tensors");
+    if (!tensors) return;
+    for (int64_t i = 0; i < count && tki_hf_next(job->model, false, &tensor); i++) tensors[i] = tensor;
+    tki_hf_save_file(job, name, tensors, count);
+    tki_free(job->env, tensors);
 }
 
 static void tki_hf_stage_file(tki_hf_export *job, const char *name, const char *bytes, int64_t size) {
@@ -163,12 +175,16 @@ static tk_gpt_desc tki_hf_exported_desc(const tk_model *model) {
 
 static const char *tki_hf_own_config(const tk_model *model) { return model->hf_names ? model->hf_names->config : NULL; }
 
+static const char *tki_hf_config_name(const tki_hf_export *job) {
+    return job->adapter ? TKI_PEFT_CONFIG : "config.json";
+}
+
 /* `base` is the config that the model came from, and may be absent. */
 static void tki_hf_put_config(tki_env *env, tk_companions *files, const tki_hf_export *job, const tk_gpt_desc *gpt,
                               tki_json base) {
-    const char *own = tki_hf_own_config(job->model);
+    const char *own = job->adapter ? job->adapter->config : tki_hf_own_config(job->model);
     if (own) {
-        tki_companions_put(env, files, "config.json", own, (int64_t)strlen(own));
+        tki_companions_put(env, files, tki_hf_config_name(job), own, (int64_t)strlen(own));
         return;
     }
     tki_text text = tki_hf_config_text(env, *gpt, job->desc.type, base);
@@ -191,7 +207,9 @@ static void tki_hf_adapt_companions(tki_env *env, tk_companions *files, const tk
     }
     tki_hf_settle_tokenizer(env, files, &gpt);
 
-    if (tki_gpt_desc_of(job->model) && tki_companions_find(files, "generation_config.json")) {
+    /* An adapter has no config.json, so only this file can list its end tokens. */
+    const bool needs_end_tokens = job->adapter && gpt.end_tokens.count;
+    if (tki_gpt_desc_of(job->model) && (needs_end_tokens || tki_companions_find(files, "generation_config.json"))) {
         tki_text text = TK_ZERO;
         tki_hf_write_end_tokens(env, &text, &gpt.end_tokens);
         tki_members_finish(env, &text, tki_companions_json(env, files, "generation_config.json"), "");
@@ -201,12 +219,14 @@ static void tki_hf_adapt_companions(tki_env *env, tk_companions *files, const tk
     tki_hf_put_config(env, files, job, &gpt, tki_companions_json(env, files, "config.json"));
 }
 
-/* config.json comes last, so that it is also the last to be moved in. */
+/* The config comes last, so that it is also the last to be moved in. An adapter leaves its base's config.json behind.
+ */
 static void tki_hf_stage_companions(tki_hf_export *job, const tk_companions *files) {
-    const tki_companion *config = tki_companions_find(files, "config.json");
+    const tki_companion *config = tki_companions_find(files, tki_hf_config_name(job));
     for (int64_t i = 0; i < files->count; i++) {
         const tki_companion *file = &files->files[i];
-        if (file != config) tki_hf_stage_file(job, file->name, file->bytes, file->size);
+        if (file == config || strcmp(file->name, "config.json") == 0) continue;
+        tki_hf_stage_file(job, file->name, file->bytes, file->size);
     }
     if (config) tki_hf_stage_file(job, config->name, config->bytes, config->size);
 }
@@ -264,12 +284,7 @@ static void tki_hf_check_all_are_in(tki_env *env, const tki_names *some, const t
  * found on shapes alone. */
 static bool tki_hf_check_family_tensors(tk_model *model) {
     tki_env *env = &model->object.tk->env;
-    tk_context_desc desc = TK_ZERO;
-    desc.backend = tk_shapes_only();
-    desc.threads = 1;
-    desc.allocator = env->allocator;
-    desc.ranks.count = 1;
-    tk_context *shapes = tk_open(desc);
+    tk_context *shapes = tki_open_shapes_beside(model->object.tk);
     tk_gpt_desc gpt = tki_hf_exported_desc(model);
     const tk_lora no_adapters = TK_ZERO;
     gpt.head = NULL;
@@ -287,18 +302,24 @@ static bool tki_hf_check_family_tensors(tk_model *model) {
     return !env->failed;
 }
 
-static bool tki_hf_check_export(tk_model *model, const char *folder, const tk_hf_desc *desc) {
-    if (!tki_hf_check_model(model, "tk_hf_save", folder)) return false;
+bool tki_hf_check_destination(tk_model *model, const char *call, const char *folder, const tk_hf_desc *desc) {
+    if (!tki_hf_check_model(model, call, folder)) return false;
     tk_context *tk = model->object.tk;
     tki_env *env = &tk->env;
-    if (tk->device->backend == tk_shapes_only()) tki_fail(env, "tk_hf_save: shapes have no weights to save");
-    if (desc->shard_bytes < 0)
-        tki_fail(env, "tk_hf_save: a shard cannot have %lld bytes", (long long)desc->shard_bytes);
-    if (!tki_is_real_type(desc->type)) tki_fail(env, "tk_hf_save: weights cannot be stored as type %d", desc->type);
-    if (desc->claim && desc->claim->object.tk != tk) tki_fail(env, "tk_hf_save: the claim is another context's");
+    if (tk->device->backend == tk_shapes_only()) tki_fail(env, "%s: shapes have no weights to save", call);
+    if (desc->shard_bytes < 0) tki_fail(env, "%s: a shard cannot have %lld bytes", call, (long long)desc->shard_bytes);
+    if (!tki_is_real_type(desc->type)) tki_fail(env, "%s: weights cannot be stored as type %d", call, desc->type);
+    if (desc->claim && desc->claim->object.tk != tk) tki_fail(env, "%s: the claim is another context's", call);
     if (desc->claim && strcmp(desc->claim->path, folder) != 0)
-        tki_fail(env, "tk_hf_save: the claim is on %s, and not on %s", desc->claim->path, folder);
-    if (tki_hf_own_config(model)) return tk_ok(tk);
+        tki_fail(env, "%s: the claim is on %s, and not on %s", call, desc->claim->path, folder);
+    return tk_ok(tk);
+}
+
+/* Whether transformers would compute what the model does. */
+static bool tki_hf_check_function(tk_model *model) {
+    tk_context *tk = model->object.tk;
+    tki_env *env = &tk->env;
+    if (tki_hf_own_config(model)) return true;
     if (!tki_gpt_desc_of(model))
         return tki_fail(env, "tk_hf_save: the model needs the text of its config in tk_hf_names");
     if (!tk_hf_check(tk, tki_hf_exported_desc(model))) return false;
@@ -311,7 +332,11 @@ static void tki_hf_write_folder(tki_hf_export *job) {
     job->claim->label = NULL;
     const tki_hf_tensor start = TK_ZERO;
     job->buffer = tki_hf_buffer(job->model, &start);
-    if (job->buffer) tki_hf_save_weights(job);
+    if (job->buffer && job->adapter) {
+        tki_hf_save_file(job, TKI_PEFT_WEIGHTS, job->adapter->tensors, job->adapter->count);
+    } else if (job->buffer) {
+        tki_hf_save_weights(job);
+    }
     if (!job->writes) return;
     if (job->env->failed) {
         tki_remove_folder(job->claim->stage);
@@ -320,8 +345,7 @@ static void tki_hf_write_folder(tki_hf_export *job) {
     }
 }
 
-void tk_hf_save(tk_model *model, const char *folder, tk_hf_desc desc) {
-    if (!tki_hf_check_export(model, folder, &desc)) return;
+void tki_hf_export_folder(tk_model *model, const char *folder, tk_hf_desc desc, const tki_hf_adapter *adapter) {
     tk_context *tk = model->object.tk;
     tki_env *env = &tk->env;
     if (!desc.shard_bytes) desc.shard_bytes = 5000000000;
@@ -329,6 +353,7 @@ void tk_hf_save(tk_model *model, const char *folder, tk_hf_desc desc) {
     job.env = env;
     job.model = model;
     job.desc = desc;
+    job.adapter = adapter;
     job.writes = tk->mesh.world.rank == 0;
     job.claim = desc.claim ? desc.claim : tki_hf_claim_briefly(tk, folder);
     if (!job.claim) return;
@@ -339,4 +364,9 @@ void tk_hf_save(tk_model *model, const char *folder, tk_hf_desc desc) {
     tki_free(env, job.buffer);
     tki_text_close(env, &job.index);
     tki_hf_record_close(env, &job.staged);
+}
+
+void tk_hf_save(tk_model *model, const char *folder, tk_hf_desc desc) {
+    if (tki_hf_check_destination(model, "tk_hf_save", folder, &desc) && tki_hf_check_function(model))
+        tki_hf_export_folder(model, folder, desc, NULL);
 }

@@ -3,6 +3,7 @@
 #include "store/companions_read.h"
 #include "store/hf_claim.h"
 #include "store/hf_config.h"
+#include "store/hf_names.h"
 
 /* BEGIN PUBLIC */
 typedef struct tk_hf_desc {
@@ -30,3 +31,15 @@ typedef struct tk_hf_desc {
  * ".old2" and so on, apart from its safetensors, which are removed. */
 TK_API void tk_hf_save(tk_model *model, const char *folder, tk_hf_desc desc);
 /* END PUBLIC */
+
+/* What a PEFT adapter's folder holds in place of a model's weights and its config.json. */
+typedef struct tki_hf_adapter {
+    const tki_hf_tensor *tensors;
+    int64_t count;
+    const char *config; /* the text of adapter_config.json */
+} tki_hf_adapter;
+
+/* Sets an error that names `call`, unless the model's weights can be written to the folder in that way. */
+TKI_API bool tki_hf_check_destination(tk_model *model, const char *call, const char *folder, const tk_hf_desc *desc);
+/* tk_hf_save after its checks. If `adapter` is not NULL, it writes that in place of the model. */
+TKI_API void tki_hf_export_folder(tk_model *model, const char *folder, tk_hf_desc desc, const tki_hf_adapter *adapter);

@@ -4,21 +4,8 @@
  * own. */
 #include "store/hf_import.h"
 
-#include "store/hf_weights.h"
-
 #include <stdlib.h>
 #include <string.h>
-
-typedef struct tki_hf_import {
-    tki_env *env;
-    tk_model *model;
-    const tk_gpt_desc *gpt; /* NULL unless tk_gpt made the model */
-    tk_range new_tokens;
-    tki_hf_weights weights;
-    bool bare;           /* the names lack the prefix, such as "model.", that a model with a head gives them */
-    tki_hf_tensor start; /* of each walk, with the choice of parameters */
-    float *buffer;
-} tki_hf_import;
 
 /* Whether the name starts with what any family calls its list of blocks, as "layers.0.mlp" does. */
 static bool tki_hf_starts_with_blocks(const char *name) {
@@ -55,9 +42,9 @@ static void tki_hf_check_layers(const tki_hf_import *import) {
                     import->weights.path, (long long)stored, (long long)import->gpt->layers);
 }
 
-/* Reads some elements of a tensor into the buffer, as floats. */
-static bool tki_hf_read(const tki_hf_import *import, const tki_hf_stored *stored, int64_t first, int64_t count) {
-    return stored && tki_safetensors_read(import->env, stored->file, stored->tensor, first, count, import->buffer);
+bool tki_hf_read(const tki_hf_import *import, const tki_hf_stored *stored, int64_t first, int64_t count) {
+    if (!stored || !import->buffer) return false;
+    return tki_safetensors_read(import->env, stored->file, stored->tensor, first, count, import->buffer);
 }
 
 /* Whether the tensor has a row for each token, and the model has new ones. */
@@ -74,12 +61,13 @@ static tk_shape tki_hf_needed_shape(const tki_hf_import *import, const tki_hf_te
     return shape;
 }
 
-/* The stored tensor for one of the model's, or NULL and an error unless it has the right shape and can be read. */
-static const tki_hf_stored *tki_hf_find(const tki_hf_import *import, const tki_hf_tensor *wanted) {
+const tki_hf_stored *tki_hf_find(const tki_hf_import *import, const tki_hf_tensor *wanted) {
     tki_hf_stored *stored = tki_hf_weights_find(&import->weights, wanted->name);
     /* A tied model may store its embedding under the head's name alone. */
     if (!stored && import->gpt && import->gpt->tied && strcmp(wanted->param, "tokens.weight") == 0)
         stored = tki_hf_stored_head(&import->weights);
+    if (!stored && import->embedding_may_be_head && strcmp(wanted->param, "head.weight") == 0)
+        stored = tki_hf_stored_embedding(&import->weights);
     if (!stored) {
         tki_fail_as(import->env, TK_ERROR_MISMATCH, "%s has no tensor %s", import->weights.path, wanted->name);
         return NULL;
@@ -110,8 +98,7 @@ static void tki_hf_check_chosen(const tki_hf_import *import) {
         tki_hf_find(import, &tensor);
 }
 
-/* For a folder that has to hold exactly the model. */
-static void tki_hf_check_all(const tki_hf_import *import) {
+void tki_hf_check_all(const tki_hf_import *import) {
     /* Older versions of transformers stored these constants beside the weights. */
     const char *const constants =
         "*.attn.bias|*.attn.masked_bias|*.attention.bias|*.attention.masked_bias|*rotary_emb.inv_freq";
@@ -147,42 +134,74 @@ static void tki_hf_start_new_rows(const tki_hf_import *import, const tki_hf_tens
     tki_free(import->env, sums);
 }
 
-static void tki_hf_load_tensor(const tki_hf_import *import, const tki_hf_tensor *tensor) {
+const float *tki_hf_converted(const tki_hf_import *import, const tki_hf_tensor *tensor, int64_t count) {
+    for (int64_t i = 0; tensor->offset != 0 && i < count; i++) import->buffer[i] += tensor->offset;
+    if (!tensor->transposed) return import->buffer;
+    return tki_transposed_copy(import->buffer, tensor->shape.size[0], tensor->shape.size[1]);
+}
+
+void tki_hf_load_tensor(const tki_hf_import *import, const tki_hf_tensor *tensor, tki_checksum *sum) {
     const tki_hf_stored *stored = tki_hf_find(import, tensor);
-    if (!stored || !import->buffer) return;
+    if (!stored) return;
     for (int64_t done = 0; done < stored->tensor->count;) {
         tk_range run = tki_hf_run(tensor, done);
         run.count = tki_min(run.count, stored->tensor->count - done);
         if (!tki_hf_read(import, stored, done, run.count)) return;
-        for (int64_t i = 0; tensor->offset != 0 && i < run.count; i++) import->buffer[i] += tensor->offset;
-        const float *values = import->buffer;
-        if (tensor->transposed)
-            values = tki_transposed_copy(import->buffer, tensor->shape.size[0], tensor->shape.size[1]);
+        if (sum) tki_checksum_add(sum, import->buffer, run.count * (int64_t)sizeof(float));
+        const float *values = tki_hf_converted(import, tensor, run.count);
         tk_write_weights(import->model->params, tensor->param, run.first, run.count, values);
         done += run.count;
     }
     if (tki_hf_has_new_rows(import, tensor)) tki_hf_start_new_rows(import, tensor, stored);
 }
 
+void tki_hf_load_all(const tki_hf_import *import) {
+    if (import->env->failed) return;
+    tk_model *model = import->model;
+    const uint64_t stamp = tki_hf_weights_stamp(&import->weights);
+    tki_checksum sum = TK_ZERO;
+    for (tki_hf_tensor tensor = import->start; tki_hf_next(model, import->bare, &tensor);) {
+        tki_param *param = tki_params_find(model->params, tensor.param);
+        const bool stays_as_stored = param->info.frozen && !tki_hf_has_new_rows(import, &tensor);
+        tki_hf_load_tensor(import, &tensor, stays_as_stored ? &sum : NULL);
+        if (import->env->failed || !tk_ok(model->object.tk)) return;
+        if (!stays_as_stored || !tki_hf_ends_param(&tensor)) continue;
+        param->origin.stamp = stamp;
+        param->origin.checksum = tki_number_of_checksum(&sum);
+        memset(&sum, 0, sizeof sum);
+    }
+}
+
+void tki_hf_import_open(tki_hf_import *import, tki_env *env, tk_model *model, const char *folder) {
+    import->env = env;
+    import->model = model;
+    import->gpt = tki_gpt_desc_of(model);
+    if (import->of_adapter) {
+        tki_hf_adapter_open(env, &import->weights, folder);
+    } else {
+        tki_hf_weights_open(env, &import->weights, folder);
+    }
+    import->bare = tki_hf_names_are_bare(&import->weights);
+    import->buffer = tki_hf_buffer(model, &import->start);
+}
+
+void tki_hf_import_close(tki_hf_import *import) {
+    tki_free(import->env, import->buffer);
+    tki_hf_weights_close(import->env, &import->weights);
+}
+
 static void tki_hf_load_chosen(tk_model *model, const char *folder, tki_hf_choice choice, tk_range new_tokens) {
     tki_hf_import import = TK_ZERO;
-    import.gpt = tki_gpt_desc_of(model);
-    import.env = &model->object.tk->env;
-    import.model = model;
     import.new_tokens = new_tokens;
     import.start.choice = choice;
-    tki_hf_weights_open(import.env, &import.weights, folder);
-    import.bare = tki_hf_names_are_bare(&import.weights);
-    import.buffer = tki_hf_buffer(model, &import.start);
+    tki_hf_import_open(&import, &model->object.tk->env, model, folder);
     if (choice.pattern || choice.standard_only) {
         tki_hf_check_chosen(&import);
     } else if (import.buffer) {
         tki_hf_check_all(&import);
     }
-    for (tki_hf_tensor tensor = import.start; tki_hf_next(model, import.bare, &tensor);)
-        tki_hf_load_tensor(&import, &tensor);
-    tki_free(import.env, import.buffer);
-    tki_hf_weights_close(import.env, &import.weights);
+    tki_hf_load_all(&import);
+    tki_hf_import_close(&import);
 }
 
 static const tk_range tki_no_new_tokens = {0, 0};

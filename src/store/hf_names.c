@@ -1,6 +1,7 @@
 /* Walks the tensors that a model has in a Hugging Face folder; see hf_names.h. */
 #include "store/hf_names.h"
 
+#include "device/shapes.h"
 #include "format/json.h"
 
 #include <stdio.h>
@@ -25,7 +26,7 @@ typedef struct tki_hf_param {
     const char *local_name;                /* and is "up.weight" there. */
 } tki_hf_param;
 
-static int tki_hf_part_count(const char *const *theirs) {
+int tki_hf_part_count(const char *const *theirs) {
     int parts = 0;
     while (parts < TKI_MOST_HF_PARTS && theirs[parts]) parts++;
     return parts;
@@ -225,7 +226,7 @@ static void tki_hf_locate(tki_hf_tensor *tensor, const tki_hf_param *param) {
 
 static bool tki_hf_is_chosen(const tk_model *model, const tki_hf_layout *layout, tki_hf_choice choice, int64_t index) {
     const tki_param *param = &model->params->list[index];
-    if (param->adapter) return false;
+    if (param->adapter || (choice.wanted && !choice.wanted[index])) return false;
     if (choice.pattern && !tki_matches(choice.pattern, param->info.name)) return false;
     return !choice.standard_only || tki_hf_param_of(model, layout, index).parts > 0;
 }
@@ -289,6 +290,15 @@ float *tki_transposed_copy(float *buffer, int64_t rows, int64_t columns) {
         for (int64_t c = 0; c < columns; c++)
             for (int64_t r = top; r < tki_min(rows, top + band); r++) to[c * rows + r] = buffer[r * columns + c];
     return to;
+}
+
+tk_context *tki_open_shapes_beside(const tk_context *tk) {
+    tk_context_desc desc = TK_ZERO;
+    desc.backend = tk_shapes_only();
+    desc.threads = 1;
+    desc.allocator = tk->env.allocator;
+    desc.ranks.count = 1;
+    return tk_open(desc);
 }
 
 bool tki_hf_check_model(tk_model *model, const char *call, const char *folder) {

@@ -41,6 +41,7 @@ enum { TKI_HF_PIECE = 1 << 18 }; /* elements that are copied at a time */
 typedef struct tki_hf_choice {
     const char *pattern; /* Only those that match. */
     bool standard_only;  /* Only those that have a name in transformers. Otherwise any other is an error. */
+    const bool *wanted;  /* Only those for which this is set, in the order of the model's list. */
 } tki_hf_choice;
 
 /* A tensor of the file, and an iterator over all of them. Start with all zero but the choice, and call tki_hf_next. */
@@ -60,6 +61,10 @@ typedef struct tki_hf_tensor {
 /* Moves on to the model's next tensor. Returns false after the last, or after an error. If `bare`, names lack the
  * family's prefix, such as "model.". */
 TKI_API bool tki_hf_next(tk_model *model, bool bare, tki_hf_tensor *tensor);
+/* Whether the tensor that the walk has come to is the last of its parameter. */
+static inline bool tki_hf_ends_param(const tki_hf_tensor *tensor) { return tensor->next_part == 0; }
+/* The number of names in a list of `theirs`. */
+TKI_API int tki_hf_part_count(const char *const *theirs);
 /* The elements to copy next, from the file's element `at` on, as a range of the parameter. A transposed tensor is
  * copied whole. */
 TKI_API tk_range tki_hf_run(const tki_hf_tensor *tensor, int64_t at);
@@ -67,5 +72,7 @@ TKI_API tk_range tki_hf_run(const tki_hf_tensor *tensor, int64_t at);
 TKI_API float *tki_hf_buffer(tk_model *model, const tki_hf_tensor *start);
 /* Transposes buffer[rows, columns] into the memory that follows it, and returns that. */
 TKI_API float *tki_transposed_copy(float *buffer, int64_t rows, int64_t columns);
+/* A lone context on the shape-only backend, for the caller to close. A model in it shows its tensors at no cost. */
+TKI_API tk_context *tki_open_shapes_beside(const tk_context *tk);
 /* Sets an error that names `call`, unless the model's tensors have names and a folder is given. */
 TKI_API bool tki_hf_check_model(tk_model *model, const char *call, const char *folder);

@@ -4,6 +4,7 @@
 
 #include "context/ranks.h"
 #include "model/families.h"
+#include "store/digest.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -58,11 +59,21 @@ static const char *tki_hf_name_in_text_model(const char *name, char room[TKI_MAX
     return room;
 }
 
+/* The name that one of an adapter's tensors has without PEFT's additions. `room` may be needed for it. */
+static const char *tki_hf_name_in_base(const char *name, char room[TKI_MAX_NAME]) {
+    if (tki_starts_with(name, TKI_PEFT_PREFIX)) name += strlen(TKI_PEFT_PREFIX);
+    const char *infix = strstr(name, TKI_PEFT_BASE_LAYER ".");
+    if (!infix) return name;
+    snprintf(room, TKI_MAX_NAME, "%.*s%s", (int)(infix - name), name, infix + strlen(TKI_PEFT_BASE_LAYER));
+    return room;
+}
+
 static void tki_hf_open_file(tki_env *env, tki_hf_weights *weights, tki_safetensors *file, const char *path) {
     if (!path || !tki_safetensors_open(env, file, path)) return;
     for (const tki_stored *tensor = file->tensors; tensor < file->tensors + file->count; tensor++) {
-        char room[TKI_MAX_NAME];
-        const char *name = tki_hf_name_in_text_model(tensor->name, room);
+        char in_base[TKI_MAX_NAME], in_text_model[TKI_MAX_NAME];
+        const char *name = weights->of_adapter ? tki_hf_name_in_base(tensor->name, in_base) : tensor->name;
+        name = tki_hf_name_in_text_model(name, in_text_model);
         if (tki_names_find(&weights->names, name) >= 0)
             tki_fail_as(env, TK_ERROR_CONTENT, "%s: another shard has %s too", path, tensor->name);
         weights->stored = (tki_hf_stored *)tki_grow(env, weights->stored, &weights->capacity, weights->names.count + 1,
@@ -74,9 +85,7 @@ static void tki_hf_open_file(tki_env *env, tki_hf_weights *weights, tki_safetens
     }
 }
 
-bool tki_hf_weights_open(tki_env *env, tki_hf_weights *weights, const char *folder) {
-    memset(weights, 0, sizeof *weights);
-    tki_hf_list_files(env, weights, folder);
+static bool tki_hf_open_listed_files(tki_env *env, tki_hf_weights *weights, const char *folder) {
     weights->files = (tki_safetensors *)tki_alloc(env, weights->file_names.count, sizeof(tki_safetensors), "shards");
     for (int64_t i = 0; weights->files && i < weights->file_names.count; i++) {
         char *path = tki_join_path(env, folder, weights->file_names.text[i]);
@@ -84,6 +93,37 @@ bool tki_hf_weights_open(tki_env *env, tki_hf_weights *weights, const char *fold
         tki_free(env, path);
     }
     return !env->failed;
+}
+
+bool tki_hf_weights_open(tki_env *env, tki_hf_weights *weights, const char *folder) {
+    memset(weights, 0, sizeof *weights);
+    tki_hf_list_files(env, weights, folder);
+    return tki_hf_open_listed_files(env, weights, folder);
+}
+
+bool tki_hf_adapter_open(tki_env *env, tki_hf_weights *weights, const char *folder) {
+    memset(weights, 0, sizeof *weights);
+    weights->of_adapter = true;
+    const bool has_pickle = tki_hf_try(env, weights, folder, "adapter_model.bin");
+    if (!tki_hf_try(env, weights, folder, TKI_PEFT_WEIGHTS) && has_pickle)
+        tki_fail_as(env, TK_ERROR_UNSUPPORTED,
+                    "%s: the weights are in adapter_model.bin, not in safetensors; convert them in Python with "
+                    "AutoPeftModelForCausalLM.from_pretrained(folder).save_pretrained(folder)",
+                    folder);
+    tki_names_add(env, &weights->file_names, TKI_PEFT_WEIGHTS);
+    return tki_hf_open_listed_files(env, weights, folder);
+}
+
+uint64_t tki_hf_weights_stamp(const tki_hf_weights *weights) {
+    uint64_t stamp = 0;
+    for (int64_t i = 0; i < weights->file_names.count; i++) {
+        const tki_file *file = &weights->files[i].file;
+        const tki_path_status status = tki_path_status_of(file->path);
+        stamp = tki_key_named(stamp, status.identity.text);
+        stamp = tki_key_at(stamp, (uint64_t)file->size);
+        stamp = tki_key_at(stamp, (uint64_t)file->modified);
+    }
+    return stamp | 1;
 }
 
 void tki_hf_weights_close(tki_env *env, tki_hf_weights *weights) {
@@ -118,9 +158,13 @@ static tki_hf_stored *tki_hf_stored_weight(const tki_hf_weights *weights, const 
 
 tki_hf_stored *tki_hf_stored_head(const tki_hf_weights *weights) { return tki_hf_stored_weight(weights, "", "head."); }
 
+tki_hf_stored *tki_hf_stored_embedding(const tki_hf_weights *weights) {
+    return tki_hf_stored_weight(weights, "*", "tokens.");
+}
+
 bool tki_hf_head_differs(tki_env *env, const tki_hf_weights *weights) {
     const tki_hf_stored *head = tki_hf_stored_head(weights);
-    const tki_hf_stored *tokens = tki_hf_stored_weight(weights, "*", "tokens.");
+    const tki_hf_stored *tokens = tki_hf_stored_embedding(weights);
     if (!head || !tokens) return false;
     if (head->tensor->count != tokens->tensor->count) return true;
     float of_head[4096], of_tokens[4096];
@@ -160,23 +204,33 @@ static int tki_hf_compare_stored(const void *a, const void *b) {
     return strcmp(((const tki_hf_stored *)a)->tensor->name, ((const tki_hf_stored *)b)->tensor->name);
 }
 
+static bool tki_hf_has_file(tki_env *env, const char *folder, const char *name) {
+    char *path = tki_join_path(env, folder, name);
+    const bool is_there = path && tki_path_kind_of(path) != TKI_PATH_MISSING;
+    tki_free(env, path);
+    return is_there;
+}
+
 static uint64_t tki_hf_fingerprint_of(tki_env *env, const char *folder) {
+    const bool has_model = tki_hf_has_file(env, folder, TKI_HF_SINGLE) || tki_hf_has_file(env, folder, TKI_HF_INDEX);
+    const bool is_adapter = !has_model && tki_hf_has_file(env, folder, TKI_PEFT_CONFIG);
     tki_checksum sum = TK_ZERO;
-    char *path = tki_join_path(env, folder, "config.json");
+    char *path = tki_join_path(env, folder, is_adapter ? TKI_PEFT_CONFIG : "config.json");
     tki_file config = TK_ZERO;
     if (path && tki_file_map(env, &config, path)) tki_checksum_add(&sum, config.bytes, config.size);
     tki_file_close(env, &config);
     tki_free(env, path);
 
     tki_hf_weights weights;
-    if (tki_hf_weights_open(env, &weights, folder) && weights.stored) {
+    const bool is_open =
+        is_adapter ? tki_hf_adapter_open(env, &weights, folder) : tki_hf_weights_open(env, &weights, folder);
+    if (is_open && weights.stored) {
         /* After this sort, tki_hf_weights_find no longer works, but nothing here calls it. */
         qsort(weights.stored, (size_t)weights.names.count, sizeof(tki_hf_stored), tki_hf_compare_stored);
         for (int64_t i = 0; i < weights.names.count; i++) tki_hf_sum_tensor(env, &sum, &weights.stored[i]);
     }
     tki_hf_weights_close(env, &weights);
-    const tki_digest digest = tki_checksum_digest(&sum);
-    return strtoull(digest.text, NULL, 16);
+    return tki_number_of_checksum(&sum);
 }
 
 uint64_t tk_hf_fingerprint(tk_context *tk, const char *folder) {

@@ -16,6 +16,8 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+enum { TKI_FIRST_VERSION_WITH_BASE = 2 };
+
 #define TKI_RUN_FIELD(field, kind) TKI_FIELD_OF(tk_checkpoint_info, field, kind, NULL)
 #define TKI_RUN_ENUM(field, words) TKI_FIELD_OF(tk_checkpoint_info, field, ENUM, words)
 
@@ -259,9 +261,29 @@ static void tki_write_key(tki_env *env, tki_text *text, bool first, const char *
     tki_text_add(env, text, ": ");
 }
 
+/* The base's folder, as an absolute path, and a checksum of each parameter that is left to it. */
+static void tki_write_base(tki_env *env, tki_text *text, tk_run run) {
+    char *working_folder = *run.base == '/' ? NULL : tki_working_folder(env);
+    char *absolute = working_folder ? tki_join_path(env, working_folder, run.base) : NULL;
+    tki_text_add(env, text, "\n  },\n  \"base.folder\": ");
+    tki_text_string(env, text, absolute ? absolute : run.base);
+    tki_free(env, absolute);
+    tki_free(env, working_folder);
+
+    tki_text_add(env, text, ",\n  \"base.checksums\": {");
+    bool first = true;
+    for (const tki_param *param = run.params->list; param < run.params->list + run.params->count; param++) {
+        if (!tki_is_left_to_base(param)) continue;
+        tki_write_key(env, text, first, param->info.name);
+        tki_text_add(env, text, "\"%016llx\"", (unsigned long long)param->origin.checksum);
+        first = false;
+    }
+}
+
 void tki_manifest_begin(tki_env *env, tki_text *text, tk_run run) {
     const tk_checkpoint_info info = tki_info_of_run(run);
-    const int version = tki_version_for(env, &info);
+    const bool has_base = run.params->base_stamp != 0;
+    const int version = (int)tki_max(tki_version_for(env, &info), has_base ? TKI_FIRST_VERSION_WITH_BASE : 1);
     tki_text_add(env, text, "{\n  \"format\": \"trainkit checkpoint\",\n  \"version\": %d,\n  \"seed\": \"%llu\"",
                  version, (unsigned long long)info.seed);
     tki_manifest_key key;
@@ -284,6 +306,7 @@ void tki_manifest_begin(tki_env *env, tki_text *text, tk_run run) {
         tki_write_key(env, text, i == 0, tensor.name);
         tki_text_add(env, text, "%s", tki_describe(tensor.shape).text);
     }
+    if (has_base) tki_write_base(env, text, run);
     tki_text_add(env, text, "\n  },\n  \"files\": {");
     /* The other half is left for the list of files. */
     if (text->size > TKI_MOST_MANIFEST_BYTES / 2) tki_fail(env, "tk_save: the settings are too large for a manifest");
@@ -353,8 +376,7 @@ static void tki_read_settings(tki_env *env, tki_json object, tk_checkpoint_info 
     }
 }
 
-/* Numbers of 64 bits are stored as strings, since many readers of JSON would round them. */
-static uint64_t tki_read_digits(tki_json json, int base) {
+uint64_t tki_read_digits(tki_json json, int base) {
     char *digits = tki_json_string(json);
     const uint64_t number = digits ? strtoull(digits, NULL, base) : 0;
     tki_free(json.env, digits);
@@ -433,6 +455,14 @@ static void tki_read_companion_files(tki_manifest *manifest, const char *folder,
     }
 }
 
+static void tki_read_base(tki_manifest *manifest, tki_json all) {
+    const tki_json folder = tki_json_get(all, "base.folder");
+    if (!tki_json_given(folder)) return;
+    manifest->info.base = tki_json_string(folder);
+    manifest->base_checksums = tki_json_get(all, "base.checksums");
+    tki_json_expect(manifest->base_checksums, TKI_JSON_OBJECT);
+}
+
 static void tki_read_manifest(tki_env *env, tki_manifest *manifest, const char *folder, tki_json all) {
     tk_checkpoint_info *info = &manifest->info;
     if (!tki_json_is(tki_json_get(all, "format"), "trainkit checkpoint"))
@@ -448,6 +478,7 @@ static void tki_read_manifest(tki_env *env, tki_manifest *manifest, const char *
     info->diverged = manifest->standing.diverged;
     manifest->parameters = tki_json_get(all, "parameters");
     tki_json_expect(manifest->parameters, TKI_JSON_OBJECT);
+    if (version >= TKI_FIRST_VERSION_WITH_BASE) tki_read_base(manifest, all);
     tki_read_rank_files(manifest, folder, tki_json_get(all, "files"));
     if (manifest->file_count != info->ranks || info->step < 0 || info->iteration < 0)
         tki_fail_as(env, TK_ERROR_CONTENT, "%s: its counts are impossible", manifest->path);
@@ -497,6 +528,7 @@ void tki_manifest_close(tki_env *env, tki_manifest *manifest) {
     for (int64_t i = 0; i < manifest->file_count; i++) tki_free(env, manifest->files[i].path);
     tki_free(env, manifest->files);
     tki_free(env, (void *)manifest->info.companions);
+    tki_free(env, (void *)manifest->info.base);
     tki_free(env, manifest->text);
     tki_free(env, manifest->path);
     memset(manifest, 0, sizeof *manifest);

@@ -33,6 +33,10 @@ typedef struct tk_run {
     /* A set from tk_params_wrap, in place of a model. The default is the optimizer's. A checkpoint holds its fp32
      * master weights and its loss scaler. tk_segment says on which other layouts of ranks it resumes. */
     tk_params *params;
+    /* Optional: the Hugging Face folder that the model was loaded from. tk_save then leaves out each parameter that was
+     * frozen when it came from there, unless it or the folder has been written to since. Such a checkpoint needs that
+     * model from then on. tk_resume reads it from this folder or, without one, from where it was at the save. */
+    const char *base;
 } tk_run;
 
 typedef struct tk_checkpoint_info {
@@ -56,6 +60,7 @@ typedef struct tk_checkpoint_info {
     bool pinned;
     bool diverged;          /* The run said so, or a weight is infinite or NaN. */
     const char *companions; /* The folder that holds the run's companions, or NULL if it had none. */
+    const char *base;       /* Where the base model was that has the weights which it leaves out; NULL if it has all. */
 } tk_checkpoint_info;
 /* END PUBLIC */
 
@@ -97,11 +102,14 @@ typedef struct tki_manifest {
     tk_checkpoint_info info; /* without its path and what was passed over */
     tki_standing standing;
     tki_json parameters;
-    tki_listed_file *files; /* The ranks' come first, in their order, and then the companions. */
+    tki_json base_checksums; /* of the parameters that are left to info.base */
+    tki_listed_file *files;  /* The ranks' come first, in their order, and then the companions. */
     int64_t file_count, file_capacity;
     bool sealed; /* Its checksum is right. If it still cannot be read, a later trainkit may have written it. */
 } tki_manifest;
 
+/* A number of 64 bits. They are stored as strings, since many readers of JSON would round them. */
+TKI_API uint64_t tki_read_digits(tki_json json, int base);
 /* Reads a folder's manifest and checks its checksum. Close it whether or not this succeeds. */
 TKI_API bool tki_manifest_open(tki_env *env, tki_manifest *manifest, const char *folder);
 TKI_API void tki_manifest_close(tki_env *env, tki_manifest *manifest);

@@ -6,6 +6,7 @@
 #include "format/content.h"
 #include "params/fp8.h"
 #include "store/digest.h"
+#include "store/left_out.h"
 #include "store/lineage.h"
 
 #include <stdio.h>
@@ -275,6 +276,7 @@ static void tki_visit_files(const tk_checkpoint *checkpoint, tki_slice_request r
         if (!tki_is_requested(&request, param)) continue;
         for (int slice = 0; slice < TKI_SLICES_OF_PARAM; slice++) {
             if (found[i * TKI_SLICES_OF_PARAM + slice] == param->count || !tki_slice_of(run, i, slice).data) continue;
+            if (slice == TKI_MASTERS && request.left_out && request.left_out[i]) continue;
             if (slice == TKI_MASTERS) {
                 tki_fail_as(env, TK_ERROR_CONTENT, "%s: its files do not hold all of %s", checkpoint->folder,
                             param->info.name);
@@ -289,11 +291,14 @@ static void tki_visit_files(const tk_checkpoint *checkpoint, tki_slice_request r
     tki_free(env, found);
 }
 
-/* Loads the run's slices of the parameters that match, or of all, once it has seen that the files have them. */
+/* Loads the run's slices of the parameters that match, or of all, once it has seen that the files or the base have
+ * them. */
 static void tki_load_checkpoint_files(const tk_checkpoint *checkpoint, tk_run run, const char *pattern) {
     tk_context *tk = checkpoint->object.tk;
     tk_params *params = run.params;
-    tki_slice_request request = {run, pattern, false, 1};
+    tki_left_out left_out = TK_ZERO;
+    tki_left_out_open(&left_out, &checkpoint->manifest, run, pattern);
+    tki_slice_request request = {run, pattern, false, 1, left_out.params};
     tki_visit_files(checkpoint, request);
     if (pattern) tki_agree(&tk->mesh, 0, "loading weights"); /* A rank compares only the segments that it has. */
     if (!pattern) tk_zero_gradients(params);
@@ -304,6 +309,8 @@ static void tki_load_checkpoint_files(const tk_checkpoint *checkpoint, tk_run ru
                  run.optimizer->entries[i].own_count * (int64_t)sizeof(float));
     request.load = true;
     tki_visit_files(checkpoint, request);
+    tki_left_out_load(&left_out);
+    tki_left_out_close(&tk->env, &left_out);
 }
 
 static bool tki_check_not_peeked(const tk_checkpoint *checkpoint, const char *call) {

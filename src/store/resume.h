@@ -18,11 +18,13 @@ TK_API tk_checkpoint_info tk_checkpoint_info_of(const tk_checkpoint *checkpoint)
  * step. With NULL it returns 0. With only a model or only `params` it loads the weights alone. It leaves out states
  * that no rule uses. Hyperparameters stay as you set them, the scaler's too: with the same ones the run goes on bit for
  * bit. A model of another shape is an error (TK_ERROR_MISMATCH) that names the difference, before anything changes. So
- * is another seed than the checkpoint's, if the run has an optimizer or a loader and does not set `new_seed`. */
+ * is another seed than the checkpoint's, if the run has an optimizer or a loader and does not set `new_seed`. Weights
+ * that the checkpoint leaves out come from its base model. If that is missing or differs, the error is TK_ERROR_BASE.
+ */
 TK_API int64_t tk_resume(const tk_checkpoint *checkpoint, tk_run run);
 /* Loads only the weights of the parameters that match, and leaves all else as it is. The checkpoint may be of another
  * model, but has to have each of those in the same shape; that is checked before any weight changes. Unlike tk_resume,
- * it takes a NULL checkpoint for an error. */
+ * it takes a NULL checkpoint for an error, and a parameter that the checkpoint leaves to its base model too. */
 TK_API void tk_checkpoint_load_some(const tk_checkpoint *checkpoint, tk_params *params, const char *pattern);
 /* Frees it before tk_close would, and leaves its files alone. It accepts NULL. */
 TK_API void tk_checkpoint_free(tk_checkpoint *checkpoint);

@@ -7,6 +7,7 @@
 #include "base/monitor.h"
 #include "base/system.h"
 #include "store/lineage.h"
+#include "store/origin.h"
 #include "store/retention.h"
 
 struct tk_saver {
@@ -217,7 +218,9 @@ static bool tki_clear_stage(tk_saver *saver) {
 static bool tki_get_ready(tk_saver *saver, const char *call, tk_run *run) {
     tk_context *tk = saver->object.tk;
     tk_saver_wait(saver);
-    if (tki_check_run(tk, call, run) && saver->background) tki_slices_reserve(tk, &saver->slices, *run);
+    if (!tki_check_run(tk, call, run)) return false;
+    run->params->base_stamp = tki_stamp_of_base(run->params, run->base);
+    if (saver->background) tki_slices_reserve(tk, &saver->slices, *run);
     return tk_ok(tk);
 }
 

@@ -221,6 +221,7 @@ static void tki_declare_saved_param(tki_env *env, tki_slices *slices, tk_run run
     if (own.count) tki_declare_vector(env, slices, tki_own_state_name(run, index).text, own);
 
     if (!tki_saves_slice(param) || !param->count) return; /* Another rank saves the same slice, or it is empty. */
+    if (tki_is_left_to_base(param)) return;
     tki_write_slice_map(env, &slices->writer, param);
     for (int i = 0; i < TKI_SLICES_OF_PARAM; i++) {
         tki_slice slice = TK_ZERO;
@@ -265,7 +266,7 @@ static int64_t tki_elements_to_save(tk_run run) {
     for (int64_t index = 0; index < params->count; index++) {
         const tki_param *param = &params->list[index];
         count += tki_records_to_save(param).count + tki_own_state_of(run, index).count;
-        if (!tki_saves_slice(param)) continue;
+        if (!tki_saves_slice(param) || tki_is_left_to_base(param)) continue;
         for (int i = 0; i < TKI_SLICES_OF_PARAM; i++)
             if (tki_slice_of(run, index, i).data) count += param->count;
     }

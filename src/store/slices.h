@@ -54,9 +54,10 @@ static inline bool tki_continues_training(tk_run run) { return run.optimizer || 
 /* What to take from a checkpoint's files. */
 typedef struct tki_slice_request {
     tk_run run;
-    const char *pattern; /* of the parameters; NULL for all */
-    bool load;           /* Otherwise the elements are only counted. */
-    double growth;       /* the run's new loss scale divided by the one that it was saved with */
+    const char *pattern;  /* of the parameters; NULL for all */
+    bool load;            /* Otherwise the elements are only counted. */
+    double growth;        /* the run's new loss scale divided by the one that it was saved with */
+    const bool *left_out; /* Optional: for each parameter, whether its weights are in the base model instead. */
 } tki_slice_request;
 
 static inline bool tki_is_requested(const tki_slice_request *request, const tki_param *param) {
