@@ -66,8 +66,9 @@ const tki_hf_stored *tki_hf_find(const tki_hf_import *import, const tki_hf_tenso
     /* A tied model may store its embedding under the head's name alone. */
     if (!stored && import->gpt && import->gpt->tied && strcmp(wanted->param, "tokens.weight") == 0)
         stored = tki_hf_stored_head(&import->weights);
-    if (!stored && import->embedding_may_be_head && strcmp(wanted->param, "head.weight") == 0)
-        stored = tki_hf_stored_embedding(&import->weights);
+    const bool is_head = strcmp(wanted->param, "head.weight") == 0;
+    if (!stored && is_head && import->of_adapter) stored = tki_hf_stored_head(&import->weights);
+    if (!stored && is_head && import->embedding_may_be_head) stored = tki_hf_stored_embedding(&import->weights);
     if (!stored) {
         tki_fail_as(import->env, TK_ERROR_MISMATCH, "%s has no tensor %s", import->weights.path, wanted->name);
         return NULL;
@@ -142,7 +143,7 @@ const float *tki_hf_converted(const tki_hf_import *import, const tki_hf_tensor *
 
 void tki_hf_load_tensor(const tki_hf_import *import, const tki_hf_tensor *tensor, tki_checksum *sum) {
     const tki_hf_stored *stored = tki_hf_find(import, tensor);
-    if (!stored) return;
+    if (!stored || !import->buffer) return;
     for (int64_t done = 0; done < stored->tensor->count;) {
         tk_range run = tki_hf_run(tensor, done);
         run.count = tki_min(run.count, stored->tensor->count - done);

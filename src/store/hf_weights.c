@@ -162,20 +162,23 @@ tki_hf_stored *tki_hf_stored_embedding(const tki_hf_weights *weights) {
     return tki_hf_stored_weight(weights, "*", "tokens.");
 }
 
+bool tki_hf_values_differ(tki_env *env, const tki_hf_stored *a, const tki_hf_stored *b) {
+    if (a->tensor->count != b->tensor->count) return true;
+    float of_a[4096], of_b[4096];
+    for (int64_t done = 0; done < a->tensor->count; done += TKI_COUNT(of_a)) {
+        const int64_t count = tki_min(TKI_COUNT(of_a), a->tensor->count - done);
+        if (!tki_safetensors_read(env, a->file, a->tensor, done, count, of_a) ||
+            !tki_safetensors_read(env, b->file, b->tensor, done, count, of_b))
+            return false;
+        if (memcmp(of_a, of_b, (size_t)count * sizeof(float)) != 0) return true;
+    }
+    return false;
+}
+
 bool tki_hf_head_differs(tki_env *env, const tki_hf_weights *weights) {
     const tki_hf_stored *head = tki_hf_stored_head(weights);
     const tki_hf_stored *tokens = tki_hf_stored_embedding(weights);
-    if (!head || !tokens) return false;
-    if (head->tensor->count != tokens->tensor->count) return true;
-    float of_head[4096], of_tokens[4096];
-    for (int64_t done = 0; done < head->tensor->count; done += TKI_COUNT(of_head)) {
-        const int64_t count = tki_min(TKI_COUNT(of_head), head->tensor->count - done);
-        if (!tki_safetensors_read(env, head->file, head->tensor, done, count, of_head) ||
-            !tki_safetensors_read(env, tokens->file, tokens->tensor, done, count, of_tokens))
-            return false;
-        if (memcmp(of_head, of_tokens, (size_t)count * sizeof(float)) != 0) return true;
-    }
-    return false;
+    return head && tokens && tki_hf_values_differ(env, head, tokens);
 }
 
 /* ---- The fingerprint ----

@@ -47,5 +47,7 @@ TKI_API tki_hf_stored *tki_hf_stored_head(const tki_hf_weights *weights);
 TKI_API tki_hf_stored *tki_hf_stored_embedding(const tki_hf_weights *weights);
 /* A number that is never 0, and that changes when one of the files is written or replaced. */
 TKI_API uint64_t tki_hf_weights_stamp(const tki_hf_weights *weights);
+/* It compares them as floats, whatever their types. */
+TKI_API bool tki_hf_values_differ(tki_env *env, const tki_hf_stored *a, const tki_hf_stored *b);
 /* Whether the head and the token embedding are both stored, and with different values. */
 TKI_API bool tki_hf_head_differs(tki_env *env, const tki_hf_weights *weights);

@@ -34,17 +34,28 @@ static tki_peft_name tki_peft_name_in_base(const tki_peft_export *job, const cha
 
 /* ---- Which modules have adapters, and which are trained ---- */
 
-/* The module of a head that is tied to this trained tensor, or NULL. PEFT keeps a copy of the tensor under each name.
- */
-static const char *tki_peft_tied_head(const tki_peft_export *job, const tki_peft_tensor *tensor) {
-    if (!tensor->of_base.of_vocabulary || tensor->is_frozen) return NULL;
+/* The further modules that get a copy of a tensor. */
+typedef struct tki_peft_heads {
+    const char *names[2];
+    int count;
+} tki_peft_heads;
+
+/* A trained embedding that is tied is stored as the head too. So is a trained head that has a name of its own, as
+ * GPT-NeoX's has: transformers 5 calls them all lm_head, and PEFT passes over the name that its model lacks. */
+static tki_peft_heads tki_peft_heads_of(const tki_peft_export *job, const tki_peft_tensor *tensor) {
+    tki_peft_heads heads = TK_ZERO;
+    const char *param = tensor->of_base.param;
+    if (!tensor->of_base.of_vocabulary || tensor->is_frozen) return heads;
     const tk_gpt_desc *gpt = tki_gpt_desc_of(job->model);
-    if (!gpt && tki_params_find(job->model->params, tensor->of_base.param)->tied)
+    if (!gpt && tki_params_find(job->model->params, param)->tied)
         tki_fail_as(job->env, TK_ERROR_UNSUPPORTED, "an adapter cannot hold %s, which is tied in a model of your own",
-                    tensor->of_base.param);
-    if (!gpt || !gpt->tied) return NULL;
+                    param);
+    if (!gpt || (!gpt->tied && strcmp(param, "head.weight") != 0)) return heads;
     const tki_hf_layout layout = tki_family_of(gpt->family).hf.tensors;
-    return tki_layer_names_of(&layout, "head.")->theirs[0];
+    const char *of_family = tki_layer_names_of(&layout, "head.")->theirs[0];
+    if (gpt->tied) heads.names[heads.count++] = of_family;
+    if (strcmp(of_family, "lm_head") != 0) heads.names[heads.count++] = "lm_head";
+    return heads;
 }
 
 /* A module's weight comes before its bias. */
@@ -60,10 +71,9 @@ static void tki_peft_note_trained(tki_peft_export *job, const tki_peft_tensor *t
     } else if (!tensor->is_adapted) {
         tki_names_add(job->env, &description->saved, module);
     }
-    const char *head = tki_peft_tied_head(job, tensor);
-    if (!head) return;
-    tki_names_add(job->env, &description->saved, head);
-    description->ties_head = true;
+    const tki_peft_heads heads = tki_peft_heads_of(job, tensor);
+    for (int i = 0; i < heads.count; i++) tki_names_add(job->env, &description->saved, heads.names[i]);
+    if (heads.count) description->ties_head = tki_gpt_desc_of(job->model)->tied;
 }
 
 static void tki_peft_describe(tki_peft_export *job) {
@@ -103,8 +113,8 @@ static void tki_peft_list_tensors(tki_peft_export *job) {
         const char *ending = tensor.of_base.name + strlen(tensor.module);
         if (tki_peft_stores(&job->description, &tensor, module.text))
             tki_peft_add_tensor(job, tensor.of_base, module.text, tensor.is_adapted ? TKI_PEFT_BASE_LAYER : "", ending);
-        const char *head = tki_peft_tied_head(job, &tensor);
-        if (head) tki_peft_add_tensor(job, tensor.of_base, head, "", ending);
+        const tki_peft_heads heads = tki_peft_heads_of(job, &tensor);
+        for (int i = 0; i < heads.count; i++) tki_peft_add_tensor(job, tensor.of_base, heads.names[i], "", ending);
         if (!tensor.has_adapter) continue;
         tki_peft_add_tensor(job, tensor.a, module.text, ".lora_A", ".weight");
         tki_peft_add_tensor(job, tensor.b, module.text, ".lora_B", ".weight");

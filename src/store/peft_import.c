@@ -20,27 +20,47 @@ static const tki_hf_stored *tki_peft_take(const tki_hf_weights *weights, const c
     return stored;
 }
 
-/* The folder's own copy of one of the base's tensors, or NULL. A tied embedding may be there as the head, too. */
+/* The folder's own copy of one of the base's tensors, or NULL. A tied embedding may be there as the head, too, and a
+ * head may have another family's name. */
 static const tki_hf_stored *tki_peft_take_copy(const tk_model *model, const tki_hf_weights *weights,
                                                const tki_hf_tensor *tensor) {
     const tk_gpt_desc *gpt = tki_gpt_desc_of(model);
     const tki_hf_stored *copy = tki_peft_take(weights, tensor->name);
-    tki_hf_stored *head = gpt && gpt->tied && tensor->of_vocabulary ? tki_hf_stored_head(weights) : NULL;
+    const bool is_tied_embedding = gpt && gpt->tied && tensor->of_vocabulary;
+    const bool is_missing_head = !copy && strcmp(tensor->param, "head.weight") == 0;
+    tki_hf_stored *head = is_tied_embedding || is_missing_head ? tki_hf_stored_head(weights) : NULL;
     if (head) head->used = true;
     return copy ? copy : head;
 }
 
+/* The tensor whose name is this one's without the infix, or NULL. */
+static const tki_hf_stored *tki_peft_without_infix(const tki_hf_weights *weights, const char *name, const char *infix) {
+    const char *at = strstr(name, infix);
+    if (!at) return NULL;
+    char plain[TKI_MAX_NAME];
+    snprintf(plain, sizeof plain, "%.*s.%s", (int)(at - name), name, at + strlen(infix));
+    return tki_hf_weights_find(weights, plain);
+}
+
+/* Whether a tensor adds nothing to one that has a place. At times PEFT stores a tensor of its modules_to_save twice
+ * more: once again, and as it was before training. And peft_export.c stores GPT-NeoX's head under both of its names. */
+static bool tki_peft_is_redundant(tki_env *env, const tki_hf_weights *weights, int64_t index) {
+    const char *name = weights->names.text[index];
+    const tki_hf_stored *trained = tki_peft_without_infix(weights, name, ".original_module.");
+    if (trained) return trained->used;
+    const tki_hf_stored *twin = tki_peft_without_infix(weights, name, ".modules_to_save.");
+    if (strcmp(name, "embed_out.weight") == 0) twin = tki_hf_weights_find(weights, "lm_head.weight");
+    if (strcmp(name, "lm_head.weight") == 0) twin = tki_hf_weights_find(weights, "embed_out.weight");
+    return twin && twin->used && !tki_hf_values_differ(env, twin, &weights->stored[index]);
+}
+
 static void tki_peft_refuse_unused(tki_env *env, const tki_hf_weights *weights) {
-    /* With bias="all", PEFT stores the bias of each of its modules_to_save twice more: once again, and as it was. */
-    const char *const repeated = "*.modules_to_save.bias|*.original_module.bias";
+    const char *const advice = "; only linears of the blocks can have adapters, and no embedding, head or expert";
     for (int64_t i = 0; i < weights->names.count; i++) {
-        const char *name = weights->names.text[i];
-        if (weights->stored[i].used || tki_matches(repeated, name)) continue;
-        const bool is_adapter = tki_matches("*.lora_*", name);
-        tki_fail_as(env, TK_ERROR_UNSUPPORTED, "%s: the model has no place for the tensor %s%s", weights->path,
-                    weights->stored[i].tensor->name,
-                    is_adapter ? "; only linears of the blocks can have adapters, and no embedding, head or expert"
-                               : "");
+        if (weights->stored[i].used || tki_peft_is_redundant(env, weights, i)) continue;
+        const char *name = weights->stored[i].tensor->name;
+        tki_fail_as(env, TK_ERROR_UNSUPPORTED, "%s: the model has no place for the tensor %s%s", weights->path, name,
+                    tki_matches("*.lora_*", name) ? advice : "");
     }
 }
 
