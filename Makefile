@@ -73,7 +73,7 @@ test-reference: $(BUILD)/train $(APPS) $(EXAMPLES) $(RECORDED) $(BUILD)/generate
 	@{ $(PYTHON) -B tests/reference/check_tokenizers.py $(BUILD) $(addsuffix /tokenizers,$(REAL_DATA)); \
 		echo "suite ended with $$?"; \
 		$(PYTHON) -B tests/reference/check_patterns.py $(BUILD); echo "suite ended with $$?"; \
-		for part in datasets models families runs fp8 research post_training sequences; do \
+		for part in datasets models families runs fp8 research post_training sequences adapters; do \
 			$(PYTHON) -B tests/reference/check_$$part.py $(BUILD) $(REAL_DATA); echo "suite ended with $$?"; \
 		done; \
 		for version in "" 4; do \
@@ -123,10 +123,10 @@ $(EXAMPLES): $(BUILD)/%: examples/%.c examples/post_training.h $(call with_mpi,$
 	$(COMPILE) $(INCLUDES) $(filter-out %.h,$^) -o $@ $(MPI_LIBRARIES) $(LIBRARIES)
 
 $(APPS): $(BUILD)/%: apps/%.c $(call with_mpi,$(BUILD)/objects/apps/cli/trainkit.o)
-	$(COMPILE) $(INCLUDES) $^ -o $@ $(MPI_LIBRARIES) $(LIBRARIES)
+	$(COMPILE) $(INCLUDES) $^ -o $@ $(MPI_LIBRARIES) $(APP_LIBRARIES) $(LIBRARIES)
 
-$(BUILD)/generate: $(patsubst %,$(BUILD)/objects/apps/cli/%.o,arena flags gpu json stored_model text)
-$(BUILD)/export: $(patsubst %,$(BUILD)/objects/apps/cli/%.o,arena flags json stored_model text)
+$(BUILD)/generate: $(patsubst %,$(BUILD)/objects/apps/cli/%.o,arena base_model flags gpu json stored_model text)
+$(BUILD)/export: $(patsubst %,$(BUILD)/objects/apps/cli/%.o,arena base_model flags json stored_model text)
 
 $(TRAINER) $(call with_mpi,$(TRAINER)): $(C_HEADER)
 
@@ -135,6 +135,8 @@ $(BUILD)/objects/%.o: %.c
 	$(COMPILE) $(INCLUDES) -Isrc -Itests -MMD -MP -c $< -o $@
 
 include tools/cuda.mk tools/bench.mk tools/research.mk tools/fuzz.mk tools/zlib.mk tools/yaml.mk tools/curl.mk tools/install.mk
+$(BUILD)/generate $(BUILD)/export: $(HUB_OBJECTS)
+$(BUILD)/generate $(BUILD)/export: APP_LIBRARIES = $(CURL)
 override CUDA_LIBRARIES += $(CBLAS)
 EMULATOR_LIBRARIES += $(CBLAS)
 all: $(if $(NVCC),cuda)

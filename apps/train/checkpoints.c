@@ -7,6 +7,7 @@
 #include "destination.h"
 #include "metrics.h"
 #include "paths.h"
+#include "pretrained.h"
 #include "settings.h"
 
 #include <errno.h>
@@ -55,12 +56,12 @@ static void set_folder_aside(tk_context *tk, const char *folder) {
     }
 }
 
-void save_beside_model(checkpoints *c, const char *model_dir) {
+void save_beside_result(checkpoints *c, const char *result_dir) {
     const options *o = c->o;
-    if (o->checkpoint_dir || !model_dir) return;
+    if (o->checkpoint_dir || !result_dir) return;
     const bool replaces_run = o->start.unasked && !c->resumed;
     if (replaces_run && tk_ok(c->tk) && tk_world_of(c->tk).rank == 0) set_folder_aside(c->tk, o->start.path);
-    open_saver(c, checkpoints_in(model_dir));
+    open_saver(c, checkpoints_in(result_dir));
     const bool asked_for = GIVEN(checkpoint_freq) || GIVEN(extra_save_iters) || GIVEN(num_kept_checkpoints);
     const bool were_kept = c->resumed && o->start.own && !saved_setting(o, TEMPORARY);
     c->temporary = !asked_for && !were_kept && !o->export_problem;
@@ -75,8 +76,8 @@ void settle_unasked_resume(checkpoints *c, const run_identity *identity) {
     if (!o->overwrite)
         fail(c->tk,
              "%s holds a run with other flags or data: to go on with it, give --resume_from_checkpoint auto; to "
-             "start afresh, name another --model_dir, or give --overwrite 1",
-             o->start.path);
+             "start afresh, name another %s, or give --overwrite 1",
+             o->start.path, o->model_dir ? "--model_dir" : "--adapter_dir");
     tk_checkpoint_free(c->resumed);
     c->resumed = NULL;
     c->begun = -1;
@@ -88,6 +89,11 @@ bool had_finished(const checkpoints *c) {
     return goes_on(c) && (!planned || progress_of(c).steps >= strtoll(planned, NULL, 10));
 }
 
+bool leave_out_base(const checkpoints *c) {
+    const bool is_loaded_from_base = !c->resumed || tk_checkpoint_info_of(c->resumed).base;
+    return c->saver && is_loaded_from_base && base_for_checkpoints(c->o);
+}
+
 bool goes_on(const checkpoints *c) { return c->resumed && !c->o->start.weights_alone; }
 
 tk_progress progress_of(const checkpoints *c) {
@@ -96,12 +102,18 @@ tk_progress progress_of(const checkpoints *c) {
 }
 
 static void record_facts(checkpoints *c, run_facts run) {
+    const base_model *base = &c->o->pretrained.base;
+    const char *base_folder = real_path_of(base->folder);
     const tk_setting facts[] = {{RUN_HEALTH, ""},
                                 {RUN_ID, run.identity.id},
                                 {RUN_PARENT, run.identity.parent},
                                 {RUN_RECIPE, run.identity.recipe},
                                 {DATA_FINGERPRINT, run.identity.data},
                                 {BASE_FINGERPRINT, run.identity.base},
+                                {UNDER_ADAPTER_FINGERPRINT, run.identity.under_adapter},
+                                {BASE_NAME, base->name},
+                                {BASE_PINNED, base->pinned},
+                                {BASE_FOLDER, base_folder ? base_folder : base->folder},
                                 {PLANNED_STEPS, formatted("%lld", (long long)run.steps)},
                                 {FITTED_MICRO_BATCH, formatted("%lld", (long long)run.micro_batch)},
                                 {STARTED_IN, real_path_of(".")},
@@ -117,7 +129,10 @@ void resume(checkpoints *c, tk_run run, run_facts facts) {
     c->run = run;
     c->run.new_seed = true; /* check_resume has refused another seed where it matters. */
     record_facts(c, facts);
-    tk_resume(c->resumed, goes_on(c) ? c->run : (tk_run){.model = run.model});
+    tk_run loaded = goes_on(c) ? c->run : (tk_run){.model = run.model};
+    loaded.base = c->o->pretrained.base.folder;
+    tk_resume(c->resumed, loaded);
+    c->run.base = base_for_checkpoints(c->o);
     tk_saver_reserve(c->saver, c->run);
     c->saved_at = seconds_now();
 }

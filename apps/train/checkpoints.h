@@ -20,10 +20,12 @@ typedef struct checkpoints {
 /* Locks --checkpoint_dir, and verifies the checkpoint to start from. It comes before any slow work, so that mistakes
  * show early. */
 checkpoints open_checkpoints(const options *o, tk_context *tk);
-/* Without --checkpoint_dir, the checkpoints go into the model's folder, which may be NULL. */
-void save_beside_model(checkpoints *c, const char *model_dir);
+/* Without --checkpoint_dir, the checkpoints go into the folder of the model or the adapter, which may be NULL. */
+void save_beside_result(checkpoints *c, const char *result_dir);
 /* An unfinished run that was found in --model_dir goes on only if it has this run's recipe. */
 void settle_unasked_resume(checkpoints *c, const run_identity *identity);
+/* Whether the checkpoints that the run saves will leave its frozen weights to the base model. */
+bool leave_out_base(const checkpoints *c);
 /* Whether the run goes on from a checkpoint's step, and does not merely take its weights. */
 bool goes_on(const checkpoints *c);
 /* Whether that step was the last one of the run that saved it. */

@@ -1,7 +1,8 @@
 /* A run that trains always has a place for its result, unless its flags ask for none.
  *
  * With --checkpoint_dir alone, the result is the last checkpoint. Otherwise it is a Hugging Face folder, which is
- * --model_dir or a new folder, and until that is written the checkpoints lie in the same folder. */
+ * --model_dir or a new folder, or an adapter in --adapter_dir, or both. Until those are written, the checkpoints lie
+ * in the model's folder or, if none is named, in the adapter's. */
 #define _XOPEN_SOURCE 700
 #include "destination.h"
 
@@ -17,9 +18,9 @@
 
 #define GIVEN(name) flag_given(o->table, &o->name)
 
-const char *checkpoints_in(const char *model_dir) {
-    const bool has_slash = model_dir[strlen(model_dir) - 1] == '/';
-    return formatted("%s%scheckpoints", model_dir, has_slash ? "" : "/");
+const char *checkpoints_in(const char *result_dir) {
+    const bool has_slash = result_dir[strlen(result_dir) - 1] == '/';
+    return formatted("%s%scheckpoints", result_dir, has_slash ? "" : "/");
 }
 
 /* --load_full reads --model_dir, and --do_train 0 has nothing new to write there. */
@@ -30,7 +31,8 @@ static bool writes_model_dir(const options *o) {
 
 const char *checkpoint_folder(const options *o) {
     if (o->checkpoint_dir) return o->checkpoint_dir;
-    return writes_model_dir(o) ? checkpoints_in(o->model_dir) : NULL;
+    if (writes_model_dir(o)) return checkpoints_in(o->model_dir);
+    return o->adapter_dir && o->do_train ? checkpoints_in(o->adapter_dir) : NULL;
 }
 
 /* build/generate reads its --model_dir, so it is easy to expect the same of a run that only validates. */
@@ -42,8 +44,20 @@ static void refuse_model_dir_as_input(const options *o) {
                     o->model_dir);
 }
 
+static void derive_adapter_dir(options *o) {
+    if (!o->do_train && o->adapter_dir) {
+        if (flag_typed(o->table, &o->adapter_dir)) notice("nothing is written to --adapter_dir with --do_train 0");
+        o->adapter_dir = NULL;
+    }
+    if (!o->adapter_dir) return;
+    if (!o->lora_rank) usage_error("--adapter_dir needs adapters: give --lora_rank, or an adapter as --model_id");
+    if (!o->pretrained.base.name) usage_error("--adapter_dir needs a pretrained model to adapt: give --model_id");
+    refuse_model_as_adapter_dir(o->adapter_dir);
+}
+
 void derive_destination(options *o) {
     refuse_model_dir_as_input(o);
+    derive_adapter_dir(o);
     if (writes_model_dir(o)) {
         offer_flag(o->table, "save_final_model", "1", "--model_dir");
     } else if (o->model_dir) {
@@ -51,12 +65,16 @@ void derive_destination(options *o) {
             notice("nothing is written to --model_dir with --save_final_model 0");
         o->model_dir = NULL;
     }
-    if (!GIVEN(save_final_model)) o->save_final_model = !o->checkpoint_dir && !o->use_synthetic_data && o->do_train;
+    const bool has_other_place = o->checkpoint_dir || o->adapter_dir;
+    if (!GIVEN(save_final_model)) o->save_final_model = !has_other_place && !o->use_synthetic_data && o->do_train;
     if (o->save_final_model && o->checkpoint_dir && !o->model_dir)
         o->model_dir = formatted("%s/model", o->checkpoint_dir);
+    /* Any other run may replace its base, and then its checkpoints hold all their weights. */
+    const bool needs_base = o->adapter_dir || o->pretrained.adapter || o->start.info.base;
+    if (needs_base) refuse_base_as_model_dir(&o->pretrained.base, o->model_dir);
 
     const bool asks_for_checkpoints = GIVEN(checkpoint_freq) || GIVEN(extra_save_iters) || GIVEN(checkpoint_type);
-    if (asks_for_checkpoints && !o->checkpoint_dir && !o->save_final_model && !o->dry_run && !o->start.path)
+    if (asks_for_checkpoints && !has_other_place && !o->save_final_model && !o->dry_run && !o->start.path)
         notice("no checkpoints are written without --checkpoint_dir");
     if (o->extra_save_iters) o->extra_saves = parse_numbers("extra_save_iters", o->extra_save_iters);
 }
@@ -100,9 +118,16 @@ destination choose_destination(const options *o, tk_context *tk, bool trains) {
     return d;
 }
 
+destination adapter_destination(const options *o) {
+    return (destination){.model_dir = o->adapter_dir, .of_adapter = true};
+}
+
 void claim_destination(destination *d, const options *o, tk_context *tk, const char *run_id, const char *result_id) {
     if (!d->model_dir) return;
-    d->exports = !o->export_problem;
+    if (d->of_adapter && is_same_folder(o->adapter_dir, o->model_dir))
+        fail(tk,
+             "--adapter_dir has to be another folder than --model_dir, or transformers would load only the adapter");
+    d->exports = d->of_adapter || !o->export_problem;
     d->claim = tk_hf_claim(tk, d->model_dir, (tk_hf_claim_desc){.owner = run_id, .overwrite = o->overwrite});
     d->label = formatted("%s in type %d and shards of %g GB", result_id, o->save_dtype, o->max_shard_size_gb);
     const char *present = tk_hf_claimed_label(d->claim);
@@ -110,7 +135,8 @@ void claim_destination(destination *d, const options *o, tk_context *tk, const c
     d->has_result = strcmp(present, d->label) == 0;
     /* Runs that begin alike have one id, but only the run that has the checkpoints may replace its model. */
     if (!d->has_result && !o->start.own)
-        tk_fail_as(tk, TK_ERROR_EXISTS, formatted("%s: holds the model of an earlier run", d->model_dir));
+        tk_fail_as(tk, TK_ERROR_EXISTS,
+                   formatted("%s: holds the %s of an earlier run", d->model_dir, kind_of_result(d)));
 }
 
 void check_disk_space(tk_context *tk, const char *folder, double bytes) {
@@ -126,13 +152,17 @@ void check_disk_space(tk_context *tk, const char *folder, double bytes) {
 }
 
 void export_model(destination *d, const options *o, tk_model *model, const tk_companions *companions) {
-    tk_hf_save(model, d->model_dir,
-               (tk_hf_desc){.type = (tk_type)o->save_dtype,
-                            .shard_bytes = 1 + (int64_t)(o->max_shard_size_gb * 1e9),
-                            .companions = companions,
-                            .claim = d->claim,
-                            .label = d->label,
-                            .end_token = o->end_token});
+    const tk_hf_desc desc = {.type = (tk_type)o->save_dtype,
+                             .shard_bytes = 1 + (int64_t)(o->max_shard_size_gb * 1e9),
+                             .companions = companions,
+                             .claim = d->claim,
+                             .label = d->label,
+                             .end_token = o->end_token};
+    if (d->of_adapter) {
+        tk_peft_save(model, d->model_dir, peft_base_of(&o->pretrained.base), desc);
+    } else {
+        tk_hf_save(model, d->model_dir, desc);
+    }
 }
 
 void release_destination(destination *d, const tk_context *tk) {

@@ -14,7 +14,6 @@
 
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
 static const char start_afresh[] = "to start afresh, name another --checkpoint_dir and --model_dir";
 
@@ -25,9 +24,14 @@ static bool is_same_text(const char *a, const char *b) { return a && b ? strcmp(
 /* A run that starts from a checkpoint does not need the pretrained model, which may be gone. */
 static const char *base_fingerprint(const options *o, tk_context *tk) {
     const bool from_checkpoint = o->start.path && !o->start.unasked;
-    if (from_checkpoint && (!o->named_base || access(o->named_base, F_OK) != 0))
-        return saved_setting(o, BASE_FINGERPRINT);
-    return o->named_base ? hexadecimal(tk_hf_fingerprint(tk, o->named_base)) : NULL;
+    const char *folder = o->named_base ? o->pretrained.folder : NULL;
+    if (from_checkpoint && !folder) return saved_setting(o, BASE_FINGERPRINT);
+    return folder ? hexadecimal(tk_hf_fingerprint(tk, folder)) : NULL;
+}
+
+static const char *fingerprint_under_adapter(const options *o, tk_context *tk) {
+    if (o->pretrained.adapter) return hexadecimal(tk_hf_fingerprint(tk, o->pretrained.base.folder));
+    return o->start.unasked ? NULL : saved_setting(o, UNDER_ADAPTER_FINGERPRINT);
 }
 
 static void trace_ancestry(const options *o, run_identity *run) {
@@ -47,6 +51,8 @@ run_identity identify_run(const options *o, tk_context *tk, tk_loader_info data)
     const char *parts = formatted("%s %s %s %s %lld", run.data, run.base ? run.base : "",
                                   hexadecimal(o->tokens.ids_fingerprint), hexadecimal(hash_flags(o, DECIDES_RESULT, 0)),
                                   (long long)steps_of(o, data.samples, (tk_progress){0}));
+    run.under_adapter = fingerprint_under_adapter(o, tk);
+    if (run.under_adapter) parts = formatted("%s %s", parts, run.under_adapter);
     run.recipe = hexadecimal(hash_text(0, parts));
     trace_ancestry(o, &run);
     return run;

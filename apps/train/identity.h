@@ -4,9 +4,10 @@
 
 /* All but `parent` are hashes, as 16 hexadecimal digits. */
 typedef struct run_identity {
-    const char *data;   /* of the training data */
-    const char *base;   /* of the pretrained model; NULL without one */
-    const char *recipe; /* of those two, the tokenizer, the flags that decide the result and the run's length */
+    const char *data;          /* of the training data */
+    const char *base;          /* of the pretrained model or the adapter; NULL without one */
+    const char *under_adapter; /* of that adapter's base; NULL without one */
+    const char *recipe; /* of those three, the tokenizer, the flags that decide the result and the run's length */
     const char *parent; /* the identity of the other run's checkpoint that this run began from, or NULL */
     const char *id;     /* of the parent and the recipe that the run began with; it stays through resumes */
 } run_identity;

@@ -5,6 +5,7 @@
 
 #include "layers.h"
 #include "layout.h"
+#include "settings.h"
 
 #include <string.h>
 
@@ -307,17 +308,24 @@ static const char *pattern_of_list(const char *list) {
     return pattern;
 }
 
-static void set_lora(const options *o, tk_gpt_desc *gpt) {
+static void set_lora(const options *o, tk_context *tk, tk_gpt_desc *gpt) {
     if (!o->lora_rank) {
-        if (GIVEN(lora_alpha) || GIVEN(lora_dropout) || o->lora_layers || o->lora_trained)
+        if (GIVEN(lora_alpha) || GIVEN(lora_dropout) || GIVEN(lora_shared_a) || o->lora_layers || o->lora_trained)
             notice("the flags of LoRA have no effect without --lora_rank");
         return;
     }
-    gpt->lora = (tk_lora){.rank = o->lora_rank,
-                          .alpha = o->lora_alpha,
-                          .dropout = o->lora_dropout,
-                          .layers = pattern_of_list(o->lora_layers),
-                          .trained = pattern_of_list(o->lora_trained)};
+    const tk_lora asked = {.rank = o->lora_rank,
+                           .alpha = o->lora_alpha,
+                           .dropout = o->lora_dropout,
+                           .layers = pattern_of_list(o->lora_layers),
+                           .trained = pattern_of_list(o->lora_trained)};
+    gpt->lora = tk_peft_lora(tk, gpt->family, asked);
+    if (gpt->lora.layers) gpt->lora.layers = formatted("%s", gpt->lora.layers); /* It has to outlive the context. */
+    if (GIVEN(lora_shared_a)) {
+        gpt->lora.separate_a = !o->lora_shared_a;
+    } else if (starts_from_gpt(o)) {
+        gpt->lora.separate_a = o->start.info.gpt.lora.separate_a;
+    }
     if (!is_pretrained(o) && !o->resume_from_checkpoint && !o->dry_run)
         notice("LoRA adapts random weights without --hf_pretrained_model_name_or_dir");
     if (gpt->mixture.experts) notice("experts and their routers get no adapters; --lora_trained can name them");
@@ -355,13 +363,15 @@ static const char *hf_type_of(tk_family family) {
 }
 
 static tk_gpt_desc pretrained_model(const options *o, tk_context *tk) {
-    tk_gpt_desc gpt = tk_hf_config(tk, o->hf_pretrained_model_name_or_dir);
+    tk_gpt_desc gpt = o->pretrained.adapter ? o->pretrained.adapted : tk_hf_config(tk, o->pretrained.config);
     if (!tk_ok(tk)) return gpt;
     /* A config does not always tell apart the families that share its model_type, so any of them will do. */
     if (GIVEN(model_type) && strcmp(tk_family_at(o->model_type).hf_type, hf_type_of(gpt.family)) != 0)
         usage_error("--model_type is not the pretrained model's");
     /* Whether a pretrained model is tied can depend on its weights, and a checkpoint has a copy of its config alone. */
     if (starts_from_gpt(o)) gpt.tied = o->start.info.gpt.tied;
+    /* So can its vocabulary, if the run began from an adapter that holds the embedding. */
+    if (starts_from_gpt(o) && saved_setting(o, UNDER_ADAPTER_FINGERPRINT)) gpt.vocab = o->start.info.gpt.vocab;
     return gpt;
 }
 
@@ -387,7 +397,7 @@ tk_gpt_desc model_of(const options *o, tk_context *tk) {
     set_variations(o, &gpt);
     set_rope(o, &gpt, pretrained_context);
     set_mixture(o, &gpt);
-    set_lora(o, &gpt);
+    set_lora(o, tk, &gpt);
     if (o->expert_parallel_degree > 1 && !gpt.mixture.experts)
         notice("--expert_parallel_degree has no effect on a model with no experts");
     set_init(o, &gpt);

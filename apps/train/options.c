@@ -9,6 +9,7 @@
 #include "inherit.h"
 #include "layout.h"
 #include "neox.h"
+#include "pretrained.h"
 #include "sagemaker.h"
 #include "settings.h"
 #include "start.h"
@@ -129,6 +130,7 @@ options *read_options(int argc, char **argv) {
     o->named_base = o->hf_pretrained_model_name_or_dir;
     find_start(o);
     inherit_flags(o);
+    find_pretrained(o);
     if (is_fine_tuning(o)) offer_fine_tuning_defaults(o);
     derive_destination(o);
     derive_layout(o);

@@ -1,5 +1,6 @@
 /* The trainer's flags, and what follows from them. */
 #pragma once
+#include "apps/cli/base_model.h"
 #include "apps/cli/flags.h"
 #include "trainkit.h"
 
@@ -26,6 +27,17 @@ typedef struct run_start {
     bool unasked;            /* it was found in --model_dir, and no flag says to resume */
 } run_start;
 
+/* The pretrained model that a run starts from, or that its checkpoint began from. Each text may be NULL. */
+typedef struct starting_model {
+    const char *name;           /* --model_id, as it was given */
+    const char *folder;         /* what that names; a run that has a checkpoint may do without it */
+    const char *adapter;        /* the same folder, if the run starts from the adapter in it */
+    tk_gpt_desc adapted;        /* the model that this adapter makes of its base, without the options of LoRA */
+    base_model base;            /* the whole model, which for an adapter is the one under it */
+    const char *config;         /* the folder with the base's config.json, which may be a checkpoint's copy */
+    const char *tokenizer_name; /* --tokenizer, as it was given */
+} starting_model;
+
 /* A field is named after its flag. After read_options, those that follow from others are filled in.
  * The table knows a flag by the address of its field, so only the original can say whether one was given. */
 typedef struct options {
@@ -36,8 +48,11 @@ typedef struct options {
     bool print_config;
 
     int model_type;
-    const char *hf_pretrained_model_name_or_dir; /* on a resume, the checkpoint's copy of its small files */
-    const char *named_base;                      /* that flag as the command gave it */
+    const char
+        *hf_pretrained_model_name_or_dir; /* becomes the folder of its tokenizer; on a resume, the checkpoint's */
+    const char *named_base;               /* that flag as the command gave it */
+    const char *base_model;
+    starting_model pretrained;
     int64_t num_layers, hidden_width, num_heads, intermediate_size, vocab_size, max_context_width;
     int64_t make_vocab_size_divisible_by;
     double resid_pdrop, embd_pdrop, attn_pdrop, initializer_range;
@@ -72,6 +87,7 @@ typedef struct options {
     int64_t lora_rank;
     double lora_alpha, lora_dropout;
     const char *lora_layers, *lora_trained;
+    bool lora_shared_a;
 
     const char *training_dir, *test_dir, *train_data_weights, *split; /* with a split, test_dir is training_dir */
     path_list train_paths, test_paths;
@@ -134,6 +150,7 @@ typedef struct options {
     int64_t checkpoint_freq, num_kept_checkpoints;
     double checkpoint_minutes;
     int checkpoint_type;
+    bool whole_checkpoints;
     run_start start;
     bool new_data, new_seed, finetune, load_partial, load_full, do_train, do_eval;
 
@@ -143,7 +160,7 @@ typedef struct options {
     double peak_tflops, time_to_train, throughput, loss;
 
     int64_t validation_freq, validation_batches, val_batch_size, sample_tokens;
-    const char *model_dir, *sample_prompt, *watch;
+    const char *model_dir, *adapter_dir, *sample_prompt, *watch;
     double sample_temperature, max_shard_size_gb;
     int save_dtype;
     bool save_final_model, overwrite, check_finite;

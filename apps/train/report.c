@@ -232,8 +232,10 @@ static const char *hint_for(const options *o, tk_error_kind code) {
     case TK_ERROR_NOT_BUILT: return "make builds in zlib, MPI and NCCL where it finds them; --nproc needs none of them";
     case TK_ERROR_BUSY: return "name another --model_dir or --checkpoint_dir";
     case TK_ERROR_EXISTS:
-        return "a run with other flags, data or base model is another run: name another --model_dir, or give "
-               "--overwrite 1";
+        return formatted(
+            "a run with other flags, data or base model is another run: name another %s, or give --overwrite 1",
+            o->adapter_dir ? "folder" : "--model_dir");
+    case TK_ERROR_BASE: return BASE_HINT;
     case TK_ERROR_MEMORY: return "--dry_run 1 tells what a run needs, and --memory_limit_gib how to fit it";
     case TK_ERROR_MISMATCH:
         if (o->lora_rank && o->start.path && !o->start.info.gpt.lora.rank)

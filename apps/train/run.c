@@ -10,6 +10,7 @@
 #include "layout.h"
 #include "model.h"
 #include "plan.h"
+#include "pretrained.h"
 #include "settings.h"
 #include "signals.h"
 #include "summary.h"
@@ -31,7 +32,7 @@ typedef struct trainer {
     learner l;
     feeds feeds;
     checkpoints saves;
-    destination result;
+    destination result, adapter;
     tk_companions *companions;
     report r;
     health health;
@@ -214,6 +215,18 @@ static void note_idle_steps(const trainer *t) {
                (long long)end);
 }
 
+/* The one that has the run's checkpoints, unless there is a --checkpoint_dir. */
+static const destination *main_destination(const trainer *t) {
+    return t->o->adapter_dir && !t->o->model_dir ? &t->adapter : &t->result;
+}
+
+/* Whether the run has a result to write, and all of it is in its folders already. */
+static bool has_all_results(const trainer *t) {
+    if (t->result.model_dir && !t->result.has_result) return false;
+    if (t->adapter.model_dir && !t->adapter.has_result) return false;
+    return t->result.has_result || t->adapter.has_result;
+}
+
 /* Settles the run's length, and takes the folders that it writes to. */
 static run_identity settle_course(trainer *t) {
     const options *o = t->o;
@@ -226,14 +239,17 @@ static run_identity settle_course(trainer *t) {
     t->steps = steps_of(o, data.samples, done);
     t->schedule = schedule_of(o, t->steps);
     if (goes_on(&t->saves) && tk_ok(t->tk)) {
-        const run_course course = {t->step, t->steps, t->schedule, .saves = o->checkpoint_dir || o->model_dir};
+        const bool saves = o->checkpoint_dir || o->model_dir || o->adapter_dir;
+        const run_course course = {t->step, t->steps, t->schedule, saves};
         check_resume(o, t->tk, tk_checkpoint_info_of(t->saves.resumed), &identity, data, course);
     }
     t->result = choose_destination(o, t->tk, t->step < t->steps);
     const int64_t last_step = t->step > t->steps ? t->step : t->steps;
-    claim_destination(&t->result, o, t->tk, identity.id,
-                      formatted("%s at step %lld", identity.recipe, (long long)last_step));
-    save_beside_model(&t->saves, t->result.model_dir);
+    const char *result_id = formatted("%s at step %lld", identity.recipe, (long long)last_step);
+    claim_destination(&t->result, o, t->tk, identity.id, result_id);
+    t->adapter = adapter_destination(o);
+    claim_destination(&t->adapter, o, t->tk, identity.id, result_id);
+    save_beside_result(&t->saves, main_destination(t)->model_dir);
     return identity;
 }
 
@@ -241,22 +257,23 @@ static run_identity settle_course(trainer *t) {
 static void check_room(const trainer *t, tk_gpt_desc gpt) {
     if (!t->saves.saver || t->step >= t->steps || tk_world_of(t->tk).rank > 0) return;
     const plan size = make_plan(&t->sized, t->tk, gpt, 0);
-    const double checkpoint = 4 * (double)size.parameters + 8 * (double)size.trained;
-    const double model = (t->o->save_dtype == TK_F32 ? 4 : 2) * (double)size.parameters;
-    check_disk_space(t->tk, t->saves.folder, checkpoint);
-    if (t->result.exports) check_disk_space(t->tk, t->result.model_dir, model);
+    const int64_t saved = leave_out_base(&t->saves) ? size.trained : size.parameters;
+    const double exported_bytes = t->o->save_dtype == TK_F32 ? 4 : 2;
+    check_disk_space(t->tk, t->saves.folder, 4 * (double)saved + 8 * (double)size.trained);
+    if (t->result.exports) check_disk_space(t->tk, t->result.model_dir, exported_bytes * (double)size.parameters);
+    if (t->adapter.exports) check_disk_space(t->tk, t->adapter.model_dir, exported_bytes * (double)size.trained);
 }
 
 static void load_weights(trainer *t, const run_identity *identity) {
     const options *o = t->o;
-    if (o->hf_pretrained_model_name_or_dir && !t->saves.resumed)
-        tk_hf_load(t->l.model, o->hf_pretrained_model_name_or_dir);
+    if (!t->saves.resumed) load_pretrained(o, t->l.model);
     const tk_run run = {.model = t->l.model,
                         .optimizer = t->l.optimizer,
                         .loader = t->feeds.train.loader,
                         .schedule = t->schedule,
                         .companions = t->companions};
     resume(&t->saves, run, (run_facts){*identity, t->steps, t->sized.train_batch_size});
+    if (o->adapter_dir && tk_ok(t->tk)) tk_peft_check(t->l.model, base_to_compare(&o->pretrained.base));
 }
 
 /* Returns false if there is nothing to do, since the folder holds the very model that this run would train. */
@@ -264,12 +281,12 @@ static bool begin(trainer *t, tk_gpt_desc gpt) {
     const options *o = t->o;
     tk_context *tk = t->tk;
     t->saves = open_checkpoints(o, tk);
-    if (o->save_final_model || o->checkpoint_dir)
-        t->companions = tk_companions_read(tk, o->hf_pretrained_model_name_or_dir, o->tokenizer);
+    if (o->save_final_model || o->checkpoint_dir || o->adapter_dir)
+        t->companions = tk_companions_read(tk, o->pretrained.config, o->tokenizer);
     t->feeds = open_feeds(o, tk, &gpt);
     t->sized.longest_sample = fit_to_data(o, &gpt, &t->feeds);
     const run_identity identity = settle_course(t);
-    if (t->result.has_result && !(goes_on(&t->saves) && t->step >= t->steps)) return false;
+    if (has_all_results(t) && !(goes_on(&t->saves) && t->step >= t->steps)) return false;
 
     plan_validation(t);
     fit_to_memory(o, &t->sized, tk, gpt);
@@ -288,6 +305,9 @@ static bool begin(trainer *t, tk_gpt_desc gpt) {
     print_summary(&t->r, t->l, &t->feeds, course);
     print_fit(&t->r, &t->sized);
     print_places(&t->r, &t->saves, &t->result);
+    if (o->adapter_dir) report_line(&t->r, "result: an adapter in %s", o->adapter_dir);
+    if (leave_out_base(&t->saves))
+        report_line(&t->r, "the checkpoints leave out the frozen weights, and need %s", o->pretrained.base.name);
     print_samples(&t->r, &t->feeds);
     note_idle_steps(t);
     report_memory(&t->r, "before training");
@@ -306,8 +326,10 @@ static void end_diverged(trainer *t, const char *why) {
     const char *advice = "lower --lr";
     if (sound >= 0 && sound < t->step) {
         const char *checkpoint = formatted("%s/step-%lld", t->saves.folder, (long long)sound);
-        const char *place = t->o->checkpoint_dir ? formatted(" --checkpoint_dir %s", shell_word(t->o->checkpoint_dir))
-                                                 : formatted(" --model_dir %s", shell_word(t->result.model_dir));
+        const destination *result = main_destination(t);
+        const char *place = t->o->checkpoint_dir
+                                ? formatted(" --checkpoint_dir %s", shell_word(t->o->checkpoint_dir))
+                                : formatted(" --%s_dir %s", kind_of_result(result), shell_word(result->model_dir));
         advice =
             formatted("to go back to before that, add a lower --lr to: %s%s", resume_command(t, checkpoint), place);
     }
@@ -337,16 +359,21 @@ static void end_interrupted(trainer *t) {
     tk_largest_over(t->tk, TK_GROUP_WORLD, &(double){0}, 1);
 }
 
+static void write_result(trainer *t, destination *d) {
+    if (d->has_result) {
+        report_line(&t->r, "its %s is in %s", kind_of_result(d), d->model_dir);
+    } else if (d->exports) {
+        export_model(d, t->o, t->l.model, t->companions);
+        report_line(&t->r, "saved the %s in %s", kind_of_result(d), d->model_dir);
+    }
+}
+
 static void keep_result(trainer *t) {
     const bool trained = t->step > t->first_step;
     if (!trained && t->steps > 0 && had_finished(&t->saves))
         report_line(&t->r, "the run had finished already, so nothing was trained");
-    if (t->result.has_result) {
-        report_line(&t->r, "its model is in %s", t->result.model_dir);
-    } else if (t->result.exports) {
-        export_model(&t->result, t->o, t->l.model, t->companions);
-        report_line(&t->r, "saved the model in %s", t->result.model_dir);
-    }
+    write_result(t, &t->adapter); /* It is the smaller, so a full disk is less likely to lose both. */
+    write_result(t, &t->result);
     /* A command that only looked at an unfinished run must not end it. */
     if (t->saves.temporary && (trained || had_finished(&t->saves))) tk_saver_discard(t->saves.saver);
 }
@@ -392,14 +419,16 @@ int train(const options *o, tk_context *tk, tk_gpt_desc gpt) {
     int signal_number = 0;
     if (!begin(&t, gpt)) {
         t.r = (report){.o = o, .tk = tk, .silent = tk_world_of(tk).rank > 0};
-        report_line(&t.r, "this run has finished already, and its model is in %s; --overwrite 1 trains it again",
-                    t.result.model_dir);
+        const destination *result = main_destination(&t);
+        report_line(&t.r, "this run has finished already, and its %s is in %s; --overwrite 1 trains it again",
+                    kind_of_result(result), result->model_dir);
     } else if (tk_ok(tk)) {
         run_steps(&t);
         signal_number = finish(&t);
     }
     close_report(&t.r);
     tk_saver_free(t.saves.saver);
+    release_destination(&t.adapter, tk);
     release_destination(&t.result, tk);
     close_feeds(t.feeds);
     close_learner(t.l);

@@ -20,11 +20,21 @@ static bool is_superseded(const options *o, const flag *f) {
     return false;
 }
 
+/* The name that was given for the folder that --tokenizer has become. */
+static const char *tokenizer_name(const options *o) {
+    const starting_model *start = &o->pretrained;
+    if (start->tokenizer_name || !o->tokenizer) return start->tokenizer_name;
+    const bool is_under_adapter = start->adapter && o->tokenizer != start->adapter;
+    return is_under_adapter ? start->base.name : start->name;
+}
+
 /* A resumed run goes on naming the files and the checkpoint that it first began from. */
 static const char *recorded_value(const options *o, const flag *f) {
     const char *value = flag_text(f);
     const char *saved = saved_setting(o, f->name);
     if (value && value == o->start.info.companions) return saved;
+    if (f->value == &o->hf_pretrained_model_name_or_dir) return o->pretrained.name;
+    if (f->value == &o->tokenizer) return tokenizer_name(o);
     if (f->value == &o->resume_from_checkpoint && o->start.own && saved) return saved;
     return value;
 }

@@ -1,4 +1,5 @@
-/* What a checkpoint records about the trainer's run: its flags, and a few facts whose names start with "run.". */
+/* What a checkpoint records about the trainer's run: its flags, and a few facts whose names start with "run.".
+ * Those that the other programs read too are in apps/cli/base_model.h. */
 #pragma once
 #include "options.h"
 
@@ -6,13 +7,13 @@
 
 #define GIVEN_FLAGS "run.given"     /* "a|b": the flags that had a value other than by the table's default */
 #define STARTED_IN "run.started_in" /* the folder that the flags' paths are relative to */
-#define SAVED_IN "run.saved_in"     /* the real path of the checkpoints' folder */
 #define TEMPORARY "run.temporary"   /* "1" if the checkpoints are to go once the model is saved */
-#define RUN_ID "run.id"             /* these five are the fields of a run_identity */
+#define RUN_ID "run.id"             /* these six are the fields of a run_identity */
 #define RUN_PARENT "run.parent"
 #define RUN_RECIPE "run.recipe"
 #define DATA_FINGERPRINT "run.data"
 #define BASE_FINGERPRINT "run.base"
+#define UNDER_ADAPTER_FINGERPRINT "run.under_adapter"
 #define PLANNED_STEPS "run.steps"            /* the run's length */
 #define FITTED_MICRO_BATCH "run.micro_batch" /* --train_batch_size, after it was fitted to the memory */
 #define RUN_HEALTH "run.health"              /* the state of the watch for divergence */

@@ -41,7 +41,8 @@ static bool is_in_folder(tk_checkpoint_info checkpoint, const char *folder) {
     return is_same_file(checkpoint.path, step);
 }
 
-/* The checkpoint that --resume_from_checkpoint names. A --model_dir stands for the checkpoints in it. */
+/* The checkpoint that --resume_from_checkpoint names. A --model_dir or an --adapter_dir stands for the checkpoints in
+ * it. */
 static run_start named_start(const options *o) {
     run_start start = {.path = o->resume_from_checkpoint, .weights_alone = o->finetune};
     start.info = peek(start.path);
@@ -64,11 +65,12 @@ static void go_on_in_place(options *o) {
     const tk_checkpoint_info saved = o->start.info;
     const char *folder = is_in_folder(saved, o->start.path) ? o->start.path : parent_of(saved.path);
     if (!folder || !is_in_folder(saved, folder) || peek(folder).step != saved.step) return;
-    const char *model_dir = parent_of(folder);
+    const char *result_dir = parent_of(folder);
     const char *given = saved_setting(o, GIVEN_FLAGS);
     const bool was_named = !given || place_of_word(given, "checkpoint_dir") >= 0;
-    if (!was_named && model_dir && is_same_file(checkpoints_in(model_dir), folder)) {
-        offer_flag(o->table, "model_dir", model_dir, origin);
+    const bool is_adapters = saved_setting(o, "adapter_dir") && !saved_setting(o, "model_dir");
+    if (!was_named && result_dir && is_same_file(checkpoints_in(result_dir), folder)) {
+        offer_flag(o->table, is_adapters ? "adapter_dir" : "model_dir", result_dir, origin);
     } else {
         offer_flag(o->table, "checkpoint_dir", folder, origin);
     }
@@ -113,11 +115,12 @@ void find_start(options *o) {
     }
     if (named) o->start = named_start(o);
     const bool may_go_on = o->start.path && !o->finetune;
-    const bool names_places = names_data(o) || o->checkpoint_dir || o->model_dir;
+    const bool names_places = names_data(o) || o->checkpoint_dir || o->model_dir || o->adapter_dir;
     if (may_go_on && !names_places && o->max_steps > 0) go_on_in_place(o);
 
     const char *folder = checkpoint_folder(o);
-    if (is_auto(o) && !folder) usage_error("--resume_from_checkpoint auto needs --checkpoint_dir or --model_dir");
+    if (is_auto(o) && !folder)
+        usage_error("--resume_from_checkpoint auto needs --checkpoint_dir or --model_dir, or an --adapter_dir");
     if (!folder) return;
     o->start.own = may_go_on && is_in_folder(o->start.info, folder);
     if (!o->start.own) meet_own_checkpoints(o, folder);

@@ -47,8 +47,9 @@ static flag flags[] = {
 
     HEADING("Model"),
     CHOICE(model_type, MODEL, "gpt2", NULL /* see parse_options */, "the family, which sets what has no default here"),
-    TEXT(hf_pretrained_model_name_or_dir, KEPT | SHAPES_MODEL | IS_PATH, "DIR",
-         "a Hugging Face folder to start from; it sets the shape and the dropouts"),
+    TEXT(hf_pretrained_model_name_or_dir, KEPT | SHAPES_MODEL | IS_PATH, "DIR|NAME",
+         "a Hugging Face model or a PEFT adapter to start from, as a folder or a name\n"
+         "on the Hub; it sets the shape and the dropouts"),
     ALIAS(model_id, hf_pretrained_model_name_or_dir),
     COUNT(num_layers, MODEL, "4", 1, BIG, "transformer blocks"),
     COUNT(hidden_width, MODEL, "128", 1, BIG, "channels of the residual stream"),
@@ -147,8 +148,14 @@ static flag flags[] = {
     REAL(lora_alpha, MODEL, NULL, FLT_MIN, FLT_MAX, "adapters are scaled by this divided by the rank [the rank]"),
     REAL(lora_dropout, MODEL, "0", 0, 1, "dropout on the adapters' inputs"),
     TEXT(lora_layers, MODEL, "PATTERN,...",
-         "the linears that get an adapter, such as '*.qkv,*.out' [all in the blocks]"),
+         "the linears that get an adapter, such as q_proj,v_proj or '*.qkv,*.out'\n"
+         "[all in the blocks]"),
     TEXT(lora_trained, MODEL, "PATTERN,...", "other parameters to train, such as '*norm*,*.bias'"),
+    SWITCH(lora_shared_a, MODEL, NULL,
+           "give q, k and v one adapter, and likewise gate and up [1 where transformers\n"
+           "fuses them too, as in gpt2; on a resume, as the checkpoint has it]"),
+    TEXT(base_model, ONCE | IS_PATH, "DIR|NAME",
+         "the model under an adapter or a checkpoint of LoRA [the one that it names]"),
 
     HEADING("Data"),
     TEXT(training_dir, SETUP | IS_PATH, "PATH,...",
@@ -327,6 +334,7 @@ static flag flags[] = {
     COUNT(num_kept_checkpoints, KEPT, "2", 0, BIG, "how many of the latest checkpoints are kept; 0 keeps all"),
     CHOICE(checkpoint_type, KEPT, "sharded", "sharded|local|use_pg_with_util|async_sharded|async_local",
            "all give one format; the async ones write in the background"),
+    SWITCH(whole_checkpoints, KEPT, "0", "with LoRA, keep the frozen weights too, so that no base model is needed"),
     TEXT(resume_from_checkpoint, ONCE | IS_PATH, "DIR|auto",
          "a checkpoint or their folder, which supplies the flags that are left out;\n"
          "auto is the run's own latest, if it has any"),
@@ -357,11 +365,12 @@ static flag flags[] = {
     TEXT(limit_val_batches, SETUP, "N|X.X", "limit a validation to so many global batches, or to a share; 0 is none"),
     SWITCH(save_final_model, SETUP, NULL,
            "write a Hugging Face folder at the end [1, but 0 for synthetic data or with\n"
-           "--checkpoint_dir, unless --model_dir is given]"),
+           "--checkpoint_dir or --adapter_dir, unless --model_dir is given]"),
     ALIAS(save_final_full_model, save_final_model),
     TEXT(model_dir, OUTPUT, "DIR", "the final model's folder [model in --checkpoint_dir, or a new trainkit-run-N]"),
-    SWITCH(overwrite, ONCE, "0", "replace a model or an unfinished run that --model_dir holds"),
-    CHOICE(save_dtype, KEPT, "fp32", "fp32|bf16|fp16", "the type of the final model's weights"),
+    TEXT(adapter_dir, OUTPUT, "DIR", "a folder for the final adapters alone, which PEFT loads"),
+    SWITCH(overwrite, ONCE, "0", "replace a model, an adapter or an unfinished run that those folders hold"),
+    CHOICE(save_dtype, KEPT, "fp32", "fp32|bf16|fp16", "the type of the final model's or adapter's weights"),
     REAL(max_shard_size_gb, KEPT, "5", 0, 1e6, "the most gigabytes of weights in one of its files"),
     COUNT(sample_tokens, SETUP, "0", 0, 1e8, "tokens of text to generate at the end"),
     TEXT(sample_prompt, SETUP, "TEXT", "the text that the sample continues [a line break]"),

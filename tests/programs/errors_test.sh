@@ -3,7 +3,8 @@
 test_a_missing_file_is_named() {
     refused 1 "absent.txt: cannot open: No such file" --training_dir absent.txt
     refused 1 "absent.txt: cannot open" --test_dir absent.txt
-    refused 1 "absent: not a folder" --hf_pretrained_model_name_or_dir absent
+    refused 1 "absent: not a folder" --hf_pretrained_model_name_or_dir ./absent
+    refused 1 "absent: there is no such folder here and no such model" --model_id absent
 }
 
 test_a_text_needs_one_token_more_than_the_context() {

@@ -211,7 +211,7 @@ test_flags_with_no_effect_say_so() {
 test_generate_names_what_is_missing() {
     run 2 generate
     has err "give --model_dir"
-    run 1 generate --model_dir gpt2
+    run 1 generate --model_dir ./gpt2
     has err "gpt2: not a folder"
     run 2 generate --model_dir . --top_p 0
     has err "--top_p"

@@ -20,7 +20,7 @@ test_a_checkpoint_needs_no_other_flag_from_any_folder() {
     make_base
     set -- --model_id base --training_dir answers.jsonl --split 3,1 --lora_rank 2 --resid_pdrop 0.1 --train_batch_size 1 \
         --gradient_accumulation_steps 2 --nproc 2 --zero_stage 3 --precision bf16 --seed 7 --epochs 3 --extra_save_iters 3
-    run 0 bare "$@" --checkpoint_dir saves --model_dir tuned --metrics_file m.jsonl
+    run 0 bare "$@" --checkpoint_dir saves --model_dir tuned --metrics_file m.jsonl --whole_checkpoints 1
     mv tuned whole
     cp m.jsonl whole.jsonl && : >m.jsonl
     rm -r base saves/step-7
