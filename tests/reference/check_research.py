@@ -297,13 +297,14 @@ def loss_on_rows(model, rows):
     return torch.nn.functional.cross_entropy(torch.cat(logits), torch.tensor(targets))
 
 
-def check_lora(scratch, fixture, layers, linears):
-    folder, scratch = ROOT / "tests" / "fixtures" / fixture, scratch / fixture
+def check_lora(scratch, fixture, layers, linears, shared_a):
+    folder, scratch = ROOT / "tests" / "fixtures" / fixture, Path(tempfile.mkdtemp(dir=scratch))
     rows, steps, lr, alpha = rows_of(folder / "rows.jsonl"), 5, 0.02, 5
     flags = ["--hf_pretrained_model_name_or_dir", folder, "--training_dir", folder / "rows.jsonl", "--threads", 1]
     flags += ["--train_batch_size", len(rows), "--max_context_width", 12, "--grad_clip", 0, "--warmup", 0]
     flags += ["--lora_rank", 3, "--lora_alpha", alpha, "--lora_layers", ",".join(f"*.{name}" for name in linears)]
     flags += ["--lr_decay_style", "constant", "--save_final_model", 1, "--precision", "fp32"]
+    flags += ["--lora_shared_a", shared_a, "--whole_checkpoints", 1]
     train(*flags, "--lr", 0, "--max_steps", 1, "--checkpoint_dir", scratch / "start")
     train(
         *flags,
@@ -343,7 +344,7 @@ def check_lora(scratch, fixture, layers, linears):
     merged = abs(loss_on_rows(load(scratch / "end" / "model"), rows) / loss_on_rows(model, rows) - 1).item()
     errors = {name: error(got[name], want[name], start[name]) for name in want}
     within(
-        f"LoRA on {fixture}",
+        f"LoRA on {fixture}, with {'one A for a fused linear' if shared_a else 'an A for each part'}",
         loss=(LOSS_LIMIT, losses),
         norm=(GRADIENT_LIMIT, norms),
         adapters=(WEIGHT_LIMIT, errors),
@@ -374,8 +375,9 @@ def main():
         check_onebit_adam(new_run, nproc=4, tensor=2, clip=0.2)
         for idea in LESSONS:
             check_learning(new_run, idea)
-        check_lora(scratch, "gpt2_tied", "transformer.h", GPT2_LINEARS)
-        check_lora(scratch, "llama", "model.layers", LLAMA_LINEARS)
+        check_lora(scratch, "gpt2_tied", "transformer.h", GPT2_LINEARS, shared_a=1)
+        for shared_a in 0, 1:
+            check_lora(scratch, "llama", "model.layers", LLAMA_LINEARS, shared_a)
         check_lora_learning(scratch, text)
     print(f"{sum(results)} passed, {results.count(False)} failed, 0 skipped")
     return int(not all(results))

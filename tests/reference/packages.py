@@ -37,3 +37,13 @@ def prefer_transformers_4():
         install(folder, "--upgrade", "requests")
         (folder / "ready").touch()
     sys.path.insert(0, str(folder))
+
+
+def require_peft():
+    """Imports PEFT. It is installed without the packages that it depends on, or pip would fetch another PyTorch."""
+    folder = folder_for("peft-0.22.0")
+    if not (folder / "ready").exists():
+        install(folder, "--upgrade", "--no-deps", "peft==0.22.0", "accelerate", "psutil")
+        (folder / "ready").touch()
+    sys.path.insert(0, str(folder))
+    return importlib.import_module("peft")

@@ -86,13 +86,17 @@ class OneBitAdam:
 
 
 def adapt(modules, a, b, alpha):
-    """Adds alpha / rank B A x to the outputs of these modules of transformers, which take their rows of B in turn."""
+    """Adds alpha / rank B A x to the outputs of these modules of transformers, which take their rows of B in turn.
 
-    def hook(rows):
-        return lambda _, inputs, output: output + alpha / len(a) * (inputs[0] @ a.T @ b[rows].T)
+    They take those of A in turn too, unless it has only one adapter's, which they then share.
+    """
+    rank = b.shape[1]
+
+    def hook(of_a, of_b):
+        return lambda _, inputs, output: output + alpha / rank * (inputs[0] @ a[of_a].T @ b[of_b].T)
 
     first = 0
-    for module in modules:
-        width = len(module.bias)
-        module.register_forward_hook(hook(slice(first, first + width)))
+    for i, module in enumerate(modules):
+        width, top = len(module.bias), i * rank % len(a)
+        module.register_forward_hook(hook(slice(top, top + rank), slice(first, first + width)))
         first += width

@@ -1,6 +1,6 @@
 /* Low-rank adapters. tests/reference compares their training with PyTorch's. */
+#include "adapters.h"
 #include "model/lora.h"
-#include "models.h"
 #include "store/hf_export.h"
 #include "store/hf_import.h"
 #include "store/saver.h"
@@ -47,6 +47,62 @@ TEST(adapters_start_as_nothing_train_alone_and_are_merged_on_export) {
         tk_resume(saved, (tk_run){.model = tk_gpt(tk, gpt)}), CHECK_ERROR(tk, "lora.alpha 5", "has 6");
         tk_close(tk);
     }
+}
+
+static tk_shape shape_of_param(tk_model *model, const char *name) {
+    return tki_params_find(tk_params_of(model), name)->info.shape;
+}
+
+/* With an adapter's term in the wrong rows, or its gradient in the wrong place, the merged model would differ. */
+TEST(adapters_on_parts_have_the_function_and_the_gradients_of_the_merged_weights) {
+    enum { RANK = 3, Q = 24, KV = 12 };
+    tk_context *tk = tiny_open(TK_F32);
+    tk_gpt_desc gpt = tiny_adapted(tk, TK_MISTRAL, "q_proj|v_proj|block.0.up|block.1.up.up");
+    tk_model *model = tk_gpt(tk, gpt);
+    CHECK(tki_same_shape(shape_of_param(model, "block.0.qkv.lora_a"), tki_shape_2d(RANK + RANK, TINY_WIDTH)));
+    CHECK(tki_same_shape(shape_of_param(model, "block.0.qkv.lora_b"), tki_shape_2d(Q + KV, RANK)));
+    tiny_scramble_trained(model, 1);
+    tk_hf_save(model, test_path("merged"), (tk_hf_desc){0});
+    gpt.lora = (tk_lora){0};
+    tk_model *merged = tk_gpt(tk, gpt);
+    tk_hf_load(merged, test_path("merged"));
+    tiny_rows rows;
+    const tk_batch batch = tiny_ragged_batch(&rows, 1, 3, 7);
+    const double loss = tk_forward_backward(merged, batch);
+    CHECK_NEAR(tk_forward_backward(model, batch), loss, 1e-5);
+
+    /* For v's rows dw of the merged weight's gradient, da = scale b^T dw, and db = scale dw a^T. */
+    float dw[KV * TINY_WIDTH], a[RANK * TINY_WIDTH], b[KV * RANK];
+    tk_read_gradients(tk_params_of(merged), "block.0.qkv.weight", (int64_t)(Q + KV) * TINY_WIDTH, TKI_COUNT(dw), dw);
+    tk_read_weights(tk_params_of(model), "block.0.qkv.lora_a", TKI_COUNT(a), TKI_COUNT(a), a);
+    tk_read_weights(tk_params_of(model), "block.0.qkv.lora_b", (int64_t)Q * RANK, TKI_COUNT(b), b);
+    tiny_values want = {.count = TKI_COUNT(a) + TKI_COUNT(b)};
+    tiny_values got = want;
+    for (int row = 0; row < KV; row++)
+        for (int r = 0; r < RANK; r++)
+            for (int c = 0; c < TINY_WIDTH; c++) {
+                const float scaled = dw[row * TINY_WIDTH + c] * 5 / RANK;
+                want.at[r * TINY_WIDTH + c] += b[row * RANK + r] * scaled;
+                want.at[TKI_COUNT(a) + row * RANK + r] += scaled * a[r * TINY_WIDTH + c];
+            }
+    tk_read_gradients(tk_params_of(model), "block.0.qkv.lora_a", TKI_COUNT(a), TKI_COUNT(a), got.at);
+    tk_read_gradients(tk_params_of(model), "block.0.qkv.lora_b", (int64_t)Q * RANK, TKI_COUNT(b),
+                      got.at + TKI_COUNT(a));
+    CHECKF(tiny_distance(&got, &want) < 1e-5, "%g", tiny_distance(&got, &want));
+    CHECK_OK(tk);
+    tk_close(tk);
+}
+
+TEST(adapters_resume_only_on_the_parts_that_they_were_trained_on) {
+    tk_context *tk = tiny_open(TK_F32);
+    tk_saver *saver = tk_saver_open(tk, (tk_saver_desc){.folder = test_path("saves")});
+    tk_save(saver, (tk_run){.model = tk_gpt(tk, tiny_adapted(tk, TK_LLAMA, "q_proj|v_proj"))});
+    const tk_checkpoint *saved = tk_checkpoint_open(tk, test_path("saves"));
+    tk_resume(saved, (tk_run){.model = tk_gpt(tk, tiny_adapted(tk, TK_LLAMA, "*.v|*.q"))});
+    CHECK_OK(tk);
+    tk_resume(saved, (tk_run){.model = tk_gpt(tk, tiny_adapted(tk, TK_LLAMA, "q_proj|k_proj"))});
+    CHECK_ERROR(tk, "only this model has an adapter on block.0.qkv.k");
+    tk_close(tk);
 }
 
 static tk_tensor one_linear(tk_context *tk, tk_inputs in, const void *args) {
