@@ -24,6 +24,9 @@ static void offer_lora_flags(const options *o, tk_lora lora) {
     offer_flag(o->table, "lora_dropout", formatted("%.17g", lora.dropout), origin);
     offer_flag(o->table, "lora_layers", formatted("%s", lora.layers), origin);
     if (!lora.trained) return;
+    /* Frozen, they would be neither the base's nor in the next adapter. */
+    if (o->lora_trained && !strstr(o->lora_trained, lora.trained))
+        usage_error("the adapter holds other parameters too, so --lora_trained has to include '%s'", lora.trained);
     if (!o->lora_trained) notice("the adapter also holds these parameters, which are trained too: %s", lora.trained);
     offer_flag(o->table, "lora_trained", formatted("%s", lora.trained), origin);
 }

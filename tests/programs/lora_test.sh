@@ -105,6 +105,7 @@ test_an_adapter_goes_out_and_is_taken_wherever_a_model_is() {
     run 0 exported --model_id further --base_model moved --model_dir found
     run 1 tiny --model_id further --base_model moved --lora_alpha 4
     has err "the alpha 8, but the model has 2 and 4"
+    refused 2 "has to include 'norm.weight'" --model_id further --base_model moved --lora_trained 'tokens.*'
 }
 
 test_an_adapter_alone_has_its_checkpoints_and_replaces_no_other() {
