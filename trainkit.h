@@ -75,7 +75,8 @@ CONTENTS
     11. Generation and debugging
     12. Tokenizers and data
     13. Hugging Face folders
-    14. Checkpoints
+    14. PEFT adapters
+    15. Checkpoints
 
 MIT License
 
@@ -174,7 +175,8 @@ typedef enum tk_error_kind {
     TK_ERROR_DATA_COLUMN, /* A row has none of the columns that the loader knows. */
     TK_ERROR_DATA_SIZE,   /* The data is too short for one sample, or has too few samples for the split. */
     TK_ERROR_END_TOKEN,   /* The texts need an end token, and none is named or the named one is not a single token. */
-    TK_ERROR_CACHE        /* The folder for converted data cannot be used. */
+    TK_ERROR_CACHE,       /* The folder for converted data cannot be used. */
+    TK_ERROR_BASE         /* The base model of a checkpoint or an adapter is missing, or has other weights. */
 } tk_error_kind;
 
 /* A kind of device to run on. */
@@ -930,6 +932,11 @@ typedef struct tk_lora {
     /* A pattern of the names of tk_linear and tk_qkv_project, such as "*.qkv|*.out". The default is all of them. */
     const char *layers;
     const char *trained; /* optional: a pattern of parameters that are not to be frozen */
+    /* The parts of a fused linear each get an adapter, as PEFT gives them where transformers keeps them apart. They are
+     * "name.q", "name.k" and "name.v" of a tk_qkv_project, and "name.gate" and "name.up" of a gated linear, and
+     * `layers` may choose them one by one. lora_a then has `rank` rows for each chosen part, and lora_b has the rows of
+     * those parts. They still share one dropout mask. */
+    bool separate_a;
 } tk_lora;
 
 typedef struct tk_model_desc {
@@ -1603,6 +1610,16 @@ TK_API double tk_pipeline_bubble(tk_layout layout, int64_t micro_batches);
 
 /* ======== 11. Generation and debugging ============================================================================ */
 
+/* Keys and values that are kept from one call of tk_generate to the next, as in a conversation. A call then runs the
+ * model only on the tokens after those that its prompt shares with the text before. Make a new one after the weights
+ * have changed. */
+typedef struct tk_kv_cache tk_kv_cache;
+
+/* An empty cache, which grows with the text. Returns NULL on failure. */
+TK_API tk_kv_cache *tk_kv_cache_new(tk_model *model);
+/* Optional, unless the model is to be freed: tk_close frees it too. */
+TK_API void tk_kv_cache_free(tk_kv_cache *cache);
+
 typedef struct tk_generate_desc {
     int32_t *tokens;    /* [prompt + count]: the prompt, and room for what follows it */
     int64_t prompt;     /* its length, which is at least 1 */
@@ -1613,6 +1630,9 @@ typedef struct tk_generate_desc {
     double top_p;       /* then keeps the fewest tokens whose probabilities make up this share; 0 is all */
     bool (*go_on)(void *user, int32_t token); /* optional: is shown each new token, and returns whether to go on */
     void *user;
+    tk_kv_cache *cache; /* optional */
+    /* Divides the logit of each token that the text has already, or multiplies it if it is negative; 0 is none. */
+    double repetition_penalty;
 } tk_generate_desc;
 
 /* Continues a prompt, and returns the number of new tokens. Each sees the last `context` tokens before it.
@@ -1763,12 +1783,36 @@ TK_API tk_bytes tk_decode_piece(tk_tokenizer *tokenizer, const int32_t *ids, int
 /* Optional: tk_close frees a tokenizer too. */
 TK_API void tk_tokenizer_free(tk_tokenizer *tokenizer);
 
+typedef struct tk_decoded {
+    int64_t bytes;      /* that were written; 0 at the file's end */
+    double share;       /* of the file that has been read so far, from 0 to 1 */
+    const char *error;  /* if set, why the file cannot be read; it has to last until the file is closed */
+    tk_error_kind code; /* of that error; default TK_ERROR_CONTENT */
+} tk_decoded;
+
+/* Turns the files of another format into text or JSONL, which the loader then reads as if the file held that. */
+typedef struct tk_decoder {
+    const char *name; /* of the format, for messages */
+    /* The format is a table, which becomes one line of JSON for each row. Otherwise it is a compression, and the loader
+     * tells text from JSONL as usual. */
+    bool gives_rows;
+    /* Whether the file is in this format. `bytes` are all of its content. */
+    bool (*takes)(void *user, const char *path, const char *bytes, int64_t size);
+    /* Returns a handle for the other two, or NULL if memory runs out. Other errors are for `read` to report. */
+    void *(*open)(void *user, const char *path);
+    /* Writes the next bytes: at least 1 unless the file has ended, and at most `room`. */
+    tk_decoded (*read)(void *file, char *to, int64_t room);
+    void (*close)(void *file);
+    void *user;
+} tk_decoder;
+
 /* Data is either rows, each of which is a sample, or a stream of tokens. A stream's files are joined and cut into
  * samples of window + 1 tokens, which start `window` apart. A shorter tail is left out. Text and JSONL may be
  * compressed with gzip, if TRAINKIT_ZLIB is defined. */
 typedef enum tk_data_format {
     /* Detects the format from the content and the name. Archives other than gzip, UTF-16, Git LFS pointers, binary
-     * data, CSV and TSV tables, and JSON that is not rows are refused. */
+     * data, CSV and TSV tables, and JSON that is not rows are refused, unless one of the loader's decoders takes them.
+     */
     TK_DATA_AUTO,
     TK_DATA_TEXT, /* a stream, whatever the bytes are, with no special tokens added */
     /* One object a line, each of which becomes a tk_data_record. The first row's keys decide among "input_ids" (with
@@ -1817,6 +1861,11 @@ typedef struct tk_dataset {
     void *user;
     int64_t records;
     uint64_t version; /* change it whenever the texts change; with 0, their tokens are kept in memory, not cached */
+
+    /* Optional, for files of JSONL: it is offered each line, in order, with `user`. It returns false to leave the line
+     * to the usual columns, or else fills in the record, whose memory has to last until the next call. The results are
+     * cached, so `version` has to change with whatever they depend on, apart from the files and the tokenizer. */
+    bool (*read_line)(void *user, tk_bytes line, tk_data_record *record);
 } tk_dataset;
 
 typedef struct tk_loader tk_loader;
@@ -1864,6 +1913,10 @@ typedef struct tk_loader_desc {
      * group together. With 2, JSONL has to have ids, or on each line "chosen", "rejected" and an optional "prompt",
      * which give two rows. */
     int64_t group;
+    /* Optional: further formats of files. Each file goes to the first decoder that takes it. In a folder, tables are
+     * left out beside shards, and beside more JSONL than they are. */
+    const tk_decoder *decoders;
+    int64_t decoder_count;
 } tk_loader_desc;
 
 /* What a loader found in its data. The counts are sums over the datasets. */
@@ -1883,10 +1936,12 @@ typedef struct tk_loader_info {
      * or the other options. It covers every byte of data that is converted. Other data is covered in full up to 512
      * MiB, and by evenly spaced pieces beyond that. */
     uint64_t fingerprint;
-    int64_t longest;        /* the positions of the longest sample; only an upper bound if there are very many rows */
-    int64_t tokens;         /* tokens in an epoch, after truncation; -1 if there are too many rows to count them */
-    bool has_rows;          /* whether any dataset is made of rows, and is not a stream */
-    int64_t files_held_out; /* files that were skipped because tk_loader_desc.held_out has them */
+    int64_t longest;          /* the positions of the longest sample; only an upper bound if there are very many rows */
+    int64_t tokens;           /* tokens in an epoch, after truncation; -1 if there are too many rows to count them */
+    bool has_rows;            /* whether any dataset is made of rows, and is not a stream */
+    int64_t files_held_out;   /* files that were skipped because tk_loader_desc.held_out has them */
+    bool has_own_ids;         /* whether any dataset's read_line has made rows of ids, now or for the cache */
+    const char *table_format; /* the name of the decoder that made the first dataset's rows, or NULL */
 } tk_loader_info;
 
 /* Opens the data. Every rank calls this together. Returns NULL on failure.
@@ -1924,6 +1979,8 @@ typedef struct tk_companions tk_companions;
  * tokenizer's files and its chat template. Either may be NULL. One folder may be both, and then it need not hold a
  * tokenizer. Returns NULL on failure. */
 TK_API tk_companions *tk_companions_read(tk_context *tk, const char *base, const char *tokenizer);
+/* Gives the tokenizer this chat template, which is Jinja source, in place of any that it has. */
+TK_API void tk_companions_set_chat_template(tk_companions *companions, const char *source);
 /* Optional: tk_close frees them too. It accepts NULL. */
 TK_API void tk_companions_free(tk_companions *companions);
 
@@ -1983,7 +2040,8 @@ TK_API void tk_hf_load_adding_tokens(tk_model *model, const char *folder, tk_ran
 
 /* Identifies the model in a folder by its content, and not by its path, its dates or how it is divided into shards. It
  * reads config.json and up to 1 MiB of each tensor, so it may miss an edit to a small part of a large tensor. The
- * number is the same in every release. Rank 0 reads, and all ranks get the result. It is 0 after an error. */
+ * number is the same in every release. Rank 0 reads, and all ranks get the result. It is 0 after an error. A folder
+ * that holds a PEFT adapter and no model is identified in the same way, by the adapter's two files. */
 TK_API uint64_t tk_hf_fingerprint(tk_context *tk, const char *folder);
 
 typedef struct tk_hf_folder tk_hf_folder;
@@ -1993,10 +2051,11 @@ typedef struct tk_hf_claim_desc {
     bool overwrite;    /* it may replace any other model, tokenizer or config.json too */
 } tk_hf_claim_desc;
 
-/* Reserves a folder for tk_hf_save. Call it before training, so that no work goes into a model that cannot be stored.
- * It makes the folder, locks it and tries a write. The error is TK_ERROR_BUSY if another claim holds the folder, and
- * TK_ERROR_EXISTS if it has a file of a model, such as config.json, weights or a tokenizer, that no export of this
- * owner wrote or that was edited since. Any other files may be there, checkpoints too. Returns NULL on failure. */
+/* Reserves a folder for tk_hf_save or tk_peft_save. Call it before training, so that no work goes into a model that
+ * cannot be stored. It makes the folder, locks it and tries a write. The error is TK_ERROR_BUSY if another claim holds
+ * the folder, and TK_ERROR_EXISTS if it has a file of a model, such as config.json, weights or a tokenizer, that no
+ * export of this owner wrote or that was edited since. Any other files may be there, checkpoints too. Returns NULL on
+ * failure. */
 TK_API tk_hf_folder *tk_hf_claim(tk_context *tk, const char *folder, tk_hf_claim_desc desc);
 /* The label of the export in the folder, if that is this owner's and is whole; otherwise NULL. It is the same on all
  * ranks, and lasts until the next export. */
@@ -2030,7 +2089,44 @@ typedef struct tk_hf_desc {
 TK_API void tk_hf_save(tk_model *model, const char *folder, tk_hf_desc desc);
 #endif /* TRAINKIT_NO_IO */
 
-/* ======== 14. Checkpoints ========================================================================================= */
+/* ======== 14. PEFT adapters ======================================================================================= */
+
+#ifndef TRAINKIT_NO_IO
+/* The same options as PEFT would take them for that family. It sets `separate_a` if transformers keeps q, k and v
+ * apart. Among the choices of `layers`, it translates the names of target_modules, such as "q_proj|attn.c_proj" or
+ * "all-linear", and leaves all others as they are. The new pattern lives as long as the context. */
+TK_API tk_lora tk_peft_lora(tk_context *tk, tk_family family, tk_lora lora);
+
+/* What an adapter's folder says of the model that it goes on. */
+typedef struct tk_peft_base {
+    const char *name;     /* base_model_name_or_path: a folder, or a name on the Hugging Face Hub; may be NULL */
+    const char *revision; /* of such a name; may be NULL */
+} tk_peft_base;
+
+/* Reads those from the folder's adapter_config.json. They live as long as the context. */
+TK_API tk_peft_base tk_peft_base_of(tk_context *tk, const char *folder);
+
+/* The model that the adapter in `folder` makes of the model in the Hugging Face folder `base`. Its `lora` has adapters
+ * on the linears that the folder has them for, and trains each parameter of which the folder holds a tensor. Its
+ * patterns live as long as the context. An adapter that holds the embedding or the head may also untie the two, or
+ * change the vocabulary. An option of PEFT or a stored tensor that trainkit does not implement is an error. */
+TK_API tk_gpt_desc tk_peft_config(tk_context *tk, const char *folder, const char *base);
+/* Loads the base's weights as tk_hf_load does, unless `base` is NULL, and then the adapter's. The model has to have
+ * just the folder's adapters, with their rank and alpha. That is checked before any weight changes. */
+TK_API void tk_peft_load(tk_model *model, const char *folder, const char *base);
+
+/* Sets an error, and returns false, unless an adapter's folder can hold all that the model trains. `base` is optional.
+ * With it, the model also has to compute what the one in that Hugging Face folder does, apart from its adapters and its
+ * trained parameters. Other frozen weights than that folder's are TK_ERROR_BASE. Every rank calls it, once the weights
+ * are loaded and before training. */
+TK_API bool tk_peft_check(tk_model *model, const char *base);
+/* Writes the model's adapters and its other trained parameters as a folder that PEFT loads, with the tokenizer's files.
+ * It first calls tk_peft_check with desc.base. All else is as in tk_hf_save, except that there is one file of weights,
+ * and that a folder with a config.json is always refused: it may be the base. */
+TK_API void tk_peft_save(tk_model *model, const char *folder, tk_peft_base base, tk_hf_desc desc);
+#endif /* TRAINKIT_NO_IO */
+
+/* ======== 15. Checkpoints ========================================================================================= */
 
 #ifndef TRAINKIT_NO_IO
 typedef struct tk_setting {
@@ -2056,6 +2152,10 @@ typedef struct tk_run {
     /* A set from tk_params_wrap, in place of a model. The default is the optimizer's. A checkpoint holds its fp32
      * master weights and its loss scaler. tk_segment says on which other layouts of ranks it resumes. */
     tk_params *params;
+    /* Optional: the Hugging Face folder that the model was loaded from. tk_save then leaves out each parameter that was
+     * frozen when it came from there, unless it or the folder has been written to since. Such a checkpoint needs that
+     * model from then on. tk_resume reads it from this folder or, without one, from where it was at the save. */
+    const char *base;
 } tk_run;
 
 typedef struct tk_checkpoint_info {
@@ -2079,6 +2179,7 @@ typedef struct tk_checkpoint_info {
     bool pinned;
     bool diverged;          /* The run said so, or a weight is infinite or NaN. */
     const char *companions; /* The folder that holds the run's companions, or NULL if it had none. */
+    const char *base;       /* Where the base model was that has the weights which it leaves out; NULL if it has all. */
 } tk_checkpoint_info;
 
 typedef struct tk_checkpoint tk_checkpoint;
@@ -2096,11 +2197,13 @@ TK_API tk_checkpoint_info tk_checkpoint_info_of(const tk_checkpoint *checkpoint)
  * step. With NULL it returns 0. With only a model or only `params` it loads the weights alone. It leaves out states
  * that no rule uses. Hyperparameters stay as you set them, the scaler's too: with the same ones the run goes on bit for
  * bit. A model of another shape is an error (TK_ERROR_MISMATCH) that names the difference, before anything changes. So
- * is another seed than the checkpoint's, if the run has an optimizer or a loader and does not set `new_seed`. */
+ * is another seed than the checkpoint's, if the run has an optimizer or a loader and does not set `new_seed`. Weights
+ * that the checkpoint leaves out come from its base model. If that is missing or differs, the error is TK_ERROR_BASE.
+ */
 TK_API int64_t tk_resume(const tk_checkpoint *checkpoint, tk_run run);
 /* Loads only the weights of the parameters that match, and leaves all else as it is. The checkpoint may be of another
  * model, but has to have each of those in the same shape; that is checked before any weight changes. Unlike tk_resume,
- * it takes a NULL checkpoint for an error. */
+ * it takes a NULL checkpoint for an error, and a parameter that the checkpoint leaves to its base model too. */
 TK_API void tk_checkpoint_load_some(const tk_checkpoint *checkpoint, tk_params *params, const char *pattern);
 /* Frees it before tk_close would, and leaves its files alone. It accepts NULL. */
 TK_API void tk_checkpoint_free(tk_checkpoint *checkpoint);
@@ -5861,20 +5964,33 @@ bool tki_is_table(const char *path, const char *bytes, int64_t size) {
     return false;
 }
 
+/* ======== format/decoder ========================================================================================== */
+
+/* The hook by which a program gives the loader file formats that the library does not have. */
+
 /* ======== format/input ============================================================================================ */
 
 /* Reading a file's text from start to end through a window, which the reader uses up at the front and asks to extend.
  *
- * The text is read piece by piece, and decompressed if it is gzip, so a file that shrinks meanwhile gives an error.
- * There are two exceptions. If the caller has mapped a plain file, the window is all of it. And a line of several MiB
- * is mapped rather than copied. */
+ * The text is read piece by piece, through zlib or a decoder if it needs one, so a file that shrinks meanwhile gives an
+ * error. There are two exceptions. If the caller has mapped a plain file, the window is all of it. And a line of
+ * several MiB is mapped rather than copied. */
+
+/* How a file holds its text. All zero is a plain file, and at most one of the two is set. */
+typedef struct tki_packing {
+    bool gzip;
+    const tk_decoder *decoder;
+} tki_packing;
+
+static inline bool tki_is_packed(tki_packing packing) { return packing.gzip || packing.decoder; }
 
 typedef struct tki_input {
     const char *at, *end; /* the window; the reader moves `at` past what it has used */
     const tki_file *file;
-    tki_file visit;   /* the same file, open */
-    int64_t taken;    /* the bytes of the file that have been read */
-    void *stream;     /* zlib's, or NULL for a plain file */
+    tki_file visit; /* the same file, open */
+    int64_t taken;  /* the bytes of the file that have been read */
+    const tk_decoder *decoder;
+    void *stream;     /* zlib's or the decoder's; NULL for a plain file */
     char *compressed; /* the piece of the file that zlib is working on */
     bool finished;    /* nothing comes after `end` */
     char *buffer;     /* holds the window, unless that is in a mapping */
@@ -5882,16 +5998,16 @@ typedef struct tki_input {
 } tki_input;
 
 /* Puts the first piece in the window, without a byte order mark. Close the input whether or not this succeeds. */
-TKI_API bool tki_input_open(tki_env *env, tki_input *input, const tki_file *file, bool zipped);
+TKI_API bool tki_input_open(tki_env *env, tki_input *input, const tki_file *file, tki_packing packing);
 /* Extends the window, which may move in memory. Returns false if the input had finished, and on failure. */
 TKI_API bool tki_input_more(tki_env *env, tki_input *input);
 TKI_API void tki_input_close(tki_env *env, tki_input *input);
 
-/* How many bytes into the file the reader is. For gzip it is only as exact as the last piece that was read. */
+/* How many bytes into the file the reader is. For a packed file it is only as exact as the last piece that was read. */
 static inline int64_t tki_input_place(const tki_input *input) {
     return input->stream ? input->taken : input->taken - (input->end - input->at);
 }
-/* Fills the window of input.h from a plain file or from zlib. */
+/* Fills the window of input.h from a plain file, from zlib or from a decoder. */
 
 #include <string.h>
 
@@ -5968,8 +6084,31 @@ static void tki_start_inflating(tki_env *env, tki_input *input) {
 }
 #endif
 
+static void tki_start_decoding(tki_env *env, tki_input *input, const tk_decoder *decoder) {
+    input->decoder = decoder;
+    input->stream = decoder->open(decoder->user, input->file->path);
+    if (!input->stream) tki_fail_as(env, TK_ERROR_MEMORY, "out of memory: could not open %s", input->file->path);
+}
+
+/* Fills the room unless the file ends first, so that a guess at the format sees whole lines. */
+static int64_t tki_decode_into(tki_env *env, tki_input *input, char *to, int64_t room) {
+    int64_t size = 0;
+    while (size < room && !input->finished) {
+        const tk_decoded piece = input->decoder->read(input->stream, to + size, room - size);
+        if (piece.error) {
+            tki_fail_as(env, piece.code ? piece.code : TK_ERROR_CONTENT, "%s: %s", input->file->path, piece.error);
+            return 0;
+        }
+        size += piece.bytes;
+        input->finished = piece.bytes == 0;
+        input->taken = (int64_t)(piece.share * (double)input->file->size);
+    }
+    return size;
+}
+
 /* Writes the text's next bytes, and returns how many. */
 static int64_t tki_next_text(tki_env *env, tki_input *input, char *to, int64_t room) {
+    if (input->decoder) return tki_decode_into(env, input, to, room);
 #ifdef TRAINKIT_ZLIB
     if (input->stream) return tki_inflate_into(env, input, to, room);
 #endif
@@ -6010,17 +6149,18 @@ bool tki_input_more(tki_env *env, tki_input *input) {
     return !env->failed;
 }
 
-bool tki_input_open(tki_env *env, tki_input *input, const tki_file *file, bool zipped) {
+bool tki_input_open(tki_env *env, tki_input *input, const tki_file *file, tki_packing packing) {
     memset(input, 0, sizeof *input);
     input->file = file;
-    if (file->bytes && !zipped) {
+    if (file->bytes && !tki_is_packed(packing)) {
         input->at = file->bytes;
         input->end = file->bytes + file->size;
         input->taken = file->size;
         input->finished = true;
     } else if (tki_file_visit(env, &input->visit, file, NULL)) {
         input->visit.size = file->size; /* so that a read can tell that the file has shrunk */
-        if (zipped) tki_start_inflating(env, input);
+        if (packing.gzip) tki_start_inflating(env, input);
+        if (packing.decoder) tki_start_decoding(env, input, packing.decoder);
         tki_input_more(env, input);
     }
     if (!env->failed) input->at += tki_bom_size(input->at, input->end - input->at);
@@ -6028,6 +6168,10 @@ bool tki_input_open(tki_env *env, tki_input *input, const tki_file *file, bool z
 }
 
 void tki_input_close(tki_env *env, tki_input *input) {
+    if (input->decoder && input->stream) {
+        input->decoder->close(input->stream);
+        input->stream = NULL;
+    }
 #ifdef TRAINKIT_ZLIB
     if (input->stream) inflateEnd((z_stream *)input->stream);
 #endif
@@ -18096,6 +18240,160 @@ tk_tensor tki_linear(tk_context *tk, const char *name, tk_tensor x, tk_tensor we
     return y;
 }
 
+/* ======== ops/block_diagonal ====================================================================================== */
+
+/* A linear whose weight is block-diagonal, and is stored as its blocks alone, one below the other.
+ *
+ * The output's channels are a few *parts* end to end, such as q, k and v. Each part that has a block is the product of
+ * that block and of its own share of x's channels. The other parts are 0. With blocks for q and v:
+ *
+ *     x[..., 2 in] = x0 x1      weight[q + v, in] = w0 over w1      y[..., q + k + v] = x0 w0^T, 0, x1 w1^T
+ *
+ * That is the second half of the adapters of a fused linear. It saves the weight and, if that needs a gradient, x. */
+
+typedef struct tki_output_parts {
+    int count;
+    int64_t widths[TKI_MOST_PIECES]; /* 0 past the last part */
+    bool has_block[TKI_MOST_PIECES];
+} tki_output_parts;
+
+/* The number of blocks, and the number of their rows, in front of that part. With `count` it gives those of all. */
+TKI_API int tki_blocks_before(const tki_output_parts *parts, int part);
+TKI_API int64_t tki_block_rows_before(const tki_output_parts *parts, int part);
+
+/* It takes a full name. If the tensor group divides the rows of each block, it divides each part of the result too. */
+TKI_API tk_tensor tki_block_diagonal(tk_context *tk, const char *name, tk_tensor input, tk_tensor blocks,
+                                     tki_output_parts parts);
+/* The product of activations and a block-diagonal weight. See block_diagonal.h. Each block is one matrix product on
+ * views, so neither pass copies a part or multiplies a zero. */
+
+enum { TKI_DIAGONAL_X, TKI_DIAGONAL_WEIGHT, TKI_DIAGONAL_INPUTS };
+
+int tki_blocks_before(const tki_output_parts *parts, int part) {
+    int blocks = 0;
+    for (int i = 0; i < part; i++)
+        if (parts->has_block[i]) blocks++;
+    return blocks;
+}
+
+int64_t tki_block_rows_before(const tki_output_parts *parts, int part) {
+    int64_t rows = 0;
+    for (int i = 0; i < part; i++)
+        if (parts->has_block[i]) rows += parts->widths[i];
+    return rows;
+}
+
+static int64_t tki_channels_before(const tki_output_parts *parts, int part) {
+    int64_t channels = 0;
+    for (int i = 0; i < part; i++) channels += parts->widths[i];
+    return channels;
+}
+
+/* Where a part starts in each operand. */
+typedef struct tki_part_start {
+    int64_t x_column, weight_row, y_column;
+} tki_part_start;
+
+static tki_part_start tki_start_of_part(const tki_output_parts *parts, int part, int64_t in) {
+    tki_part_start start;
+    start.x_column = tki_blocks_before(parts, part) * in;
+    start.weight_row = tki_block_rows_before(parts, part);
+    start.y_column = tki_channels_before(parts, part);
+    return start;
+}
+
+/* For each block, dx[rows, in] = dy weight, and dweight[width, in] = dy^T x. With a split weight, each rank has a
+ * partial dx, and the ranks sum those. */
+static void tki_block_diagonal_backward(tk_context *tk, tki_node *node) {
+    const tki_output_parts *parts = (const tki_output_parts *)node->state;
+    tki_value *x = node->inputs[TKI_DIAGONAL_X].value;
+    tki_value *weight = node->inputs[TKI_DIAGONAL_WEIGHT].value;
+    const int64_t rows = tki_rows(x);
+    const int64_t in = tki_columns(weight);
+    tki_value *partial_dx = NULL;
+    if (weight->split.ranks && x->needs_gradient) partial_dx = tki_value_new(tk, x->type, x->shape);
+    const tki_view all_of_dx = partial_dx ? tki_matrix(partial_dx) : tki_gradient_view(tk, x, tki_columns(x));
+    const tki_view all_of_dweight = tki_gradient_view(tk, weight, in);
+
+    for (int i = 0; i < parts->count; i++) {
+        if (!parts->has_block[i]) continue;
+        const tki_part_start start = tki_start_of_part(parts, i, in);
+        const int64_t width = parts->widths[i];
+        const tki_view dy = tki_view_at(tki_matrix(node->outputs[0].value->gradient), 0, start.y_column);
+        const tki_view block = tki_view_at(tki_matrix(weight), start.weight_row, 0);
+        const tki_view share_of_x = tki_view_at(tki_matrix(x), 0, start.x_column);
+        const tki_view dx = tki_view_at(all_of_dx, 0, start.x_column);
+        const tki_view dblock = tki_view_at(all_of_dweight, start.weight_row, 0);
+        tki_multiply(tk, dx, dy, block, TKI_NEITHER, rows, in, width);
+        tki_multiply(tk, dblock, dy, share_of_x, TKI_A_TRANSPOSED, width, in, rows);
+    }
+
+    tki_value *summed_dx = tki_start_sum(tk, partial_dx, x->split);
+    if (!summed_dx) return;
+    tki_end_sum(tk);
+    tki_add_gradient(tk, x, summed_dx);
+}
+
+/* `parts` has the widths of this rank's shares. */
+static void tki_multiply_by_blocks(tk_context *tk, const tki_value *y, const tki_value *x, const tki_value *weight,
+                                   const tki_output_parts *parts) {
+    const int64_t rows = tki_rows(x);
+    const int64_t in = tki_columns(weight);
+    for (int i = 0; i < parts->count; i++) {
+        const tki_part_start start = tki_start_of_part(parts, i, in);
+        const tki_view out = tki_view_at(tki_matrix(y), 0, start.y_column);
+        if (parts->has_block[i]) {
+            const tki_view block = tki_view_at(tki_matrix(weight), start.weight_row, 0);
+            const tki_view share_of_x = tki_view_at(tki_matrix(x), 0, start.x_column);
+            tki_multiply(tk, out, share_of_x, block, TKI_B_TRANSPOSED, rows, parts->widths[i], in);
+        } else {
+            tki_copy_rows(tk, out, tki_matrix(NULL), rows, parts->widths[i]);
+        }
+    }
+}
+
+static bool tki_check_blocks(tk_context *tk, const char *name, const tki_value *x, const tki_value *weight,
+                             const tki_output_parts *parts) {
+    const tk_shape shape = tki_whole_shape(weight);
+    const bool has_the_rows = shape.rank == 2 && shape.size[0] == tki_block_rows_before(parts, parts->count);
+    if (has_the_rows && tki_columns(x) == shape.size[1] * tki_blocks_before(parts, parts->count)) return true;
+    return tki_fail(&tk->env, "%s: the blocks %s do not fit the input %s", name, tki_describe(shape).text,
+                    tki_describe(x->shape).text);
+}
+
+tk_tensor tki_block_diagonal(tk_context *tk, const char *name, tk_tensor input, tk_tensor blocks,
+                             tki_output_parts parts) {
+    static const tki_op op = {tki_block_diagonal_backward, NULL, false};
+    const int64_t mark = tki_mark(tk);
+    tki_value *x = tki_as_rows(tk, name, tki_whole(tk, name, tki_use_real(tk, name, input)));
+    tki_value *weight = tki_use_real(tk, name, blocks);
+    if (!x || !weight || !tki_check_blocks(tk, name, x, weight, &parts)) return tki_finish_op(tk, mark, name, NULL);
+
+    tk_shape shape = x->shape;
+    const int last = shape.rank - 1;
+    shape.size[last] = tki_channels_before(&parts, parts.count);
+    tki_tensor_split split = TK_ZERO;
+    if (weight->split.ranks) {
+        split = tki_split_evenly(tk, name, shape, last, parts.widths);
+        memcpy(parts.widths, split.shares, sizeof parts.widths);
+    }
+    tki_value *y = tki_part_new(tk, x->type, shape, split);
+    if (!y) return tki_finish_op(tk, mark, name, NULL);
+    y->known.tokenless = tki_has_no_positions(x);
+    tki_multiply_by_blocks(tk, y, x, weight, &parts);
+
+    tki_value *const inputs[TKI_DIAGONAL_INPUTS] = {x, weight};
+    tki_node_desc desc = tki_node_desc_of(&op, name, inputs, TKI_DIAGONAL_INPUTS, &y);
+    desc.state_bytes = sizeof parts;
+    tki_node *node = tki_record(tk, desc);
+    if (node) {
+        *(tki_output_parts *)node->state = parts;
+        tki_save(&node->inputs[TKI_DIAGONAL_WEIGHT]);
+        if (weight->needs_gradient) tki_save(&node->inputs[TKI_DIAGONAL_X]);
+    }
+    return tki_finish_op(tk, mark, name, y);
+}
+
 /* ======== ops/embedding =========================================================================================== */
 
 /* The embedding op: y[sample, position, :] = epilogue(table[ids[sample, position], :]). It saves the ids.
@@ -19879,8 +20177,16 @@ static void tki_cap_in_place(tk_context *tk, const tki_value *logits, float cap)
     tki_compute(tk, z, tki_formula_of(TKI_MULTIPLY, logits->shape, z, tki_strided_constant(cap)));
 }
 
+static tki_logits_source tki_source_in_recipe(const tki_value *logits) {
+    tki_logits_source source = TK_ZERO;
+    source.x = logits->memory.recipe->operands[TKI_LOGITS_X];
+    source.table = logits->memory.recipe->operands[TKI_LOGITS_TABLE];
+    source.cap = logits->memory.recipe->args.cap;
+    return source;
+}
+
 static void tki_form_logits(tk_context *tk, tki_value *logits, const tki_fp8_output *fp8) {
-    const tki_logits_source source = tki_source_of_logits(logits);
+    const tki_logits_source source = tki_source_in_recipe(logits);
     tki_multiply(tk, tki_matrix(logits), tki_matrix(source.x), tki_matrix(source.table), TKI_B_TRANSPOSED,
                  tki_rows(logits), tki_columns(logits), tki_columns(source.x));
     if (source.cap > 0) tki_cap_in_place(tk, logits, source.cap);
@@ -19888,12 +20194,9 @@ static void tki_form_logits(tk_context *tk, tki_value *logits, const tki_fp8_out
 }
 
 tki_logits_source tki_source_of_logits(const tki_value *logits) {
-    tki_logits_source source = TK_ZERO;
-    if (!tki_is_deferred(logits) || logits->memory.recipe->run != tki_form_logits) return source;
-    source.x = logits->memory.recipe->operands[TKI_LOGITS_X];
-    source.table = logits->memory.recipe->operands[TKI_LOGITS_TABLE];
-    source.cap = logits->memory.recipe->args.cap;
-    return source;
+    const tki_logits_source none = TK_ZERO;
+    if (!tki_is_deferred(logits) || logits->memory.recipe->run != tki_form_logits) return none;
+    return tki_source_in_recipe(logits);
 }
 
 tk_tensor tki_deferred_logits(tk_context *tk, const char *name, tk_tensor input, tk_tensor weights, double cap) {
@@ -21688,7 +21991,8 @@ typedef struct tki_regex_parser {
     const char *at, *end;
     int depth;
     bool ignores_case;
-    int last_folded; /* the node of the character just before, if its case is ignored */
+    int last_folded;              /* the node of the character just before, if its case is ignored */
+    const char *last_folded_from; /* where that character begins */
 } tki_regex_parser;
 
 static bool tki_regex_more(const tki_regex_parser *parser) { return parser->at < parser->end && !parser->env->failed; }
@@ -21956,7 +22260,9 @@ static int tki_regex_literal(tki_regex_parser *parser, int before) {
     tki_char_set_add_cases(parser->env, &set);
     tki_regex_refuse_long_folds(parser, from, set);
     if (before && tki_begins_long_fold(parser->regex->nodes[before].set, set))
-        tki_regex_refuse(parser, from - 1, "ignoring the case of two letters that one folds to is not implemented");
+        tki_regex_refuse(parser, parser->last_folded_from,
+                         "ignoring the case of two letters that one folds to, such as ss, is not implemented");
+    parser->last_folded_from = from;
     parser->last_folded = tki_regex_add_set(parser, set);
     return parser->last_folded;
 }
@@ -22015,9 +22321,13 @@ static bool tki_regex_takes_quantifier(tki_regex_parser *parser, tki_regex_quant
 /* Puts a node under the quantifiers that follow it. `from` is where it begins. */
 static int tki_regex_quantified(tki_regex_parser *parser, const char *from, int node) {
     const int depth = parser->depth;
+    /* Oniguruma drops a {1} and forgets the group before it, so that it reads (?:ab){1}+ as ab+. */
+    bool group_is_forgotten = false;
     tki_regex_quantifier quantifier;
     while (tki_regex_takes_quantifier(parser, &quantifier)) {
         const tki_regex_node child = parser->regex->nodes[node];
+        if (group_is_forgotten) tki_regex_refuse(parser, from, "a quantifier after {1} on a group is not implemented");
+        group_is_forgotten = child.kind == TKI_REGEX_SEQUENCE && quantifier.least == 1 && quantifier.most == 1;
         if (child.can_be_empty && quantifier.most > 1)
             tki_regex_refuse(parser, from, "repeating what can be empty is not implemented");
         if (quantifier.greed == TKI_REGEX_POSSESSIVE && child.kind != TKI_REGEX_CHAR)
@@ -22112,7 +22422,8 @@ static int tki_regex_alternatives(tki_regex_parser *parser) {
 }
 
 void tki_regex_parse(tki_regex *regex, tki_regex_source source) {
-    tki_regex_parser parser = {source.place.env, regex, source, source.text, source.text + source.size, 0, false, 0};
+    const char *end = source.text + source.size;
+    tki_regex_parser parser = {source.place.env, regex, source, source.text, end, 0, false, 0, NULL};
     if (source.size > TKI_REGEX_MOST_BYTES)
         tki_json_fail_as(source.place, TK_ERROR_UNSUPPORTED, "the pattern is longer than %d bytes",
                          TKI_REGEX_MOST_BYTES);
@@ -23612,11 +23923,13 @@ static void tki_encode_around_tokens(const tki_encoding *encoding, tki_scratch *
     while (!scratch->out_of_room) {
         const tki_token_match match = tki_next_added_token(encoding, trie, text, search);
         const tki_token_match token = tki_take_white_space(encoding, text, piece.at, match);
+        search = match.end;
+        /* A token with lstrip gives way to the white space that the one before it took, and may have nothing left. */
+        if ((token.options & TKI_ADDED_LSTRIP) && token.end <= piece.at) continue;
         piece.end = token.at;
         if (piece.at < piece.end) encode(encoding, scratch, piece);
         if (token.id < 0) return;
         tki_buffer_add(scratch, &scratch->ids, &token.id, sizeof token.id);
-        search = match.end;
         piece.at = token.end;
         piece.place = TKI_AFTER_TOKEN;
     }
@@ -25332,7 +25645,7 @@ typedef struct tki_part {
     tki_file file; /* with the size and the times that it had at tk_load */
     tki_identity identity;
     tk_data_format format;
-    bool zipped;        /* with gzip */
+    tki_packing packing;
     uint64_t ends_hash; /* of its first and last piece, which tells a file that was only touched from a new one */
     uint64_t hash;      /* its term in the fingerprint */
 
@@ -25342,6 +25655,11 @@ typedef struct tki_part {
     int64_t start, count; /* `start` counts the tokens of earlier parts */
     int width;            /* in bytes; negative for signed tokens */
 } tki_part;
+
+/* The decoder that makes rows of the part's file, or NULL if the file is not such a table. */
+static inline const tk_decoder *tki_table_decoder(const tki_part *part) {
+    return part->packing.decoder && part->packing.decoder->gives_rows ? part->packing.decoder : NULL;
+}
 
 /* Notes what the part's file holds now, and gives up its mapping and any descriptor that the process cannot spare. */
 TKI_API void tki_part_set_aside(tki_env *env, tki_part *part);
@@ -25666,7 +25984,7 @@ typedef struct tki_corpus {
 } tki_corpus;
 
 /* Finds the files of a tk_dataset's path that hold data. Close the corpus whether or not this succeeds. */
-TKI_API bool tki_corpus_open(tki_env *env, tki_corpus *corpus, const char *path, tk_data_format format,
+TKI_API bool tki_corpus_open(tki_env *env, tki_corpus *corpus, const tk_dataset *source, const tk_loader_desc *desc,
                              tki_exclusions exclusions);
 /* A new last part, all zero; NULL on failure. */
 TKI_API tki_part *tki_corpus_add(tki_env *env, tki_corpus *corpus);
@@ -25741,6 +26059,7 @@ static bool tki_holds_rows(const char *at, const char *end) {
     const char *sniffed_end = first + tki_max(line_end - first, tki_min(end - first, TKI_SNIFFED_BYTES));
     if (tki_mentions("input_ids", key, sniffed_end)) return true;
     if (tki_mentions("text", key, line_end) || tki_mentions("prompt", key, line_end)) return true;
+    if (tki_mentions("messages", key, line_end) || tki_mentions("conversations", key, line_end)) return true;
     /* With no key that we know, it takes two lines of JSON. */
     const char *second = tki_json_skip_space(line_end, end);
     return second < end && tki_is_json(first, line_end) && tki_is_json(second, tki_line_end(second, end));
@@ -25758,9 +26077,9 @@ static bool tki_is_binary(const char *at, const char *end) {
     return controls > 1 + size / 20;
 }
 
-static void tki_check_plain_text(tki_env *env, const tki_file *file, bool zipped, bool among_others) {
+static void tki_check_plain_text(tki_env *env, const tki_file *file, tki_packing packing, bool among_others) {
     tki_input input;
-    if (tki_input_open(env, &input, file, zipped)) {
+    if (tki_input_open(env, &input, file, packing)) {
         const char *first = tki_json_skip_space(input.at, input.end);
         const char *cause = NULL;
         const char *foreign = tki_foreign_content(input.at, input.end - input.at);
@@ -25768,11 +26087,12 @@ static void tki_check_plain_text(tki_env *env, const tki_file *file, bool zipped
         if (tki_is_binary(input.at, input.end)) {
             cause = "holds binary data";
         } else if (tki_is_table(file->path, input.at, input.end - input.at)) {
-            cause = "is a CSV or TSV table, which is not read; save it as JSONL, with one object a row";
+            cause = "is a CSV or TSV table; save it as JSONL or, for the trainer, name it *.csv or *.tsv";
         } else if (tki_is_json(first, input.end)) {
             cause = *first == '[' ? "is a JSON array, not JSONL with one object a line" : "is JSON, but not rows";
         } else if (tki_matches("*.json|*.json.gz", file->path)) {
-            cause = "is named as JSON, but is not JSONL with one object a line and nothing between them";
+            cause = "is named as JSON, but is not JSONL with one object a line and nothing between them, nor an array "
+                    "of objects";
         }
         if (cause)
             tki_fail_as(env, TK_ERROR_DATA_FORMAT, "%s: %s; %sto train on its bytes, give the format as text",
@@ -25813,7 +26133,7 @@ static void tki_check_guessed_format(tki_env *env, const tki_part *part, bool am
     tki_file file;
     if (tki_file_visit(env, &file, &part->file, NULL) && tki_file_add_mapping(env, &file)) {
         if (part->format == TK_DATA_TEXT) {
-            tki_check_plain_text(env, &file, part->zipped, among_others);
+            tki_check_plain_text(env, &file, part->packing, among_others);
         } else {
             tki_check_bare_ids(env, &file);
         }
@@ -25840,14 +26160,19 @@ static bool tki_has_index(tki_env *env, const char *path) {
 static tk_data_format tki_format_of(tki_env *env, const tki_part *part) {
     const tki_file *file = &part->file;
     const char *name = tki_name_of(file->path);
+    if (tki_table_decoder(part)) return TK_DATA_JSONL;
     const int64_t magic = file->size >= 4 ? tki_integer_at(file->bytes, 4) : 0;
     if (magic == TKI_LLMC_16 || magic == TKI_LLMC_32) return TK_DATA_LLMC;
     if (tki_matches("*.bin", name)) return tki_has_index(env, file->path) ? TK_DATA_MEGATRON : TK_DATA_UINT16;
     if (tki_matches("*.jsonl", name) || tki_matches("*.ndjson", name)) return TK_DATA_JSONL;
     if (strstr(name, "json") && tki_foreign_content(file->bytes, file->size)) return TK_DATA_JSONL; /* or an error */
+    tki_env trial; /* A file that a decoder cannot read may only lie beside the data. If not, its error comes again. */
+    tki_env_init(&trial, env->allocator);
+    tki_env *reading = part->packing.decoder ? &trial : env;
     tki_input input;
-    const bool rows = tki_input_open(env, &input, file, part->zipped) && tki_holds_rows(input.at, input.end);
-    tki_input_close(env, &input);
+    const bool rows = tki_input_open(reading, &input, file, part->packing) && tki_holds_rows(input.at, input.end);
+    tki_input_close(reading, &input);
+    if (trial.failed && trial.code == TK_ERROR_MEMORY) tki_adopt_error(env, &trial);
     return rows ? TK_DATA_JSONL : TK_DATA_TEXT;
 }
 
@@ -25861,6 +26186,7 @@ tki_part *tki_corpus_add(tki_env *env, tki_corpus *corpus) {
 typedef struct tki_gathering {
     tki_env *env;
     tki_corpus *corpus;
+    const tk_loader_desc *desc;
     const tki_names *held_out; /* optional */
     bool named_directly;       /* the path is one file, and not a folder or a pattern */
     tki_names seen;            /* the files so far, so that links do not double any */
@@ -25880,6 +26206,20 @@ static bool tki_is_trainers_output(const tki_file *file) {
     return starts_like_log && tki_matches("* parameters in * on *\ndata: *\nsteps: *", head);
 }
 
+/* A file that the caller calls text is not a table, and is unpacked only if its name agrees. */
+static tki_packing tki_packing_of(const tki_gathering *gathering, const tki_file *file) {
+    const tk_data_format named = gathering->corpus->format;
+    const bool may_be_packed = named != TK_DATA_TEXT || tki_matches("*.gz|*.zst|*.zstd", file->path);
+    tki_packing packing = TK_ZERO;
+    for (int64_t i = 0; may_be_packed && i < gathering->desc->decoder_count && !packing.decoder; i++) {
+        const tk_decoder *decoder = &gathering->desc->decoders[i];
+        if (decoder->gives_rows && named == TK_DATA_TEXT) continue;
+        if (decoder->takes(decoder->user, file->path, file->bytes, file->size)) packing.decoder = decoder;
+    }
+    packing.gzip = may_be_packed && !packing.decoder && tki_begins_with(file->bytes, file->size, "\x1F\x8B");
+    return packing;
+}
+
 static void tki_add_part(tki_gathering *gathering, const char *path, tki_identity identity) {
     tki_env *env = gathering->env;
     const tk_data_format named = gathering->corpus->format;
@@ -25892,14 +26232,13 @@ static void tki_add_part(tki_gathering *gathering, const char *path, tki_identit
         return;
     }
     part->identity = identity;
-    const bool starts_like_gzip = tki_begins_with(file->bytes, file->size, "\x1F\x8B");
-    part->zipped = starts_like_gzip && (named != TK_DATA_TEXT || tki_matches("*.gz", path));
+    part->packing = tki_packing_of(gathering, file);
 
     /* A format that the caller named holds for a single file. In a folder, it chooses among the files. */
     const bool bare_ids = (named == TK_DATA_UINT16 || named == TK_DATA_UINT32) && tki_matches("*.bin", path);
     const bool trusted = named == TK_DATA_TEXT || (named && gathering->named_directly) || bare_ids;
     part->format = trusted ? named : tki_format_of(env, part);
-    if (part->format != TK_DATA_TEXT && part->format != TK_DATA_JSONL) part->zipped = false;
+    if (part->format != TK_DATA_TEXT && part->format != TK_DATA_JSONL) memset(&part->packing, 0, sizeof part->packing);
     if (part->format == TK_DATA_TEXT) part->offset = tki_bom_size(file->bytes, file->size);
     tki_part_set_aside(env, part);
 }
@@ -25968,9 +26307,40 @@ static void tki_check_rows_outweigh_text(tki_env *env, const tki_corpus *corpus,
     }
     if (text && text_bytes > row_bytes)
         tki_fail_as(env, TK_ERROR_DATA_FORMAT,
-                    "%s is JSONL, but there is more plain text beside it, such as %s: choose "
+                    "%s is %s, but there is more plain text beside it, such as %s: choose "
                     "files by a pattern such as /*.txt or /*.jsonl",
-                    rows->file.path, text->file.path);
+                    rows->file.path, tki_table_decoder(rows) ? rows->packing.decoder->name : "JSONL", text->file.path);
+}
+
+static void tki_refuse_two_formats(tki_env *env, const tki_part *first, const tki_part *second) {
+    tki_fail_as(env, TK_ERROR_DATA_FORMAT,
+                "%s and %s differ in format: name one format, or choose files by a pattern with *", first->file.path,
+                second->file.path);
+}
+
+/* A table often describes the data beside it, or is what that was made from. So tables lose their format beside shards
+ * and beside more JSONL. Otherwise two kinds of rows are an error, since they may be copies of each other. */
+static void tki_settle_tables(tki_env *env, tki_corpus *corpus) {
+    tki_part *const end = corpus->parts + corpus->count;
+    int64_t table_bytes = 0;
+    int64_t jsonl_bytes = 0;
+    bool has_shards = false;
+    for (const tki_part *part = corpus->parts; part < end; part++) {
+        if (tki_table_decoder(part)) {
+            table_bytes += part->file.size;
+        } else if (part->format == TK_DATA_JSONL) {
+            jsonl_bytes += part->file.size;
+        } else if (part->format != TK_DATA_AUTO && part->format != TK_DATA_TEXT) {
+            has_shards = corpus->format != TK_DATA_JSONL;
+        }
+    }
+    const tki_part *first_rows = NULL;
+    for (tki_part *part = corpus->parts; part < end; part++) {
+        if (tki_table_decoder(part) && (has_shards || jsonl_bytes > table_bytes)) part->format = TK_DATA_AUTO;
+        if (part->format != TK_DATA_JSONL) continue;
+        if (!first_rows) first_rows = part;
+        if (tki_table_decoder(part) != tki_table_decoder(first_rows)) tki_refuse_two_formats(env, first_rows, part);
+    }
 }
 
 /* Any format of rows or ids wins over text. Two of those are an error. */
@@ -25980,10 +26350,7 @@ static tk_data_format tki_choose_format(tki_env *env, const tki_corpus *corpus) 
         const tki_part *part = &corpus->parts[i];
         if (part->format == TK_DATA_AUTO || part->format == TK_DATA_TEXT) continue;
         if (!chosen) chosen = part;
-        if (part->format != chosen->format)
-            tki_fail_as(env, TK_ERROR_DATA_FORMAT,
-                        "%s and %s differ in format: name one format, or choose files by a pattern with *",
-                        chosen->file.path, part->file.path);
+        if (part->format != chosen->format) tki_refuse_two_formats(env, chosen, part);
     }
     if (chosen && chosen->format == TK_DATA_JSONL) tki_check_rows_outweigh_text(env, corpus, chosen);
     return chosen ? chosen->format : TK_DATA_TEXT;
@@ -25991,6 +26358,7 @@ static tk_data_format tki_choose_format(tki_env *env, const tki_corpus *corpus) 
 
 /* Leaves out the files of other formats, which only lie beside the data. The largest is kept for a message. */
 static void tki_keep_one_format(tki_env *env, tki_corpus *corpus) {
+    if (!corpus->format || corpus->format == TK_DATA_JSONL) tki_settle_tables(env, corpus);
     if (!corpus->format) corpus->format = tki_choose_format(env, corpus);
     int64_t kept = 0;
     for (int64_t i = 0; i < corpus->count; i++) {
@@ -26074,7 +26442,7 @@ static void tki_check_no_copies(tki_env *env, const tki_corpus *corpus, const ch
     tki_names earlier = TK_ZERO;
     for (int64_t i = 0; i < corpus->count && !env->failed; i++) {
         const char *path = tki_path_below(folder, &corpus->parts[i]);
-        char *original = tki_matches("*.gz|*.bak|*.old|*.orig|*~", path) ? tki_copy_string(env, path) : NULL;
+        char *original = tki_matches("*.gz|*.zst|*.bak|*.old|*.orig|*~", path) ? tki_copy_string(env, path) : NULL;
         if (original) {
             char *suffix = strrchr(original, tki_matches("*~", path) ? '~' : '.');
             if (suffix) *suffix = '\0';
@@ -26111,8 +26479,10 @@ static void tki_refuse_empty(const tki_gathering *gathering, const char *path, t
     }
 }
 
-bool tki_corpus_open(tki_env *env, tki_corpus *corpus, const char *path, tk_data_format format,
+bool tki_corpus_open(tki_env *env, tki_corpus *corpus, const tk_dataset *source, const tk_loader_desc *desc,
                      tki_exclusions exclusions) {
+    const char *const path = source->path;
+    const tk_data_format format = source->format;
     memset(corpus, 0, sizeof *corpus);
     corpus->format = format;
     corpus->working_folder = tki_working_folder(env);
@@ -26121,6 +26491,7 @@ bool tki_corpus_open(tki_env *env, tki_corpus *corpus, const char *path, tk_data
     tki_gathering gathering = TK_ZERO;
     gathering.env = env;
     gathering.corpus = corpus;
+    gathering.desc = desc;
     gathering.held_out = exclusions.held_out;
     gathering.named_directly = named_directly;
     if (named_directly) {
@@ -26798,7 +27169,7 @@ tk_data_record tki_jsonl_record(tki_jsonl *jsonl, const char *line, const char *
  * A row is int32 ids, and then as many labels if it has any. An index page is a tki_row_place for each row before it.
  * The structs below are stored as they are, so a change to them needs a new TKI_SHARD_VERSION. */
 
-enum { TKI_SHARD_VERSION = 2, TKI_PAGE_ROWS = 512 };
+enum { TKI_SHARD_VERSION = 3, TKI_PAGE_ROWS = 512 };
 
 typedef struct tki_shard_footer {
     int64_t version;
@@ -26807,6 +27178,7 @@ typedef struct tki_shard_footer {
     int64_t count;        /* of tokens or rows */
     int64_t largest;      /* the largest id or label */
     int64_t is_text;      /* whether the ids came from a tokenizer */
+    int64_t has_own_ids;  /* whether they came from tk_dataset.read_line */
     int64_t longest;      /* the number of ids in the longest row */
     int64_t ids;          /* the number of ids in all rows */
     uint64_t fingerprint; /* of the data that was converted */
@@ -26853,8 +27225,8 @@ TKI_API tk_data_record tki_shard_row(void *shard, int64_t number);
 enum { TKI_WRITTEN_AT_ONCE = 1 << 20 };
 
 static uint64_t tki_shard_check(tki_shard_footer footer, uint64_t key) {
-    const int64_t numbers[] = {footer.version, footer.size,    footer.width,   footer.count,
-                               footer.largest, footer.is_text, footer.longest, footer.ids};
+    const int64_t numbers[] = {footer.version, footer.size,    footer.width, footer.count,      footer.largest,
+                               footer.is_text, footer.longest, footer.ids,   footer.has_own_ids};
     for (int i = 0; i < TKI_COUNT(numbers); i++) key = tki_key_at(key, (uint64_t)numbers[i]);
     return tki_key_at(key, footer.fingerprint);
 }
@@ -27054,6 +27426,7 @@ typedef struct tki_record_queue {
 typedef struct tki_converter {
     tki_env *env;
     const tk_loader_desc *desc;
+    const tk_dataset *source;
     tki_shard_writer *shard;
     int width; /* the bytes of a token in a stream */
 
@@ -27062,6 +27435,7 @@ typedef struct tki_converter {
     double bytes_done, bytes_total; /* of the earlier files, and of all */
     const char *path;               /* what a message names */
     const char *unit;               /* what the number in a message counts, such as "line" */
+    bool is_table;                  /* The file's lines are a decoder's, so their columns say nothing to the user. */
 
     tk_tokenizer *tokenizer;
     int32_t begin_token; /* -1 for none */
@@ -27070,7 +27444,9 @@ typedef struct tki_converter {
     int64_t end_text_size;
     bool end_takes_space; /* a space in front of the end token is part of it */
 
-    bool has_prompts; /* the records become rows, and not a stream */
+    bool has_first;
+    tk_data_record first; /* of the lines; only its kind may be looked at */
+    bool has_prompts;     /* the records become rows, and not a stream */
     tki_record_queue queue;
     int32_t *ids; /* one record's ids, and then its labels */
     int64_t ids_capacity;
@@ -27083,6 +27459,7 @@ uint64_t tki_conversion_key(const tki_conversion *conversion) {
     key = tki_key_at(key, TKI_CONVERSION_RULES);
     key = tki_key_named(key, desc->end_token ? desc->end_token : "");
     if (desc->group == 2) key = tki_key_named(key, "preferences");
+    if (source->read_line) key = tki_key_at(key, source->version);
     if (!source->read) return tki_key_named(key, source->text_column ? source->text_column : "");
     key = tki_key_named(key, source->path);
     key = tki_key_at(key, source->version);
@@ -27271,12 +27648,44 @@ static void tki_report_file_progress(const tki_converter *c, const tki_input *in
     c->progress(c->progress_user, (c->bytes_done + (double)tki_input_place(input)) / c->bytes_total);
 }
 
-/* The error of a line starts with its column, and gets the file and the line here. */
-static void tki_add_line(tki_converter *c, tki_jsonl *jsonl, int64_t number, tk_bytes line) {
-    tk_data_record record = tki_jsonl_record(jsonl, line.bytes, line.bytes + line.count);
-    if (record.error)
-        tki_fail_as(c->env, jsonl->env.code, "%s, line %lld, %s", c->path, (long long)number, record.error);
+/* Each line has to give the kind of record that the first did, whoever reads it. */
+static void tki_add_record_of_line(tki_converter *c, int64_t number, tk_data_record record) {
+    if (!c->has_first) c->first = record;
+    c->has_first = true;
+    const char *problem = tki_record_problem(record, c->first);
+    if (problem) tki_refuse_record(c, number, TK_ERROR_CONTENT, problem);
     tki_add_record(c, number, record);
+}
+
+/* Returns whether the dataset's own function has taken the line. */
+static bool tki_offer_line(tki_converter *c, int64_t number, tk_bytes line) {
+    tk_data_record record = TK_ZERO;
+    if (!c->source->read_line || line.count >= TKI_MOST_LINE_BYTES) return false;
+    if (!c->source->read_line(c->source->user, line, &record)) return false;
+    if (record.ids && !record.error) {
+        c->shard->footer.has_own_ids = true;
+        tki_check_ids_fit_vocab(c, number, record.ids, record.count);
+    }
+    tki_add_record_of_line(c, number, record);
+    return true;
+}
+
+/* The error of a line starts with its column, and gets the file and the line here. */
+static void tki_refuse_line(const tki_converter *c, const tki_env *of_line, int64_t number) {
+    const char *const message = of_line->message;
+    if (!c->is_table) {
+        tki_fail_as(c->env, of_line->code, "%s, line %lld, %s", c->path, (long long)number, message);
+        return;
+    }
+    const char *cause = tki_matches("column *: *", message) ? strstr(message, ": ") + strlen(": ") : message;
+    tki_refuse_record(c, number, of_line->code, cause);
+}
+
+static void tki_add_line(tki_converter *c, tki_jsonl *jsonl, int64_t number, tk_bytes line) {
+    if (tki_offer_line(c, number, line)) return;
+    tk_data_record record = tki_jsonl_record(jsonl, line.bytes, line.bytes + line.count);
+    if (record.error) tki_refuse_line(c, &jsonl->env, number);
+    tki_add_record_of_line(c, number, record);
     if (jsonl->kind != TKI_ROWS_OF_PREFERENCES) return;
     record.text = jsonl->rejected;
     tki_add_record(c, number, record);
@@ -27287,7 +27696,7 @@ static void tki_add_line(tki_converter *c, tki_jsonl *jsonl, int64_t number, tk_
 static void tki_convert_lines(tki_converter *c, tki_input *input, tki_jsonl *jsonl) {
     const char *foreign = tki_foreign_content(input->at, input->end - input->at);
     if (foreign) tki_fail_as(c->env, TK_ERROR_DATA_FORMAT, "%s: is %s", c->path, foreign);
-    c->unit = "line";
+    c->unit = c->is_table ? "row" : "line";
     int64_t number = 1;
     while (!c->env->failed && (input->at != input->end || !input->finished)) {
         const char *end = tki_line_end(input->at, input->at + tki_min(input->end - input->at, TKI_MOST_LINE_BYTES));
@@ -27333,10 +27742,10 @@ static void tki_convert_text(tki_converter *c, tki_input *input) {
     if (c->env->failed) tk_encode_piece(c->tokenizer, "", 0, true); /* so that it holds nothing back */
 }
 
-static void tki_convert_files(tki_converter *c, const tki_corpus *corpus, const char *text_column) {
+static void tki_convert_files(tki_converter *c, const tki_corpus *corpus) {
     tki_jsonl jsonl = TK_ZERO;
     tki_env_init(&jsonl.env, c->env->allocator);
-    jsonl.text_column = text_column;
+    jsonl.text_column = c->source->text_column;
     jsonl.vocab = c->desc->vocab;
     jsonl.takes_pairs = c->desc->group == 2;
     c->bytes_total = 1; /* so that empty files do not divide by 0 */
@@ -27344,8 +27753,9 @@ static void tki_convert_files(tki_converter *c, const tki_corpus *corpus, const 
     for (int64_t i = 0; i < corpus->count && !c->env->failed; i++) {
         const tki_part *part = &corpus->parts[i];
         c->path = part->file.path;
+        c->is_table = tki_table_decoder(part) != NULL;
         tki_input input;
-        if (tki_input_open(c->env, &input, &part->file, part->zipped)) {
+        if (tki_input_open(c->env, &input, &part->file, part->packing)) {
             if (part->format == TK_DATA_TEXT) tki_convert_text(c, &input);
             if (part->format == TK_DATA_JSONL) tki_convert_lines(c, &input, &jsonl);
         }
@@ -27391,6 +27801,7 @@ void tki_convert(const tki_conversion *conversion, tki_shard_writer *shard, tki_
     tki_converter c = TK_ZERO;
     c.env = &conversion->tk->env;
     c.desc = conversion->desc;
+    c.source = conversion->source;
     c.shard = shard;
     c.progress = progress;
     c.progress_user = progress_user;
@@ -27400,7 +27811,7 @@ void tki_convert(const tki_conversion *conversion, tki_shard_writer *shard, tki_
     if (conversion->source->read) {
         tki_convert_callback(&c, conversion->source);
     } else {
-        tki_convert_files(&c, conversion->corpus, conversion->source->text_column);
+        tki_convert_files(&c, conversion->corpus);
     }
     tki_converter_close(&c);
 }
@@ -27617,13 +28028,13 @@ static void tki_try_building(tki_env *env, tki_build *build, bool ignores_lock) 
     tki_unlock_folder(env, &lock);
 }
 
-/* Whether the shard is kept in memory and not in the cache. A gzip file may unpack to any size. */
+/* Whether the shard is kept in memory and not in the cache. A packed file may unpack to any size. */
 static bool tki_fits_memory(const tki_conversion *c) {
     if (c->source->read) return !c->source->version;
     int64_t size = 0;
     for (int64_t i = 0; i < c->corpus->count; i++) {
         const tki_part *part = &c->corpus->parts[i];
-        size += part->zipped ? (int64_t)TKI_MOST_UNCACHED : part->file.size;
+        size += tki_is_packed(part->packing) ? (int64_t)TKI_MOST_UNCACHED : part->file.size;
     }
     return !c->desc->cache && size < TKI_MOST_UNCACHED / c->desc->dataset_count;
 }
@@ -27637,6 +28048,7 @@ static uint64_t tki_shard_key(const tki_conversion *conversion) {
         const tki_part *part = &corpus->parts[i];
         key = tki_key_named(key, part->file.path);
         key = tki_key_at(key, part->format);
+        if (part->packing.decoder) key = tki_key_named(key, part->packing.decoder->name);
         key = tki_key_at(key, part->hash);
         if (corpus->sampled) {
             key = tki_key_at(key, (uint64_t)part->file.modified);
@@ -27726,7 +28138,8 @@ typedef struct tki_dataset {
     /* These are as in tk_loader_info. */
     int64_t files, files_left_out, files_held_out;
     char *left_out;
-    bool is_text;
+    bool is_text, has_own_ids;
+    const char *table_format;
     int64_t longest, tokens;
     uint64_t fingerprint;
 
@@ -27950,6 +28363,7 @@ static void tki_serve_converted(tki_dataset *dataset, const tk_dataset *source, 
     tki_corpus_close(&setup->tk->env, &dataset->corpus);
     const tki_shard_footer footer = dataset->cached.shard.footer;
     dataset->is_text = footer.is_text;
+    dataset->has_own_ids = footer.has_own_ids;
     dataset->fingerprint = footer.fingerprint;
     if (footer.width) {
         tki_serve_converted_stream(dataset, setup);
@@ -27961,17 +28375,18 @@ static void tki_serve_converted(tki_dataset *dataset, const tk_dataset *source, 
 static void tki_serve_files(tki_dataset *dataset, const tk_dataset *source, const tki_dataset_setup *setup) {
     tki_env *env = &setup->tk->env;
     tki_corpus *corpus = &dataset->corpus;
-    if (!tki_corpus_open(env, corpus, source->path, source->format, setup->exclusions)) return;
+    if (!tki_corpus_open(env, corpus, source, setup->desc, setup->exclusions)) return;
     dataset->format = corpus->format;
     dataset->is_text = corpus->format == TK_DATA_TEXT;
     dataset->files = corpus->count;
+    if (tki_table_decoder(corpus->parts)) dataset->table_format = corpus->parts->packing.decoder->name;
     dataset->files_left_out = corpus->files_left_out;
     dataset->files_held_out = corpus->files_held_out;
     if (corpus->left_out.path) dataset->left_out = tki_copy_string(env, corpus->left_out.path);
     dataset->fingerprint = tki_hash_corpus(env, corpus, setup->budget);
     bool converted = corpus->format == TK_DATA_JSONL || (corpus->format == TK_DATA_TEXT && setup->desc->tokenizer);
     for (int64_t i = 0; i < corpus->count && !env->failed; i++) {
-        if (corpus->parts[i].zipped) converted = true;
+        if (tki_is_packed(corpus->parts[i].packing)) converted = true;
         tki_names_add(env, setup->identities, corpus->parts[i].identity.text);
     }
     if (env->failed) return;
@@ -28402,6 +28817,11 @@ static bool tki_check_loader_desc(tki_env *env, tk_loader_desc desc) {
         return tki_fail(env, "tk_load: from and to must satisfy 0 <= from < to <= 1");
     if (!desc.datasets || desc.dataset_count < 1 || desc.path)
         return tki_fail(env, "tk_load: needs either a path, or datasets and their count");
+    for (int64_t i = 0; i < desc.decoder_count; i++) {
+        const tk_decoder *d = desc.decoders ? &desc.decoders[i] : NULL;
+        if (!d || !d->name || !d->takes || !d->open || !d->read || !d->close)
+            return tki_fail(env, "tk_load: decoder %lld lacks its name or one of its functions", (long long)i);
+    }
     for (const tk_dataset *source = desc.datasets; source < desc.datasets + desc.dataset_count; source++) {
         if (!tki_is_finite(source->weight * TKI_BLEND_PERIOD) || source->weight < 0)
             return tki_fail(env, "tk_load: a weight must be finite and not negative");
@@ -28461,8 +28881,12 @@ static int32_t tki_document_end_of(tki_env *env, const tk_loader_desc *desc, con
 static void tki_add_to_info(tk_loader *loader, const tki_dataset *dataset) {
     tki_env *env = &loader->object.tk->env;
     tk_loader_info *info = &loader->info;
-    if (!info->format) info->format = dataset->format;
-    if (dataset->is_text) info->has_text = true;
+    if (!info->format) {
+        info->format = dataset->format;
+        info->table_format = dataset->table_format;
+    }
+    if (dataset->is_text || dataset->has_own_ids) info->has_text = true;
+    if (dataset->has_own_ids) info->has_own_ids = true;
     if (dataset->row) info->has_rows = true;
     info->files += dataset->files;
     info->files_left_out += dataset->files_left_out;
@@ -28692,15 +29116,23 @@ typedef struct tki_segment_place {
     int64_t first, rows;
 } tki_segment_place;
 
+/* The stored weights that a frozen parameter was loaded from. store/origin.h explains it. */
+typedef struct tki_param_origin {
+    uint64_t stamp; /* of their files; 0 if it was not loaded, or has been written since */
+    uint64_t checksum;
+} tki_param_origin;
+
 typedef struct tki_param {
     tki_param_provider provider; /* It comes first, so that a value's provider can be cast to its parameter. */
     tk_params *owner;
-    tk_param_info info;    /* of the whole */
-    float mean, deviation; /* of its initial values */
-    bool uniform;          /* those are drawn uniformly, rather than from a normal distribution */
-    bool in_product;       /* it is the weight of a matrix product within a block, so FP8 may apply */
-    bool adapter;          /* it is one of LoRA's */
-    bool vocabulary;       /* it has a row for each token */
+    tk_param_info info;     /* of the whole */
+    float mean, deviation;  /* of its initial values */
+    bool uniform;           /* those are drawn uniformly, rather than from a normal distribution */
+    bool in_product;        /* it is the weight of a matrix product within a block, so FP8 may apply */
+    bool adapter;           /* it is one of LoRA's */
+    bool vocabulary;        /* it has a row for each token */
+    tki_output_parts parts; /* for an adapter: the parts of its linear, and which of them it serves */
+    tki_param_origin origin;
 
     /* This rank's part. */
     uint64_t stages; /* a bit for each pipeline stage that uses it */
@@ -28820,6 +29252,7 @@ struct tk_params {
     int64_t whole_writes; /* that count when no pass was last in progress */
 
     /* The rest is a model's only. */
+    uint64_t base_stamp;    /* The checkpoint that is being saved leaves out the parameters of this origin. */
     struct tki_fp8 *fp8;    /* optional; an object of its own */
     int zero_stage;         /* ZeRO's, from 0 to 3 */
     bool local;             /* gradients are not summed over the replicas, as the optimizer's rule does that */
@@ -28858,6 +29291,12 @@ static inline int tki_unsummed_replicas(const tk_params *params) {
     return params->local ? params->object.tk->mesh.places[TK_GROUP_REPLICA].size : 1;
 }
 static inline bool tki_is_trained(const tki_param *param) { return param->gradients && !param->info.frozen; }
+static inline bool tki_came_from(const tki_param *param, uint64_t stamp) {
+    return stamp && param->origin.stamp == stamp;
+}
+static inline bool tki_is_left_to_base(const tki_param *param) {
+    return tki_came_from(param, param->owner->base_stamp);
+}
 /* The gradients of this rank's slice, in their type. A model's are always fp32, and a segment's may have 16 bits. */
 static inline tki_view tki_gradients_of(const tki_param *param) {
     return tki_view_of(param->segment_gradients, param->gradient_type, 0);
@@ -29952,6 +30391,7 @@ static void tki_make_unit_current(tk_params *params, tki_unit *unit) {
 bool tki_weights_will_change(tk_params *params, tki_param *param) {
     tk_context *tk = params->object.tk;
     if (!tki_check_no_pass_waits(params, "the weights cannot change")) return false;
+    if (param) param->origin.stamp = 0; /* Only a frozen one has an origin, and an optimizer's step changes none. */
     tki_fp8_expire_forms(params);
     if (!tki_gathers_weights(params)) return true;
     tki_release_kept_unit(tk, &params->current);
@@ -31545,7 +31985,7 @@ double tk_lr(tk_schedule s, int64_t updates) {
 /* What tk_model_new learns, beside the parameters, by running the model on shapes only. */
 typedef struct tki_discovery {
     bool running;
-    tki_names adapted;     /* the names of the linears that have adapters */
+    tki_names linears;     /* with LoRA: the names of the linears, and of their parts */
     tki_names activations; /* the names of the ops and blocks */
     tki_names outputs;     /* the names that a batch can ask for */
     double *costs;         /* for a pipeline: the FLOPs in front of each outermost block */
@@ -31590,6 +32030,8 @@ TKI_API tk_inputs tki_blank_inputs(tk_context *tk, tki_pass_kind kind);
 TKI_API bool tki_stage_has_results(const tk_model *model);
 /* Fills in the fields that were left zero. */
 TKI_API void tki_model_defaults(tk_model_desc *desc);
+/* A copy that lives as long as the context. It is NULL for NULL, and on failure. */
+TKI_API const char *tki_kept_text(tk_context *tk, const char *text);
 /* The running model, or NULL and an error that names `op`. */
 TKI_API tk_model *tki_running_model(tk_context *tk, const char *op);
 
@@ -31601,7 +32043,7 @@ typedef struct tki_param_placement {
     const int64_t *pieces; /* Optional: the axis is TKI_MOST_PIECES pieces of these sizes, and each is divided. */
     bool experts;          /* The expert group divides the first axis. */
     bool in_product;       /* It is the weight of a linear layer or of experts. */
-    bool adapter;          /* It is one of LoRA's. */
+    const tki_output_parts *adapter_of; /* Optional: it is one of LoRA's, for a linear with these parts. */
 } tki_param_placement;
 
 /* The parameter "owner.leaf", where `owner` is a full name. */
@@ -31621,7 +32063,7 @@ static void tki_model_destroy(tki_object *object) {
     tk_context *tk = object->tk;
     tki_pool_give(tk->pool, model->frame.losses.memory);
     tki_names_close(&tk->env, &model->frame.losses.term_names);
-    tki_names_close(&tk->env, &model->discovery.adapted);
+    tki_names_close(&tk->env, &model->discovery.linears);
     tki_names_close(&tk->env, &model->discovery.activations);
     tki_names_close(&tk->env, &model->discovery.outputs);
     tki_free(&tk->env, model->discovery.costs);
@@ -31844,19 +32286,19 @@ static bool tki_check_model(tk_context *tk, const tk_model_desc *desc) {
     return tk_ok(tk);
 }
 
-/* A copy that lives as long as the context. */
-static const char *tki_kept_text(tk_context *tk, const char *text) {
-    const int64_t number = text ? tki_names_add(&tk->env, &tk->graph->names, text) : -1;
+const char *tki_kept_text(tk_context *tk, const char *text) {
+    const int64_t number = text && tki_graph_of(tk) ? tki_names_add(&tk->env, &tk->graph->names, text) : -1;
     return number < 0 ? NULL : tk->graph->names.text[number];
 }
 
 static void tki_freeze_all_but_adapters(tk_model *model) {
     const tk_lora *lora = &model->desc.lora;
-    if (!tki_names_match(&model->discovery.adapted, lora->layers))
+    const char *of_parts = lora->separate_a ? " and block.0.qkv.q" : ", whose parts share one adapter";
+    if (!tki_names_match(&model->discovery.linears, lora->layers))
         tki_fail_as(
             &model->object.tk->env, TK_ERROR_NO_MATCH,
-            "LoRA's layers: a choice of the pattern \"%s\" matches no linear layer; names look like block.0.qkv",
-            lora->layers);
+            "LoRA's layers: a choice of the pattern \"%s\" matches no linear layer; names look like block.0.qkv%s",
+            lora->layers, of_parts);
     if (lora->trained) tki_params_match(model->params, "LoRA's trained parameters", lora->trained);
     for (int64_t i = 0; i < model->params->count; i++) {
         tki_param *param = &model->params->list[i];
@@ -31924,7 +32366,8 @@ void tk_model_free(tk_model *model) {
     if (!model) return;
     tk_context *tk = model->object.tk;
     if (model->params->users > 1 || tk->graph->tapes.live || tk->graph->scope.depth) {
-        tki_fail(&tk->env, "tk_model_free: the model is running, or an optimizer or a tape may still use it");
+        tki_fail(&tk->env,
+                 "tk_model_free: the model is running, or an optimizer, a tape or a KV cache may still use it");
     } else {
         tki_model_discard(model, model->params);
     }
@@ -32011,7 +32454,8 @@ static tki_param *tki_declare(tk_model *model, const char *name, tk_param_desc d
     param->mean = (float)init.mean;
     param->deviation = (float)(init.xavier ? init.deviation * tki_xavier_factor(desc.shape) : init.deviation);
     param->uniform = init.uniform;
-    param->adapter = placement.adapter;
+    param->adapter = placement.adapter_of != NULL;
+    if (placement.adapter_of) param->parts = *placement.adapter_of;
     param->first_use = model->frame.position;
     tki_place_param(model, param, desc.shape, placement);
     return param;
@@ -32456,101 +32900,210 @@ void tk_output(tk_context *tk, const char *name, tk_tensor input) {
 
 /* Low-rank adapters on linear layers. See lora.c. */
 
-/* Whether the linear of that full name has an adapter. */
-TKI_API bool tki_is_adapted(const tk_context *tk, const char *name);
-/* The linear's product and bias, plus its adapter's. `placement` is that of the weight. */
-TKI_API tk_tensor tki_adapted(tk_context *tk, const char *name, tk_tensor x, tk_tensor weight, tk_tensor bias,
-                              tki_param_placement placement);
-/* tk_read_weights, with the parameter's adapter added in if it has one. */
-TKI_API void tki_read_merged(tk_model *model, const char *name, int64_t first, int64_t count, float *out);
-/* Low-rank adapters (LoRA). An adapted linear computes x weight^T + bias + alpha / rank x dropout(x) a^T b^T, as three
- * ordinary linears, so that it needs no kernel and no backward rule of its own. b starts as zero, so an adapter changes
- * nothing at first. An export merges b a into the weight. */
-
-#include <stdio.h>
+/* A linear layer of the running model. */
+typedef struct tki_lora_linear {
+    const char *name; /* a full one */
+    tk_tensor weight, bias;
+    tki_param_placement placement; /* of the weight */
+    tki_output_parts parts;        /* from tki_adapted_parts */
+} tki_lora_linear;
 
 typedef struct tki_lora_name {
     char text[TKI_MAX_NAME + 16];
 } tki_lora_name;
 
-/* An absolute name, for a part of the linear whose name is the first `length` bytes. */
-static tki_lora_name tki_part_of_linear(const char *name, size_t length, const char *part) {
-    tki_lora_name full;
-    snprintf(full.text, sizeof full.text, "/%.*s.%s", (int)length, name, part);
-    return full;
+/* The name by which a pattern chooses one of a linear's `count` parts: "block.0.qkv.k", or "block.0.up.gate". If there
+ * is only one part, it is the linear's own. */
+TKI_API tki_lora_name tki_name_of_part(const char *linear, int count, int part);
+/* Whether a pattern of layers gives that part an adapter. */
+TKI_API bool tki_chooses_part(const char *pattern, const char *linear, int count, int part);
+
+/* The parts of a linear's output that can each have an adapter, and which of them have one in the running model. The
+ * count is 0 if none has. `pieces` is NULL, or has the TKI_MOST_PIECES widths of what the linear fuses. */
+TKI_API tki_output_parts tki_adapted_parts(tk_context *tk, const char *name, int64_t width, const int64_t *pieces);
+/* The linear's product and bias, plus its adapters'. */
+TKI_API tk_tensor tki_adapted(tk_context *tk, const tki_lora_linear *linear, tk_tensor x);
+
+/* The adapters of one linear. */
+typedef struct tki_lora_pair {
+    const tki_param *a, *b; /* NULL if it has none. b->parts says which parts they serve. */
+    tki_lora_name linear;
+} tki_lora_pair;
+
+/* Those of the linear that owns this parameter, such as "block.0.up.weight" or "block.0.up.bias". */
+TKI_API tki_lora_pair tki_lora_pair_of(const tk_params *params, const char *param);
+
+/* The adapter of the part that a row of the weight lies in. */
+typedef struct tki_lora_part {
+    int index;
+    bool is_adapted;
+    tk_range rows;        /* of the weight */
+    int64_t a_row, b_row; /* where it starts in a and in b */
+} tki_lora_part;
+
+TKI_API tki_lora_part tki_lora_part_at(const tki_lora_pair *pair, int64_t row);
+/* tk_read_weights, with the parameter's adapters added in if it has any. */
+TKI_API void tki_read_merged(tk_model *model, const char *name, int64_t first, int64_t count, float *out);
+/* Low-rank adapters (LoRA). An adapted linear computes x weight^T + bias + alpha / rank x dropout(x) a^T b^T. b starts
+ * as zero, so an adapter changes nothing at first. An export merges b a into the weight.
+ *
+ * A linear's output is one or more *parts*, and each part may have an adapter. With `separate_a`, q, k and v are three
+ * parts, and the halves of a gated linear two. Otherwise the whole output is one. The adapters of a linear are stacked
+ * in its two parameters, in the order of the parts, so a single product gives all of them their inputs:
+ *
+ *     a[adapters x rank, in]        b[the adapted parts' rows, rank] */
+
+#include <stdio.h>
+
+/* ---- Choosing the parts ---- */
+
+static tki_lora_name tki_name_under(const char *prefix, const char *linear, const char *leaf) {
+    tki_lora_name name;
+    snprintf(name.text, sizeof name.text, "%s%.*s%s", prefix, TKI_MAX_NAME, linear, leaf);
+    return name;
 }
 
-bool tki_is_adapted(const tk_context *tk, const char *name) {
+tki_lora_name tki_name_of_part(const char *linear, int count, int part) {
+    static const char *const endings[TKI_MOST_PIECES][TKI_MOST_PIECES] = {{""}, {".gate", ".up"}, {".q", ".k", ".v"}};
+    return tki_name_under("", linear, endings[count - 1][part]);
+}
+
+bool tki_chooses_part(const char *pattern, const char *linear, int count, int part) {
+    return tki_matches(pattern, linear) || tki_matches(pattern, tki_name_of_part(linear, count, part).text);
+}
+
+static tki_output_parts tki_parts_of_linear(int64_t width, const int64_t *pieces) {
+    tki_output_parts parts = TK_ZERO;
+    for (; pieces && parts.count < TKI_MOST_PIECES && pieces[parts.count]; parts.count++)
+        parts.widths[parts.count] = pieces[parts.count];
+    if (parts.count) return parts;
+    parts.count = 1;
+    parts.widths[0] = width;
+    return parts;
+}
+
+tki_output_parts tki_adapted_parts(tk_context *tk, const char *name, int64_t width, const int64_t *pieces) {
+    const tki_output_parts none = TK_ZERO;
     const tki_frame *frame = tk_ok(tk) ? tk->graph->scope.frame : NULL;
-    return frame && frame->model->desc.lora.rank && tki_matches(frame->model->desc.lora.layers, name);
+    if (!frame || !frame->model->desc.lora.rank) return none;
+    const tk_lora *lora = &frame->model->desc.lora;
+    tki_discovery *discovery = &frame->model->discovery;
+    tki_output_parts parts = tki_parts_of_linear(width, lora->separate_a ? pieces : NULL);
+    if (discovery->running) tki_names_add(&tk->env, &discovery->linears, name);
+    for (int i = 0; i < parts.count; i++) {
+        parts.has_block[i] = tki_chooses_part(lora->layers, name, parts.count, i);
+        if (discovery->running)
+            tki_names_add(&tk->env, &discovery->linears, tki_name_of_part(name, parts.count, i).text);
+    }
+    return tki_blocks_before(&parts, parts.count) ? parts : none;
 }
 
-static const tk_lora *tki_running_lora(const tk_context *tk) { return &tk->graph->scope.frame->model->desc.lora; }
+/* ---- The forward pass ---- */
 
 /* An adapter shares one axis with the weight[out, in]. It is split only if the weight is split along that axis. */
-static tki_param_placement tki_adapter_placement(tki_param_placement of_weight, int shared_axis) {
-    tki_param_placement placement = of_weight;
-    placement.split = of_weight.split && of_weight.axis == shared_axis;
+static tki_param_placement tki_adapter_placement(const tki_lora_linear *linear, int shared_axis) {
+    tki_param_placement placement = linear->placement;
+    placement.split = placement.split && placement.axis == shared_axis;
     placement.in_product = false;
-    placement.adapter = true;
+    placement.adapter_of = &linear->parts;
     return placement;
 }
 
-/* a[rank, in], which starts uniform within 1 / sqrt(in) of 0, as in PEFT. */
-static tk_tensor tki_lora_a(tk_context *tk, const char *name, int64_t in, tki_param_placement of_weight) {
+/* It starts uniform within 1 / sqrt(in) of 0, as in PEFT. */
+static tk_tensor tki_lora_a(tk_context *tk, const tki_lora_linear *linear, int64_t rank, int64_t in) {
     tk_init init = tk_normal(0, 1 / sqrt(3 * (double)in));
     init.uniform = true;
-    const tk_param_desc desc = {tki_shape_2d(tki_running_lora(tk)->rank, in), TK_ROLE_WEIGHT, init};
-    return tki_param_of(tk, name, "lora_a", desc, tki_adapter_placement(of_weight, 1));
+    const int64_t rows = tki_size_mul(tki_blocks_before(&linear->parts, linear->parts.count), rank);
+    const tk_param_desc desc = {tki_shape_2d(rows, in), TK_ROLE_WEIGHT, init};
+    return tki_param_of(tk, linear->name, "lora_a", desc, tki_adapter_placement(linear, 1));
 }
 
-/* b[out, rank], which starts as 0. */
-static tk_tensor tki_lora_b(tk_context *tk, const char *name, int64_t out, tki_param_placement of_weight) {
+/* It starts as 0. */
+static tk_tensor tki_lora_b(tk_context *tk, const tki_lora_linear *linear, int64_t rank) {
+    const tki_output_parts *parts = &linear->parts;
+    int64_t adapted_widths[TKI_MOST_PIECES] = {0};
+    for (int i = 0; i < parts->count; i++)
+        if (parts->has_block[i]) adapted_widths[tki_blocks_before(parts, i)] = parts->widths[i];
+    tki_param_placement placement = tki_adapter_placement(linear, 0);
+    if (parts->count > 1) placement.pieces = adapted_widths;
+
     tk_init init = tk_normal(0, 0);
     init.uniform = true;
-    const tk_param_desc desc = {tki_shape_2d(out, tki_running_lora(tk)->rank), TK_ROLE_WEIGHT, init};
-    return tki_param_of(tk, name, "lora_b", desc, tki_adapter_placement(of_weight, 0));
+    const tk_param_desc desc = {tki_shape_2d(tki_block_rows_before(parts, parts->count), rank), TK_ROLE_WEIGHT, init};
+    return tki_param_of(tk, linear->name, "lora_b", desc, placement);
 }
 
 /* The full name of one of the ops that an adapted linear consists of. */
-static const char *tki_lora_op_name(tk_context *tk, const char *linear, const char *part) {
-    return tki_full_name(tk, tki_part_of_linear(linear, strlen(linear), part).text);
+static const char *tki_lora_op_name(tk_context *tk, const tki_lora_linear *linear, const char *leaf) {
+    return tki_full_name(tk, tki_name_under("/", linear->name, leaf).text);
 }
 
-tk_tensor tki_adapted(tk_context *tk, const char *name, tk_tensor x, tk_tensor weight, tk_tensor bias,
-                      tki_param_placement placement) {
+/* alpha / rank x dropout(x) a^T b^T. The scale goes between the two products, where the tensor is smallest. */
+static tk_tensor tki_adapters_term(tk_context *tk, const tki_lora_linear *linear, tk_tensor x) {
     const int64_t mark = tki_mark(tk);
-    const tk_lora *lora = tki_running_lora(tk);
-    tki_names_add(&tk->env, &tk->graph->scope.frame->model->discovery.adapted, name);
-    const tk_shape shape = tki_shape_of(tk, weight);
-    const char *base_name = tki_lora_op_name(tk, name, "base");
-    const char *a_name = tki_lora_op_name(tk, name, "lora_a");
-    const char *b_name = tki_lora_op_name(tk, name, "lora_b");
-
-    tk_tensor dropped = x;
-    if (lora->dropout > 0)
-        dropped = tk_dropout(tk, tki_part_of_linear(name, strlen(name), "lora_dropout").text, x, lora->dropout);
-    const tk_tensor a = tki_lora_a(tk, name, shape.size[1], placement);
+    const tk_lora *lora = &tk->graph->scope.frame->model->desc.lora;
     const tki_epilogue_desc nothing = TK_ZERO;
-    tk_tensor low_rank = tki_linear(tk, a_name, dropped, a, nothing, false, NULL, NULL);
-    low_rank = tk_scale(tk, low_rank, lora->alpha / (double)lora->rank);
-    const tk_tensor b = tki_lora_b(tk, name, shape.size[0], placement);
+    if (lora->dropout > 0)
+        x = tk_dropout(tk, tki_name_under("/", linear->name, ".lora_dropout").text, x, lora->dropout);
 
-    /* The adapter's term is added to the base's sums before they are rounded. It starts far smaller than they are, so
-     * after their rounding to 16 bits it would be rounded away. */
-    tki_epilogue_desc add_adapter = TK_ZERO;
-    add_adapter.bias = bias;
-    add_adapter.residual = tki_linear(tk, b_name, low_rank, b, nothing, false, NULL, NULL);
-    const tk_tensor y = tki_linear(tk, base_name, x, weight, add_adapter, false, NULL, NULL);
-    return tki_finish_op(tk, mark, NULL, tki_use(tk, name, y));
+    const tk_tensor a = tki_lora_a(tk, linear, lora->rank, tki_shape_of(tk, linear->weight).size[1]);
+    tk_tensor low_rank = tki_linear(tk, tki_lora_op_name(tk, linear, ".lora_a"), x, a, nothing, false, NULL, NULL);
+    const double scale = lora->alpha / (double)lora->rank;
+    if (scale != 1) low_rank = tk_scale(tk, low_rank, scale);
+
+    const tk_tensor b = tki_lora_b(tk, linear, lora->rank);
+    const char *b_name = tki_lora_op_name(tk, linear, ".lora_b");
+    tk_tensor term;
+    if (linear->parts.count == 1) {
+        term = tki_linear(tk, b_name, low_rank, b, nothing, false, NULL, NULL);
+    } else {
+        term = tki_block_diagonal(tk, b_name, low_rank, b, linear->parts);
+    }
+    return tki_finish_op(tk, mark, NULL, tki_use(tk, linear->name, term));
 }
 
-/* The adapter `part` that goes with the parameter "LINEAR.weight", or NULL. */
-static const tki_param *tki_adapter_of_weight(const tk_params *params, const char *weight, const char *part) {
-    if (!tki_matches("*.weight", weight)) return NULL;
-    const tki_lora_name name = tki_part_of_linear(weight, strlen(weight) - strlen(".weight"), part);
-    const tki_param *param = tki_params_find(params, name.text + strlen("/"));
-    return param && param->adapter ? param : NULL;
+/* The adapters' term is added to the base's sums before they are rounded. It starts far smaller than they are, so after
+ * their rounding to 16 bits it would be rounded away. */
+tk_tensor tki_adapted(tk_context *tk, const tki_lora_linear *linear, tk_tensor x) {
+    const int64_t mark = tki_mark(tk);
+    tki_epilogue_desc add_adapters = TK_ZERO;
+    add_adapters.bias = linear->bias;
+    add_adapters.residual = tki_adapters_term(tk, linear, x);
+    const char *name = tki_lora_op_name(tk, linear, ".base");
+    const tk_tensor y = tki_linear(tk, name, x, linear->weight, add_adapters, false, NULL, NULL);
+    return tki_finish_op(tk, mark, NULL, tki_use(tk, linear->name, y));
+}
+
+/* ---- Finding and merging a weight's adapters ---- */
+
+tki_lora_pair tki_lora_pair_of(const tk_params *params, const char *param) {
+    tki_lora_pair pair = TK_ZERO;
+    pair.linear = tki_name_under("", param, "");
+    char *last_dot = strrchr(pair.linear.text, '.');
+    if (!last_dot) return pair;
+    *last_dot = '\0';
+    const tki_param *a = tki_params_find(params, tki_name_under("", pair.linear.text, ".lora_a").text);
+    const tki_param *b = tki_params_find(params, tki_name_under("", pair.linear.text, ".lora_b").text);
+    if (!a || !b || !a->adapter) return pair;
+    pair.a = a;
+    pair.b = b;
+    return pair;
+}
+
+static int64_t tki_lora_rank_of(const tki_lora_pair *pair) { return pair->b->info.shape.size[1]; }
+
+tki_lora_part tki_lora_part_at(const tki_lora_pair *pair, int64_t row) {
+    const tki_output_parts *parts = &pair->b->parts;
+    tki_lora_part part = TK_ZERO;
+    while (part.index + 1 < parts->count && row >= part.rows.first + parts->widths[part.index]) {
+        part.rows.first += parts->widths[part.index];
+        part.index++;
+    }
+    part.rows.count = parts->widths[part.index];
+    part.is_adapted = parts->has_block[part.index];
+    part.a_row = tki_blocks_before(parts, part.index) * tki_lora_rank_of(pair);
+    part.b_row = tki_block_rows_before(parts, part.index);
+    return part;
 }
 
 /* product[in] = b_row[rank] a[rank, in] */
@@ -32560,35 +33113,46 @@ static void tki_lora_row(float *product, const float *b_row, const float *a, int
         for (int64_t c = 0; c < in; c++) product[c] += b_row[r] * a[r * in + c];
 }
 
-void tki_read_merged(tk_model *model, const char *name, int64_t first, int64_t count, float *out) {
-    tk_params *params = model->params;
-    tk_read_weights(params, name, first, count, out);
-    const tki_param *a_param = tki_adapter_of_weight(params, name, "lora_a");
-    const tki_param *b_param = tki_adapter_of_weight(params, name, "lora_b");
-    if (!a_param || !b_param || !count) return;
-
+/* Adds a part's adapter to `out`, which holds some elements of that part of the weight. */
+static void tki_merge_part(tk_model *model, const tki_lora_pair *pair, tki_lora_part part, tk_range elements,
+                           float *out) {
     /* The range touches `rows` rows of the weight, and may begin and end within one. */
-    const int64_t rank = a_param->info.shape.size[0];
-    const int64_t in = a_param->info.shape.size[1];
-    const int64_t first_row = first / in;
-    const int64_t rows = (first + count - 1) / in + 1 - first_row;
+    const int64_t rank = tki_lora_rank_of(pair);
+    const int64_t in = pair->a->info.shape.size[1];
+    const int64_t first_row = elements.first / in;
+    const int64_t rows = (elements.first + elements.count - 1) / in + 1 - first_row;
     tki_env *env = &model->object.tk->env;
     float *a = (float *)tki_alloc(env, rank * in + rows * rank + in, sizeof *a, "merging an adapter");
     if (!a) return;
     float *const b = a + rank * in;
     float *const product = b + rows * rank;
-    tk_read_weights(params, a_param->info.name, 0, rank * in, a);
-    tk_read_weights(params, b_param->info.name, first_row * rank, rows * rank, b);
+    const int64_t first_b_row = part.b_row + first_row - part.rows.first;
+    tk_read_weights(model->params, pair->a->info.name, part.a_row * in, rank * in, a);
+    tk_read_weights(model->params, pair->b->info.name, first_b_row * rank, rows * rank, b);
 
     const float scale = (float)(model->desc.lora.alpha / (double)rank);
     for (int64_t row = 0; row < rows; row++) {
         tki_lora_row(product, b + row * rank, a, rank, in);
         for (int64_t c = 0; c < in; c++) {
-            const int64_t at = (first_row + row) * in + c - first;
-            if (at >= 0 && at < count) out[at] += scale * product[c];
+            const int64_t at = (first_row + row) * in + c - elements.first;
+            if (at >= 0 && at < elements.count) out[at] += scale * product[c];
         }
     }
     tki_free(env, a);
+}
+
+void tki_read_merged(tk_model *model, const char *name, int64_t first, int64_t count, float *out) {
+    tk_read_weights(model->params, name, first, count, out);
+    const tki_lora_pair pair = tki_lora_pair_of(model->params, name);
+    if (!pair.a || !tki_matches("*.weight", name)) return;
+    const int64_t in = pair.a->info.shape.size[1];
+    for (int64_t done = 0; done < count && tk_ok(model->object.tk);) {
+        const tki_lora_part part = tki_lora_part_at(&pair, (first + done) / in);
+        const int64_t end_of_part = (part.rows.first + part.rows.count) * in;
+        const tk_range elements = {first + done, tki_min(count - done, end_of_part - first - done)};
+        if (part.is_adapted) tki_merge_part(model, &pair, part, elements, out + done);
+        done += elements.count;
+    }
 }
 
 /* ======== model/layers ============================================================================================ */
@@ -32671,8 +33235,8 @@ static tk_tensor tki_linear_layer(tk_context *tk, const char *name, tk_tensor x,
     if (tk && (unsigned)desc.split > TK_ROWS) tki_fail(&tk->env, "%s: no split is numbered %d", name, desc.split);
 
     const int64_t halves[TKI_MOST_PIECES] = {desc.width, desc.width, 0};
-    if (desc.gated && desc.split == TK_COLUMNS) pieces = halves;
-    const tki_param_placement placement = tki_linear_placement(desc.split, pieces);
+    if (desc.gated) pieces = halves;
+    const tki_param_placement placement = tki_linear_placement(desc.split, desc.split == TK_COLUMNS ? pieces : NULL);
     const int64_t rows = tki_weight_rows(desc.width, desc.gated);
     const tk_shape shape = tki_shape_2d(rows, tki_width_of(tk, name, x));
     const tk_tensor weight = tki_weight(tk, name, shape, desc.init, placement);
@@ -32691,12 +33255,13 @@ static tk_tensor tki_linear_layer(tk_context *tk, const char *name, tk_tensor x,
         norm = tki_norm_params(tk, tki_full_name(tk, desc.norm), desc.width, !desc.rms);
         desc.normed->id = 0;
     }
-    if (!tki_is_adapted(tk, name))
+    const tki_lora_linear linear = {name, weight, epilogue.bias, placement, tki_adapted_parts(tk, name, rows, pieces)};
+    if (!linear.parts.count)
         return tki_linear(tk, name, x, weight, epilogue, desc.gated, desc.normed ? &norm : NULL, desc.normed);
 
     /* An adapter's term comes between the product and the activation, so what follows it cannot be fused. */
     const int64_t mark = tki_mark(tk);
-    tki_value *sum = tki_use(tk, name, tki_adapted(tk, name, x, weight, epilogue.bias, placement));
+    tki_value *sum = tki_use(tk, name, tki_adapted(tk, &linear, x));
     epilogue.bias.id = 0;
     const tk_tensor y = tki_finish_op(tk, mark, name, tki_gate_and_epilogue(tk, name, sum, epilogue, desc.gated));
     if (desc.normed) *desc.normed = tki_norm(tk, y, norm);
@@ -33174,6 +33739,7 @@ static const tki_gpt_option tki_gpt_options[] = {
     TKI_OPTION_OF_VERSION_2(rope.attention_factor, REAL, TKI_MAY_CHANGE, NULL, NULL),
     TKI_OPTION_OF_VERSION_2(rope.short_factors, FACTORS, TKI_MAY_CHANGE, NULL, NULL),
     TKI_OPTION_OF_VERSION_2(rope.long_factors, FACTORS, TKI_MAY_CHANGE, NULL, NULL),
+    TKI_OPTION_OF_VERSION_2(lora.separate_a, BOOL, TKI_FIXED, NULL, NULL),
 };
 
 const tki_gpt_option *tki_gpt_option_at(int index) {
@@ -34359,7 +34925,8 @@ bool tki_check_sampling(tki_env *env, const char *call, const tki_sampling *samp
  *
  * With a KV cache, each call of attention keeps its keys and values. A first, packed pass takes the drafts' prompts,
  * and each later pass takes one new token of every draft. Drafts with the same prompt share its pass. Once a draft
- * fills the context, every position moves at each token, and its part of the cache starts again.
+ * fills the context, every position moves at each token, and its part of the cache starts again. A draft whose cache
+ * has only the start of its prompt catches up a few dozen tokens at a time, each as a sequence of its own.
  *
  * That is right only if nothing else in the model mixes positions or depends on the length. An op that does marks the
  * model as uncachable. From then on, each pass is the whole prefix of a single draft. */
@@ -34387,10 +34954,15 @@ typedef struct tki_drafts {
  * closed even if it fails. */
 TKI_API tki_drafts tki_drafts_open(tk_model *model, int64_t count, int64_t longest);
 TKI_API void tki_drafts_close(tki_drafts *drafts);
+/* Leaves only the draft's first `kept` tokens in the cache. */
+TKI_API void tki_rewind_draft(tki_drafts *drafts, tki_draft *draft, int64_t kept);
 /* Runs the model exactly once, on drafts that are not done, and gives those their logits. None gets any if the pass
- * shows that the cache cannot serve the model. If all are done it runs one token, to keep in step with other ranks. */
+ * shows that the cache cannot serve the model, or while it catches up. If all are done it runs one token, to keep in
+ * step with other ranks. */
 TKI_API void tki_advance_drafts(tki_drafts *drafts);
 /* The passes of generation. See drafts.h. */
+
+enum { TKI_MOST_CAUGHT_UP = 64 }; /* tokens of a draft in one pass */
 
 tki_drafts tki_drafts_open(tk_model *model, int64_t count, int64_t longest) {
     tki_env *env = &model->object.tk->env;
@@ -34477,18 +35049,30 @@ static bool tki_shares_previous_pass(const tki_draft *draft) {
 
 /* How many of the draft's last tokens a pass of that kind takes. */
 static int64_t tki_tokens_in_pass(const tki_drafts *drafts, const tki_draft *draft, bool afresh) {
-    if (!afresh) return draft->done ? 0 : 1;
+    if (!afresh) return draft->done ? 0 : tki_min(draft->length - draft->cached, TKI_MOST_CAUGHT_UP);
     return tki_starts_afresh(drafts, draft) && !tki_shares_previous_pass(draft) ? tki_visible_length(drafts, draft) : 0;
 }
 
-/* Sets one draft's rows of every layer to those of another or, if `from` is negative, to zeros. */
-static void tki_fill_cache_of(tk_context *tk, const tki_cache *cache, int64_t to, int64_t from) {
+/* Sets one draft's rows of every layer to those of another. */
+static void tki_copy_cache_of(tk_context *tk, const tki_cache *cache, int64_t to, int64_t from) {
     for (int64_t i = 0; i < cache->count; i++) {
         if (!cache->layers[i]->memory.span) continue; /* It belongs to another stage of a pipeline. */
         const tki_view layer = tki_matrix(cache->layers[i]);
-        const tki_view source = from < 0 ? tki_matrix(NULL) : tki_view_at(layer, from * cache->room, 0);
+        const tki_view source = tki_view_at(layer, from * cache->room, 0);
         tki_copy_rows(tk, tki_view_at(layer, to * cache->room, 0), source, cache->room, layer.stride);
     }
+}
+
+void tki_rewind_draft(tki_drafts *drafts, tki_draft *draft, int64_t kept) {
+    const tki_cache *cache = &drafts->cache;
+    const int64_t first_row = (draft - drafts->list) * cache->room + kept;
+    for (int64_t i = 0; i < cache->count && kept < draft->cached; i++) {
+        if (!cache->layers[i]->memory.span) continue; /* It belongs to another stage of a pipeline. */
+        const tki_view layer = tki_matrix(cache->layers[i]);
+        tki_copy_rows(drafts->model->object.tk, tki_view_at(layer, first_row, 0), tki_matrix(NULL),
+                      draft->cached - kept, layer.stride);
+    }
+    draft->cached = kept;
 }
 
 /* LongRoPE changes when the longest draft crosses the model's short context, and then no cached key is right. */
@@ -34500,10 +35084,7 @@ static void tki_follow_longest_draft(tki_drafts *drafts) {
     for (const tki_draft *draft = drafts->list; draft < end; draft++)
         if (!draft->done) drafts->longest = tki_max(drafts->longest, tki_visible_length(drafts, draft));
     if (!short_context || was_long == (drafts->longest > short_context)) return;
-    for (tki_draft *draft = drafts->list; draft < end; draft++) {
-        tki_fill_cache_of(drafts->model->object.tk, &drafts->cache, draft - drafts->list, -1);
-        draft->cached = 0;
-    }
+    for (tki_draft *draft = drafts->list; draft < end; draft++) tki_rewind_draft(drafts, draft, 0);
 }
 
 /* The next pass takes the drafts that start afresh if there are any, and otherwise all that are not done. */
@@ -34515,15 +35096,19 @@ static tki_sequences *tki_describe_cached_pass(tki_drafts *drafts) {
     tki_sequences_desc desc = {drafts->count, 1, 0, drafts->count, false};
     for (const tki_draft *draft = drafts->list; draft < end; draft++)
         desc.line_length += tki_tokens_in_pass(drafts, draft, afresh);
+    if (!afresh) desc.most_sequences = desc.line_length;
 
     tki_sequences *sequences = tki_sequences_new(drafts->model->object.tk, desc);
     for (const tki_draft *draft = drafts->list; sequences && draft < end; draft++) {
+        const int64_t tokens = tki_tokens_in_pass(drafts, draft, afresh);
         tki_sequence sequence = TK_ZERO;
-        sequence.length = (int32_t)tki_tokens_in_pass(drafts, draft, afresh);
+        sequence.length = afresh ? (int32_t)tokens : 1;
         sequence.sample = (int32_t)(draft - drafts->list);
-        sequence.position = (int32_t)(tki_visible_length(drafts, draft) - sequence.length);
-        sequence.index = sequence.position;
-        tki_add_sequence(sequences, sequence);
+        for (int64_t added = 0; added < tokens; added += sequence.length) {
+            sequence.position = afresh ? 0 : (int32_t)(draft->cached + added);
+            sequence.index = sequence.position;
+            tki_add_sequence(sequences, sequence);
+        }
     }
     return sequences;
 }
@@ -34551,9 +35136,10 @@ static tk_tensor tki_run_cached_pass(tki_drafts *drafts, tki_sequences *sequence
     const int64_t bytes = sequences->line_length * (int64_t)sizeof(int32_t);
     int32_t *tokens = (int32_t *)tki_recycler_take(&tk->env, &tk->graph->records, bytes);
     for (const tki_sequence *s = sequences->list; tokens && s < sequences->list + sequences->count; s++) {
-        const tki_draft *draft = &drafts->list[s->sample];
-        memcpy(tokens + s->row, draft->tokens + draft->length - s->length, (size_t)s->length * sizeof *tokens);
-        if (s->position == 0 && draft->cached) tki_fill_cache_of(tk, &drafts->cache, s->sample, -1);
+        tki_draft *draft = &drafts->list[s->sample];
+        const int32_t *visible = draft->tokens + draft->length - tki_visible_length(drafts, draft);
+        memcpy(tokens + s->row, visible + s->position, (size_t)s->length * sizeof *tokens);
+        if (s->position == 0) tki_rewind_draft(drafts, draft, 0);
     }
     sequences->cache = &drafts->cache;
     drafts->cache.calls = 0;
@@ -34572,10 +35158,10 @@ static void tki_finish_cached_pass(tki_drafts *drafts, const tki_sequences *sequ
         tki_draft *draft = &drafts->list[sequence.sample];
         const tki_logits_place place = {i, sequences->count, sequence.row + sequence.length - 1,
                                         sequences->line_length};
-        tki_read_logits(drafts, draft, output, place);
         draft->cached = (int64_t)sequence.position + sequence.length;
+        if (draft->cached == tki_visible_length(drafts, draft)) tki_read_logits(drafts, draft, output, place);
         for (tki_draft *twin = draft + 1; twin < end && tki_shares_previous_pass(twin); twin++) {
-            tki_fill_cache_of(tk, &drafts->cache, twin - drafts->list, sequence.sample);
+            tki_copy_cache_of(tk, &drafts->cache, twin - drafts->list, sequence.sample);
             twin->cached = draft->cached;
             twin->logits = draft->logits;
         }
@@ -34616,6 +35202,86 @@ void tki_advance_drafts(tki_drafts *drafts) {
         tki_advance_without_cache(drafts, first_live);
     }
     tki_unwind(tk, mark);
+}
+
+/* ======== model/kv_cache ========================================================================================== */
+
+/* A KV cache that outlives a call of tk_generate. See kv_cache.c. */
+
+/* The cache's one draft, which has room for `longest` tokens, and whose `cached` counts what the prompt can use again.
+ * NULL on failure. */
+TKI_API tki_drafts *tki_kv_cache_resume(tk_kv_cache *cache, tk_model *model, const int32_t *prompt, int64_t length,
+                                        int64_t longest);
+/* Notes which tokens the cache holds, once the draft is done. */
+TKI_API void tki_kv_cache_remember(tk_kv_cache *cache);
+/* A kept cache is one draft that stays open, and a copy of the tokens whose keys and values it holds. The next prompt
+ * may differ from those anywhere, since a chat template can rewrite earlier turns. So the cache is cut back to what the
+ * two have in common. */
+
+#include <string.h>
+
+struct tk_kv_cache {
+    tki_object object;
+    tki_drafts drafts;
+    int32_t *tokens;
+    int64_t count, capacity;
+};
+
+static void tki_kv_cache_destroy(tki_object *object) {
+    tk_kv_cache *cache = (tk_kv_cache *)object;
+    cache->drafts.model->params->users--;
+    tki_drafts_close(&cache->drafts);
+    tki_free(&object->tk->env, cache->tokens);
+}
+
+tk_kv_cache *tk_kv_cache_new(tk_model *model) {
+    tk_context *tk = tki_model_context(model);
+    if (!tki_outside_blocks(tk, "tk_kv_cache_new")) return NULL;
+    tk_kv_cache *cache = (tk_kv_cache *)tki_object_new(tk, sizeof *cache, tki_kv_cache_destroy, "a KV cache");
+    if (!cache) return NULL;
+    cache->drafts.model = model;
+    model->params->users++;
+    return cache;
+}
+
+void tk_kv_cache_free(tk_kv_cache *cache) { tki_object_free((tki_object *)cache); }
+
+/* A larger cache starts empty. It at least doubles, so all the tokens that are run again are fewer than it can hold. */
+static void tki_make_room_in_kv_cache(tk_kv_cache *cache, int64_t longest) {
+    tk_model *model = cache->drafts.model;
+    const int64_t room = cache->drafts.count ? cache->drafts.cache.room : 0;
+    if (room >= tki_min(longest, model->desc.context)) return;
+    tki_drafts_close(&cache->drafts);
+    tki_pool_trim(model->object.tk->pool);
+    cache->drafts = tki_drafts_open(model, 1, tki_max(longest, 2 * room));
+    cache->count = 0;
+}
+
+tki_drafts *tki_kv_cache_resume(tk_kv_cache *cache, tk_model *model, const int32_t *prompt, int64_t length,
+                                int64_t longest) {
+    tk_context *tk = model->object.tk;
+    if (cache->drafts.model != model) tki_fail(&tk->env, "tk_generate: the KV cache belongs to another model");
+    if (tk_ok(tk)) tki_make_room_in_kv_cache(cache, longest);
+    if (!tk_ok(tk)) return NULL;
+    /* The prompt's last token always runs, for its logits. */
+    int64_t shared = 0;
+    while (shared < tki_min(cache->count, length - 1) && cache->tokens[shared] == prompt[shared]) shared++;
+    tki_rewind_draft(&cache->drafts, &cache->drafts.list[0], shared);
+    return &cache->drafts;
+}
+
+void tki_kv_cache_remember(tk_kv_cache *cache) {
+    tki_env *env = &cache->object.tk->env;
+    const tki_draft *draft = &cache->drafts.list[0];
+    cache->count = 0;
+    cache->tokens =
+        (int32_t *)tki_grow(env, cache->tokens, &cache->capacity, draft->cached + 1, sizeof(int32_t), "a KV cache");
+    if (env->failed)
+        cache->drafts.count = 0; /* A pass that failed may have written rows, so the next call starts anew. */
+    /* Past the context, the cache holds the text's end and not its start. */
+    if (env->failed || draft->length > cache->drafts.model->desc.context) return;
+    memcpy(cache->tokens, draft->tokens, (size_t)draft->cached * sizeof *cache->tokens);
+    cache->count = draft->cached;
 }
 
 /* ======== model/generate ========================================================================================== */
@@ -34669,6 +35335,34 @@ static tki_draft tki_draft_of(int32_t *tokens, int64_t prompt, int64_t count) {
 
 /* ---- One sample ---- */
 
+/* A token is penalised once, however often the text has it. */
+static void tki_penalize_repeats(const tki_drawing *drawing, const tki_draft *draft, float *logits, double penalty) {
+    float *const before = drawing->weights;
+    memcpy(before, logits, (size_t)drawing->vocab * sizeof *logits);
+    for (const int32_t *token = draft->tokens; token < draft->tokens + draft->length; token++) {
+        if (*token < 0 || *token >= drawing->vocab) continue;
+        const double logit = before[*token];
+        logits[*token] = (float)(logit < 0 ? logit * penalty : logit / penalty);
+    }
+}
+
+/* Completes the only draft, and returns the number of new tokens. */
+static int64_t tki_generate_one(tki_drafts *drafts, const tki_drawing *drawing, const tk_generate_desc *desc) {
+    tki_draft *draft = &drafts->list[0];
+    const int64_t cached = draft->cached;
+    *draft = tki_draft_of(desc->tokens, desc->prompt, desc->count);
+    draft->cached = cached;
+    while (!draft->done && tk_ok(drawing->tk)) {
+        tki_advance_drafts(drafts);
+        if (!draft->logits) continue;
+        if (desc->repetition_penalty > 0)
+            tki_penalize_repeats(drawing, draft, drafts->logits, desc->repetition_penalty);
+        const int32_t token = tki_draw_token(drawing, draft, desc->draw);
+        if (token >= 0 && desc->go_on && !desc->go_on(desc->user, token)) draft->done = true;
+    }
+    return draft->length - desc->prompt;
+}
+
 int64_t tk_generate(tk_model *model, tk_generate_desc desc) {
     tk_context *tk = tki_model_context(model);
     if (!tki_outside_blocks(tk, "tk_generate")) return 0;
@@ -34679,19 +35373,19 @@ int64_t tk_generate(tk_model *model, tk_generate_desc desc) {
     }
     const tki_sampling sampling = {desc.temperature, desc.top_k, desc.top_p};
     const tki_drawing drawing = tki_drawing_open(model, "tk_generate", sampling, desc.count);
-    tki_drafts drafts = tki_drafts_open(model, 1, tki_size_add(desc.prompt, tki_min(desc.count, TKI_TOO_LARGE)));
+    if (!tki_is_at_least(desc.repetition_penalty, 0))
+        tki_fail(&tk->env, "tk_generate: a repetition penalty cannot be %g", desc.repetition_penalty);
+    const int64_t longest = tki_size_add(desc.prompt, tki_min(desc.count, TKI_TOO_LARGE));
     int64_t drawn = 0;
-    if (drafts.count) {
-        tki_draft *draft = &drafts.list[0];
-        *draft = tki_draft_of(desc.tokens, desc.prompt, desc.count);
-        while (!draft->done && tk_ok(tk)) {
-            tki_advance_drafts(&drafts);
-            const int32_t token = draft->logits ? tki_draw_token(&drawing, draft, desc.draw) : -1;
-            if (token >= 0 && desc.go_on && !desc.go_on(desc.user, token)) draft->done = true;
-        }
-        drawn = draft->length - desc.prompt;
+    if (desc.cache) {
+        tki_drafts *kept = tki_kv_cache_resume(desc.cache, model, desc.tokens, desc.prompt, longest);
+        if (kept) drawn = tki_generate_one(kept, &drawing, &desc);
+        if (kept) tki_kv_cache_remember(desc.cache);
+    } else {
+        tki_drafts drafts = tki_drafts_open(model, 1, longest);
+        if (drafts.count) drawn = tki_generate_one(&drafts, &drawing, &desc);
+        tki_drafts_close(&drafts);
     }
-    tki_drafts_close(&drafts);
     tki_free(&tk->env, drawing.weights);
     return drawn;
 }
@@ -36249,14 +36943,23 @@ tk_ceilings tk_measure_ceilings(tk_context *tk) {
 /* The checksums by which checkpoints and exports vouch for their files. */
 
 TKI_API tki_digest tki_digest_of_bytes(const void *bytes, int64_t size);
+/* The digest as a number. */
+TKI_API uint64_t tki_number_of_checksum(const tki_checksum *sum);
 /* Of the whole of an open file, which it reads through the caller's buffer. After an error the result means nothing. */
 TKI_API tki_digest tki_digest_of_file(tki_env *env, const tki_file *file, char *buffer, int64_t buffer_bytes);
 /* Checksums of whole buffers and files; see digest.h. */
+
+#include <stdlib.h>
 
 tki_digest tki_digest_of_bytes(const void *bytes, int64_t size) {
     tki_checksum sum = TK_ZERO;
     tki_checksum_add(&sum, bytes, size);
     return tki_checksum_digest(&sum);
+}
+
+uint64_t tki_number_of_checksum(const tki_checksum *sum) {
+    const tki_digest digest = tki_checksum_digest(sum);
+    return strtoull(digest.text, NULL, 16);
 }
 
 tki_digest tki_digest_of_file(tki_env *env, const tki_file *file, char *buffer, int64_t buffer_bytes) {
@@ -36291,6 +36994,7 @@ struct tk_companions {
 /* Adds a copy of the bytes under that name, in place of any file that has it. */
 TKI_API void tki_companions_put(tki_env *env, tk_companions *companions, const char *name, const char *bytes,
                                 int64_t size);
+TKI_API void tki_companions_remove(tki_env *env, tk_companions *companions, const char *name);
 TKI_API void tki_companions_close(tki_env *env, tk_companions *companions);
 
 /* NULL if there is no such file, or `companions` is NULL. */
@@ -36338,6 +37042,15 @@ void tki_companions_put(tki_env *env, tk_companions *companions, const char *nam
     } else {
         companions->files[companions->count++] = file;
     }
+}
+
+void tki_companions_remove(tki_env *env, tk_companions *companions, const char *name) {
+    const tki_companion *file = tki_companions_find(companions, name);
+    if (!file) return;
+    tki_free(env, file->name);
+    tki_free(env, file->bytes);
+    companions->count--;
+    companions->files[file - companions->files] = companions->files[companions->count];
 }
 
 void tki_companions_close(tki_env *env, tk_companions *companions) {
@@ -36650,6 +37363,13 @@ void tki_companions_read_tokenizer(tki_env *env, tk_companions *companions, cons
     tki_keep_end_token(env, companions, tokenizer);
 }
 
+/* A model whose tokens are bytes has no tokenizer for its chat template to go with. */
+static void tki_read_template_of_bytes(tki_env *env, tk_companions *companions, const char *base) {
+    char *stem = tki_join_path(env, base, "");
+    tki_read_companion_at(env, companions, stem, "chat_template.jinja");
+    tki_free(env, stem);
+}
+
 static void tki_companions_destroy(tki_object *object) {
     tki_companions_close(&object->tk->env, (tk_companions *)object);
 }
@@ -36660,9 +37380,27 @@ tk_companions *tk_companions_read(tk_context *tk, const char *base, const char *
     if (!tk || !companions) return NULL;
     if (base) tki_companions_read_base(&tk->env, companions, base);
     if (tokenizer) tki_companions_read_tokenizer(&tk->env, companions, tokenizer, base);
+    if (base && !tokenizer) tki_read_template_of_bytes(&tk->env, companions, base);
     if (tk_ok(tk)) return companions;
     tk_companions_free(companions);
     return NULL;
+}
+
+/* Readers differ in which of the three places they prefer, so only one may have a template. */
+void tk_companions_set_chat_template(tk_companions *companions, const char *source) {
+    if (!companions || !tk_ok(companions->object.tk)) return;
+    tki_env *env = &companions->object.tk->env;
+    if (!source) {
+        tki_fail(env, "tk_companions_set_chat_template: the template is NULL");
+        return;
+    }
+    tki_companions_put(env, companions, "chat_template.jinja", source, (int64_t)strlen(source));
+    tki_companions_remove(env, companions, "chat_template.json");
+    if (!tki_companions_find(companions, "tokenizer_config.json")) return;
+    tki_text config = TK_ZERO;
+    tki_members_finish(env, &config, tki_companions_json(env, companions, "tokenizer_config.json"), "chat_template");
+    tki_companions_put(env, companions, "tokenizer_config.json", config.bytes, config.size);
+    tki_text_close(env, &config);
 }
 
 void tk_companions_free(tk_companions *companions) { tki_object_free((tki_object *)companions); }
@@ -36755,6 +37493,11 @@ tk_range tk_companions_add_tokens(tk_companions *companions, tk_tokenizer *token
 
 #define TKI_HF_SINGLE "model.safetensors"
 #define TKI_HF_INDEX "model.safetensors.index.json"
+#define TKI_PEFT_CONFIG "adapter_config.json"
+#define TKI_PEFT_WEIGHTS "adapter_model.safetensors"
+/* PEFT puts the first in front of each name, and the second between an adapted module and its own tensors. */
+#define TKI_PEFT_PREFIX "base_model.model."
+#define TKI_PEFT_BASE_LAYER ".base_layer"
 
 typedef struct tki_hf_stored {
     const tki_safetensors *file;
@@ -36769,15 +37512,23 @@ typedef struct tki_hf_weights {
     tki_names names;
     tki_hf_stored *stored; /* numbered as `names` is */
     int64_t capacity;
+    bool of_adapter;
 } tki_hf_weights;
 
 /* Reads the headers. Close the weights whether or not this succeeds. */
 TKI_API bool tki_hf_weights_open(tki_env *env, tki_hf_weights *weights, const char *folder);
+/* The same for a PEFT adapter's folder. Its tensors are then found by their names without PEFT's additions. */
+TKI_API bool tki_hf_adapter_open(tki_env *env, tki_hf_weights *weights, const char *folder);
 TKI_API void tki_hf_weights_close(tki_env *env, tki_hf_weights *weights);
 /* NULL, and no error, if there is no tensor of that name. */
 TKI_API tki_hf_stored *tki_hf_weights_find(const tki_hf_weights *weights, const char *name);
 /* The output head, which a model that ties it to the token embedding need not store; otherwise NULL. */
 TKI_API tki_hf_stored *tki_hf_stored_head(const tki_hf_weights *weights);
+TKI_API tki_hf_stored *tki_hf_stored_embedding(const tki_hf_weights *weights);
+/* A number that is never 0, and that changes when one of the files is written or replaced. */
+TKI_API uint64_t tki_hf_weights_stamp(const tki_hf_weights *weights);
+/* It compares them as floats, whatever their types. */
+TKI_API bool tki_hf_values_differ(tki_env *env, const tki_hf_stored *a, const tki_hf_stored *b);
 /* Whether the head and the token embedding are both stored, and with different values. */
 TKI_API bool tki_hf_head_differs(tki_env *env, const tki_hf_weights *weights);
 /* Opens the safetensors files of a Hugging Face folder, and finds their tensors by name. Only the headers are read
@@ -36836,11 +37587,21 @@ static const char *tki_hf_name_in_text_model(const char *name, char room[TKI_MAX
     return room;
 }
 
+/* The name that one of an adapter's tensors has without PEFT's additions. `room` may be needed for it. */
+static const char *tki_hf_name_in_base(const char *name, char room[TKI_MAX_NAME]) {
+    if (tki_starts_with(name, TKI_PEFT_PREFIX)) name += strlen(TKI_PEFT_PREFIX);
+    const char *infix = strstr(name, TKI_PEFT_BASE_LAYER ".");
+    if (!infix) return name;
+    snprintf(room, TKI_MAX_NAME, "%.*s%s", (int)(infix - name), name, infix + strlen(TKI_PEFT_BASE_LAYER));
+    return room;
+}
+
 static void tki_hf_open_file(tki_env *env, tki_hf_weights *weights, tki_safetensors *file, const char *path) {
     if (!path || !tki_safetensors_open(env, file, path)) return;
     for (const tki_stored *tensor = file->tensors; tensor < file->tensors + file->count; tensor++) {
-        char room[TKI_MAX_NAME];
-        const char *name = tki_hf_name_in_text_model(tensor->name, room);
+        char in_base[TKI_MAX_NAME], in_text_model[TKI_MAX_NAME];
+        const char *name = weights->of_adapter ? tki_hf_name_in_base(tensor->name, in_base) : tensor->name;
+        name = tki_hf_name_in_text_model(name, in_text_model);
         if (tki_names_find(&weights->names, name) >= 0)
             tki_fail_as(env, TK_ERROR_CONTENT, "%s: another shard has %s too", path, tensor->name);
         weights->stored = (tki_hf_stored *)tki_grow(env, weights->stored, &weights->capacity, weights->names.count + 1,
@@ -36852,9 +37613,7 @@ static void tki_hf_open_file(tki_env *env, tki_hf_weights *weights, tki_safetens
     }
 }
 
-bool tki_hf_weights_open(tki_env *env, tki_hf_weights *weights, const char *folder) {
-    memset(weights, 0, sizeof *weights);
-    tki_hf_list_files(env, weights, folder);
+static bool tki_hf_open_listed_files(tki_env *env, tki_hf_weights *weights, const char *folder) {
     weights->files = (tki_safetensors *)tki_alloc(env, weights->file_names.count, sizeof(tki_safetensors), "shards");
     for (int64_t i = 0; weights->files && i < weights->file_names.count; i++) {
         char *path = tki_join_path(env, folder, weights->file_names.text[i]);
@@ -36862,6 +37621,37 @@ bool tki_hf_weights_open(tki_env *env, tki_hf_weights *weights, const char *fold
         tki_free(env, path);
     }
     return !env->failed;
+}
+
+bool tki_hf_weights_open(tki_env *env, tki_hf_weights *weights, const char *folder) {
+    memset(weights, 0, sizeof *weights);
+    tki_hf_list_files(env, weights, folder);
+    return tki_hf_open_listed_files(env, weights, folder);
+}
+
+bool tki_hf_adapter_open(tki_env *env, tki_hf_weights *weights, const char *folder) {
+    memset(weights, 0, sizeof *weights);
+    weights->of_adapter = true;
+    const bool has_pickle = tki_hf_try(env, weights, folder, "adapter_model.bin");
+    if (!tki_hf_try(env, weights, folder, TKI_PEFT_WEIGHTS) && has_pickle)
+        tki_fail_as(env, TK_ERROR_UNSUPPORTED,
+                    "%s: the weights are in adapter_model.bin, not in safetensors; convert them in Python with "
+                    "AutoPeftModelForCausalLM.from_pretrained(folder).save_pretrained(folder)",
+                    folder);
+    tki_names_add(env, &weights->file_names, TKI_PEFT_WEIGHTS);
+    return tki_hf_open_listed_files(env, weights, folder);
+}
+
+uint64_t tki_hf_weights_stamp(const tki_hf_weights *weights) {
+    uint64_t stamp = 0;
+    for (int64_t i = 0; i < weights->file_names.count; i++) {
+        const tki_file *file = &weights->files[i].file;
+        const tki_path_status status = tki_path_status_of(file->path);
+        stamp = tki_key_named(stamp, status.identity.text);
+        stamp = tki_key_at(stamp, (uint64_t)file->size);
+        stamp = tki_key_at(stamp, (uint64_t)file->modified);
+    }
+    return stamp | 1;
 }
 
 void tki_hf_weights_close(tki_env *env, tki_hf_weights *weights) {
@@ -36896,20 +37686,27 @@ static tki_hf_stored *tki_hf_stored_weight(const tki_hf_weights *weights, const 
 
 tki_hf_stored *tki_hf_stored_head(const tki_hf_weights *weights) { return tki_hf_stored_weight(weights, "", "head."); }
 
-bool tki_hf_head_differs(tki_env *env, const tki_hf_weights *weights) {
-    const tki_hf_stored *head = tki_hf_stored_head(weights);
-    const tki_hf_stored *tokens = tki_hf_stored_weight(weights, "*", "tokens.");
-    if (!head || !tokens) return false;
-    if (head->tensor->count != tokens->tensor->count) return true;
-    float of_head[4096], of_tokens[4096];
-    for (int64_t done = 0; done < head->tensor->count; done += TKI_COUNT(of_head)) {
-        const int64_t count = tki_min(TKI_COUNT(of_head), head->tensor->count - done);
-        if (!tki_safetensors_read(env, head->file, head->tensor, done, count, of_head) ||
-            !tki_safetensors_read(env, tokens->file, tokens->tensor, done, count, of_tokens))
+tki_hf_stored *tki_hf_stored_embedding(const tki_hf_weights *weights) {
+    return tki_hf_stored_weight(weights, "*", "tokens.");
+}
+
+bool tki_hf_values_differ(tki_env *env, const tki_hf_stored *a, const tki_hf_stored *b) {
+    if (a->tensor->count != b->tensor->count) return true;
+    float of_a[4096], of_b[4096];
+    for (int64_t done = 0; done < a->tensor->count; done += TKI_COUNT(of_a)) {
+        const int64_t count = tki_min(TKI_COUNT(of_a), a->tensor->count - done);
+        if (!tki_safetensors_read(env, a->file, a->tensor, done, count, of_a) ||
+            !tki_safetensors_read(env, b->file, b->tensor, done, count, of_b))
             return false;
-        if (memcmp(of_head, of_tokens, (size_t)count * sizeof(float)) != 0) return true;
+        if (memcmp(of_a, of_b, (size_t)count * sizeof(float)) != 0) return true;
     }
     return false;
+}
+
+bool tki_hf_head_differs(tki_env *env, const tki_hf_weights *weights) {
+    const tki_hf_stored *head = tki_hf_stored_head(weights);
+    const tki_hf_stored *tokens = tki_hf_stored_embedding(weights);
+    return head && tokens && tki_hf_values_differ(env, head, tokens);
 }
 
 /* ---- The fingerprint ----
@@ -36938,23 +37735,33 @@ static int tki_hf_compare_stored(const void *a, const void *b) {
     return strcmp(((const tki_hf_stored *)a)->tensor->name, ((const tki_hf_stored *)b)->tensor->name);
 }
 
+static bool tki_hf_has_file(tki_env *env, const char *folder, const char *name) {
+    char *path = tki_join_path(env, folder, name);
+    const bool is_there = path && tki_path_kind_of(path) != TKI_PATH_MISSING;
+    tki_free(env, path);
+    return is_there;
+}
+
 static uint64_t tki_hf_fingerprint_of(tki_env *env, const char *folder) {
+    const bool has_model = tki_hf_has_file(env, folder, TKI_HF_SINGLE) || tki_hf_has_file(env, folder, TKI_HF_INDEX);
+    const bool is_adapter = !has_model && tki_hf_has_file(env, folder, TKI_PEFT_CONFIG);
     tki_checksum sum = TK_ZERO;
-    char *path = tki_join_path(env, folder, "config.json");
+    char *path = tki_join_path(env, folder, is_adapter ? TKI_PEFT_CONFIG : "config.json");
     tki_file config = TK_ZERO;
     if (path && tki_file_map(env, &config, path)) tki_checksum_add(&sum, config.bytes, config.size);
     tki_file_close(env, &config);
     tki_free(env, path);
 
     tki_hf_weights weights;
-    if (tki_hf_weights_open(env, &weights, folder) && weights.stored) {
+    const bool is_open =
+        is_adapter ? tki_hf_adapter_open(env, &weights, folder) : tki_hf_weights_open(env, &weights, folder);
+    if (is_open && weights.stored) {
         /* After this sort, tki_hf_weights_find no longer works, but nothing here calls it. */
         qsort(weights.stored, (size_t)weights.names.count, sizeof(tki_hf_stored), tki_hf_compare_stored);
         for (int64_t i = 0; i < weights.names.count; i++) tki_hf_sum_tensor(env, &sum, &weights.stored[i]);
     }
     tki_hf_weights_close(env, &weights);
-    const tki_digest digest = tki_checksum_digest(&sum);
-    return strtoull(digest.text, NULL, 16);
+    return tki_number_of_checksum(&sum);
 }
 
 uint64_t tk_hf_fingerprint(tk_context *tk, const char *folder) {
@@ -37538,6 +38345,11 @@ void tki_hf_write_layers(tki_env *env, tki_text *text, const tki_hf_family *fami
 
 /* A model's description as a Hugging Face config.json, in both directions. See hf_config.c. */
 
+/* Adds the end tokens of the folder's generation_config.json, if it has one. */
+TKI_API void tki_hf_read_generation_file(tki_env *env, const char *folder, tk_end_tokens *tokens);
+/* The first option with which a model computes another function than its base does with the same weights, in words; or
+ * NULL. The model may have another vocabulary, and a head of its own in place of a tied one. */
+TKI_API const char *tki_hf_difference_from_base(tk_gpt_desc gpt, tk_gpt_desc base);
 /* Adds a comma and the member eos_token_id. */
 TKI_API void tki_hf_write_end_tokens(tki_env *env, tki_text *text, const tk_end_tokens *tokens);
 /* The text of a config.json, for the caller to close, or an error if transformers could not represent the model. It
@@ -37754,8 +38566,7 @@ static void tki_hf_read_config_file(tki_env *env, const char *folder, tk_gpt_des
     tki_free(env, path);
 }
 
-/* generation_config.json, if there is one, may list more end tokens. */
-static void tki_hf_read_generation_file(tki_env *env, const char *folder, tk_end_tokens *tokens) {
+void tki_hf_read_generation_file(tki_env *env, const char *folder, tk_end_tokens *tokens) {
     char *path = tki_join_path(env, folder, "generation_config.json");
     tki_file file = TK_ZERO;
     if (path && tki_path_kind_of(path) != TKI_PATH_MISSING && tki_file_map(env, &file, path))
@@ -37859,6 +38670,18 @@ static const char *tki_hf_difference(const tki_hf_family *family, const tk_gpt_d
         if (difference) return difference;
     }
     return tki_hf_multiplier_difference(ours, theirs);
+}
+
+const char *tki_hf_difference_from_base(tk_gpt_desc gpt, tk_gpt_desc base) {
+    tki_hf_spell_out(&gpt);
+    tki_hf_spell_out(&base);
+    if (gpt.layers != base.layers || gpt.width != base.width || gpt.heads != base.heads) return "its shape";
+    if (gpt.tied && !base.tied) return "a tied head";
+    if (gpt.activation != base.activation) return "its activation";
+    if (gpt.norm_epsilon != base.norm_epsilon) return "the epsilon of its norms";
+    if (gpt.mixture.experts && gpt.mixture.active != base.mixture.active) return "its number of experts for each token";
+    const tki_family family = tki_family_of(base.family);
+    return tki_hf_difference(&family.hf, &gpt, &base);
 }
 
 /* The inverse of tki_hf_read_derived_keys. */
@@ -37981,6 +38804,7 @@ enum { TKI_HF_PIECE = 1 << 18 }; /* elements that are copied at a time */
 typedef struct tki_hf_choice {
     const char *pattern; /* Only those that match. */
     bool standard_only;  /* Only those that have a name in transformers. Otherwise any other is an error. */
+    const bool *wanted;  /* Only those for which this is set, in the order of the model's list. */
 } tki_hf_choice;
 
 /* A tensor of the file, and an iterator over all of them. Start with all zero but the choice, and call tki_hf_next. */
@@ -38000,6 +38824,10 @@ typedef struct tki_hf_tensor {
 /* Moves on to the model's next tensor. Returns false after the last, or after an error. If `bare`, names lack the
  * family's prefix, such as "model.". */
 TKI_API bool tki_hf_next(tk_model *model, bool bare, tki_hf_tensor *tensor);
+/* Whether the tensor that the walk has come to is the last of its parameter. */
+static inline bool tki_hf_ends_param(const tki_hf_tensor *tensor) { return tensor->next_part == 0; }
+/* The number of names in a list of `theirs`. */
+TKI_API int tki_hf_part_count(const char *const *theirs);
 /* The elements to copy next, from the file's element `at` on, as a range of the parameter. A transposed tensor is
  * copied whole. */
 TKI_API tk_range tki_hf_run(const tki_hf_tensor *tensor, int64_t at);
@@ -38007,6 +38835,8 @@ TKI_API tk_range tki_hf_run(const tki_hf_tensor *tensor, int64_t at);
 TKI_API float *tki_hf_buffer(tk_model *model, const tki_hf_tensor *start);
 /* Transposes buffer[rows, columns] into the memory that follows it, and returns that. */
 TKI_API float *tki_transposed_copy(float *buffer, int64_t rows, int64_t columns);
+/* A lone context on the shape-only backend, for the caller to close. A model in it shows its tensors at no cost. */
+TKI_API tk_context *tki_open_shapes_beside(const tk_context *tk);
 /* Sets an error that names `call`, unless the model's tensors have names and a folder is given. */
 TKI_API bool tki_hf_check_model(tk_model *model, const char *call, const char *folder);
 /* Walks the tensors that a model has in a Hugging Face folder; see hf_names.h. */
@@ -38033,7 +38863,7 @@ typedef struct tki_hf_param {
     const char *local_name;                /* and is "up.weight" there. */
 } tki_hf_param;
 
-static int tki_hf_part_count(const char *const *theirs) {
+int tki_hf_part_count(const char *const *theirs) {
     int parts = 0;
     while (parts < TKI_MOST_HF_PARTS && theirs[parts]) parts++;
     return parts;
@@ -38233,7 +39063,7 @@ static void tki_hf_locate(tki_hf_tensor *tensor, const tki_hf_param *param) {
 
 static bool tki_hf_is_chosen(const tk_model *model, const tki_hf_layout *layout, tki_hf_choice choice, int64_t index) {
     const tki_param *param = &model->params->list[index];
-    if (param->adapter) return false;
+    if (param->adapter || (choice.wanted && !choice.wanted[index])) return false;
     if (choice.pattern && !tki_matches(choice.pattern, param->info.name)) return false;
     return !choice.standard_only || tki_hf_param_of(model, layout, index).parts > 0;
 }
@@ -38299,6 +39129,15 @@ float *tki_transposed_copy(float *buffer, int64_t rows, int64_t columns) {
     return to;
 }
 
+tk_context *tki_open_shapes_beside(const tk_context *tk) {
+    tk_context_desc desc = TK_ZERO;
+    desc.backend = tk_shapes_only();
+    desc.threads = 1;
+    desc.allocator = tk->env.allocator;
+    desc.ranks.count = 1;
+    return tk_open(desc);
+}
+
 bool tki_hf_check_model(tk_model *model, const char *call, const char *folder) {
     tk_context *tk = tki_model_context(model);
     if (!tk_ok(tk)) return false;
@@ -38313,6 +39152,37 @@ bool tki_hf_check_model(tk_model *model, const char *call, const char *folder) {
 
 /* Loads the weights of a Hugging Face folder. See hf_import.c. */
 
+/* A folder that is open for a model to read. It starts as all zero, and the caller may set the first four fields. */
+typedef struct tki_hf_import {
+    tki_hf_tensor start; /* of each walk, with the choice of parameters */
+    tk_range new_tokens;
+    bool of_adapter; /* The folder is a PEFT adapter's. */
+    /* The folder may tie the head although the model does not, because an adapter has trained one of the two. */
+    bool embedding_may_be_head;
+
+    tki_env *env; /* gets the errors of the folder, and need not be the context's */
+    tk_model *model;
+    const tk_gpt_desc *gpt; /* NULL unless tk_gpt made the model */
+    tki_hf_weights weights;
+    bool bare; /* the names lack the prefix, such as "model.", that a model with a head gives them */
+    float *buffer;
+} tki_hf_import;
+
+/* Close it whether or not this succeeds. */
+TKI_API void tki_hf_import_open(tki_hf_import *import, tki_env *env, tk_model *model, const char *folder);
+TKI_API void tki_hf_import_close(tki_hf_import *import);
+/* The stored tensor for one of the model's, or NULL and an error unless it has the right shape and can be read. */
+TKI_API const tki_hf_stored *tki_hf_find(const tki_hf_import *import, const tki_hf_tensor *wanted);
+/* Sets an error unless the folder has each chosen tensor, and no others that are not marked as used. */
+TKI_API void tki_hf_check_all(const tki_hf_import *import);
+/* Reads some elements of a tensor into the buffer, as floats. */
+TKI_API bool tki_hf_read(const tki_hf_import *import, const tki_hf_stored *stored, int64_t first, int64_t count);
+/* Turns a run of `count` elements in the buffer into the parameter's own values and order, and returns them. */
+TKI_API const float *tki_hf_converted(const tki_hf_import *import, const tki_hf_tensor *tensor, int64_t count);
+/* Copies one tensor into the model. `sum` is optional, and gets its floats as they are read. */
+TKI_API void tki_hf_load_tensor(const tki_hf_import *import, const tki_hf_tensor *tensor, tki_checksum *sum);
+/* Copies each chosen tensor, and notes the origin of the frozen parameters (origin.h). */
+TKI_API void tki_hf_load_all(const tki_hf_import *import);
 /* Loads a Hugging Face folder's weights into a model. It walks the model's tensors twice: first to check that the
  * folder has each of them, in the right shape, and no others unless only some are wanted; then to copy them. So a
  * folder that does not fit changes no weight. Every rank reads every tensor, a piece at a time, and keeps what is its
@@ -38320,17 +39190,6 @@ bool tki_hf_check_model(tk_model *model, const char *call, const char *folder) {
 
 #include <stdlib.h>
 #include <string.h>
-
-typedef struct tki_hf_import {
-    tki_env *env;
-    tk_model *model;
-    const tk_gpt_desc *gpt; /* NULL unless tk_gpt made the model */
-    tk_range new_tokens;
-    tki_hf_weights weights;
-    bool bare;           /* the names lack the prefix, such as "model.", that a model with a head gives them */
-    tki_hf_tensor start; /* of each walk, with the choice of parameters */
-    float *buffer;
-} tki_hf_import;
 
 /* Whether the name starts with what any family calls its list of blocks, as "layers.0.mlp" does. */
 static bool tki_hf_starts_with_blocks(const char *name) {
@@ -38367,9 +39226,9 @@ static void tki_hf_check_layers(const tki_hf_import *import) {
                     import->weights.path, (long long)stored, (long long)import->gpt->layers);
 }
 
-/* Reads some elements of a tensor into the buffer, as floats. */
-static bool tki_hf_read(const tki_hf_import *import, const tki_hf_stored *stored, int64_t first, int64_t count) {
-    return stored && tki_safetensors_read(import->env, stored->file, stored->tensor, first, count, import->buffer);
+bool tki_hf_read(const tki_hf_import *import, const tki_hf_stored *stored, int64_t first, int64_t count) {
+    if (!stored || !import->buffer) return false;
+    return tki_safetensors_read(import->env, stored->file, stored->tensor, first, count, import->buffer);
 }
 
 /* Whether the tensor has a row for each token, and the model has new ones. */
@@ -38386,12 +39245,14 @@ static tk_shape tki_hf_needed_shape(const tki_hf_import *import, const tki_hf_te
     return shape;
 }
 
-/* The stored tensor for one of the model's, or NULL and an error unless it has the right shape and can be read. */
-static const tki_hf_stored *tki_hf_find(const tki_hf_import *import, const tki_hf_tensor *wanted) {
+const tki_hf_stored *tki_hf_find(const tki_hf_import *import, const tki_hf_tensor *wanted) {
     tki_hf_stored *stored = tki_hf_weights_find(&import->weights, wanted->name);
     /* A tied model may store its embedding under the head's name alone. */
     if (!stored && import->gpt && import->gpt->tied && strcmp(wanted->param, "tokens.weight") == 0)
         stored = tki_hf_stored_head(&import->weights);
+    const bool is_head = strcmp(wanted->param, "head.weight") == 0;
+    if (!stored && is_head && import->of_adapter) stored = tki_hf_stored_head(&import->weights);
+    if (!stored && is_head && import->embedding_may_be_head) stored = tki_hf_stored_embedding(&import->weights);
     if (!stored) {
         tki_fail_as(import->env, TK_ERROR_MISMATCH, "%s has no tensor %s", import->weights.path, wanted->name);
         return NULL;
@@ -38422,8 +39283,7 @@ static void tki_hf_check_chosen(const tki_hf_import *import) {
         tki_hf_find(import, &tensor);
 }
 
-/* For a folder that has to hold exactly the model. */
-static void tki_hf_check_all(const tki_hf_import *import) {
+void tki_hf_check_all(const tki_hf_import *import) {
     /* Older versions of transformers stored these constants beside the weights. */
     const char *const constants =
         "*.attn.bias|*.attn.masked_bias|*.attention.bias|*.attention.masked_bias|*rotary_emb.inv_freq";
@@ -38459,42 +39319,74 @@ static void tki_hf_start_new_rows(const tki_hf_import *import, const tki_hf_tens
     tki_free(import->env, sums);
 }
 
-static void tki_hf_load_tensor(const tki_hf_import *import, const tki_hf_tensor *tensor) {
+const float *tki_hf_converted(const tki_hf_import *import, const tki_hf_tensor *tensor, int64_t count) {
+    for (int64_t i = 0; tensor->offset != 0 && i < count; i++) import->buffer[i] += tensor->offset;
+    if (!tensor->transposed) return import->buffer;
+    return tki_transposed_copy(import->buffer, tensor->shape.size[0], tensor->shape.size[1]);
+}
+
+void tki_hf_load_tensor(const tki_hf_import *import, const tki_hf_tensor *tensor, tki_checksum *sum) {
     const tki_hf_stored *stored = tki_hf_find(import, tensor);
     if (!stored || !import->buffer) return;
     for (int64_t done = 0; done < stored->tensor->count;) {
         tk_range run = tki_hf_run(tensor, done);
         run.count = tki_min(run.count, stored->tensor->count - done);
         if (!tki_hf_read(import, stored, done, run.count)) return;
-        for (int64_t i = 0; tensor->offset != 0 && i < run.count; i++) import->buffer[i] += tensor->offset;
-        const float *values = import->buffer;
-        if (tensor->transposed)
-            values = tki_transposed_copy(import->buffer, tensor->shape.size[0], tensor->shape.size[1]);
+        if (sum) tki_checksum_add(sum, import->buffer, run.count * (int64_t)sizeof(float));
+        const float *values = tki_hf_converted(import, tensor, run.count);
         tk_write_weights(import->model->params, tensor->param, run.first, run.count, values);
         done += run.count;
     }
     if (tki_hf_has_new_rows(import, tensor)) tki_hf_start_new_rows(import, tensor, stored);
 }
 
+void tki_hf_load_all(const tki_hf_import *import) {
+    if (import->env->failed) return;
+    tk_model *model = import->model;
+    const uint64_t stamp = tki_hf_weights_stamp(&import->weights);
+    tki_checksum sum = TK_ZERO;
+    for (tki_hf_tensor tensor = import->start; tki_hf_next(model, import->bare, &tensor);) {
+        tki_param *param = tki_params_find(model->params, tensor.param);
+        const bool stays_as_stored = param->info.frozen && !tki_hf_has_new_rows(import, &tensor);
+        tki_hf_load_tensor(import, &tensor, stays_as_stored ? &sum : NULL);
+        if (import->env->failed || !tk_ok(model->object.tk)) return;
+        if (!stays_as_stored || !tki_hf_ends_param(&tensor)) continue;
+        param->origin.stamp = stamp;
+        param->origin.checksum = tki_number_of_checksum(&sum);
+        memset(&sum, 0, sizeof sum);
+    }
+}
+
+void tki_hf_import_open(tki_hf_import *import, tki_env *env, tk_model *model, const char *folder) {
+    import->env = env;
+    import->model = model;
+    import->gpt = tki_gpt_desc_of(model);
+    if (import->of_adapter) {
+        tki_hf_adapter_open(env, &import->weights, folder);
+    } else {
+        tki_hf_weights_open(env, &import->weights, folder);
+    }
+    import->bare = tki_hf_names_are_bare(&import->weights);
+    import->buffer = tki_hf_buffer(model, &import->start);
+}
+
+void tki_hf_import_close(tki_hf_import *import) {
+    tki_free(import->env, import->buffer);
+    tki_hf_weights_close(import->env, &import->weights);
+}
+
 static void tki_hf_load_chosen(tk_model *model, const char *folder, tki_hf_choice choice, tk_range new_tokens) {
     tki_hf_import import = TK_ZERO;
-    import.gpt = tki_gpt_desc_of(model);
-    import.env = &model->object.tk->env;
-    import.model = model;
     import.new_tokens = new_tokens;
     import.start.choice = choice;
-    tki_hf_weights_open(import.env, &import.weights, folder);
-    import.bare = tki_hf_names_are_bare(&import.weights);
-    import.buffer = tki_hf_buffer(model, &import.start);
+    tki_hf_import_open(&import, &model->object.tk->env, model, folder);
     if (choice.pattern || choice.standard_only) {
         tki_hf_check_chosen(&import);
     } else if (import.buffer) {
         tki_hf_check_all(&import);
     }
-    for (tki_hf_tensor tensor = import.start; tki_hf_next(model, import.bare, &tensor);)
-        tki_hf_load_tensor(&import, &tensor);
-    tki_free(import.env, import.buffer);
-    tki_hf_weights_close(import.env, &import.weights);
+    tki_hf_load_all(&import);
+    tki_hf_import_close(&import);
 }
 
 static const tk_range tki_no_new_tokens = {0, 0};
@@ -38761,7 +39653,8 @@ static bool tki_hf_is_weights_file(const char *name) {
  * transformers lets an adapter_config.json lead it to another model altogether. */
 static bool tki_hf_is_model_file(const char *name) {
     return tki_hf_is_weights_file(name) || tki_is_tokenizer_file(name) ||
-           tki_matches("config.json|generation_config.json|adapter_config.json", name);
+           tki_matches("config.json|generation_config.json|adapter_config.json", name) ||
+           tki_matches("adapter_model.safetensors|adapter_model.bin", name);
 }
 
 /* The model's files in a folder, and which of them are the claim's own. */
@@ -38983,11 +39876,13 @@ static void tki_hf_announce_move(tki_env *env, const tk_hf_folder *claim, const 
 }
 
 /* Clears away the files of the earlier model that the new one does not replace, since a reader would mix the two.
- * config.json goes first, so that the folder is no model at all until the move has ended. */
+ * The config goes first, so that the folder is no model or adapter at all until the move has ended. */
 static void tki_hf_displace(tki_env *env, const tk_hf_folder *claim, const tki_hf_contents *contents,
                             const tki_hf_record *staged, bool keep_tokenizer) {
     const tki_hf_path config = tki_hf_path_in(claim->path, "config.json");
+    const tki_hf_path adapter_config = tki_hf_path_in(claim->path, "adapter_config.json");
     tki_remove_file(env, config.text);
+    if (tki_hf_record_lists(staged, "adapter_config.json")) tki_remove_file(env, adapter_config.text);
     for (int64_t i = 0; i < contents->files.count && !env->failed; i++) {
         const char *name = contents->files.names[i];
         if (tki_hf_record_lists(staged, name) || (keep_tokenizer && tki_is_tokenizer_file(name))) continue;
@@ -39001,7 +39896,7 @@ static void tki_hf_displace(tki_env *env, const tk_hf_folder *claim, const tki_h
     }
 }
 
-/* Moves the files in the record's order, in which config.json is the last. After a failure it moves them back, so that
+/* Moves the files in the record's order, in which the config is the last. After a failure it moves them back, so that
  * the stage holds the whole model again. */
 static void tki_hf_move_staged(tki_env *env, const tk_hf_folder *claim, const tki_hf_record *staged) {
     int64_t moved = 0;
@@ -39052,9 +39947,20 @@ void tki_hf_move_in(tk_hf_folder *claim, tki_hf_record *staged, bool keep_tokeni
 
 /* Writes Hugging Face folders. See hf_export.c. */
 
-/* Writes a Hugging Face folder. All ranks join each tensor, a piece at a time, and rank 0 converts and writes it, so no
- * rank holds the whole model. Every file is made in a hidden folder, the stage, and hf_claim.c moves them in once all
- * are whole. */
+/* What a PEFT adapter's folder holds in place of a model's weights and its config.json. */
+typedef struct tki_hf_adapter {
+    const tki_hf_tensor *tensors;
+    int64_t count;
+    const char *config; /* the text of adapter_config.json */
+} tki_hf_adapter;
+
+/* Sets an error that names `call`, unless the model's weights can be written to the folder in that way. */
+TKI_API bool tki_hf_check_destination(tk_model *model, const char *call, const char *folder, const tk_hf_desc *desc);
+/* tk_hf_save after its checks. If `adapter` is not NULL, it writes that in place of the model. */
+TKI_API void tki_hf_export_folder(tk_model *model, const char *folder, tk_hf_desc desc, const tki_hf_adapter *adapter);
+/* Writes a Hugging Face folder, of a model or of a PEFT adapter. All ranks join each tensor, a piece at a time, and
+ * rank 0 converts and writes it, so no rank holds the whole model. Every file is made in a hidden folder, the stage,
+ * and hf_claim.c moves them in once all are whole. */
 
 #include <stdio.h>
 #include <string.h>
@@ -39065,6 +39971,7 @@ typedef struct tki_hf_export {
     tki_env *env;
     tk_model *model;
     tk_hf_desc desc;
+    const tki_hf_adapter *adapter; /* NULL if the whole model is written */
     tk_hf_folder *claim;
     bool writes; /* the other ranks only help to join the tensors */
     float *buffer;
@@ -39104,7 +40011,11 @@ static void tki_hf_check_values(const tki_hf_export *job, const char *param, con
 static void tki_hf_save_tensor(const tki_hf_export *job, const tki_hf_tensor *tensor, tki_safetensors_writer *writer) {
     for (int64_t done = 0; done < tensor->count && !job->env->failed;) {
         const tk_range run = tki_hf_run(tensor, done);
-        tki_read_merged(job->model, tensor->param, run.first, run.count, job->buffer);
+        if (job->adapter) {
+            tk_read_weights(job->model->params, tensor->param, run.first, run.count, job->buffer);
+        } else {
+            tki_read_merged(job->model, tensor->param, run.first, run.count, job->buffer);
+        }
         done += run.count;
         if (!job->writes || job->env->failed) continue;
         for (int64_t i = 0; tensor->offset != 0 && i < run.count; i++) job->buffer[i] -= tensor->offset;
@@ -39121,28 +40032,36 @@ static void tki_hf_save_tensor(const tki_hf_export *job, const tki_hf_tensor *te
     }
 }
 
-/* Starts the shard of the `count` tensors that follow `tensor`, and lists them in the index. */
-static void tki_hf_begin_shard(tki_hf_export *job, tki_safetensors_writer *writer, const char *name,
-                               tki_hf_tensor tensor, int64_t count) {
+/* Starts the file of these tensors, and lists them in the index. */
+static void tki_hf_begin_file(tki_hf_export *job, tki_safetensors_writer *writer, const char *name,
+                              const tki_hf_tensor *tensors, int64_t count) {
     char *path = tki_join_path(job->env, job->claim->stage, name);
     if (path) tki_safetensors_create(job->env, writer, path);
     tki_free(job->env, path);
-    for (int64_t i = 0; i < count && tki_hf_next(job->model, false, &tensor); i++) {
-        tki_safetensors_declare(job->env, writer, tensor.name, job->desc.type, tensor.shape.rank, tensor.shape.size);
-        tki_text_add(job->env, &job->index, "%s\n    \"%s\": \"%s\"", job->bytes ? "," : "", tensor.name, name);
-        job->bytes += tensor.count * tki_type_size(job->desc.type);
+    for (const tki_hf_tensor *tensor = tensors; tensor < tensors + count && !job->env->failed; tensor++) {
+        tki_safetensors_declare(job->env, writer, tensor->name, job->desc.type, tensor->shape.rank, tensor->shape.size);
+        tki_text_add(job->env, &job->index, "%s\n    \"%s\": \"%s\"", job->bytes ? "," : "", tensor->name, name);
+        job->bytes += tensor->count * tki_type_size(job->desc.type);
     }
 }
 
-static void tki_hf_save_shard(tki_hf_export *job, const char *name, tki_hf_tensor tensor, int64_t count) {
+static void tki_hf_save_file(tki_hf_export *job, const char *name, const tki_hf_tensor *tensors, int64_t count) {
     tki_safetensors_writer writer = TK_ZERO;
     tki_checksum sum = TK_ZERO;
-    if (job->writes) tki_hf_begin_shard(job, &writer, name, tensor, count);
+    if (job->writes) tki_hf_begin_file(job, &writer, name, tensors, count);
     writer.file.checksum = &sum;
-    for (int64_t i = 0; i < count && tki_hf_next(job->model, false, &tensor); i++)
-        tki_hf_save_tensor(job, &tensor, &writer);
+    for (int64_t i = 0; i < count; i++) tki_hf_save_tensor(job, &tensors[i], &writer);
     if (job->writes && tki_safetensors_finish(job->env, &writer))
         tki_hf_record_note(job->env, &job->staged, job->claim->stage, name, tki_checksum_digest(&sum));
+}
+
+/* Saves the `count` tensors that follow `tensor`. */
+static void tki_hf_save_shard(tki_hf_export *job, const char *name, tki_hf_tensor tensor, int64_t count) {
+    tki_hf_tensor *tensors = (tki_hf_tensor *)tki_alloc(job->env, count, sizeof tensor, "a shard's tensors");
+    if (!tensors) return;
+    for (int64_t i = 0; i < count && tki_hf_next(job->model, false, &tensor); i++) tensors[i] = tensor;
+    tki_hf_save_file(job, name, tensors, count);
+    tki_free(job->env, tensors);
 }
 
 static void tki_hf_stage_file(tki_hf_export *job, const char *name, const char *bytes, int64_t size) {
@@ -39209,12 +40128,16 @@ static tk_gpt_desc tki_hf_exported_desc(const tk_model *model) {
 
 static const char *tki_hf_own_config(const tk_model *model) { return model->hf_names ? model->hf_names->config : NULL; }
 
+static const char *tki_hf_config_name(const tki_hf_export *job) {
+    return job->adapter ? TKI_PEFT_CONFIG : "config.json";
+}
+
 /* `base` is the config that the model came from, and may be absent. */
 static void tki_hf_put_config(tki_env *env, tk_companions *files, const tki_hf_export *job, const tk_gpt_desc *gpt,
                               tki_json base) {
-    const char *own = tki_hf_own_config(job->model);
+    const char *own = job->adapter ? job->adapter->config : tki_hf_own_config(job->model);
     if (own) {
-        tki_companions_put(env, files, "config.json", own, (int64_t)strlen(own));
+        tki_companions_put(env, files, tki_hf_config_name(job), own, (int64_t)strlen(own));
         return;
     }
     tki_text text = tki_hf_config_text(env, *gpt, job->desc.type, base);
@@ -39237,7 +40160,9 @@ static void tki_hf_adapt_companions(tki_env *env, tk_companions *files, const tk
     }
     tki_hf_settle_tokenizer(env, files, &gpt);
 
-    if (tki_gpt_desc_of(job->model) && tki_companions_find(files, "generation_config.json")) {
+    /* An adapter has no config.json, so only this file can list its end tokens. */
+    const bool needs_end_tokens = job->adapter && gpt.end_tokens.count;
+    if (tki_gpt_desc_of(job->model) && (needs_end_tokens || tki_companions_find(files, "generation_config.json"))) {
         tki_text text = TK_ZERO;
         tki_hf_write_end_tokens(env, &text, &gpt.end_tokens);
         tki_members_finish(env, &text, tki_companions_json(env, files, "generation_config.json"), "");
@@ -39247,12 +40172,14 @@ static void tki_hf_adapt_companions(tki_env *env, tk_companions *files, const tk
     tki_hf_put_config(env, files, job, &gpt, tki_companions_json(env, files, "config.json"));
 }
 
-/* config.json comes last, so that it is also the last to be moved in. */
+/* The config comes last, so that it is also the last to be moved in. An adapter leaves its base's config.json behind.
+ */
 static void tki_hf_stage_companions(tki_hf_export *job, const tk_companions *files) {
-    const tki_companion *config = tki_companions_find(files, "config.json");
+    const tki_companion *config = tki_companions_find(files, tki_hf_config_name(job));
     for (int64_t i = 0; i < files->count; i++) {
         const tki_companion *file = &files->files[i];
-        if (file != config) tki_hf_stage_file(job, file->name, file->bytes, file->size);
+        if (file == config || strcmp(file->name, "config.json") == 0) continue;
+        tki_hf_stage_file(job, file->name, file->bytes, file->size);
     }
     if (config) tki_hf_stage_file(job, config->name, config->bytes, config->size);
 }
@@ -39310,12 +40237,7 @@ static void tki_hf_check_all_are_in(tki_env *env, const tki_names *some, const t
  * found on shapes alone. */
 static bool tki_hf_check_family_tensors(tk_model *model) {
     tki_env *env = &model->object.tk->env;
-    tk_context_desc desc = TK_ZERO;
-    desc.backend = tk_shapes_only();
-    desc.threads = 1;
-    desc.allocator = env->allocator;
-    desc.ranks.count = 1;
-    tk_context *shapes = tk_open(desc);
+    tk_context *shapes = tki_open_shapes_beside(model->object.tk);
     tk_gpt_desc gpt = tki_hf_exported_desc(model);
     const tk_lora no_adapters = TK_ZERO;
     gpt.head = NULL;
@@ -39333,18 +40255,24 @@ static bool tki_hf_check_family_tensors(tk_model *model) {
     return !env->failed;
 }
 
-static bool tki_hf_check_export(tk_model *model, const char *folder, const tk_hf_desc *desc) {
-    if (!tki_hf_check_model(model, "tk_hf_save", folder)) return false;
+bool tki_hf_check_destination(tk_model *model, const char *call, const char *folder, const tk_hf_desc *desc) {
+    if (!tki_hf_check_model(model, call, folder)) return false;
     tk_context *tk = model->object.tk;
     tki_env *env = &tk->env;
-    if (tk->device->backend == tk_shapes_only()) tki_fail(env, "tk_hf_save: shapes have no weights to save");
-    if (desc->shard_bytes < 0)
-        tki_fail(env, "tk_hf_save: a shard cannot have %lld bytes", (long long)desc->shard_bytes);
-    if (!tki_is_real_type(desc->type)) tki_fail(env, "tk_hf_save: weights cannot be stored as type %d", desc->type);
-    if (desc->claim && desc->claim->object.tk != tk) tki_fail(env, "tk_hf_save: the claim is another context's");
+    if (tk->device->backend == tk_shapes_only()) tki_fail(env, "%s: shapes have no weights to save", call);
+    if (desc->shard_bytes < 0) tki_fail(env, "%s: a shard cannot have %lld bytes", call, (long long)desc->shard_bytes);
+    if (!tki_is_real_type(desc->type)) tki_fail(env, "%s: weights cannot be stored as type %d", call, desc->type);
+    if (desc->claim && desc->claim->object.tk != tk) tki_fail(env, "%s: the claim is another context's", call);
     if (desc->claim && strcmp(desc->claim->path, folder) != 0)
-        tki_fail(env, "tk_hf_save: the claim is on %s, and not on %s", desc->claim->path, folder);
-    if (tki_hf_own_config(model)) return tk_ok(tk);
+        tki_fail(env, "%s: the claim is on %s, and not on %s", call, desc->claim->path, folder);
+    return tk_ok(tk);
+}
+
+/* Whether transformers would compute what the model does. */
+static bool tki_hf_check_function(tk_model *model) {
+    tk_context *tk = model->object.tk;
+    tki_env *env = &tk->env;
+    if (tki_hf_own_config(model)) return true;
     if (!tki_gpt_desc_of(model))
         return tki_fail(env, "tk_hf_save: the model needs the text of its config in tk_hf_names");
     if (!tk_hf_check(tk, tki_hf_exported_desc(model))) return false;
@@ -39357,7 +40285,11 @@ static void tki_hf_write_folder(tki_hf_export *job) {
     job->claim->label = NULL;
     const tki_hf_tensor start = TK_ZERO;
     job->buffer = tki_hf_buffer(job->model, &start);
-    if (job->buffer) tki_hf_save_weights(job);
+    if (job->buffer && job->adapter) {
+        tki_hf_save_file(job, TKI_PEFT_WEIGHTS, job->adapter->tensors, job->adapter->count);
+    } else if (job->buffer) {
+        tki_hf_save_weights(job);
+    }
     if (!job->writes) return;
     if (job->env->failed) {
         tki_remove_folder(job->claim->stage);
@@ -39366,8 +40298,7 @@ static void tki_hf_write_folder(tki_hf_export *job) {
     }
 }
 
-void tk_hf_save(tk_model *model, const char *folder, tk_hf_desc desc) {
-    if (!tki_hf_check_export(model, folder, &desc)) return;
+void tki_hf_export_folder(tk_model *model, const char *folder, tk_hf_desc desc, const tki_hf_adapter *adapter) {
     tk_context *tk = model->object.tk;
     tki_env *env = &tk->env;
     if (!desc.shard_bytes) desc.shard_bytes = 5000000000;
@@ -39375,6 +40306,7 @@ void tk_hf_save(tk_model *model, const char *folder, tk_hf_desc desc) {
     job.env = env;
     job.model = model;
     job.desc = desc;
+    job.adapter = adapter;
     job.writes = tk->mesh.world.rank == 0;
     job.claim = desc.claim ? desc.claim : tki_hf_claim_briefly(tk, folder);
     if (!job.claim) return;
@@ -39385,6 +40317,852 @@ void tk_hf_save(tk_model *model, const char *folder, tk_hf_desc desc) {
     tki_free(env, job.buffer);
     tki_text_close(env, &job.index);
     tki_hf_record_close(env, &job.staged);
+}
+
+void tk_hf_save(tk_model *model, const char *folder, tk_hf_desc desc) {
+    if (tki_hf_check_destination(model, "tk_hf_save", folder, &desc) && tki_hf_check_function(model))
+        tki_hf_export_folder(model, folder, desc, NULL);
+}
+
+/* ======== store/origin ============================================================================================ */
+
+/* Whether a model's frozen weights are those of a Hugging Face folder, its *base*. An adapter is of use only with that
+ * folder, and a checkpoint can leave those weights out.
+ *
+ * A frozen parameter that is loaded from a folder notes its origin: a stamp of the folder's files, and the checksum of
+ * the values. Any write to the parameter erases the note. So while the files keep their stamp, nothing has to be read.
+ */
+
+/* The stamp that the folder has now, or 0 unless some parameters came from it, and the same ones on all ranks. Every
+ * rank calls it. `folder` may be NULL. */
+TKI_API uint64_t tki_stamp_of_base(const tk_params *params, const char *folder);
+/* Sets an error, with the code TK_ERROR_BASE, unless the folder has each frozen weight just as the model has it. Every
+ * rank calls it. */
+TKI_API bool tki_check_frozen_weights(tk_model *model, const char *folder);
+/* Compares frozen weights with the folder that they came from; see origin.h. */
+
+static bool tki_any_has_origin(const tk_params *params) {
+    for (int64_t i = 0; i < params->count; i++)
+        if (params->list[i].origin.stamp) return true;
+    return false;
+}
+
+/* A folder that has gone or is damaged has the stamp 0, and is no error. */
+static uint64_t tki_stamp_of_folder(tki_env *env, const char *folder) {
+    tki_env trial;
+    tki_env_init(&trial, env->allocator);
+    tki_hf_weights weights;
+    const uint64_t stamp = tki_hf_weights_open(&trial, &weights, folder) ? tki_hf_weights_stamp(&weights) : 0;
+    tki_hf_weights_close(&trial, &weights);
+    if (trial.failed && trial.code == TK_ERROR_MEMORY) tki_adopt_error(env, &trial);
+    return stamp;
+}
+
+/* Each machine may have a copy of the folder, with a stamp of its own. So the ranks compare only what follows from it.
+ */
+uint64_t tki_stamp_of_base(const tk_params *params, const char *folder) {
+    tk_context *tk = params->object.tk;
+    if (!tki_any_has_origin(params)) return 0;
+    const uint64_t stamp = folder && *folder ? tki_stamp_of_folder(&tk->env, folder) : 0;
+    int64_t from_folder = 0;
+    for (int64_t i = 0; i < params->count; i++)
+        if (tki_came_from(&params->list[i], stamp)) from_folder++;
+    const int64_t *all = (const int64_t *)tki_gather_over(tk, TK_GROUP_WORLD, &from_folder, sizeof from_folder);
+    for (int rank = 0; all && rank < tk->mesh.world.size; rank++)
+        if (all[rank] != from_folder) return 0;
+    return all && from_folder ? stamp : 0;
+}
+
+/* `room` is as large as the import's buffer. */
+static void tki_compare_with_stored(const tki_hf_import *import, const tki_hf_tensor *tensor, float *room) {
+    const tki_hf_stored *stored = tki_hf_find(import, tensor);
+    for (int64_t done = 0; stored && done < tensor->count;) {
+        const tk_range run = tki_hf_run(tensor, done);
+        if (!tki_hf_read(import, stored, done, run.count)) return;
+        const float *theirs = tki_hf_converted(import, tensor, run.count);
+        tk_read_weights(import->model->params, tensor->param, run.first, run.count, room);
+        if (memcmp(room, theirs, (size_t)run.count * sizeof *room) != 0)
+            tki_fail_as(import->env, TK_ERROR_MISMATCH, "its %s has other values", stored->tensor->name);
+        done += run.count;
+    }
+}
+
+bool tki_check_frozen_weights(tk_model *model, const char *folder) {
+    tki_env *env = &model->object.tk->env;
+    const tk_params *params = model->params;
+    const uint64_t stamp = tki_stamp_of_base(params, folder);
+    bool *in_doubt = (bool *)tki_alloc(env, params->count, sizeof *in_doubt, "comparing weights");
+    if (!in_doubt) return false;
+    for (int64_t i = 0; i < params->count; i++)
+        in_doubt[i] = params->list[i].info.frozen && !tki_came_from(&params->list[i], stamp);
+
+    tki_env trial;
+    tki_env_init(&trial, env->allocator);
+    tki_hf_import import = TK_ZERO;
+    import.start.choice.wanted = in_doubt;
+    import.embedding_may_be_head = true;
+    tki_hf_import_open(&import, &trial, model, folder);
+    float *room = tki_hf_buffer(model, &import.start);
+    for (tki_hf_tensor tensor = import.start; room && !trial.failed && tki_hf_next(model, import.bare, &tensor);)
+        tki_compare_with_stored(&import, &tensor, room);
+    if (trial.failed && trial.code == TK_ERROR_MEMORY) tki_adopt_error(env, &trial);
+    if (trial.failed)
+        tki_fail_as(env, TK_ERROR_BASE, "%s is not the base that the adapter was trained on: %s", folder,
+                    trial.message);
+    tki_hf_import_close(&import);
+    tki_free(env, room);
+    tki_free(env, in_doubt);
+    return !env->failed;
+}
+
+/* ======== store/peft_names ======================================================================================== */
+
+/* Maps a model's adapters to the modules and tensors of PEFT, for import and export alike.
+ *
+ * PEFT adapts a *module* of transformers, such as model.layers.0.self_attn.q_proj, whose weight is one tensor of a
+ * Hugging Face folder. So the walk follows those tensors (hf_names.h), and finds the rows of lora_a and lora_b that go
+ * with each. If several modules share one A, each gets a copy of it. */
+
+/* A tensor of the base model, and an iterator over all of them. Start with all zero, and call tki_peft_next. */
+typedef struct tki_peft_tensor {
+    tki_hf_tensor of_base;
+    char module[2 * TKI_MAX_NAME]; /* its name without ".weight" or ".bias" */
+    bool is_bias, is_frozen;
+    bool is_adapted;  /* Its module has an adapter. */
+    bool has_adapter; /* It is the weight of such a module. Only then are the other fields set. */
+
+    tki_hf_tensor a, b; /* the module's lora_A.weight and lora_B.weight */
+    tki_lora_name part; /* what tk_lora.layers calls the module */
+    bool shares_a;      /* with another module */
+} tki_peft_tensor;
+
+/* Moves on to the next tensor. Returns false after the last, or after an error. */
+TKI_API bool tki_peft_next(tk_model *model, tki_peft_tensor *tensor);
+/* Whether each name among `all` that matches the pattern is among `chosen`. */
+TKI_API bool tki_matches_only(const char *pattern, const tki_names *all, const tki_names *chosen);
+/* What PEFT calls a model's adapters; see peft_names.h. */
+
+#include <stdio.h>
+
+/* ---- The names of target_modules ---- */
+
+/* As in PEFT, a target is the end of a module's name, from a dot on. */
+static bool tki_peft_is_target(const char *module, const char *target, size_t length) {
+    const size_t whole = strlen(module);
+    if (length > whole || strncmp(module + whole - length, target, length) != 0) return false;
+    return length == whole || module[whole - length - 1] == '.';
+}
+
+/* Adds a choice to the pattern for each module that the target names, and returns whether there is any. */
+static bool tki_peft_translate(tki_env *env, tki_text *pattern, const tki_hf_layout *layout, const char *target,
+                               size_t length) {
+    static const char *const linears[] = {"qkv", "out", "up", "down"};
+    const bool is_all = length == strlen("all-linear") && tki_starts_with(target, "all-linear");
+    bool found = false;
+    for (int i = 0; i < TKI_COUNT(linears); i++) {
+        char layer[16];
+        snprintf(layer, sizeof layer, "%s.", linears[i]);
+        const char *const *modules = tki_layer_names_of(layout, layer)->theirs;
+        const int parts = tki_hf_part_count(modules);
+        for (int part = 0; part < parts; part++) {
+            if (!tki_peft_is_target(modules[part], target, length)) continue;
+            tki_text_add(env, pattern, "|block.*.%s", tki_name_of_part(linears[i], parts, part).text);
+            found = true;
+        }
+    }
+    if (is_all) tki_text_add(env, pattern, "|*");
+    return found || is_all;
+}
+
+tk_lora tk_peft_lora(tk_context *tk, tk_family family, tk_lora lora) {
+    if (!tk_ok(tk)) return lora;
+    if (!tki_is_family(family)) tki_fail(&tk->env, "tk_peft_lora: no model family is numbered %d", family);
+    const tki_hf_layout layout = tki_family_of(family).hf.tensors;
+    lora.separate_a = tki_hf_part_count(tki_layer_names_of(&layout, "qkv.")->theirs) > 1;
+    if (!lora.layers) return lora;
+
+    tki_text pattern = TK_ZERO; /* with a | in front of each choice */
+    for (const char *choice = lora.layers; choice;) {
+        const size_t length = strcspn(choice, "|");
+        if (!tki_peft_translate(&tk->env, &pattern, &layout, choice, length))
+            tki_text_add(&tk->env, &pattern, "|%.*s", (int)length, choice);
+        choice = choice[length] ? choice + length + 1 : NULL;
+    }
+    if (tk_ok(tk)) lora.layers = tki_kept_text(tk, pattern.bytes + 1);
+    tki_text_close(&tk->env, &pattern);
+    return lora;
+}
+
+bool tki_matches_only(const char *pattern, const tki_names *all, const tki_names *chosen) {
+    for (int64_t i = 0; i < all->count; i++)
+        if (tki_matches(pattern, all->text[i]) && tki_names_find(chosen, all->text[i]) < 0) return false;
+    return true;
+}
+
+/* ---- The walk ---- */
+
+/* Some rows of lora_a or of lora_b, as the tensor `leaf` of a module. */
+static tki_hf_tensor tki_peft_rows_of(const tki_param *param, tk_range rows, const char *module, const char *leaf) {
+    const int64_t columns = param->info.shape.size[1];
+    tki_hf_tensor tensor = TK_ZERO;
+    snprintf(tensor.name, sizeof tensor.name, "%.*s.%s.weight", (int)sizeof tensor.name - 32, module, leaf);
+    tensor.shape = tki_shape_2d(rows.count, columns);
+    tensor.param = param->info.name;
+    tensor.first = rows.first * columns;
+    tensor.count = rows.count * columns;
+    return tensor;
+}
+
+/* `rows` are the module's rows of the linear's weight, and lie within the part. */
+static void tki_peft_locate_adapter(tki_peft_tensor *tensor, const tki_lora_pair *pair, tki_lora_part part,
+                                    tk_range rows) {
+    const tk_range of_a = {part.a_row, pair->b->info.shape.size[1]};
+    const tk_range of_b = {part.b_row + rows.first - part.rows.first, rows.count};
+    tensor->a = tki_peft_rows_of(pair->a, of_a, tensor->module, "lora_A");
+    tensor->b = tki_peft_rows_of(pair->b, of_b, tensor->module, "lora_B");
+    tensor->b.heads = tensor->of_base.heads; /* Its rows are in the order of the weight's. */
+    tensor->part = tki_name_of_part(pair->linear.text, pair->b->parts.count, part.index);
+    tensor->shares_a = rows.count < part.rows.count;
+}
+
+bool tki_peft_next(tk_model *model, tki_peft_tensor *tensor) {
+    const tki_hf_tensor *of_base = &tensor->of_base;
+    if (!tki_hf_next(model, false, &tensor->of_base)) return false;
+    const tk_param_info param = tki_params_find(model->params, of_base->param)->info;
+    memcpy(tensor->module, of_base->name, sizeof tensor->module);
+    char *last_dot = strrchr(tensor->module, '.');
+    if (last_dot) *last_dot = '\0';
+    tensor->is_bias = tki_matches("*.bias", of_base->name);
+    tensor->is_frozen = param.frozen;
+    tensor->is_adapted = false;
+    tensor->has_adapter = false;
+
+    const tki_lora_pair pair = tki_lora_pair_of(model->params, param.name);
+    if (!pair.a || !tki_matches("*.weight|*.bias", param.name)) return true;
+    const int64_t row_size = param.count / param.shape.size[0];
+    const tk_range rows = {of_base->first / row_size, of_base->count / row_size};
+    const tki_lora_part part = tki_lora_part_at(&pair, rows.first);
+    if (rows.first + rows.count > part.rows.first + part.rows.count)
+        return tki_fail_as(&model->object.tk->env, TK_ERROR_UNSUPPORTED,
+                           "PEFT has one A for all of %s, but the parts of %s each have their own", tensor->module,
+                           pair.linear.text);
+    tensor->is_adapted = part.is_adapted;
+    tensor->has_adapter = part.is_adapted && tki_matches("*.weight", param.name);
+    if (tensor->has_adapter) tki_peft_locate_adapter(tensor, &pair, part, rows);
+    return true;
+}
+
+/* ======== store/peft_config ======================================================================================= */
+
+/* A PEFT adapter's adapter_config.json, in both directions. */
+
+/* What is read of a config. The stored tensors tell the rest: which linears have adapters, and what else was trained.
+ */
+typedef struct tki_peft_options {
+    tk_peft_base base;
+    tk_lora lora;        /* its rank, alpha and dropout */
+    bool may_untie_head; /* PEFT trains a copy of the embedding or of the head, even if the base ties the two. */
+} tki_peft_options;
+
+/* An option that trainkit does not implement is an error that names it. */
+TKI_API tki_peft_options tki_peft_read_config(tk_context *tk, const char *folder);
+
+/* Which biases PEFT trains. Each takes in the one before. */
+typedef enum tki_peft_biases { TKI_NO_BIASES, TKI_BIASES_OF_TARGETS, TKI_ALL_BIASES } tki_peft_biases;
+
+/* What is written. It starts as all zero. */
+typedef struct tki_peft_description {
+    tk_peft_base base;
+    tk_lora lora;
+    tki_names targets; /* the modules that have adapters */
+    tki_names saved;   /* the modules that are trained as a whole */
+    tki_peft_biases biases;
+    bool transposed; /* The targets have their weights as [in, out]. */
+    bool ties_head;  /* The embedding is among `saved`, and is the head too. */
+} tki_peft_description;
+
+/* For the caller to close. `modules` has all of the model's. A name in the lists is cut to its last word wherever that
+ * word stands for no other module. If `modules` is NULL, the names stay whole. */
+TKI_API tki_text tki_peft_config_text(tki_env *env, const tki_peft_description *adapter, const tki_names *modules);
+/* Reads and writes adapter_config.json. PEFT has many variants of LoRA and keeps adding more, each with a key that is
+ * null, false or empty unless it is used. So any key that is not known here has to be one of those. */
+
+#include <stdio.h>
+
+/* ---- Reading ---- */
+
+/* The keys that are followed, those whose effect the stored tensors show, and those that have none on a trained one. */
+#define TKI_PEFT_KNOWN_KEYS                                                                                        \
+    "peft_type|task_type|base_model_name_or_path|revision|r|lora_alpha|lora_dropout|use_rslora|init_lora_weights|" \
+    "ensure_weight_tying|"                                                                                         \
+    "target_modules|exclude_modules|layers_to_transform|layers_pattern|bias|modules_to_save|modules_to_tie|"       \
+    "fan_in_fan_out|"                                                                                              \
+    "auto_mapping|peft_version|inference_mode|runtime_config|eva_config|megatron_core|qalora_group_size"
+
+static bool tki_peft_is_set(tki_json value) {
+    return value.kind == TKI_JSON_STRING ? !tki_json_is(value, "") : tki_hf_is_set(value);
+}
+
+static void tki_peft_refuse_unknown_keys(tki_json config) {
+    for (tki_json member = tki_json_first(config); member.kind; tki_json_next(&member)) {
+        char *key = tki_json_string(tki_json_key(member));
+        if (key && !tki_matches(TKI_PEFT_KNOWN_KEYS, key) && tki_peft_is_set(member))
+            tki_json_fail_as(member, TK_ERROR_UNSUPPORTED, "trainkit does not implement PEFT's %s", key);
+        tki_free(config.env, key);
+    }
+}
+
+/* If the key's value is a string, it has to be one of the `words`, which are a pattern. */
+static void tki_peft_expect_word(tki_json config, const char *key, const char *words) {
+    const tki_json value = tki_json_get(config, key);
+    char *word = value.kind == TKI_JSON_STRING ? tki_json_string(value) : NULL;
+    if (word && !tki_matches(words, word))
+        tki_json_fail_as(value, TK_ERROR_UNSUPPORTED, "%s is \"%s\", but trainkit implements only %s", key, word,
+                         words);
+    tki_free(config.env, word);
+}
+
+/* NULL for a text that is absent, null or empty. */
+static const char *tki_peft_kept_string(tk_context *tk, tki_json value) {
+    char *text = tki_peft_is_set(value) ? tki_json_string(value) : NULL;
+    const char *kept = tki_kept_text(tk, text);
+    tki_free(&tk->env, text);
+    return kept;
+}
+
+static tk_lora tki_peft_read_lora(tki_json config) {
+    tk_lora lora = TK_ZERO;
+    lora.rank = 8; /* These two are PEFT's defaults. */
+    lora.alpha = 8;
+    bool rank_stabilized = false;
+    tki_hf_read_key(config, "r", TKI_FIELD_SIZE, &lora.rank);
+    tki_hf_read_key(config, "lora_alpha", TKI_FIELD_POSITIVE, &lora.alpha);
+    tki_hf_read_key(config, "lora_dropout", TKI_FIELD_REAL, &lora.dropout);
+    tki_hf_read_key(config, "use_rslora", TKI_FIELD_BOOL, &rank_stabilized);
+    /* rsLoRA's scale is alpha / sqrt(rank), which is the usual one with a larger alpha. */
+    if (rank_stabilized) lora.alpha *= sqrt((double)lora.rank);
+    return lora;
+}
+
+static tki_peft_options tki_peft_parse_config(tk_context *tk, tki_json config) {
+    tki_json_expect(tki_json_get(config, "peft_type"), TKI_JSON_STRING);
+    tki_peft_expect_word(config, "peft_type", "LORA");
+    tki_peft_expect_word(config, "task_type", "CAUSAL_LM");
+    tki_peft_expect_word(config, "bias", "none|all|lora_only");
+    /* With the others, such as pissa, PEFT changes the base's weights when it loads the adapter. */
+    tki_peft_expect_word(config, "init_lora_weights", "gaussian|orthogonal|eva");
+    tki_peft_refuse_unknown_keys(config);
+
+    tki_peft_options options = TK_ZERO;
+    options.base.name = tki_peft_kept_string(tk, tki_json_get(config, "base_model_name_or_path"));
+    options.base.revision = tki_peft_kept_string(tk, tki_json_get(config, "revision"));
+    options.lora = tki_peft_read_lora(config);
+    options.may_untie_head = tki_peft_is_set(tki_json_get(config, "modules_to_save")) &&
+                             !tki_peft_is_set(tki_json_get(config, "ensure_weight_tying"));
+    return options;
+}
+
+tki_peft_options tki_peft_read_config(tk_context *tk, const char *folder) {
+    tki_env *env = &tk->env;
+    tki_peft_options options = TK_ZERO;
+    if (!folder || !*folder) {
+        tki_fail(env, "the adapter's folder was not given");
+        return options;
+    }
+    char *path = tki_join_path(env, folder, TKI_PEFT_CONFIG);
+    tki_file file = TK_ZERO;
+    if (path && tki_file_map(env, &file, path))
+        options = tki_peft_parse_config(tk, tki_json_parse(env, path, file.bytes, file.size));
+    tki_file_close(env, &file);
+    tki_free(env, path);
+    return options;
+}
+
+tk_peft_base tk_peft_base_of(tk_context *tk, const char *folder) {
+    const tk_peft_base none = TK_ZERO;
+    if (!tk_ok(tk)) return none;
+    const tk_peft_base base = tki_peft_read_config(tk, folder).base;
+    return tk_ok(tk) ? base : none;
+}
+
+/* ---- Writing ---- */
+
+static void tki_peft_write_string(tki_env *env, tki_text *text, const char *key, const char *value) {
+    tki_text_add(env, text, ",\n  \"%s\": ", key);
+    if (value) {
+        tki_text_string(env, text, value);
+    } else {
+        tki_text_add(env, text, "null");
+    }
+}
+
+/* PEFT declares alpha an integer, and some readers insist on that. */
+static void tki_peft_write_alpha(tki_env *env, tki_text *text, double alpha) {
+    tki_text_add(env, text, ",\n  \"lora_alpha\": ");
+    if (alpha == floor(alpha) && alpha < 1e15) {
+        tki_text_add(env, text, "%lld", (long long)alpha);
+    } else {
+        tki_text_number(env, text, alpha);
+    }
+}
+
+/* Older versions of PEFT take "norm" to mean "input_layernorm" too, so the word has to end no other module's name. */
+static const char *tki_peft_short_name(const char *module, const tki_names *chosen, const tki_names *modules) {
+    const char *last_dot = strrchr(module, '.');
+    if (!modules || !last_dot) return module;
+    char pattern[2 * TKI_MAX_NAME + 1];
+    snprintf(pattern, sizeof pattern, "*%s", last_dot + 1);
+    return tki_matches_only(pattern, modules, chosen) ? last_dot + 1 : module;
+}
+
+static void tki_peft_write_modules(tki_env *env, tki_text *text, const char *key, const tki_names *chosen,
+                                   const tki_names *modules) {
+    tki_names names = TK_ZERO;
+    for (int64_t i = 0; i < chosen->count; i++)
+        tki_names_add(env, &names, tki_peft_short_name(chosen->text[i], chosen, modules));
+    tki_text_add(env, text, ",\n  \"%s\": %s", key, names.count ? "[" : "null");
+    for (int64_t i = 0; i < names.count; i++) {
+        tki_text_string(env, text, names.text[i]);
+        tki_text_add(env, text, "%s", i + 1 < names.count ? ", " : "]");
+    }
+    tki_names_close(env, &names);
+}
+
+/* It has only the keys that old versions of PEFT know too, unless the adapter needs a newer one. */
+tki_text tki_peft_config_text(tki_env *env, const tki_peft_description *adapter, const tki_names *modules) {
+    static const char *const bias_words[] = {"none", "lora_only", "all"};
+    tki_text text = TK_ZERO;
+    tki_text_add(env, &text, "{\n  \"peft_type\": \"LORA\",\n  \"task_type\": \"CAUSAL_LM\"");
+    tki_peft_write_string(env, &text, "base_model_name_or_path", adapter->base.name);
+    tki_peft_write_string(env, &text, "revision", adapter->base.revision);
+    tki_text_add(env, &text, ",\n  \"r\": %lld", (long long)adapter->lora.rank);
+    tki_peft_write_alpha(env, &text, adapter->lora.alpha);
+    tki_hf_write_key(env, &text, "lora_dropout", TKI_FIELD_REAL, &adapter->lora.dropout);
+    tki_peft_write_modules(env, &text, "target_modules", &adapter->targets, modules);
+    tki_peft_write_modules(env, &text, "modules_to_save", &adapter->saved, modules);
+    if (adapter->ties_head) tki_text_add(env, &text, ",\n  \"ensure_weight_tying\": true");
+    tki_peft_write_string(env, &text, "bias", bias_words[adapter->biases]);
+    tki_hf_write_key(env, &text, "fan_in_fan_out", TKI_FIELD_BOOL, &adapter->transposed);
+    tki_text_add(env, &text, ",\n  \"inference_mode\": true\n}\n");
+    return text;
+}
+
+/* ======== store/peft_import ======================================================================================= */
+
+/* Loads a PEFT adapter's folder. See peft_import.c. */
+
+/* Reads a PEFT adapter. Its config gives the numbers, and its stored tensors tell which linears have adapters and what
+ * else was trained. So target_modules, which may be a regular expression, never has to be matched. Each stored tensor
+ * is marked as the walk finds a place for it, and one that is left over is an error. */
+
+#include <stdio.h>
+
+/* ---- What the folder holds ---- */
+
+static bool tki_peft_unties_head(tki_env *env, const tki_peft_options *options, const tki_hf_weights *weights) {
+    const bool has_either = tki_hf_stored_head(weights) || tki_hf_stored_embedding(weights);
+    return has_either && (options->may_untie_head || tki_hf_head_differs(env, weights));
+}
+
+static const tki_hf_stored *tki_peft_take(const tki_hf_weights *weights, const char *name) {
+    tki_hf_stored *stored = tki_hf_weights_find(weights, name);
+    if (stored) stored->used = true;
+    return stored;
+}
+
+/* The folder's own copy of one of the base's tensors, or NULL. A tied embedding may be there as the head, too, and a
+ * head may have another family's name. */
+static const tki_hf_stored *tki_peft_take_copy(const tk_model *model, const tki_hf_weights *weights,
+                                               const tki_hf_tensor *tensor) {
+    const tk_gpt_desc *gpt = tki_gpt_desc_of(model);
+    const tki_hf_stored *copy = tki_peft_take(weights, tensor->name);
+    const bool is_tied_embedding = gpt && gpt->tied && tensor->of_vocabulary;
+    const bool is_missing_head = !copy && strcmp(tensor->param, "head.weight") == 0;
+    tki_hf_stored *head = is_tied_embedding || is_missing_head ? tki_hf_stored_head(weights) : NULL;
+    if (head) head->used = true;
+    return copy ? copy : head;
+}
+
+/* The tensor whose name is this one's without the infix, or NULL. */
+static const tki_hf_stored *tki_peft_without_infix(const tki_hf_weights *weights, const char *name, const char *infix) {
+    const char *at = strstr(name, infix);
+    if (!at) return NULL;
+    char plain[TKI_MAX_NAME];
+    snprintf(plain, sizeof plain, "%.*s.%s", (int)(at - name), name, at + strlen(infix));
+    return tki_hf_weights_find(weights, plain);
+}
+
+/* Whether a tensor adds nothing to one that has a place. At times PEFT stores a tensor of its modules_to_save twice
+ * more: once again, and as it was before training. And peft_export.c stores GPT-NeoX's head under both of its names. */
+static bool tki_peft_is_redundant(tki_env *env, const tki_hf_weights *weights, int64_t index) {
+    const char *name = weights->names.text[index];
+    const tki_hf_stored *trained = tki_peft_without_infix(weights, name, ".original_module.");
+    if (trained) return trained->used;
+    const tki_hf_stored *twin = tki_peft_without_infix(weights, name, ".modules_to_save.");
+    if (strcmp(name, "embed_out.weight") == 0) twin = tki_hf_weights_find(weights, "lm_head.weight");
+    if (strcmp(name, "lm_head.weight") == 0) twin = tki_hf_weights_find(weights, "embed_out.weight");
+    return twin && twin->used && !tki_hf_values_differ(env, twin, &weights->stored[index]);
+}
+
+static void tki_peft_refuse_unused(tki_env *env, const tki_hf_weights *weights) {
+    const char *const advice = "; only linears of the blocks can have adapters, and no embedding, head or expert";
+    for (int64_t i = 0; i < weights->names.count; i++) {
+        if (weights->stored[i].used || tki_peft_is_redundant(env, weights, i)) continue;
+        const char *name = weights->stored[i].tensor->name;
+        tki_fail_as(env, TK_ERROR_UNSUPPORTED, "%s: the model has no place for the tensor %s%s", weights->path, name,
+                    tki_matches("*.lora_*", name) ? advice : "");
+    }
+}
+
+/* ---- The model's description ---- */
+
+/* Some of a model's names, beside all that are of their kind. */
+typedef struct tki_peft_selection {
+    tki_names all, chosen;
+} tki_peft_selection;
+
+static void tki_peft_select(tki_env *env, tki_peft_selection *selection, const char *name, bool is_chosen) {
+    tki_names_add(env, &selection->all, name);
+    if (is_chosen) tki_names_add(env, &selection->chosen, name);
+}
+
+/* Closes the selection, and returns a pattern of just the chosen names, or NULL if there are none. It has "block.*.out"
+ * for a name that is chosen in every block. */
+static const char *tki_peft_pattern_of(tk_context *tk, tki_peft_selection *selection) {
+    tki_env *env = &tk->env;
+    tki_names choices = TK_ZERO;
+    for (int64_t i = 0; i < selection->chosen.count; i++) {
+        const char *name = selection->chosen.text[i];
+        char in_any_block[TKI_MAX_NAME + 16];
+        if (tki_starts_with(name, "block.")) {
+            snprintf(in_any_block, sizeof in_any_block, "block.*%s", strchr(name + strlen("block."), '.'));
+            if (tki_matches_only(in_any_block, &selection->all, &selection->chosen)) name = in_any_block;
+        }
+        tki_names_add(env, &choices, name);
+    }
+    tki_text pattern = TK_ZERO;
+    for (int64_t i = 0; i < choices.count; i++) tki_text_add(env, &pattern, "%s%s", i ? "|" : "", choices.text[i]);
+    const char *kept = tki_kept_text(tk, pattern.bytes);
+    tki_text_close(env, &pattern);
+    tki_names_close(env, &choices);
+    tki_names_close(env, &selection->chosen);
+    tki_names_close(env, &selection->all);
+    return kept;
+}
+
+/* Walks a model that has every adapter, on shapes alone, and keeps in `gpt` those that the folder has. */
+static void tki_peft_follow_tensors(tk_context *tk, const tki_hf_weights *weights, tk_gpt_desc *gpt) {
+    tki_env *env = &tk->env;
+    tk_context *shapes = tki_open_shapes_beside(tk);
+    tk_model *model = tk_gpt(shapes, *gpt);
+    tki_peft_selection layers = TK_ZERO;
+    tki_peft_selection trained = TK_ZERO;
+    for (tki_peft_tensor tensor = TK_ZERO; model && tki_peft_next(model, &tensor);) {
+        const tki_hf_stored *copy = tki_peft_take_copy(model, weights, &tensor.of_base);
+        tki_peft_select(env, &trained, tensor.of_base.param, copy != NULL);
+        if (copy && tensor.of_base.of_vocabulary && copy->tensor->rank == 2) gpt->vocab = copy->tensor->shape[0];
+        if (!tensor.has_adapter) continue;
+        const tki_hf_stored *a = tki_peft_take(weights, tensor.a.name);
+        const tki_hf_stored *b = tki_peft_take(weights, tensor.b.name);
+        tki_peft_select(env, &layers, tensor.part.text, a || b);
+    }
+    if (!tk_ok(shapes)) tki_fail_as(env, tk_error_code(shapes), "%s", tk_error(shapes));
+    tk_close(shapes);
+
+    tki_peft_refuse_unused(env, weights);
+    if (!layers.chosen.count) tki_fail_as(env, TK_ERROR_CONTENT, "%s: holds no adapter", weights->path);
+    gpt->lora.layers = tki_peft_pattern_of(tk, &layers);
+    gpt->lora.trained = tki_peft_pattern_of(tk, &trained);
+}
+
+tk_gpt_desc tk_peft_config(tk_context *tk, const char *folder, const char *base) {
+    tk_gpt_desc gpt = tk_hf_config(tk, base);
+    if (!tk_ok(tk)) return gpt;
+    const tki_peft_options options = tki_peft_read_config(tk, folder);
+    if (!tk_ok(tk)) return gpt;
+    tki_env *env = &tk->env;
+    gpt.lora = tk_peft_lora(tk, gpt.family, options.lora);
+    tki_hf_read_generation_file(env, folder, &gpt.end_tokens);
+    tki_hf_weights weights;
+    if (tki_hf_adapter_open(env, &weights, folder)) {
+        if (tki_peft_unties_head(env, &options, &weights)) gpt.tied = false;
+        tki_peft_follow_tensors(tk, &weights, &gpt);
+    }
+    tki_hf_weights_close(env, &weights);
+    return gpt;
+}
+
+/* ---- The weights ---- */
+
+static void tki_peft_check_options(const tki_hf_import *adapter, const tki_peft_options *options) {
+    const tk_lora *ours = &adapter->model->desc.lora;
+    const tk_lora *theirs = &options->lora;
+    const char *path = adapter->weights.path;
+    if (ours->rank != theirs->rank || ours->alpha != theirs->alpha)
+        tki_fail_as(adapter->env, TK_ERROR_MISMATCH,
+                    "%s: has the rank %lld and the alpha %.17g, but the model has %lld and %.17g", path,
+                    (long long)theirs->rank, theirs->alpha, (long long)ours->rank, ours->alpha);
+    if (adapter->gpt && adapter->gpt->tied && tki_peft_unties_head(adapter->env, options, &adapter->weights))
+        tki_fail_as(adapter->env, TK_ERROR_MISMATCH,
+                    "%s: keeps the head and the embedding apart, but the model ties them", path);
+}
+
+static void tki_peft_check_tensors(const tki_hf_import *adapter) {
+    for (tki_peft_tensor tensor = TK_ZERO; tki_peft_next(adapter->model, &tensor);) {
+        if (tki_peft_take_copy(adapter->model, &adapter->weights, &tensor.of_base))
+            tki_hf_find(adapter, &tensor.of_base);
+        if (!tensor.has_adapter) continue;
+        if (tensor.shares_a)
+            tki_fail_as(adapter->env, TK_ERROR_MISMATCH,
+                        "%s: has an A for %s alone, but the model has one for all of %s", adapter->weights.path,
+                        tensor.module, tensor.part.text);
+        tki_hf_find(adapter, &tensor.a);
+        tki_hf_find(adapter, &tensor.b);
+    }
+    tki_peft_refuse_unused(adapter->env, &adapter->weights);
+}
+
+static void tki_peft_load_tensors(const tki_hf_import *adapter) {
+    for (tki_peft_tensor tensor = TK_ZERO; tki_peft_next(adapter->model, &tensor);) {
+        if (tki_peft_take_copy(adapter->model, &adapter->weights, &tensor.of_base))
+            tki_hf_load_tensor(adapter, &tensor.of_base, NULL);
+        if (!tensor.has_adapter) continue;
+        tki_hf_load_tensor(adapter, &tensor.a, NULL);
+        tki_hf_load_tensor(adapter, &tensor.b, NULL);
+    }
+}
+
+/* An embedding or a head that the adapter holds is not read from the base, where it may have fewer rows. */
+static void tki_peft_load_base(const tki_hf_import *adapter, const char *folder) {
+    tk_model *model = adapter->model;
+    bool *wanted = (bool *)tki_alloc(adapter->env, model->params->count, sizeof *wanted, "loading an adapter");
+    if (!wanted) return;
+    tki_hf_import base = TK_ZERO;
+    base.embedding_may_be_head = true;
+    tki_hf_import_open(&base, adapter->env, model, folder);
+    tki_hf_tensor in_base = TK_ZERO; /* The base's names may lack their prefix, which the adapter's never do. */
+    for (tki_hf_tensor tensor = TK_ZERO; tki_hf_next(model, false, &tensor);) {
+        tki_hf_next(model, base.bare, &in_base);
+        const bool is_replaced = tensor.of_vocabulary && tki_peft_take_copy(model, &adapter->weights, &tensor);
+        wanted[tki_params_find(model->params, tensor.param) - model->params->list] = !is_replaced;
+        if (is_replaced) tki_peft_take(&base.weights, in_base.name);
+    }
+    base.start.choice.wanted = wanted;
+    if (base.buffer) tki_hf_check_all(&base);
+    tki_hf_load_all(&base);
+    tki_hf_import_close(&base);
+    tki_free(adapter->env, wanted);
+}
+
+void tk_peft_load(tk_model *model, const char *folder, const char *base) {
+    if (!tki_hf_check_model(model, "tk_peft_load", folder)) return;
+    tk_context *tk = model->object.tk;
+    const tki_peft_options options = tki_peft_read_config(tk, folder);
+    tki_hf_import adapter = TK_ZERO;
+    adapter.of_adapter = true;
+    tki_hf_import_open(&adapter, &tk->env, model, folder);
+    if (tk_ok(tk)) tki_peft_check_options(&adapter, &options);
+    if (tk_ok(tk)) tki_peft_check_tensors(&adapter);
+    if (base) tki_peft_load_base(&adapter, base);
+    tki_peft_load_tensors(&adapter);
+    tki_hf_import_close(&adapter);
+}
+
+/* ======== store/peft_export ======================================================================================= */
+
+/* Writes a PEFT adapter's folder. See peft_export.c. */
+
+/* Decides what a PEFT adapter's folder holds, and hf_export.c writes it.
+ *
+ * PEFT has three ways to keep trained parameters beside the adapters: whole modules, the biases of the modules that
+ * have adapters, and all biases. The export takes the fewest that cover what was trained. Frozen tensors that those
+ * take in are stored too, with the base's own values, so the function is always the same. */
+
+#include <stdio.h>
+
+typedef struct tki_peft_export {
+    tki_env *env;
+    tk_model *model;
+    bool in_language_model; /* The base sees images too, and has the model as its language_model. */
+    tki_peft_description description;
+    tki_names modules; /* all of the model's */
+    tki_hf_tensor *tensors;
+    int64_t count, capacity;
+} tki_peft_export;
+
+typedef struct tki_peft_name {
+    char text[2 * TKI_MAX_NAME];
+} tki_peft_name;
+
+/* The name that a module or a tensor has in the base's class. */
+static tki_peft_name tki_peft_name_in_base(const tki_peft_export *job, const char *name) {
+    const bool is_nested = job->in_language_model && tki_starts_with(name, "model.");
+    tki_peft_name full;
+    snprintf(full.text, sizeof full.text, "%s%.*s", is_nested ? "model.language_" : "", TKI_MAX_NAME + 128, name);
+    return full;
+}
+
+/* ---- Which modules have adapters, and which are trained ---- */
+
+/* The further modules that get a copy of a tensor. */
+typedef struct tki_peft_heads {
+    const char *names[2];
+    int count;
+} tki_peft_heads;
+
+/* A trained embedding that is tied is stored as the head too. So is a trained head that has a name of its own, as
+ * GPT-NeoX's has: transformers 5 calls them all lm_head, and PEFT passes over the name that its model lacks. */
+static tki_peft_heads tki_peft_heads_of(const tki_peft_export *job, const tki_peft_tensor *tensor) {
+    tki_peft_heads heads = TK_ZERO;
+    const char *param = tensor->of_base.param;
+    if (!tensor->of_base.of_vocabulary || tensor->is_frozen) return heads;
+    const tk_gpt_desc *gpt = tki_gpt_desc_of(job->model);
+    if (!gpt && tki_params_find(job->model->params, param)->tied)
+        tki_fail_as(job->env, TK_ERROR_UNSUPPORTED, "an adapter cannot hold %s, which is tied in a model of your own",
+                    param);
+    if (!gpt || (!gpt->tied && strcmp(param, "head.weight") != 0)) return heads;
+    const tki_hf_layout layout = tki_family_of(gpt->family).hf.tensors;
+    const char *of_family = tki_layer_names_of(&layout, "head.")->theirs[0];
+    if (gpt->tied) heads.names[heads.count++] = of_family;
+    if (strcmp(of_family, "lm_head") != 0) heads.names[heads.count++] = "lm_head";
+    return heads;
+}
+
+/* A module's weight comes before its bias. */
+static void tki_peft_note_trained(tki_peft_export *job, const tki_peft_tensor *tensor, const char *module) {
+    tki_peft_description *description = &job->description;
+    /* Their modules have other names in each version of transformers, and PEFT passes over names that it lacks. */
+    if (tki_matches("*.experts.*", tensor->of_base.param))
+        tki_fail_as(job->env, TK_ERROR_UNSUPPORTED, "an adapter cannot hold experts or their router, but %s is trained",
+                    tensor->of_base.param);
+    if (tensor->is_bias && tki_names_find(&description->saved, module) < 0) {
+        const tki_peft_biases needed = tensor->is_adapted ? TKI_BIASES_OF_TARGETS : TKI_ALL_BIASES;
+        if (needed > description->biases) description->biases = needed;
+    } else if (!tensor->is_adapted) {
+        tki_names_add(job->env, &description->saved, module);
+    }
+    const tki_peft_heads heads = tki_peft_heads_of(job, tensor);
+    for (int i = 0; i < heads.count; i++) tki_names_add(job->env, &description->saved, heads.names[i]);
+    if (heads.count) description->ties_head = tki_gpt_desc_of(job->model)->tied;
+}
+
+static void tki_peft_describe(tki_peft_export *job) {
+    for (tki_peft_tensor tensor = TK_ZERO; tki_peft_next(job->model, &tensor);) {
+        const tki_peft_name module = tki_peft_name_in_base(job, tensor.module);
+        tki_names_add(job->env, &job->modules, module.text);
+        if (!tensor.is_frozen) tki_peft_note_trained(job, &tensor, module.text);
+        if (!tensor.has_adapter) continue;
+        tki_names_add(job->env, &job->description.targets, module.text);
+        if (tensor.of_base.transposed) job->description.transposed = true;
+    }
+}
+
+/* ---- The tensors ---- */
+
+/* Lists a tensor under the name of a module, and what follows that. */
+static void tki_peft_add_tensor(tki_peft_export *job, tki_hf_tensor tensor, const char *module, const char *infix,
+                                const char *ending) {
+    job->tensors = (tki_hf_tensor *)tki_grow(job->env, job->tensors, &job->capacity, job->count + 1, sizeof tensor,
+                                             "an adapter's tensors");
+    if (job->env->failed) return;
+    snprintf(tensor.name, sizeof tensor.name, TKI_PEFT_PREFIX "%.*s%.16s%.32s", TKI_MAX_NAME + 160, module, infix,
+             ending);
+    job->tensors[job->count++] = tensor;
+}
+
+static bool tki_peft_stores(const tki_peft_description *description, const tki_peft_tensor *tensor,
+                            const char *module) {
+    if (!tensor->is_frozen || tki_names_find(&description->saved, module) >= 0) return true;
+    const tki_peft_biases needed = tensor->is_adapted ? TKI_BIASES_OF_TARGETS : TKI_ALL_BIASES;
+    return tensor->is_bias && description->biases >= needed;
+}
+
+static void tki_peft_list_tensors(tki_peft_export *job) {
+    for (tki_peft_tensor tensor = TK_ZERO; tki_peft_next(job->model, &tensor);) {
+        const tki_peft_name module = tki_peft_name_in_base(job, tensor.module);
+        const char *ending = tensor.of_base.name + strlen(tensor.module);
+        if (tki_peft_stores(&job->description, &tensor, module.text))
+            tki_peft_add_tensor(job, tensor.of_base, module.text, tensor.is_adapted ? TKI_PEFT_BASE_LAYER : "", ending);
+        const tki_peft_heads heads = tki_peft_heads_of(job, &tensor);
+        for (int i = 0; i < heads.count; i++) tki_peft_add_tensor(job, tensor.of_base, heads.names[i], "", ending);
+        if (!tensor.has_adapter) continue;
+        tki_peft_add_tensor(job, tensor.a, module.text, ".lora_A", ".weight");
+        tki_peft_add_tensor(job, tensor.b, module.text, ".lora_B", ".weight");
+    }
+}
+
+/* ---- The whole ---- */
+
+static tki_peft_export tki_peft_export_of(tk_model *model) {
+    tki_peft_export job = TK_ZERO;
+    job.env = &model->object.tk->env;
+    job.model = model;
+    job.description.lora = model->desc.lora;
+    return job;
+}
+
+static void tki_peft_export_close(tki_peft_export *job) {
+    tki_names_close(job->env, &job->description.targets);
+    tki_names_close(job->env, &job->description.saved);
+    tki_names_close(job->env, &job->modules);
+    tki_free(job->env, job->tensors);
+}
+
+/* An adapter's folder has no config of the model, so it cannot change an option such as RoPE's scaling. */
+static void tki_peft_check_options_of_base(tk_model *model, const char *base) {
+    tk_context *tk = model->object.tk;
+    if (!tki_gpt_desc_of(model) || (model->hf_names && model->hf_names->config)) return;
+    tk_gpt_desc ours = *tki_gpt_desc_of(model);
+    if (model->hf_names) ours.block = NULL; /* The caller has vouched for it. */
+    const tk_gpt_desc theirs = tk_hf_config(tk, base);
+    const char *difference = tk_ok(tk) ? tki_hf_difference_from_base(ours, theirs) : NULL;
+    if (difference)
+        tki_fail_as(&tk->env, TK_ERROR_UNSUPPORTED,
+                    "the model cannot be saved as an adapter, since its base in %s would not give it %s", base,
+                    difference);
+}
+
+bool tk_peft_check(tk_model *model, const char *base) {
+    if (!tki_hf_check_model(model, "tk_peft_check", base ? base : ".")) return false;
+    tki_peft_export job = tki_peft_export_of(model);
+    if (!model->desc.lora.rank) tki_fail_as(job.env, TK_ERROR_UNSUPPORTED, "the model has no adapters to save");
+    tki_peft_describe(&job);
+    tki_peft_export_close(&job);
+    if (base) tki_peft_check_options_of_base(model, base);
+    if (base && !job.env->failed) tki_check_frozen_weights(model, base);
+    return !job.env->failed;
+}
+
+static bool tki_peft_base_sees_images(tki_env *env, const tk_hf_desc *desc) {
+    tk_companions read = TK_ZERO;
+    if (!desc->companions && desc->base) tki_companions_read_base(env, &read, desc->base);
+    const tki_json config = tki_companions_json(env, desc->companions ? desc->companions : &read, "config.json");
+    const bool sees_images = tki_json_given(tki_json_get(config, "text_config"));
+    tki_companions_close(env, &read);
+    return sees_images;
+}
+
+static void tki_peft_refuse_models_folder(tki_env *env, const char *folder) {
+    char *config = tki_join_path(env, folder, "config.json");
+    if (config && tki_path_kind_of(config) != TKI_PATH_MISSING)
+        tki_fail_as(env, TK_ERROR_EXISTS, "%s: has a config.json, and an adapter never replaces a model", folder);
+    tki_free(env, config);
+}
+
+void tk_peft_save(tk_model *model, const char *folder, tk_peft_base base, tk_hf_desc desc) {
+    if (!tki_hf_check_destination(model, "tk_peft_save", folder, &desc) || !tk_peft_check(model, desc.base)) return;
+    tki_peft_export job = tki_peft_export_of(model);
+    tki_peft_refuse_models_folder(job.env, folder);
+    job.description.base = base;
+    job.in_language_model = tki_peft_base_sees_images(job.env, &desc);
+    tki_peft_describe(&job);
+    tki_peft_list_tensors(&job);
+    /* A short name would stand for modules of the vision tower too. */
+    tki_text config = tki_peft_config_text(job.env, &job.description, job.in_language_model ? NULL : &job.modules);
+    const tki_hf_adapter adapter = {job.tensors, job.count, config.bytes};
+    if (!job.env->failed) tki_hf_export_folder(model, folder, desc, &adapter);
+    tki_text_close(job.env, &config);
+    tki_peft_export_close(&job);
 }
 
 /* ======== store/catalog =========================================================================================== */
@@ -39749,11 +41527,14 @@ typedef struct tki_manifest {
     tk_checkpoint_info info; /* without its path and what was passed over */
     tki_standing standing;
     tki_json parameters;
-    tki_listed_file *files; /* The ranks' come first, in their order, and then the companions. */
+    tki_json base_checksums; /* of the parameters that are left to info.base */
+    tki_listed_file *files;  /* The ranks' come first, in their order, and then the companions. */
     int64_t file_count, file_capacity;
     bool sealed; /* Its checksum is right. If it still cannot be read, a later trainkit may have written it. */
 } tki_manifest;
 
+/* A number of 64 bits. They are stored as strings, since many readers of JSON would round them. */
+TKI_API uint64_t tki_read_digits(tki_json json, int base);
 /* Reads a folder's manifest and checks its checksum. Close it whether or not this succeeds. */
 TKI_API bool tki_manifest_open(tki_env *env, tki_manifest *manifest, const char *folder);
 TKI_API void tki_manifest_close(tki_env *env, tki_manifest *manifest);
@@ -39769,6 +41550,8 @@ TKI_API bool tki_manifest_fits(const tki_manifest *manifest, tk_run run, const c
 #include <stddef.h>
 #include <stdio.h>
 #include <stdlib.h>
+
+enum { TKI_FIRST_VERSION_WITH_BASE = 2 };
 
 #define TKI_RUN_FIELD(field, kind) TKI_FIELD_OF(tk_checkpoint_info, field, kind, NULL)
 #define TKI_RUN_ENUM(field, words) TKI_FIELD_OF(tk_checkpoint_info, field, ENUM, words)
@@ -40013,9 +41796,29 @@ static void tki_write_key(tki_env *env, tki_text *text, bool first, const char *
     tki_text_add(env, text, ": ");
 }
 
+/* The base's folder, as an absolute path, and a checksum of each parameter that is left to it. */
+static void tki_write_base(tki_env *env, tki_text *text, tk_run run) {
+    char *working_folder = *run.base == '/' ? NULL : tki_working_folder(env);
+    char *absolute = working_folder ? tki_join_path(env, working_folder, run.base) : NULL;
+    tki_text_add(env, text, "\n  },\n  \"base.folder\": ");
+    tki_text_string(env, text, absolute ? absolute : run.base);
+    tki_free(env, absolute);
+    tki_free(env, working_folder);
+
+    tki_text_add(env, text, ",\n  \"base.checksums\": {");
+    bool first = true;
+    for (const tki_param *param = run.params->list; param < run.params->list + run.params->count; param++) {
+        if (!tki_is_left_to_base(param)) continue;
+        tki_write_key(env, text, first, param->info.name);
+        tki_text_add(env, text, "\"%016llx\"", (unsigned long long)param->origin.checksum);
+        first = false;
+    }
+}
+
 void tki_manifest_begin(tki_env *env, tki_text *text, tk_run run) {
     const tk_checkpoint_info info = tki_info_of_run(run);
-    const int version = tki_version_for(env, &info);
+    const bool has_base = run.params->base_stamp != 0;
+    const int version = (int)tki_max(tki_version_for(env, &info), has_base ? TKI_FIRST_VERSION_WITH_BASE : 1);
     tki_text_add(env, text, "{\n  \"format\": \"trainkit checkpoint\",\n  \"version\": %d,\n  \"seed\": \"%llu\"",
                  version, (unsigned long long)info.seed);
     tki_manifest_key key;
@@ -40038,6 +41841,7 @@ void tki_manifest_begin(tki_env *env, tki_text *text, tk_run run) {
         tki_write_key(env, text, i == 0, tensor.name);
         tki_text_add(env, text, "%s", tki_describe(tensor.shape).text);
     }
+    if (has_base) tki_write_base(env, text, run);
     tki_text_add(env, text, "\n  },\n  \"files\": {");
     /* The other half is left for the list of files. */
     if (text->size > TKI_MOST_MANIFEST_BYTES / 2) tki_fail(env, "tk_save: the settings are too large for a manifest");
@@ -40107,8 +41911,7 @@ static void tki_read_settings(tki_env *env, tki_json object, tk_checkpoint_info 
     }
 }
 
-/* Numbers of 64 bits are stored as strings, since many readers of JSON would round them. */
-static uint64_t tki_read_digits(tki_json json, int base) {
+uint64_t tki_read_digits(tki_json json, int base) {
     char *digits = tki_json_string(json);
     const uint64_t number = digits ? strtoull(digits, NULL, base) : 0;
     tki_free(json.env, digits);
@@ -40187,6 +41990,14 @@ static void tki_read_companion_files(tki_manifest *manifest, const char *folder,
     }
 }
 
+static void tki_read_base(tki_manifest *manifest, tki_json all) {
+    const tki_json folder = tki_json_get(all, "base.folder");
+    if (!tki_json_given(folder)) return;
+    manifest->info.base = tki_json_string(folder);
+    manifest->base_checksums = tki_json_get(all, "base.checksums");
+    tki_json_expect(manifest->base_checksums, TKI_JSON_OBJECT);
+}
+
 static void tki_read_manifest(tki_env *env, tki_manifest *manifest, const char *folder, tki_json all) {
     tk_checkpoint_info *info = &manifest->info;
     if (!tki_json_is(tki_json_get(all, "format"), "trainkit checkpoint"))
@@ -40202,6 +42013,7 @@ static void tki_read_manifest(tki_env *env, tki_manifest *manifest, const char *
     info->diverged = manifest->standing.diverged;
     manifest->parameters = tki_json_get(all, "parameters");
     tki_json_expect(manifest->parameters, TKI_JSON_OBJECT);
+    if (version >= TKI_FIRST_VERSION_WITH_BASE) tki_read_base(manifest, all);
     tki_read_rank_files(manifest, folder, tki_json_get(all, "files"));
     if (manifest->file_count != info->ranks || info->step < 0 || info->iteration < 0)
         tki_fail_as(env, TK_ERROR_CONTENT, "%s: its counts are impossible", manifest->path);
@@ -40251,6 +42063,7 @@ void tki_manifest_close(tki_env *env, tki_manifest *manifest) {
     for (int64_t i = 0; i < manifest->file_count; i++) tki_free(env, manifest->files[i].path);
     tki_free(env, manifest->files);
     tki_free(env, (void *)manifest->info.companions);
+    tki_free(env, (void *)manifest->info.base);
     tki_free(env, manifest->text);
     tki_free(env, manifest->path);
     memset(manifest, 0, sizeof *manifest);
@@ -40275,6 +42088,19 @@ static void tki_compare_models(tki_env *env, const tki_manifest *manifest, const
                         manifest->path, key.field.name, saved.bytes, wanted.bytes);
         tki_text_close(env, &saved);
         tki_text_close(env, &wanted);
+    }
+}
+
+/* Adapters on q and k have the shapes of adapters on q and v, so only the patterns tell which parts they serve. */
+static void tki_compare_adapted_parts(tki_env *env, const tki_manifest *manifest, const tki_param *adapter) {
+    const char *saved = manifest->info.gpt.lora.layers;
+    const tki_lora_name linear = tki_lora_pair_of(adapter->owner, adapter->info.name).linear;
+    const tki_output_parts *parts = &adapter->parts;
+    for (int i = 0; saved && parts->count > 1 && i < parts->count; i++) {
+        if (parts->has_block[i] == tki_chooses_part(saved, linear.text, parts->count, i)) continue;
+        tki_fail_as(env, TK_ERROR_MISMATCH, "%s: only %s has an adapter on %s", manifest->path,
+                    parts->has_block[i] ? "this model" : "the checkpoint",
+                    tki_name_of_part(linear.text, parts->count, i).text);
     }
 }
 
@@ -40338,9 +42164,11 @@ bool tki_manifest_fits(const tki_manifest *manifest, tk_run run, const char *pat
         tki_match_saved_param(&comparison, member);
     for (int64_t i = 0; i < count; i++) {
         const tki_saved_tensor tensor = tki_saved_tensor_at(run.params, i);
-        if (!comparison.found[i] && tki_is_compared(&comparison, tensor))
+        if (!tki_is_compared(&comparison, tensor)) continue;
+        if (!comparison.found[i])
             tki_fail_as(env, TK_ERROR_MISMATCH, "%s: this %s has %s, but the checkpoint does not%s", manifest->path,
                         comparison.owner, tensor.name, comparison.advice);
+        if (tensor.own && tensor.own->adapter) tki_compare_adapted_parts(env, manifest, tensor.own);
     }
     tki_free(env, comparison.found);
     return !env->failed;
@@ -40401,9 +42229,10 @@ static inline bool tki_continues_training(tk_run run) { return run.optimizer || 
 /* What to take from a checkpoint's files. */
 typedef struct tki_slice_request {
     tk_run run;
-    const char *pattern; /* of the parameters; NULL for all */
-    bool load;           /* Otherwise the elements are only counted. */
-    double growth;       /* the run's new loss scale divided by the one that it was saved with */
+    const char *pattern;  /* of the parameters; NULL for all */
+    bool load;            /* Otherwise the elements are only counted. */
+    double growth;        /* the run's new loss scale divided by the one that it was saved with */
+    const bool *left_out; /* Optional: for each parameter, whether its weights are in the base model instead. */
 } tki_slice_request;
 
 static inline bool tki_is_requested(const tki_slice_request *request, const tki_param *param) {
@@ -40630,6 +42459,7 @@ static void tki_declare_saved_param(tki_env *env, tki_slices *slices, tk_run run
     if (own.count) tki_declare_vector(env, slices, tki_own_state_name(run, index).text, own);
 
     if (!tki_saves_slice(param) || !param->count) return; /* Another rank saves the same slice, or it is empty. */
+    if (tki_is_left_to_base(param)) return;
     tki_write_slice_map(env, &slices->writer, param);
     for (int i = 0; i < TKI_SLICES_OF_PARAM; i++) {
         tki_slice slice = TK_ZERO;
@@ -40674,7 +42504,7 @@ static int64_t tki_elements_to_save(tk_run run) {
     for (int64_t index = 0; index < params->count; index++) {
         const tki_param *param = &params->list[index];
         count += tki_records_to_save(param).count + tki_own_state_of(run, index).count;
-        if (!tki_saves_slice(param)) continue;
+        if (!tki_saves_slice(param) || tki_is_left_to_base(param)) continue;
         for (int i = 0; i < TKI_SLICES_OF_PARAM; i++)
             if (tki_slice_of(run, index, i).data) count += param->count;
     }
@@ -40880,6 +42710,110 @@ void tki_slices_read(const char *path, const tki_slice_request *request, int64_t
         for (int64_t i = 0; i < params->count; i++) tki_load_records(&reader.file, &params->list[i], request->growth);
     tki_free(env, reader.room);
     tki_safetensors_close(env, &reader.file);
+}
+
+/* ======== store/left_out ========================================================================================== */
+
+/* Loads the frozen weights that a checkpoint leaves out, from its base model's folder. The manifest has a checksum of
+ * each of them, and all are compared before any weight changes. */
+
+/* It starts as all zero, and stays so for a checkpoint that leaves nothing out. */
+typedef struct tki_left_out {
+    bool *params;        /* for each of the run's parameters, whether it is left out */
+    uint64_t *checksums; /* of those that are */
+    tki_env reading;     /* has the errors of the base's files, which get an explanation on their way to the context */
+    tki_hf_import import;
+} tki_left_out;
+
+/* Finds those among the parameters that match, or among all, and checks them in the base. Close it in any case. */
+TKI_API void tki_left_out_open(tki_left_out *left_out, const tki_manifest *manifest, tk_run run, const char *pattern);
+TKI_API void tki_left_out_load(tki_left_out *left_out);
+TKI_API void tki_left_out_close(tki_env *env, tki_left_out *left_out);
+/* Takes from a base model what a checkpoint leaves out; see left_out.h. */
+
+/* Returns the name of one parameter that is left out, or NULL if none is. */
+static const char *tki_list_left_out(tki_left_out *left_out, const tki_manifest *manifest, const tk_params *params,
+                                     const char *pattern) {
+    tki_env *env = &params->object.tk->env;
+    left_out->params = (bool *)tki_alloc(env, params->count, sizeof(bool), "reading a checkpoint");
+    left_out->checksums = (uint64_t *)tki_alloc(env, params->count, sizeof(uint64_t), "reading a checkpoint");
+    if (!left_out->params || !left_out->checksums) return NULL;
+    const char *example = NULL;
+    tki_json listed = manifest->base_checksums;
+    listed.env = env; /* The one that it was parsed with is gone. */
+    for (tki_json member = tki_json_first(listed); member.kind; tki_json_next(&member)) {
+        char *name = tki_json_string(tki_json_key(member));
+        const tki_param *param = tki_params_find(params, name);
+        tki_free(env, name);
+        if (!param || (pattern && !tki_matches(pattern, param->info.name))) continue;
+        if (param->adapter) tki_json_fail(member, "an adapter cannot be left to the base model");
+        left_out->params[param - params->list] = true;
+        left_out->checksums[param - params->list] = tki_read_digits(member, 16);
+        example = param->info.name;
+    }
+    return example;
+}
+
+static void tki_add_stored_values(const tki_hf_import *import, const tki_hf_stored *stored, tki_checksum *sum) {
+    for (int64_t done = 0; done < stored->tensor->count; done += TKI_HF_PIECE) {
+        const int64_t count = tki_min(TKI_HF_PIECE, stored->tensor->count - done);
+        if (!tki_hf_read(import, stored, done, count)) return;
+        tki_checksum_add(sum, import->buffer, count * (int64_t)sizeof(float));
+    }
+}
+
+static void tki_compare_checksums(tki_left_out *left_out) {
+    const tki_hf_import *import = &left_out->import;
+    const tk_params *params = import->model->params;
+    tki_checksum sum = TK_ZERO;
+    for (tki_hf_tensor tensor = import->start; tki_hf_next(import->model, import->bare, &tensor);) {
+        const tki_hf_stored *stored = tki_hf_find(import, &tensor);
+        if (!stored) return;
+        tki_add_stored_values(import, stored, &sum);
+        const tki_param *param = tki_params_find(params, tensor.param);
+        if (!tki_hf_ends_param(&tensor)) continue;
+        if (tki_number_of_checksum(&sum) != left_out->checksums[param - params->list])
+            tki_fail_as(import->env, TK_ERROR_MISMATCH, "it has other values for %s", tensor.param);
+        memset(&sum, 0, sizeof sum);
+    }
+}
+
+void tki_left_out_open(tki_left_out *left_out, const tki_manifest *manifest, tk_run run, const char *pattern) {
+    if (!manifest->info.base) return;
+    tki_env *env = &run.params->object.tk->env;
+    const char *folder = run.base ? run.base : manifest->info.base;
+    const char *example = tki_list_left_out(left_out, manifest, run.params, pattern);
+    if (!example) return;
+    if (!run.model) {
+        tki_fail_as(env, TK_ERROR_BASE, "%s: leaves %s to the base model in %s; tk_hf_load_some loads it from there",
+                    manifest->path, example, folder);
+        return;
+    }
+    if (!tki_hf_check_model(run.model, "tk_resume", folder)) return;
+
+    tki_env *reading = &left_out->reading;
+    tki_env_init(reading, env->allocator);
+    left_out->import.start.choice.wanted = left_out->params;
+    left_out->import.embedding_may_be_head = true;
+    if (tki_path_kind_of(folder) != TKI_PATH_FOLDER) tki_fail_as(reading, TK_ERROR_FILE, "there is no such folder");
+    tki_hf_import_open(&left_out->import, reading, run.model, folder);
+    tki_compare_checksums(left_out);
+    if (reading->failed && reading->code == TK_ERROR_MEMORY) tki_adopt_error(env, reading);
+    if (reading->failed)
+        tki_fail_as(env, TK_ERROR_BASE, "%s: leaves the frozen weights to its base model, which is not in %s: %s",
+                    manifest->path, folder, reading->message);
+}
+
+void tki_left_out_load(tki_left_out *left_out) {
+    if (!left_out->import.model) return;
+    tki_hf_load_all(&left_out->import);
+    tki_adopt_error(&left_out->import.model->object.tk->env, &left_out->reading);
+}
+
+void tki_left_out_close(tki_env *env, tki_left_out *left_out) {
+    if (left_out->import.model) tki_hf_import_close(&left_out->import);
+    tki_free(env, left_out->checksums);
+    tki_free(env, left_out->params);
 }
 
 /* ======== store/lineage =========================================================================================== */
@@ -41231,6 +43165,7 @@ static void tki_visit_files(const tk_checkpoint *checkpoint, tki_slice_request r
         if (!tki_is_requested(&request, param)) continue;
         for (int slice = 0; slice < TKI_SLICES_OF_PARAM; slice++) {
             if (found[i * TKI_SLICES_OF_PARAM + slice] == param->count || !tki_slice_of(run, i, slice).data) continue;
+            if (slice == TKI_MASTERS && request.left_out && request.left_out[i]) continue;
             if (slice == TKI_MASTERS) {
                 tki_fail_as(env, TK_ERROR_CONTENT, "%s: its files do not hold all of %s", checkpoint->folder,
                             param->info.name);
@@ -41245,11 +43180,14 @@ static void tki_visit_files(const tk_checkpoint *checkpoint, tki_slice_request r
     tki_free(env, found);
 }
 
-/* Loads the run's slices of the parameters that match, or of all, once it has seen that the files have them. */
+/* Loads the run's slices of the parameters that match, or of all, once it has seen that the files or the base have
+ * them. */
 static void tki_load_checkpoint_files(const tk_checkpoint *checkpoint, tk_run run, const char *pattern) {
     tk_context *tk = checkpoint->object.tk;
     tk_params *params = run.params;
-    tki_slice_request request = {run, pattern, false, 1};
+    tki_left_out left_out = TK_ZERO;
+    tki_left_out_open(&left_out, &checkpoint->manifest, run, pattern);
+    tki_slice_request request = {run, pattern, false, 1, left_out.params};
     tki_visit_files(checkpoint, request);
     if (pattern) tki_agree(&tk->mesh, 0, "loading weights"); /* A rank compares only the segments that it has. */
     if (!pattern) tk_zero_gradients(params);
@@ -41260,6 +43198,8 @@ static void tki_load_checkpoint_files(const tk_checkpoint *checkpoint, tk_run ru
                  run.optimizer->entries[i].own_count * (int64_t)sizeof(float));
     request.load = true;
     tki_visit_files(checkpoint, request);
+    tki_left_out_load(&left_out);
+    tki_left_out_close(&tk->env, &left_out);
 }
 
 static bool tki_check_not_peeked(const tk_checkpoint *checkpoint, const char *call) {
@@ -41813,7 +43753,9 @@ static bool tki_clear_stage(tk_saver *saver) {
 static bool tki_get_ready(tk_saver *saver, const char *call, tk_run *run) {
     tk_context *tk = saver->object.tk;
     tk_saver_wait(saver);
-    if (tki_check_run(tk, call, run) && saver->background) tki_slices_reserve(tk, &saver->slices, *run);
+    if (!tki_check_run(tk, call, run)) return false;
+    run->params->base_stamp = tki_stamp_of_base(run->params, run->base);
+    if (saver->background) tki_slices_reserve(tk, &saver->slices, *run);
     return tk_ok(tk);
 }
 

@@ -28,8 +28,10 @@ static int device, precision;
     { FLAG_CHOICE, #name, &(name), "auto", help, 0, 0, choices, NULL, 0 }
 
 static flag flags[] = {
-    TEXT("model_dir", model_dir, "DIR", "a Hugging Face folder or, if it has no config.json, as --checkpoint"),
+    TEXT("model_dir", model_dir, "DIR|NAME",
+         "a model or an adapter, as a folder or a name on the Hub, or as --checkpoint"),
     TEXT("checkpoint", checkpoint, "DIR", "a checkpoint, or their folder for the latest"),
+    BASE_MODEL_FLAG,
     TEXT("tokenizer", tokenizer_path, "PATH", "a tokenizer.json or its folder [the model's, or one token a byte]"),
     NUMBER(FLAG_SWITCH, replace_tokenizer, "0", 0, 0, "accept a --tokenizer whose ids are not the weights'"),
     TEXT("prompt", prompt, "TEXT", "what to continue [the model's begin token, or a line break]"),

@@ -309,10 +309,14 @@ static int parse_flag(flag_table table, char **words, int count) {
     }
 
     const char *equals = strchr(words[0], '=');
-    if (!equals && (count == 1 || strncmp(words[1], "--", 2) == 0))
-        usage_error("--%s needs a value%s", name, f->kind == FLAG_SWITCH ? ", 0 or 1" : "");
+    const bool is_bare = !equals && (count == 1 || strncmp(words[1], "--", 2) == 0);
+    if (is_bare && f->kind != FLAG_SWITCH && f->kind != FLAG_NOTICE) usage_error("--%s needs a value", name);
     if (f->kind == FLAG_NOTICE && !f->origin) notice("--%s has no effect: %s", f->name, f->help);
     f->origin = "";
+    if (is_bare) { /* as transformers' switches are written */
+        set_flag(f, "1");
+        return 1;
+    }
     set_flag(f, equals ? equals + 1 : words[1]);
     int taken = equals ? 1 : 2;
 

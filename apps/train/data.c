@@ -332,9 +332,9 @@ tk_loader_info training_data_of(const options *o, const feeds *f) {
 }
 
 tk_companions *companions_of(const options *o, tk_context *tk) {
-    tk_companions *companions = tk_companions_read(tk, o->hf_pretrained_model_name_or_dir, o->tokenizer);
+    tk_companions *companions = tk_companions_read(tk, o->pretrained.config, o->tokenizer);
     const model_chat *found = &o->model_chat;
-    const bool came_from_run = o->chat_template || o->start.info.companions;
+    const bool came_from_run = o->chat_template || o->start.info.companions || !o->tokenizer;
     if (found->source && !found->is_tokenizers && came_from_run)
         tk_companions_set_chat_template(companions, found->source);
     return companions;
@@ -344,18 +344,4 @@ void close_feeds(feeds f) {
     close_feed(f.train);
     close_feed(f.test);
     arena_clear(&f.chats.memory);
-}
-
-void print_sample(const options *o, learner l, tk_tokenizer *tokenizer) {
-    int64_t count;
-    int32_t *tokens = generate_sample(o, l, &count);
-    if (tokens && tokenizer) {
-        const tk_tokenizer_info info = tk_tokenizer_info_of(tokenizer);
-        const tk_tokens mark = tk_encode(tokenizer, "?", 1);
-        for (int64_t i = 0; i < count && mark.count; i++)
-            if (tokens[i] >= info.vocab) tokens[i] = mark.ids[mark.count - 1];
-        print_safely(tk_decode(tokenizer, tokens + info.adds_begin, count - info.adds_begin));
-        if (tk_ok(l.tk)) putchar('\n');
-    }
-    free(tokens);
 }

@@ -35,6 +35,3 @@ int64_t fit_to_data(const options *o, tk_gpt_desc *gpt, const feeds *f);
 tk_loader_info training_data_of(const options *o, const feeds *f);
 /* The files that go with the model's weights, with the chat template that the run uses. */
 tk_companions *companions_of(const options *o, tk_context *tk);
-/* All ranks generate the text of --sample_tokens. Those that pass a tokenizer print it, with a ? for ids that it lacks.
- */
-void print_sample(const options *o, learner l, tk_tokenizer *tokenizer);

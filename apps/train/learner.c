@@ -136,18 +136,3 @@ void close_learner(learner l) { free(l.masks); }
 tk_step_result update(const options *o, learner l, double lr) {
     return tk_step(l.optimizer, (tk_step_desc){.lr = lr, .clip = o->grad_clip, .norm_p = o->grad_norm_type});
 }
-
-int32_t *generate_sample(const options *o, learner l, int64_t *count) {
-    const int64_t length = o->prompt.count;
-    *count = length + o->sample_tokens;
-    int32_t *tokens = calloc((size_t)*count, sizeof *tokens);
-    if (!tokens) tk_fail_as(l.tk, TK_ERROR_MEMORY, "out of memory: could not allocate the sample");
-    for (int64_t i = 0; tokens && i < length; i++) tokens[i] = o->prompt.ids[i];
-    tk_generate(l.model, (tk_generate_desc){.tokens = tokens,
-                                            .prompt = length,
-                                            .count = o->sample_tokens,
-                                            .temperature = o->sample_temperature});
-    if (tk_ok(l.tk)) return tokens;
-    free(tokens);
-    return NULL;
-}

@@ -16,5 +16,3 @@ void close_learner(learner l);
 int64_t trained_count(learner l);
 void note_layers_without_fp8(const options *o, learner l);
 tk_step_result update(const options *o, learner l, double lr);
-/* The prompt and its continuation, for the caller to free; NULL on failure. */
-int32_t *generate_sample(const options *o, learner l, int64_t *count);

@@ -9,10 +9,12 @@
 #include "inherit.h"
 #include "layout.h"
 #include "neox.h"
+#include "pretrained.h"
 #include "sagemaker.h"
 #include "settings.h"
 #include "start.h"
 #include "table.h"
+#include "transformers.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -123,12 +125,14 @@ static void offer_fine_tuning_defaults(options *o) {
 options *read_options(int argc, char **argv) {
     options *o = parse_options(argc, argv);
     apply_sagemaker_flags(o);
+    apply_transformers_flags(o);
     if (o->config.count) apply_neox_config(o);
     if (!GIVEN(print_config)) o->print_config = o->config.count;
     apply_sagemaker_channels(o);
     o->named_base = o->hf_pretrained_model_name_or_dir;
     find_start(o);
     inherit_flags(o);
+    find_pretrained(o);
     if (is_fine_tuning(o)) offer_fine_tuning_defaults(o);
     derive_destination(o);
     derive_layout(o);
@@ -136,6 +140,7 @@ options *read_options(int argc, char **argv) {
         o->activation_checkpointing = GIVEN(recompute_method) || GIVEN(recompute_num_layers);
     derive_data(o);
     refuse_contradictions(o);
+    check_best_flags(o);
     note_flags_without_effect(o);
     derive_device(o);
     derive_precision(o);

@@ -1,6 +1,7 @@
 /* The trainer's flags, and what follows from them. */
 #pragma once
 #include "apps/chat/model_chat.h"
+#include "apps/cli/base_model.h"
 #include "apps/cli/flags.h"
 #include "trainkit.h"
 
@@ -13,6 +14,7 @@ enum { DATA_GPT, DATA_BERT };
 enum { AMAX_LARGEST, AMAX_MOST_RECENT };
 enum { RECOMPUTE_UNIFORM, RECOMPUTE_BLOCK };
 enum { NO_SHARD, SHARD_GRAD_OP, FULL_SHARD, HYBRID_SHARD, HYBRID_SHARD_ZERO2 };
+enum { NEVER, EVERY_FEW_STEPS, EVERY_EPOCH }; /* of --eval_strategy and --save_strategy */
 enum { CONTEXT_RING, CONTEXT_ALL_GATHER };
 enum { CHECKPOINT_SHARDED, CHECKPOINT_LOCAL, CHECKPOINT_WITH_UTIL, CHECKPOINT_ASYNC_SHARDED, CHECKPOINT_ASYNC_LOCAL };
 
@@ -27,6 +29,17 @@ typedef struct run_start {
     bool unasked;            /* it was found in --model_dir, and no flag says to resume */
 } run_start;
 
+/* The pretrained model that a run starts from, or that its checkpoint began from. Each text may be NULL. */
+typedef struct starting_model {
+    const char *name;           /* --model_id, as it was given */
+    const char *folder;         /* what that names; a run that has a checkpoint may do without it */
+    const char *adapter;        /* the same folder, if the run starts from the adapter in it */
+    tk_gpt_desc adapted;        /* the model that this adapter makes of its base, without the options of LoRA */
+    base_model base;            /* the whole model, which for an adapter is the one under it */
+    const char *config;         /* the folder with the base's config.json, which may be a checkpoint's copy */
+    const char *tokenizer_name; /* --tokenizer, as it was given */
+} starting_model;
+
 /* A field is named after its flag. After read_options, those that follow from others are filled in.
  * The table knows a flag by the address of its field, so only the original can say whether one was given. */
 typedef struct options {
@@ -37,8 +50,11 @@ typedef struct options {
     bool print_config;
 
     int model_type;
-    const char *hf_pretrained_model_name_or_dir; /* on a resume, the checkpoint's copy of its small files */
-    const char *named_base;                      /* that flag as the command gave it */
+    const char
+        *hf_pretrained_model_name_or_dir; /* becomes the folder of its tokenizer; on a resume, the checkpoint's */
+    const char *named_base;               /* that flag as the command gave it */
+    const char *base_model;
+    starting_model pretrained;
     int64_t num_layers, hidden_width, num_heads, intermediate_size, vocab_size, max_context_width;
     int64_t make_vocab_size_divisible_by;
     double resid_pdrop, embd_pdrop, attn_pdrop, initializer_range;
@@ -73,6 +89,7 @@ typedef struct options {
     int64_t lora_rank;
     double lora_alpha, lora_dropout;
     const char *lora_layers, *lora_trained;
+    bool lora_shared_a;
 
     const char *training_dir, *test_dir, *train_data_weights, *split; /* with a split, test_dir is training_dir */
     path_list train_paths, test_paths;
@@ -139,6 +156,7 @@ typedef struct options {
     int64_t checkpoint_freq, num_kept_checkpoints;
     double checkpoint_minutes;
     int checkpoint_type;
+    bool whole_checkpoints;
     run_start start;
     bool new_data, new_seed, finetune, load_partial, load_full, do_train, do_eval;
 
@@ -147,8 +165,11 @@ typedef struct options {
     bool timers, ci;
     double peak_tflops, time_to_train, throughput, loss;
 
-    int64_t validation_freq, validation_batches, val_batch_size, sample_tokens;
-    const char *model_dir, *sample_prompt, *watch;
+    int64_t validation_freq, validation_batches, val_batch_size, sample_tokens, sample_freq;
+    int64_t early_stopping_patience;
+    int eval_strategy, save_strategy;
+    bool load_best_model_at_end, use_peft, use_cpu;
+    const char *model_dir, *adapter_dir, *sample_prompt, *watch;
     double sample_temperature, max_shard_size_gb;
     int save_dtype;
     bool save_final_model, overwrite, check_finite;

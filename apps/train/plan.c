@@ -5,6 +5,7 @@
 #include "layout.h"
 #include "learner.h"
 #include "report.h"
+#include "sample.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -51,8 +52,7 @@ static tk_work rehearse(const options *o, learner l, int64_t length) {
     if (o->validates && is_fine_tuning(o)) tk_evaluate(l.model, batch, &(tk_score){0});
     const tk_work work = rehearse_training(o, l, batch);
     if (o->validates) tk_evaluate(l.model, batch, &(tk_score){0});
-    int64_t count;
-    if (o->sample_tokens) free(generate_sample(o, l, &count));
+    if (o->sample_tokens) rehearse_sample(o, l);
     free(ids);
     return work;
 }

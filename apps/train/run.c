@@ -6,10 +6,13 @@
 #include "run.h"
 
 #include "apps/cli/text.h"
+#include "best.h"
 #include "fit.h"
 #include "layout.h"
 #include "model.h"
 #include "plan.h"
+#include "pretrained.h"
+#include "sample.h"
 #include "settings.h"
 #include "signals.h"
 #include "summary.h"
@@ -28,10 +31,12 @@ typedef struct trainer {
     const options *o;
     options sized; /* the same, with the lengths and the micro-batches that suit the data and the memory */
     tk_context *tk;
+    tk_gpt_desc gpt; /* as the data has settled it */
     learner l;
     feeds feeds;
     checkpoints saves;
-    destination result;
+    best best;
+    destination result, adapter;
     tk_companions *companions;
     report r;
     health health;
@@ -40,6 +45,7 @@ typedef struct trainer {
     int64_t first_step, step, steps; /* that were done at the start, that are done, and in all */
     int64_t validation_freq, validation_batches;
     tk_score first_score; /* before the first step of a fine-tune */
+    tk_score early_score; /* of the validation that stopped the run early */
     timers times;
     int64_t timed; /* the step since which those run */
     news news;
@@ -61,6 +67,11 @@ static void compare_notes(trainer *t, tk_loader *loader) {
 
 /* ---- Validation ---- */
 
+static int64_t steps_of_epoch(const trainer *t) {
+    const int64_t samples = tk_loader_info_of(t->feeds.train.loader).samples;
+    return tk_steps_for(t->o->batching, samples, 1, t->o->train_limit, (tk_progress){0});
+}
+
 static void plan_validation(trainer *t) {
     const options *o = t->o;
     const int64_t size = micro_batch_of(o, o->val_batch_size) * o->data_ranks;
@@ -71,9 +82,10 @@ static void plan_validation(trainer *t) {
         fail(t->tk, "--limit_val_batches %s of %lld batches is less than one", o->limit_val_batches,
              (long long)available);
     t->validation_freq = o->validation_freq;
-    if (o->dataset_path && !o->validation_freq)
-        t->validation_freq = tk_steps_for(o->batching, tk_loader_info_of(t->feeds.train.loader).samples, 1,
-                                          o->train_limit, (tk_progress){0});
+    const bool after_each_epoch = o->eval_strategy == EVERY_EPOCH || (o->dataset_path && !o->validation_freq);
+    if (after_each_epoch) t->validation_freq = steps_of_epoch(t);
+    if (o->load_best_model_at_end && !t->validation_freq) t->validation_freq = t->steps < 10 ? 1 : t->steps / 10;
+    if (flag_given(o->table, &o->eval_strategy) && o->eval_strategy == NEVER) t->validation_freq = 0;
 }
 
 /* The score has no targets if there is no held-out data, or if the run was interrupted. */
@@ -92,6 +104,27 @@ static tk_score validate(trainer *t) {
     }
     if (tk_ok(t->tk)) report_validation(&t->r, t->step, score);
     return score;
+}
+
+static tk_score validate_for_best(trainer *t) {
+    const tk_score score = validate(t);
+    if (score.targets && keep_if_best(&t->best, &t->saves, t->step, score.loss, &t->health) && tk_ok(t->tk))
+        report_line(&t->r, "that is the lowest so far, so step %lld is kept", (long long)t->step);
+    return score;
+}
+
+static bool is_validation_due(const trainer *t) {
+    return t->validation_freq && t->step > 0 && t->step % t->validation_freq == 0 && t->step < t->steps;
+}
+
+/* Validates, and makes this step the run's last if its patience has run out. */
+static void validate_on_the_way(trainer *t) {
+    const tk_score score = validate_for_best(t);
+    const int64_t patience = t->o->early_stopping_patience;
+    if (!score.targets || !is_out_of_patience(&t->best, t->step, t->validation_freq, patience)) return;
+    report_line(&t->r, "stopping early, as the held-out loss has not fallen since step %lld", (long long)t->best.step);
+    t->steps = t->step;
+    t->early_score = score;
 }
 
 /* ---- Saving ---- */
@@ -175,11 +208,20 @@ static void take_step(trainer *t) {
     if (tk_ok(t->tk)) report_step(&t->r, &record);
 }
 
+static void sample_on_the_way(trainer *t) {
+    const int64_t freq = t->o->sample_freq;
+    if (!freq || t->step % freq != 0 || t->step >= t->steps || is_interrupted(t) || t->health.unstable) return;
+    report_line(&t->r, "sample after step %lld:", (long long)t->step);
+    print_sample(t->o, t->l, &t->feeds, &t->gpt, !t->r.silent);
+}
+
 static void run_steps(trainer *t) {
     const options *o = t->o;
     if (t->saves.saver) catch_signals();
     if (t->step == 0 && is_save_due(&t->saves, 0)) save_if_sound(t);
     if (t->step == 0 && t->steps > 0 && is_fine_tuning(o)) t->first_score = validate(t);
+    /* A checkpoint is saved before its step's validation, which may not have finished. */
+    if (t->best.saver && is_validation_due(t)) validate_on_the_way(t);
     prepare_step(t);
     t->timed = t->step;
     while (t->step < t->steps && !is_interrupted(t) && tk_ok(t->tk)) {
@@ -189,7 +231,8 @@ static void run_steps(trainer *t) {
         if (is_save_due(&t->saves, t->step) || t->news.save_overdue || is_about_to_give_up(t)) save_if_sound(t);
         announce_save(t, false);
         end_phase(o, t->tk, &t->times, PHASE_CHECKPOINT, &since);
-        if (t->validation_freq && t->step % t->validation_freq == 0 && t->step < t->steps) validate(t);
+        if (is_validation_due(t)) validate_on_the_way(t);
+        sample_on_the_way(t);
         end_phase(o, t->tk, &t->times, PHASE_VALIDATION, &since);
     }
     /* A temporary checkpoint of the last step would only take room from the model, which comes next. But fp16 may turn
@@ -214,6 +257,18 @@ static void note_idle_steps(const trainer *t) {
                (long long)end);
 }
 
+/* The one that has the run's checkpoints, unless there is a --checkpoint_dir. */
+static const destination *main_destination(const trainer *t) {
+    return t->o->adapter_dir && !t->o->model_dir ? &t->adapter : &t->result;
+}
+
+/* Whether the run has a result to write, and all of it is in its folders already. */
+static bool has_all_results(const trainer *t) {
+    if (t->result.model_dir && !t->result.has_result) return false;
+    if (t->adapter.model_dir && !t->adapter.has_result) return false;
+    return t->result.has_result || t->adapter.has_result;
+}
+
 /* Settles the run's length, and takes the folders that it writes to. */
 static run_identity settle_course(trainer *t) {
     const options *o = t->o;
@@ -226,14 +281,17 @@ static run_identity settle_course(trainer *t) {
     t->steps = steps_of(o, data.samples, done);
     t->schedule = schedule_of(o, t->steps);
     if (goes_on(&t->saves) && tk_ok(t->tk)) {
-        const run_course course = {t->step, t->steps, t->schedule, .saves = o->checkpoint_dir || o->model_dir};
+        const bool saves = o->checkpoint_dir || o->model_dir || o->adapter_dir;
+        const run_course course = {t->step, t->steps, t->schedule, saves};
         check_resume(o, t->tk, tk_checkpoint_info_of(t->saves.resumed), &identity, data, course);
     }
     t->result = choose_destination(o, t->tk, t->step < t->steps);
     const int64_t last_step = t->step > t->steps ? t->step : t->steps;
-    claim_destination(&t->result, o, t->tk, identity.id,
-                      formatted("%s at step %lld", identity.recipe, (long long)last_step));
-    save_beside_model(&t->saves, t->result.model_dir);
+    const char *result_id = formatted("%s at step %lld", identity.recipe, (long long)last_step);
+    claim_destination(&t->result, o, t->tk, identity.id, result_id);
+    t->adapter = adapter_destination(o);
+    claim_destination(&t->adapter, o, t->tk, identity.id, result_id);
+    save_beside_result(&t->saves, main_destination(t)->model_dir);
     return identity;
 }
 
@@ -241,22 +299,24 @@ static run_identity settle_course(trainer *t) {
 static void check_room(const trainer *t, tk_gpt_desc gpt) {
     if (!t->saves.saver || t->step >= t->steps || tk_world_of(t->tk).rank > 0) return;
     const plan size = make_plan(&t->sized, t->tk, gpt, 0);
-    const double checkpoint = 4 * (double)size.parameters + 8 * (double)size.trained;
-    const double model = (t->o->save_dtype == TK_F32 ? 4 : 2) * (double)size.parameters;
-    check_disk_space(t->tk, t->saves.folder, checkpoint);
-    if (t->result.exports) check_disk_space(t->tk, t->result.model_dir, model);
+    const int64_t saved = leave_out_base(&t->saves) ? size.trained : size.parameters;
+    const double copies = t->o->load_best_model_at_end ? 2 : 1;
+    const double exported_bytes = t->o->save_dtype == TK_F32 ? 4 : 2;
+    check_disk_space(t->tk, t->saves.folder, copies * (4 * (double)saved + 8 * (double)size.trained));
+    if (t->result.exports) check_disk_space(t->tk, t->result.model_dir, exported_bytes * (double)size.parameters);
+    if (t->adapter.exports) check_disk_space(t->tk, t->adapter.model_dir, exported_bytes * (double)size.trained);
 }
 
 static void load_weights(trainer *t, const run_identity *identity) {
     const options *o = t->o;
-    if (o->hf_pretrained_model_name_or_dir && !t->saves.resumed)
-        tk_hf_load(t->l.model, o->hf_pretrained_model_name_or_dir);
+    if (!t->saves.resumed) load_pretrained(o, t->l.model);
     const tk_run run = {.model = t->l.model,
                         .optimizer = t->l.optimizer,
                         .loader = t->feeds.train.loader,
                         .schedule = t->schedule,
                         .companions = t->companions};
     resume(&t->saves, run, (run_facts){*identity, t->steps, t->sized.train_batch_size});
+    if (o->adapter_dir && tk_ok(t->tk)) tk_peft_check(t->l.model, base_to_compare(&o->pretrained.base));
 }
 
 /* Returns false if there is nothing to do, since the folder holds the very model that this run would train. */
@@ -264,18 +324,21 @@ static bool begin(trainer *t, tk_gpt_desc gpt) {
     const options *o = t->o;
     tk_context *tk = t->tk;
     t->saves = open_checkpoints(o, tk);
-    if (o->save_final_model || o->checkpoint_dir) t->companions = companions_of(o, tk);
+    if (o->save_final_model || o->checkpoint_dir || o->adapter_dir) t->companions = companions_of(o, tk);
     t->feeds = open_feeds(o, tk, &gpt);
     t->sized.longest_sample = fit_to_data(o, &gpt, &t->feeds);
     const run_identity identity = settle_course(t);
-    if (t->result.has_result && !(goes_on(&t->saves) && t->step >= t->steps)) return false;
+    if (has_all_results(t) && !(goes_on(&t->saves) && t->step >= t->steps)) return false;
 
+    t->gpt = gpt;
     plan_validation(t);
+    if (o->save_strategy == EVERY_EPOCH) t->saves.period = steps_of_epoch(t);
     fit_to_memory(o, &t->sized, tk, gpt);
     check_room(t, gpt);
     t->l = make_learner(&t->sized, tk, gpt);
     t->flops = flop_rule_of(&t->sized, t->l, gpt);
     load_weights(t, &identity);
+    if (t->steps) t->best = open_best(&t->saves, &identity, tk_loader_info_of(t->feeds.test.loader).fingerprint);
     const tk_checkpoint_info saved = tk_checkpoint_info_of(goes_on(&t->saves) ? t->saves.resumed : NULL);
     t->health =
         start_health(setting_named(saved.settings, RUN_HEALTH), gpt.vocab, tk_weight_norm(tk_params_of(t->l.model)));
@@ -287,6 +350,9 @@ static bool begin(trainer *t, tk_gpt_desc gpt) {
     print_summary(&t->r, t->l, &t->feeds, course);
     print_fit(&t->r, &t->sized);
     print_places(&t->r, &t->saves, &t->result);
+    if (o->adapter_dir) report_line(&t->r, "result: an adapter in %s", o->adapter_dir);
+    if (leave_out_base(&t->saves))
+        report_line(&t->r, "the checkpoints leave out the frozen weights, and need %s", o->pretrained.base.name);
     print_samples(&t->r, &t->feeds);
     note_idle_steps(t);
     report_memory(&t->r, "before training");
@@ -305,8 +371,10 @@ static void end_diverged(trainer *t, const char *why) {
     const char *advice = "lower --lr";
     if (sound >= 0 && sound < t->step) {
         const char *checkpoint = formatted("%s/step-%lld", t->saves.folder, (long long)sound);
-        const char *place = t->o->checkpoint_dir ? formatted(" --checkpoint_dir %s", shell_word(t->o->checkpoint_dir))
-                                                 : formatted(" --model_dir %s", shell_word(t->result.model_dir));
+        const destination *result = main_destination(t);
+        const char *place = t->o->checkpoint_dir
+                                ? formatted(" --checkpoint_dir %s", shell_word(t->o->checkpoint_dir))
+                                : formatted(" --%s_dir %s", kind_of_result(result), shell_word(result->model_dir));
         advice =
             formatted("to go back to before that, add a lower --lr to: %s%s", resume_command(t, checkpoint), place);
     }
@@ -336,22 +404,40 @@ static void end_interrupted(trainer *t) {
     tk_largest_over(t->tk, TK_GROUP_WORLD, &(double){0}, 1);
 }
 
+static void write_result(trainer *t, destination *d) {
+    if (d->has_result) {
+        report_line(&t->r, "its %s is in %s", kind_of_result(d), d->model_dir);
+    } else if (d->exports) {
+        export_model(d, t->o, t->l.model, t->companions);
+        report_line(&t->r, "saved the %s in %s", kind_of_result(d), d->model_dir);
+    }
+}
+
+static void take_best(trainer *t) {
+    if (!t->best.step) return;
+    const char *place = t->saves.temporary ? "" : formatted(", in %s", path_of_best(&t->best));
+    report_line(&t->r, "the result is that of step %lld, whose held-out loss of %.4f is the lowest%s",
+                (long long)t->best.step, t->best.loss, place);
+    if (t->best.step != t->step) load_best(&t->best, &t->saves);
+}
+
 static void keep_result(trainer *t) {
     const bool trained = t->step > t->first_step;
     if (!trained && t->steps > 0 && had_finished(&t->saves))
         report_line(&t->r, "the run had finished already, so nothing was trained");
-    if (t->result.has_result) {
-        report_line(&t->r, "its model is in %s", t->result.model_dir);
-    } else if (t->result.exports) {
-        export_model(&t->result, t->o, t->l.model, t->companions);
-        report_line(&t->r, "saved the model in %s", t->result.model_dir);
-    }
+    take_best(t);
+    write_result(t, &t->adapter); /* It is the smaller, so a full disk is less likely to lose both. */
+    write_result(t, &t->result);
     /* A command that only looked at an unfinished run must not end it. */
-    if (t->saves.temporary && (trained || had_finished(&t->saves))) tk_saver_discard(t->saves.saver);
+    const bool has_finished = trained || had_finished(&t->saves) || t->early_score.targets;
+    if (!t->saves.temporary || !has_finished) return;
+    tk_saver_discard(t->best.saver);
+    tk_saver_discard(t->saves.saver);
 }
 
 static void end_finished(trainer *t, tk_score score, double seconds) {
     const options *o = t->o;
+    if (t->best.step) score.loss = t->best.loss;
     if (t->first_score.targets && score.loss > t->first_score.loss)
         notice(
             "the held-out loss rose from %.4f to %.4f, so the model may have become worse: try a lower --lr, or fewer "
@@ -360,7 +446,7 @@ static void end_finished(trainer *t, tk_score score, double seconds) {
     keep_result(t);
     release_signals();
     tk_unwatch(t->l.model);
-    if (o->sample_tokens) print_sample(o, t->l, t->r.silent ? NULL : t->feeds.tokenizer);
+    if (o->sample_tokens) print_sample(o, t->l, &t->feeds, &t->gpt, !t->r.silent);
     report_memory(&t->r, "at the end");
     report_ci(&t->r, seconds, !o->load_full && !goes_on(&t->saves));
 }
@@ -371,7 +457,8 @@ static int finish(trainer *t) {
     report_end(&t->r);
     const char *divergence = t->steps > 0 ? divergence_of(&t->health) : NULL;
     const bool validates = t->feeds.test.loader && !divergence;
-    const tk_score score = validates && t->step >= t->steps ? validate(t) : (tk_score){0};
+    tk_score score = t->early_score;
+    if (validates && t->step >= t->steps && !score.targets) score = validate_for_best(t);
     if (score.targets && !is_finite(score.loss) && t->steps > 0) divergence = "its held-out loss is infinite or NaN";
     const bool cut_short = is_interrupted(t) && (t->step < t->steps || (validates && !score.samples));
     if (!tk_ok(t->tk)) return 0;
@@ -391,14 +478,17 @@ int train(const options *o, tk_context *tk, tk_gpt_desc gpt) {
     int signal_number = 0;
     if (!begin(&t, gpt)) {
         t.r = (report){.o = o, .tk = tk, .silent = tk_world_of(tk).rank > 0};
-        report_line(&t.r, "this run has finished already, and its model is in %s; --overwrite 1 trains it again",
-                    t.result.model_dir);
+        const destination *result = main_destination(&t);
+        report_line(&t.r, "this run has finished already, and its %s is in %s; --overwrite 1 trains it again",
+                    kind_of_result(result), result->model_dir);
     } else if (tk_ok(tk)) {
         run_steps(&t);
         signal_number = finish(&t);
     }
     close_report(&t.r);
+    tk_saver_free(t.best.saver);
     tk_saver_free(t.saves.saver);
+    release_destination(&t.adapter, tk);
     release_destination(&t.result, tk);
     close_feeds(t.feeds);
     close_learner(t.l);

@@ -10,8 +10,16 @@ static void tki_cap_in_place(tk_context *tk, const tki_value *logits, float cap)
     tki_compute(tk, z, tki_formula_of(TKI_MULTIPLY, logits->shape, z, tki_strided_constant(cap)));
 }
 
+static tki_logits_source tki_source_in_recipe(const tki_value *logits) {
+    tki_logits_source source = TK_ZERO;
+    source.x = logits->memory.recipe->operands[TKI_LOGITS_X];
+    source.table = logits->memory.recipe->operands[TKI_LOGITS_TABLE];
+    source.cap = logits->memory.recipe->args.cap;
+    return source;
+}
+
 static void tki_form_logits(tk_context *tk, tki_value *logits, const tki_fp8_output *fp8) {
-    const tki_logits_source source = tki_source_of_logits(logits);
+    const tki_logits_source source = tki_source_in_recipe(logits);
     tki_multiply(tk, tki_matrix(logits), tki_matrix(source.x), tki_matrix(source.table), TKI_B_TRANSPOSED,
                  tki_rows(logits), tki_columns(logits), tki_columns(source.x));
     if (source.cap > 0) tki_cap_in_place(tk, logits, source.cap);
@@ -19,12 +27,9 @@ static void tki_form_logits(tk_context *tk, tki_value *logits, const tki_fp8_out
 }
 
 tki_logits_source tki_source_of_logits(const tki_value *logits) {
-    tki_logits_source source = TK_ZERO;
-    if (!tki_is_deferred(logits) || logits->memory.recipe->run != tki_form_logits) return source;
-    source.x = logits->memory.recipe->operands[TKI_LOGITS_X];
-    source.table = logits->memory.recipe->operands[TKI_LOGITS_TABLE];
-    source.cap = logits->memory.recipe->args.cap;
-    return source;
+    const tki_logits_source none = TK_ZERO;
+    if (!tki_is_deferred(logits) || logits->memory.recipe->run != tki_form_logits) return none;
+    return tki_source_in_recipe(logits);
 }
 
 tk_tensor tki_deferred_logits(tk_context *tk, const char *name, tk_tensor input, tk_tensor weights, double cap) {

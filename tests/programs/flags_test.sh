@@ -26,7 +26,7 @@ test_bad_values_are_usage_errors() {
     refused 2 '--lr must be at least 0, not -1' --lr -1
     refused 2 '--warmup must be at most 1, not 100' --warmup 100
     refused 2 '--shuffle takes 0 or 1, not "maybe"' --shuffle maybe
-    refused 2 '--shuffle needs a value, 0 or 1' --shuffle --lr 1
+    refused 2 '--lr needs a value' --lr --shuffle 1
     refused 2 '--lr needs a value' --lr
     refused 2 '--test_dir is empty' --test_dir=
     refused 2 '--precision is one of auto|fp32|bf16|fp16' --precision fp
@@ -108,4 +108,24 @@ test_bad_patterns_name_the_flag_and_the_parameters() {
     refused 2 '--lr_scales takes PATTERN=NUMBER' --lr_scales 'tokens.*'
     refused 2 '--weight_decays takes PATTERN=NUMBER' --weight_decays '*=-1'
     refused 1 'every parameter is frozen (see --freeze)' --freeze '*'
+}
+
+test_the_flags_of_transformers_mean_what_ours_do() {
+    in_fp32
+    set -- --test_dir "$work/text" --validation_batches 1 --max_steps 6
+    train "$@" --warmup 0.5 --beta2 0.9 --grad_clip 0.1 --max_context_width 8 --validation_freq 2 --lora_rank 16 --lora_alpha 32 \
+        --activation_checkpointing 1 --model_dir ours
+    want="$(field loss) $(field val_loss)"
+    train "$@" --warmup_ratio 0.5 --adam_beta2 0.9 --max_grad_norm 0.1 --max_length 8 --eval_strategy steps --logging_steps 2 \
+        --use_peft --gradient_checkpointing --packing --output_dir theirs --save_steps 2 --save_total_limit 1
+    same "$(field loss) $(field val_loss)" "$want"
+    run 0 cmp ours/model.safetensors theirs/model.safetensors
+    same "$(ls theirs/checkpoints)" step-6
+    has err "--packing has no effect"
+
+    # An epoch is 250 samples, and so 2 steps.
+    train "$@" --global_batch_size 125 --train_batch_size 125 --eval_strategy epoch --save_strategy epoch --save_total_limit 0 \
+        --model_name_or_path theirs --output_dir epochs
+    same "$(grep val_loss metrics | field step -)" "0 2 4 6"
+    same "$(echo epochs/checkpoints/*)" "epochs/checkpoints/step-2 epochs/checkpoints/step-4 epochs/checkpoints/step-6"
 }

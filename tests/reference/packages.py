@@ -46,3 +46,21 @@ def prefer_transformers_4():
         install(folder, "--upgrade", "requests")
         (folder / "ready").touch()
     sys.path.insert(0, str(folder))
+
+
+def require_peft():
+    """Imports PEFT. It is installed without the packages that it depends on, or pip would fetch another PyTorch."""
+    folder = folder_for("peft-0.22.0")
+    if not (folder / "ready").exists():
+        install(folder, "--upgrade", "--no-deps", "peft==0.22.0", "accelerate", "psutil")
+        (folder / "ready").touch()
+    sys.path.insert(0, str(folder))
+    return importlib.import_module("peft")
+
+
+def require_trl():
+    """Imports TRL, after PEFT and `datasets`."""
+    require_peft()
+    require("datasets", "datasets")
+    sys.path.insert(0, str(package_files("trl", "1.21.0").parent))
+    return importlib.import_module("trl")
