@@ -12,7 +12,7 @@ FUZZ_READERS := $(wildcard src/format/*.c src/text/*.c src/data/*.c src/store/*.
 	$(patsubst %,apps/train/%.c,attention_config data entries hostfile layers layout model neox options \
 		sparsity) \
 	$(patsubst %,apps/train/%.c,destination inherit paths settings start) apps/cli/flags.c \
-	$(CHAT_TEMPLATE_SOURCES) apps/cli/json.c
+	$(wildcard apps/chat/*.c) apps/cli/json.c apps/formats/json_array.c apps/formats/csv_header.c
 # The fuzzer has its own version of what is left out.
 FUZZ_SOURCES := $(filter-out src/base/checksum.c apps/cli/gpu.c apps/cli/trainkit.c apps/train/main.c, \
 	$(SOURCES) $(TRAINER:$(BUILD)/objects/%.o=%.c) $(wildcard tests/fuzz/*.c))
@@ -35,7 +35,7 @@ $(FUZZ_READERS:%.c=$(BUILD)/fuzz/%.o): FUZZ_FLAGS = $(FUZZ_SANITIZERS) -g1 -Dmma
 # Tracing the comparisons of its search for the nearest name would take most of the time.
 $(BUILD)/fuzz/apps/cli/flags.o: FUZZ_FLAGS += -fno-sanitize-coverage=trace-cmp
 $(BUILD)/fuzz/apps/%.o: FUZZ_EXIT = -Dexit=fuzz_exit
-$(filter $(BUILD)/fuzz/apps/% $(BUILD)/fuzz/examples/% %/trainer.o %/template.o,$(FUZZ_OBJECTS)): trainkit.h
+$(filter $(BUILD)/fuzz/apps/% $(BUILD)/fuzz/examples/% %/trainer.o %/template.o %/rows.o,$(FUZZ_OBJECTS)): trainkit.h
 
 $(BUILD)/fuzz/%.o: %.c
 	@mkdir -p $(@D)

@@ -56,6 +56,9 @@ const char *path_of_best(const best *b) { return formatted("%s/step-%lld", b->fo
 void load_best(const best *b, const checkpoints *c) {
     tk_checkpoint *kept = tk_checkpoint_open(c->tk, path_of_best(b));
     if (!kept) fail(c->tk, "%s: the best checkpoint is gone", path_of_best(b));
-    tk_resume(kept, (tk_run){.model = c->run.model, .base = c->o->pretrained.base.folder});
+    /* With the weights alone the model would count as another run's, whose checkpoints are not its to discard. */
+    tk_run run = c->run;
+    run.base = c->o->pretrained.base.folder;
+    tk_resume(kept, run);
     tk_checkpoint_free(kept);
 }

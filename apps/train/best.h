@@ -17,5 +17,5 @@ bool keep_if_best(best *b, const checkpoints *c, int64_t step, double loss, cons
 /* Whether so many validations in a row, up to this step, have found no lower loss. */
 bool is_out_of_patience(const best *b, int64_t step, int64_t validation_freq, int64_t patience);
 const char *path_of_best(const best *b);
-/* Gives the run's model the weights of the best checkpoint. */
+/* Takes the run back to the best checkpoint. */
 void load_best(const best *b, const checkpoints *c);

@@ -367,7 +367,8 @@ static tk_data_format tki_choose_format(tki_env *env, const tki_corpus *corpus) 
 
 /* Leaves out the files of other formats, which only lie beside the data. The largest is kept for a message. */
 static void tki_keep_one_format(tki_env *env, tki_corpus *corpus) {
-    if (!corpus->format || corpus->format == TK_DATA_JSONL) tki_settle_tables(env, corpus);
+    const bool may_be_rows = !corpus->format || corpus->format == TK_DATA_JSONL;
+    if (corpus->count && may_be_rows) tki_settle_tables(env, corpus);
     if (!corpus->format) corpus->format = tki_choose_format(env, corpus);
     int64_t kept = 0;
     for (int64_t i = 0; i < corpus->count; i++) {

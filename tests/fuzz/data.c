@@ -8,14 +8,16 @@
 
 enum { VOCAB = 1000 };
 
-void read_batches(tk_context *tk, const tk_dataset *dataset) {
+void read_decoded_batches(tk_context *tk, const tk_dataset *dataset, const tk_decoder *decoder) {
     const tk_loader_desc desc = {.datasets = dataset,
                                  .dataset_count = 1,
                                  .batch = 3,
                                  .length = 5,
                                  .vocab = VOCAB,
                                  .cache = "../cache",
-                                 .on_demand = true};
+                                 .on_demand = true,
+                                 .decoders = decoder,
+                                 .decoder_count = decoder ? 1 : 0};
     tk_loader *loader = tk_load(tk, desc);
     for (int step = 0; step < 2; step++) {
         const tk_batch batch = tk_next(loader);
@@ -25,6 +27,8 @@ void read_batches(tk_context *tk, const tk_dataset *dataset) {
     tk_loader_free(loader);
     tki_remove_folder(desc.cache);
 }
+
+void read_batches(tk_context *tk, const tk_dataset *dataset) { read_decoded_batches(tk, dataset, NULL); }
 
 /* Text, JSONL, gzip and token shards, each told from its content. */
 void fuzz_data(tk_context *tk, tk_bytes input) {

@@ -14,7 +14,8 @@ void unpack(tk_bytes input);
 /* `tk` has one thread and little memory. It is closed after the target, and must then have freed everything. */
 typedef void fuzz_target(tk_context *tk, tk_bytes input);
 fuzz_target fuzz_json, fuzz_safetensors, fuzz_data, fuzz_cache, fuzz_tokenizer, fuzz_model, fuzz_checkpoint, fuzz_arrow,
-    fuzz_config, fuzz_flags, fuzz_pattern, fuzz_template;
+    fuzz_config, fuzz_flags, fuzz_rows, fuzz_adapter, fuzz_pattern, fuzz_template;
 
 /* Loads the dataset and checks its first batches. */
 void read_batches(tk_context *tk, const tk_dataset *dataset);
+void read_decoded_batches(tk_context *tk, const tk_dataset *dataset, const tk_decoder *decoder);

@@ -14,10 +14,13 @@ enum { MOST_ALLOCATED = 16 << 20, LEAST_REUSED = 128 << 10, REUSED_BLOCKS = 32 }
 static const struct {
     const char *name;
     fuzz_target *run;
-} targets[] = {{"json", fuzz_json},   {"safetensors", fuzz_safetensors}, {"data", fuzz_data},
-               {"cache", fuzz_cache}, {"tokenizer", fuzz_tokenizer},     {"model", fuzz_model},
-               {"arrow", fuzz_arrow}, {"checkpoint", fuzz_checkpoint},   {"config", fuzz_config},
-               {"flags", fuzz_flags}, {"pattern", fuzz_pattern},         {"template", fuzz_template}};
+} targets[] = {{"json", fuzz_json},           {"safetensors", fuzz_safetensors},
+               {"data", fuzz_data},           {"cache", fuzz_cache},
+               {"tokenizer", fuzz_tokenizer}, {"model", fuzz_model},
+               {"arrow", fuzz_arrow},         {"checkpoint", fuzz_checkpoint},
+               {"config", fuzz_config},       {"flags", fuzz_flags},
+               {"rows", fuzz_rows},           {"adapter", fuzz_adapter},
+               {"pattern", fuzz_pattern},     {"template", fuzz_template}};
 
 void require(bool holds, const char *message) {
     if (holds) return;
@@ -67,7 +70,7 @@ static fuzz_target *chosen_target(void) {
 int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t size) {
     int64_t live = 0;
     fuzz_target *const run = chosen_target();
-    const bool has_weights = run == fuzz_model || run == fuzz_checkpoint;
+    const bool has_weights = run == fuzz_model || run == fuzz_adapter || run == fuzz_checkpoint;
     tk_context *tk = tk_open((tk_context_desc){.backend = has_weights ? NULL : tk_shapes_only(),
                                                .threads = 1,
                                                .ranks.count = 1,

@@ -16,7 +16,7 @@ sh "$(dirname "$0")/seeds.sh" "$work/seeds" || exit 1
 # round TARGET KEPT OPTION...: one process, in an empty folder.
 round() (
     rm -rf "$work/folder" && mkdir -p "$work/folder" "$2" && cd "$work/folder" || exit 1
-    export FUZZ_TARGET="$1" ASAN_OPTIONS=quarantine_size_mb=32 UBSAN_OPTIONS=print_stacktrace=1
+    export FUZZ_TARGET="$1" HF_HOME="$work/hub" ASAN_OPTIONS=quarantine_size_mb=32 UBSAN_OPTIONS=print_stacktrace=1
     # Options keep their memory until the trainer ends, which is also why a round's runs are limited.
     case $1 in config | flags) ASAN_OPTIONS=$ASAN_OPTIONS:detect_leaks=0 && set -- "$@" -detect_leaks=0 ;; esac
     [ ! -f "$work/seeds/.$1" ] || set -- "$@" -dict="$work/seeds/.$1"
@@ -27,7 +27,7 @@ round() (
 
 fuzz() {
     if [ "$seconds" -eq 0 ]; then
-        case $1 in json | safetensors | cache) runs=5000 ;; data | arrow | config) runs=2000 ;; *) runs=500 ;; esac
+        case $1 in json | safetensors | cache) runs=5000 ;; data | arrow | config | rows) runs=2000 ;; *) runs=500 ;; esac
         round "$1" "$work/kept/$1" -seed=1 -runs=$runs
         return
     fi

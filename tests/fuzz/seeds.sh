@@ -140,4 +140,22 @@ words src/store/hf_config.c | sed 's/.*/"\\"&\\": 2,"/' >../.model
     (cd "$root" && cat apps/chat/jinja_*.c) | tr '"' '\n' | grep -E '^[a-z_0]{2,20}$' | sort -u
     printf '%s\n' '{{ ' ' }}' '{% ' ' %}' ' | ' ' is ' messages loop
 } | sed 's/.*/"&"/' >../.template
+packed "$fixtures/tables/chats.jsonl" | seed rows messages
+echo '[{"instruction": "a", "input": "b", "output": 1, "history": [["c", "d"]], "system": "e"}]' >a.json
+packed a.json | seed rows alpaca
+cat >a.jsonl <<-'END'
+	{"tools": "[{}]", "conversations": [{"from": "human", "value": [{"text": "a"}]}, {"from": "function_call", "value": "{'name': 'f'}"}]}
+	{"prompt": "[{'role': 'user', 'content': 'a'}]", "completion": [{"role": "assistant", "tool_calls": [{"name": "f", "arguments": "{}"}]}]}
+END
+packed a.jsonl | seed rows tools
+
+echo '{"model_type": "llama", "vocab_size": 2, "hidden_size": 2, "intermediate_size": 2, "num_hidden_layers": 1, "num_attention_heads": 1,
+    "max_position_embeddings": 2}' >config.json
+echo '{"peft_type": "LORA", "r": 1, "lora_alpha": 2, "target_modules": ["q_proj"], "modules_to_save": null}' >adapter_config.json
+name=base_model.model.model.layers.0.self_attn.q_proj
+header="{\"$name.lora_A.weight\":{\"dtype\":\"F16\",\"shape\":[1,2],\"data_offsets\":[0,4]},"
+header="$header\"$name.lora_B.weight\":{\"dtype\":\"F16\",\"shape\":[2,1],\"data_offsets\":[4,8]}}"
+printf '\0\1\0\0\0\0\0\0%-256s12345678' "$header" >adapter_model.safetensors
+packed config.json adapter_config.json adapter_model.safetensors | seed adapter llama
+
 cd .. && rm -r parts

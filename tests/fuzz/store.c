@@ -2,6 +2,7 @@
 #include "fuzz.h"
 #include "store/hf_config.h"
 #include "store/hf_import.h"
+#include "store/peft_import.h"
 #include "store/resume.h"
 
 /* NULL for one that would take long to build. */
@@ -19,6 +20,12 @@ void fuzz_model(tk_context *tk, tk_bytes input) {
     unpack(input);
     const tk_gpt_desc gpt = tk_hf_config(tk, ".");
     tk_hf_load(small_model(tk, gpt), ".");
+}
+
+/* A PEFT adapter, with its base in the same folder. */
+void fuzz_adapter(tk_context *tk, tk_bytes input) {
+    unpack(input);
+    tk_peft_load(small_model(tk, tk_peft_config(tk, ".", ".")), ".", ".");
 }
 
 /* The manifest, and the ranks' files with the places of their slices. */

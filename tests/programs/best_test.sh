@@ -29,7 +29,7 @@ test_the_result_is_the_model_with_the_lowest_held_out_loss() {
 
     overfit --load_best_model_at_end 1 --checkpoint_dir saves --checkpoint_freq 5 --num_kept_checkpoints 1 --nproc 2 \
         --train_batch_size 2 --zero_stage 3
-    same "$(ls saves | xargs) $(ls saves/best)" "best step-60 step-$step"
+    same "$(echo saves/step-* saves/best/step-*)" "saves/step-60 saves/best/step-$step"
     near "$(loss_of --resume_from_checkpoint saves/best)" "$lowest" 1e-4
 }
 

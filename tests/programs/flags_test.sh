@@ -119,13 +119,13 @@ test_the_flags_of_transformers_mean_what_ours_do() {
     train "$@" --warmup_ratio 0.5 --adam_beta2 0.9 --max_grad_norm 0.1 --max_length 8 --eval_strategy steps --logging_steps 2 \
         --use_peft --gradient_checkpointing --packing --output_dir theirs --save_steps 2 --save_total_limit 1
     same "$(field loss) $(field val_loss)" "$want"
+    has err "--packing has no effect"
     run 0 cmp ours/model.safetensors theirs/model.safetensors
     same "$(ls theirs/checkpoints)" step-6
-    has err "--packing has no effect"
 
     # An epoch is 250 samples, and so 2 steps.
     train "$@" --global_batch_size 125 --train_batch_size 125 --eval_strategy epoch --save_strategy epoch --save_total_limit 0 \
-        --model_name_or_path theirs --output_dir epochs
-    same "$(grep val_loss metrics | field step -)" "0 2 4 6"
+        --output_dir epochs
+    same "$(grep val_loss metrics | field step -)" "2 4 6"
     same "$(echo epochs/checkpoints/*)" "epochs/checkpoints/step-2 epochs/checkpoints/step-4 epochs/checkpoints/step-6"
 }

@@ -14,17 +14,18 @@ import sys
 import tempfile
 from pathlib import Path
 
+from packages import require_trl
+
+trl = require_trl()  # transformers notes at its import which packages there are, so this comes first
+# ruff: noqa: E402
+import datasets
+import peft
+import pyarrow
+import pyarrow.parquet
 import torch
 import transformers
 from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
-from packages import require_trl
-
-trl = require_trl()
-import datasets  # noqa: E402
-import peft  # noqa: E402
-import pyarrow  # noqa: E402
-import pyarrow.parquet  # noqa: E402
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOKENIZERS = Path(__file__).parent.parent / "fixtures" / "tokenizers"
@@ -214,7 +215,7 @@ def main():
         c = Checks(Path(sys.argv[1]), Path(scratch))
         c.compare_targets("llama2", "phi4", "<|im_start|>", "<|im_sep|>", "<|im_end|>")
         c.compare_targets("neox", "qwen2_5", "<|im_start|>", "<|im_end|>")
-        c.compare_targets("gemma", "gemma3", "<new>")
+        c.compare_targets("gemma", "gemma3", "<start_of_turn>", "<end_of_turn>")
         model, folder = c.chat_model()
         c.compare_formats(model)
         c.compare_with_trl(model, folder)

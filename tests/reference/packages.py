@@ -59,8 +59,13 @@ def require_peft():
 
 
 def require_trl():
-    """Imports TRL, after PEFT and `datasets`."""
+    """Imports TRL, after `datasets` and PEFT."""
+    # dill, which hashes its tables, tries to pickle the content of any module that is not in a folder of this name.
+    folder = folder_for("datasets-5.2.0") / "site-packages"
+    if not (folder / "ready").exists():
+        install(folder, "--upgrade", "datasets==5.2.0")
+        (folder / "ready").touch()
+    sys.path.append(str(folder))
     require_peft()
-    require("datasets", "datasets")
     sys.path.insert(0, str(package_files("trl", "1.21.0").parent))
     return importlib.import_module("trl")
