@@ -87,7 +87,8 @@ void print_summary(report *r, learner l, const feeds *data, run_course course) {
     print_data(r, "data", o->training_dir, &data->train);
     print_data(r, "held out", o->test_dir, &data->test);
     if (data->has_chats)
-        report_line(r, "chat template: %s, with %s as targets", o->model_chat.origin,
+        report_line(r, "chat template: %s, with %s as targets",
+                    o->model_chat.is_tokenizers ? "the model's" : o->model_chat.origin,
                     o->assistant_only_loss ? "the answers" : "all tokens");
     print_end_token(data);
     print_course(r, tk_loader_info_of(data->train.loader).samples, course);

@@ -44,6 +44,9 @@ test_the_c_samples_build_and_run() {
 make_stand_ins() {
     mkdir build bin web data
     cp -R gpt2 my-gpt
+    mkdir HuggingFaceTB && cp -R gpt2 HuggingFaceTB/SmolLM2-135M-Instruct
+    echo '{% for m in messages %}{{ m.content + eos_token }}{% endfor %}' >HuggingFaceTB/SmolLM2-135M-Instruct/chat_template.jinja
+    echo '{"messages": [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]}' >chats.jsonl
     for name in train.txt held_out.txt book.txt web/a.txt data/a.txt; do cp input.txt $name; done
     sed 's/.*/{"text": "&"}/' input.txt >answers.jsonl
     gzip <answers.jsonl >code.jsonl.gz && gzip <book.txt >book.txt.gz
@@ -56,8 +59,9 @@ make_stand_ins() {
     cp "$root/trainkit.h" . && : >cuda.cu && : >main.cu
 
     for program in generate tokenize export score; do ln -s "$build/$program" build; done
-    stand_in build/train "case \"\$*\" in *hidden_width*) set -- \"\$@\" --hidden_width 12 --num_heads 2 --num_layers 1 ;; esac
-        exec '$build/train' \"\$@\" --max_steps 1 --validation_batches 1 --max_context_width 16"
+    stand_in build/train "case \"\$*\" in *chatml*) width=32 ;; *) width=16 ;; esac
+        case \"\$*\" in *hidden_width*) set -- \"\$@\" --hidden_width 12 --num_heads 2 --num_layers 1 ;; esac
+        exec '$build/train' \"\$@\" --max_steps 1 --validation_batches 1 --max_context_width \$width"
     for program in dpo reward_model distill grpo; do stand_in build/$program "exec '$build/$program' \"\$@\" --steps 1 --batch 8"; done
     stand_in build/research "exec '$build/research' \"\$@\" --steps 1 --layers 1 --width 16 --heads 2 --context 16"
     stand_in build/bench "case \"\$*\" in *matmul*) sizes='--m 8' ;; *attention*) sizes='--length 8' ;; *) sizes='--m 8 --n 8 --length 8' ;; esac
@@ -67,7 +71,7 @@ make_stand_ins() {
         stand_in bin/$launcher "while [ \"\$1\" != build/train ]; do shift; done; shift
             exec '$build/train' \"\$@\" --dry_run 1 --nproc 16"
     done
-    stand_in bin/curl true
+    for program in python3 llama-quantize llama-cli; do stand_in bin/$program true; done
     stand_in bin/nvcc true
     stand_in bin/make "exec '$(command -v make)' -n -C '$root' BUILD='$build' \"\$@\""
     stand_in bin/cc "PATH='$PATH' exec ${CC:-cc} \"\$@\" -O0"
@@ -82,7 +86,8 @@ test_the_commands_run() {
     samples sh
     for sample in samples/*.sh; do
         rm -rf saves tuned
-        run 0 env PATH="$PWD/bin:$PATH" sh -e "$sample"
+        grep -q build/train "$sample" || cp -R HuggingFaceTB/SmolLM2-135M-Instruct tuned
+        echo Hi | run 0 env PATH="$PWD/bin:$PATH" sh -e "$sample"
     done
     holds "$(find samples -name '*.sh' | wc -l) > 10"
 }
