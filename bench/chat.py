@@ -57,7 +57,10 @@ def train_with_trl(args: argparse.Namespace) -> None:
         def on_log(self, *_: Any, logs: dict[str, float], **__: Any) -> None:
             if "loss" in logs:
                 with (args.peer / "metrics").open("a") as metrics:
-                    print(json.dumps({"loss": logs["loss"], "step_ms": 1e3 * (time.perf_counter() - self.last)}), file=metrics)
+                    print(
+                        json.dumps({"loss": logs["loss"], "step_ms": 1e3 * (time.perf_counter() - self.last)}),
+                        file=metrics,
+                    )
             self.last = time.perf_counter()
 
     torch.set_num_threads(args.threads)
@@ -80,7 +83,9 @@ def train_with_trl(args: argparse.Namespace) -> None:
     trainer = trl.SFTTrainer(
         transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32),
         config,
-        train_dataset=datasets.Dataset.from_list([{"messages": chat} for chat in conversations(args.batch * args.steps)]),
+        train_dataset=datasets.Dataset.from_list(
+            [{"messages": chat} for chat in conversations(args.batch * args.steps)]
+        ),
         processing_class=transformers.AutoTokenizer.from_pretrained(args.model),
         peft_config=peft.LoraConfig(r=RANK, lora_alpha=RANK, target_modules="all-linear", task_type="CAUSAL_LM"),
         callbacks=[Clock()],

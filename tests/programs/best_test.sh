@@ -2,7 +2,7 @@
 
 # The held-out text has the training text's letters in another order, so its loss falls and then rises.
 overfit() {
-    text 600 | tr 'a-z' 'b-za' | sed 's/[a-z]/& /3' >held_out
+    text 600 | tr abcdefghijklmnopqrstuvwxyz bcdefghijklmnopqrstuvwxyza | sed 's/[a-z]/& /3' >held_out
     train --test_dir held_out --lr 0.01 --lr_decay_style constant --max_steps 60 --validation_freq 4 "$@"
 }
 

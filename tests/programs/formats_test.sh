@@ -22,7 +22,8 @@ needs_duckdb() {
 }
 
 needs_compressors() {
-    gzip <"$work/text" >text.gz && zstd -q <"$work/text" >text.zst || skip "needs gzip and zstd"
+    gzip <"$work/text" >text.gz || skip "needs gzip"
+    zstd -q <"$work/text" >text.zst || skip "needs zstd"
     tiny --training_dir text.gz,text.zst >out 2>err || ! grep -q "was left out" err || skip "needs the headers of zlib and libzstd"
 }
 

@@ -47,7 +47,9 @@ def messages(exchanges, parts=False):
 
 
 def sharegpt(exchanges):
-    turns = [{"from": who, "value": text} for pair in exchanges for who, text in zip(("human", "gpt"), pair, strict=True)]
+    turns = [
+        {"from": who, "value": text} for pair in exchanges for who, text in zip(("human", "gpt"), pair, strict=True)
+    ]
     return {"system": SYSTEM, "conversations": turns}
 
 
@@ -104,15 +106,34 @@ class Checks:
         base, folder = self.scratch / f"{style}-base", self.scratch / style
         shape = {"num_layers": 1, "hidden_width": 32, "max_context_width": 512, "initializer_range": 0.3}
         tokenizer = TOKENIZERS / f"{style}.json"
-        self.run("train", model_type="llama_v3", tokenizer=tokenizer, use_synthetic_data=1, max_steps=0, model_dir=base, **shape)
-        command = [self.build / "export", f"--model_id={base}", f"--add_tokens={','.join(tokens)}", f"--model_dir={folder}"]
+        self.run(
+            "train",
+            model_type="llama_v3",
+            tokenizer=tokenizer,
+            use_synthetic_data=1,
+            max_steps=0,
+            model_dir=base,
+            **shape,
+        )
+        command = [
+            self.build / "export",
+            f"--model_id={base}",
+            f"--add_tokens={','.join(tokens)}",
+            f"--model_dir={folder}",
+        ]
         subprocess.run(command, stdout=subprocess.DEVNULL, check=True)
         return folder
 
     def chat_model(self):
         """What we are given as the model, and its folder."""
         try:
-            files = ["config.json", "generation_config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"]
+            files = [
+                "config.json",
+                "generation_config.json",
+                "model.safetensors",
+                "tokenizer.json",
+                "tokenizer_config.json",
+            ]
             paths = [hf_hub_download(NAME, file) for file in files]
         except (HfHubHTTPError, LocalEntryNotFoundError) as error:
             print(f"using a small model, since {NAME} cannot be downloaded: {type(error).__name__}")
@@ -127,8 +148,13 @@ class Checks:
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
         marked = (TEMPLATES / f"{template}_training.jinja").read_text()
         chats = [messages(exchanges)[1:] for exchanges in EXCHANGES]
-        encoded = [tokenizer.apply_chat_template(chat, chat_template=marked, return_assistant_tokens_mask=True) for chat in chats]
-        theirs = self.save("ids.jsonl", [{key: row[key] for key in ("input_ids", "assistant_masks")} for row in encoded])
+        encoded = [
+            tokenizer.apply_chat_template(chat, chat_template=marked, return_assistant_tokens_mask=True)
+            for chat in chats
+        ]
+        theirs = self.save(
+            "ids.jsonl", [{key: row[key] for key in ("input_ids", "assistant_masks")} for row in encoded]
+        )
         ours = self.save("chats.jsonl", [{"messages": chat} for chat in chats])
         same = self.loss(folder, ours, chat_template=TEMPLATES / f"{template}.jinja") == self.loss(folder, theirs)
         self.check(same, f"the targets of {template} with a tokenizer of {style}'s style")
@@ -196,7 +222,9 @@ class Checks:
             ids = theirs.generate(**prompt, max_new_tokens=12, repetition_penalty=1.2)[0, prompt.input_ids.shape[1] :]
             chat.append({"role": "assistant", "content": tokenizer.decode(ids, skip_special_tokens=True)})
         want = "".join(turn["content"] + "\n" for turn in chat[1::2])
-        got = self.run("generate", "\n".join(questions), model_dir=model, chat=1, max_new_tokens=12, repetition_penalty=1.2)
+        got = self.run(
+            "generate", "\n".join(questions), model_dir=model, chat=1, max_new_tokens=12, repetition_penalty=1.2
+        )
         self.check(got == want, f"a conversation: {got!r}" + ("" if got == want else f", not {want!r}"))
 
     def train_on_real_file(self, model, folder):
