@@ -26434,8 +26434,9 @@ static void tki_check_one_split(tki_env *env, const tki_corpus *corpus, const ch
     }
     if (trained && held_out)
         tki_fail_as(env, TK_ERROR_DATA_FORMAT,
-                    "%s: holds both %s and %s: name a file, or add a pattern such as /*train* or, for all, /*", folder,
-                    trained, held_out);
+                    "%s: holds both %s and %s: give the second as the held-out data, name a file, or add a pattern "
+                    "such as /**/*train* or, for all, /*",
+                    folder, trained, held_out);
 }
 
 /* Many people keep a packed copy or a backup beside a file. A copy's name sorts after its original's. */

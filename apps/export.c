@@ -1,6 +1,7 @@
 /* Turns a checkpoint or a PEFT adapter into a Hugging Face folder or an adapter's, or copies a model with new tokens.
  */
 #define _POSIX_C_SOURCE 200809L
+#include "apps/cli/arena.h"
 #include "apps/cli/flags.h"
 #include "apps/cli/printable.h"
 #include "apps/cli/stored_model.h"
@@ -85,6 +86,15 @@ static void check_destinations(tk_context *tk, const stored_model *stored) {
     if (!stored->pretrained.name) tk_fail_as(tk, TK_ERROR_BASE, "the checkpoint names no base model");
 }
 
+/* Another copy of the same tokenizer may have another template than the one that the weights were trained with. */
+static void keep_chat_template(const stored_model *stored, tk_companions *companions) {
+    if (!stored->tokenizer) return;
+    arena memory = {0};
+    const tk_bytes source = read_whole_file(&memory, formatted("%s/chat_template.jinja", stored->tokenizer));
+    if (source.bytes) tk_companions_set_chat_template(companions, source.bytes);
+    arena_clear(&memory);
+}
+
 /* All that both kinds of folder get. */
 static tk_hf_desc export_desc_of(tk_context *tk, const stored_model *stored) {
     const tk_checkpoint_info info = tk_checkpoint_info_of(stored->checkpoint);
@@ -95,7 +105,9 @@ static tk_hf_desc export_desc_of(tk_context *tk, const stored_model *stored) {
     tk_hf_desc desc = stored_as_asked();
     desc.label = stored->checkpoint ? formatted("step %lld", (long long)info.step) : "the adapter";
     desc.end_token = setting_named(info.settings, "end_token");
-    desc.companions = tk_companions_read(tk, stored->base, tokenizer);
+    tk_companions *companions = tk_companions_read(tk, stored->base, tokenizer);
+    if (tokenizer_path && !replace_tokenizer) keep_chat_template(stored, companions);
+    desc.companions = companions;
     return desc;
 }
 

@@ -1,19 +1,18 @@
 /* First the columns are found, then each message is brought into the usual form, and last the forms of rows are put
  * together from those. As in the library's own rules, a column that says what to train on is followed or refused. */
-#define _POSIX_C_SOURCE 200809L
 #include "conversation.h"
 
 #include "apps/cli/flags.h"
 
+#include <ctype.h>
 #include <stdio.h>
 #include <string.h>
-#include <strings.h>
 
 #define MESSAGES_COLUMNS "messages|conversations|conversation"
-#define QUESTION_COLUMNS "instruction|prompt|question|query|input"
+#define QUESTION_COLUMNS "instruction|instructions|prompt|question|query|input"
 #define ANSWER_COLUMNS "output|completion|response|answer"
 #define INPUT_COLUMNS "input|context"
-#define SYSTEM_COLUMNS "system|system_prompt"
+#define SYSTEM_COLUMNS "system|system_prompt|system_message"
 
 typedef struct reader {
     arena *memory;
@@ -30,11 +29,22 @@ __attribute__((format(printf, 2, 3))) static void refuse(reader *r, const char *
 
 /* ---- Columns ---- */
 
+/* The place of a column's name among these, or -1. A space or a hyphen is as good as _, and a remark in brackets does
+ * not count. */
+static int place_of_name(const char *names, json column) {
+    char name[32];
+    snprintf(name, sizeof name, "%.*s", (int)strcspn(column.key.bytes, "("), column.key.bytes);
+    trim_end(name);
+    for (char *c = name; *c; c++)
+        if (*c == ' ' || *c == '-') *c = '_';
+    return place_of_word(names, name);
+}
+
 json find_column(json row, const char *names) {
     json found = {0};
     int first_place = INT32_MAX;
     for (int64_t i = 0; row.kind == JSON_OBJECT && i < row.count; i++) {
-        const int place = place_of_word(names, row.items[i].key.bytes);
+        const int place = place_of_name(names, row.items[i]);
         if (place < 0 || place >= first_place || !json_given(row.items[i])) continue;
         found = row.items[i];
         first_place = place;
@@ -42,9 +52,10 @@ json find_column(json row, const char *names) {
     return found;
 }
 
-/* A column that the user has named is spelled exactly. */
 static json named_or_usual(json row, const char *named, const char *usual) {
-    return named ? json_get(row, named) : find_column(row, usual);
+    if (!named) return find_column(row, usual);
+    const json exact = json_get(row, named);
+    return exact.kind ? exact : find_column(row, named);
 }
 
 static bool is_empty(json value) {
@@ -56,16 +67,19 @@ static bool is_empty(json value) {
 static bool is_message_list(json value) {
     if (value.kind != JSON_STRING) return value.kind == JSON_ARRAY;
     const char *text = value.text.bytes;
-    return strncmp(text, "[{", 2) == 0 && (strstr(text, "\"role\":") || strstr(text, "'role':"));
+    const bool starts_like_list = text[0] == '[' && text[1 + strspn(text + 1, " \r\n")] == '{';
+    const bool has_role = strstr(text, "\"role\":") || strstr(text, "'role':");
+    return starts_like_list && has_role && (strstr(text, "\"content\":") || strstr(text, "'content':"));
 }
 
-static bool has_name(json column, const char *names) { return place_of_word(names, column.key.bytes) >= 0; }
+static bool has_name(json column, const char *names) { return place_of_name(names, column) >= 0; }
 
 row_form form_of_row(json row, column_names names) {
     if (names.messages) return MESSAGE_LIST;
     const json prompt = named_or_usual(row, names.prompt, QUESTION_COLUMNS);
     const json completion = named_or_usual(row, names.completion, ANSWER_COLUMNS);
-    const bool has_lists = is_message_list(prompt) || is_message_list(completion);
+    /* An answer to a plain question is a text, even if it spells messages. */
+    const bool has_lists = is_message_list(prompt) || completion.kind == JSON_ARRAY;
     if (names.prompt || names.completion) return has_lists ? MESSAGE_LISTS : INSTRUCTION;
 
     const json messages = find_column(row, MESSAGES_COLUMNS);
@@ -76,7 +90,7 @@ row_form form_of_row(json row, column_names names) {
         return PLAIN_COMPLETION;
     if (!prompt.kind || !completion.kind) return NO_CONVERSATION;
     if (has_lists) return MESSAGE_LISTS;
-    return has_name(prompt, "instruction") ? INSTRUCTION : QUESTION;
+    return has_name(prompt, "instruction|instructions") ? INSTRUCTION : QUESTION;
 }
 
 /* The value itself or, if it is a text, the JSON that it spells. */
@@ -94,7 +108,9 @@ json new_message(arena *memory, const char *role, tk_bytes content) {
     return json_with(memory, message, "content", (json){.kind = JSON_STRING, .text = content});
 }
 
+/* An answer that is empty is one that has yet to be written, and would teach the model to say nothing. */
 static void add_message(reader *r, json message, bool trained) {
+    if (is_empty(json_get(message, "content")) && is_empty(json_get(message, "tool_calls"))) trained = false;
     json *all = &r->result.messages;
     all->items = arena_grow(r->memory, all->items, &r->capacity, all->count + 1, sizeof message);
     r->result.trained = arena_grow(r->memory, r->result.trained, &r->trained_capacity, all->count + 1, sizeof(bool));
@@ -105,15 +121,15 @@ static void add_message(reader *r, json message, bool trained) {
 /* The role that templates know, or NULL. ShareGPT's function_call is an answer that calls a tool. */
 static const char *usual_role(json role) {
     if (role.kind != JSON_STRING) return NULL;
+    if (json_is(role, "function_call")) return "assistant";
     char word[32];
     snprintf(word, sizeof word, "%s", role.text.bytes + strspn(role.text.bytes, " "));
     trim_end(word);
-    static const char *const spellings[][2] = {
-        {"user", "user|human"},
-        {"assistant", "assistant|gpt|chatgpt|model|bot|ai|bing|bard|function_call"},
-        {"system", "system"},
-        {"developer", "developer"},
-        {"tool", "tool|function|observation|ipython"}};
+    static const char *const spellings[][2] = {{"user", "user|human"},
+                                               {"assistant", "assistant|gpt|chatgpt|model|bot|ai|bing|bard"},
+                                               {"system", "system"},
+                                               {"developer", "developer"},
+                                               {"tool", "tool|function|observation|ipython"}};
     for (size_t i = 0; i < sizeof spellings / sizeof *spellings; i++)
         if (place_of_word(spellings[i][1], word) >= 0) return spellings[i][0];
     return NULL;
@@ -158,6 +174,7 @@ static json usual_calls(reader *r, json calls, const char *what) {
 /* OpenAI's files give an answer a weight of 0 or 1, and other tools' a switch. */
 static bool is_trained(reader *r, json message, const char *what) {
     const json mark = find_column(message, "weight|train|training|loss");
+    if (json_get(message, "masked").integer) return false;
     if (!mark.kind) return true;
     if (mark.kind == JSON_BOOL) return mark.integer;
     if (!json_is_number(mark) || (mark.real != 0 && mark.real != 1))
@@ -185,7 +202,7 @@ static void read_message(reader *r, json message, const char *what, bool may_be_
     }
     json content = find_column(message, "content|value");
     json calls = find_column(message, "tool_calls|function_call");
-    if (strcasecmp(spelled_role.text.bytes, "function_call") == 0) {
+    if (json_is(spelled_role, "function_call")) {
         calls = content;
         content = json_string("");
     }
@@ -198,7 +215,11 @@ static void read_message(reader *r, json message, const char *what, bool may_be_
         json_with(r->memory, usual, "content", (json){.kind = JSON_STRING, .text = text_of_content(r, content, what)});
     usual = json_with(r->memory, usual, "tool_calls", has_calls ? usual_calls(r, calls, what) : (json){0});
     const bool is_answer = strcmp(role, "assistant") == 0;
-    add_message(r, usual, is_answer && may_be_trained && is_trained(r, message, what));
+    const json reasoning = find_column(message, "reasoning_content|thinking|reasoning");
+    if (reasoning.kind == JSON_STRING) usual = json_with(r->memory, usual, "reasoning_content", reasoning);
+    const bool is_marked_out = is_answer && !is_trained(r, message, what);
+    if (is_marked_out) r->result.has_weights = true;
+    add_message(r, usual, is_answer && may_be_trained && !is_marked_out);
 }
 
 static void read_messages(reader *r, json column, bool may_be_trained) {
@@ -215,7 +236,8 @@ static void read_messages(reader *r, json column, bool may_be_trained) {
 static json required_column(reader *r, json row, const char *named, const char *usual) {
     const json column = named_or_usual(row, named, usual);
     if (json_given(column)) return column;
-    refuse(r, "the row has no \"%.*s\"", (int)strcspn(named ? named : usual, "|"), named ? named : usual);
+    if (named) refuse(r, "the row has no \"%s\", or it is null", named);
+    refuse(r, "the row has none of the columns %s, or it is null", usual);
     return json_string("");
 }
 
@@ -244,6 +266,14 @@ static void read_history(reader *r, json row) {
     }
 }
 
+/* Whether the text has the phrase as whole words. */
+static bool has_phrase(const char *text, tk_bytes phrase) {
+    const size_t size = strlen(phrase.bytes);
+    for (const char *at = size ? strstr(text, phrase.bytes) : NULL; at; at = strstr(at + 1, phrase.bytes))
+        if ((at == text || !isalnum((unsigned char)at[-1])) && !isalnum((unsigned char)at[size])) return true;
+    return false;
+}
+
 /* What the question is about follows it after a blank line. A column that the user has not named may also be what the
  * question was made from, and then the question has it already. */
 static tk_bytes whole_question(reader *r, json row, json question, json answer) {
@@ -254,7 +284,7 @@ static tk_bytes whole_question(reader *r, json row, json question, json answer) 
         const bool is_used = column->key.bytes == question.key.bytes || column->key.bytes == answer.key.bytes;
         if (is_used || is_empty(*column) || !has_name(*column, INPUT_COLUMNS)) continue;
         const tk_bytes input = text_of_column(r, *column);
-        if (!has_name(question, "instruction") && strstr(asked.bytes, input.bytes)) continue;
+        if (!has_name(question, "instruction|instructions") && has_phrase(asked.bytes, input)) continue;
         if (text.count) add_text(&text, "\n\n");
         add_bytes(&text, input.bytes, input.count);
     }
@@ -285,16 +315,42 @@ static void read_pair(reader *r, json row, row_form form, column_names names) {
                choices.key.bytes);
 
     read_history(r, row);
-    if (form == MESSAGE_LISTS && is_message_list(prompt)) {
+    const bool has_lists = form == MESSAGE_LISTS;
+    if (prompt.kind == JSON_ARRAY || (has_lists && is_message_list(prompt))) {
         read_messages(r, prompt, false);
     } else {
         add_message(r, new_message(r->memory, "user", whole_question(r, row, prompt, completion)), false);
     }
-    if (form == MESSAGE_LISTS && is_message_list(completion)) {
+    if (completion.kind == JSON_ARRAY || (has_lists && is_message_list(completion))) {
         read_messages(r, completion, true);
     } else {
         add_message(r, new_message(r->memory, "assistant", text_of_column(r, completion)), true);
     }
+}
+
+/* Some datasets keep the last answer out of their messages. */
+static void refuse_answer_apart(reader *r, json row) {
+    const json all = r->result.messages;
+    const json answer = find_column(row, ANSWER_COLUMNS);
+    if (is_empty(answer) || (all.count && json_is(json_get(all.items[all.count - 1], "role"), "assistant"))) return;
+    refuse(r,
+           "the messages end before \"%s\"; if that answers them, name the two with --prompt_column and "
+           "--completion_column",
+           answer.key.bytes);
+}
+
+const char *unused_columns(arena *memory, json row, column_names names) {
+    const json prompt = named_or_usual(row, names.prompt, QUESTION_COLUMNS);
+    const json completion = named_or_usual(row, names.completion, ANSWER_COLUMNS);
+    text_builder list = {.memory = memory};
+    for (const json *column = row.items; column < row.items + row.count; column++) {
+        const bool is_used =
+            column->key.bytes == prompt.key.bytes || column->key.bytes == completion.key.bytes ||
+            has_name(*column, INPUT_COLUMNS "|" SYSTEM_COLUMNS "|history|tools|functions|chat_template_kwargs");
+        if (is_used || column->kind != JSON_STRING || !column->key.count) continue;
+        add_text(&list, arena_format(memory, "%s\"%s\"", list.count ? ", " : "", column->key.bytes));
+    }
+    return list.bytes;
 }
 
 /* A system prompt in a column of its own comes first, unless the messages start with the same one. */
@@ -330,7 +386,7 @@ static void refuse_repeated_columns(reader *r, json row) {
     static const char meaningful[] = MESSAGES_COLUMNS "|" QUESTION_COLUMNS "|" ANSWER_COLUMNS "|" SYSTEM_COLUMNS;
     uint32_t seen = 0;
     for (const json *column = row.items; column < row.items + row.count; column++) {
-        const int place = place_of_word(meaningful, column->key.bytes);
+        const int place = place_of_name(meaningful, *column);
         if (place < 0) continue;
         if (seen >> place & 1) refuse(r, "the row has \"%s\" twice", column->key.bytes);
         seen |= 1U << place;
@@ -359,6 +415,7 @@ conversation conversation_of_row(arena *memory, json row, row_form form, column_
     if (form == MESSAGE_LIST) {
         const json column = required_column(&r, row, names.messages, MESSAGES_COLUMNS);
         if (!r.result.error) read_messages(&r, column, true);
+        if (!r.result.error) refuse_answer_apart(&r, row);
     } else {
         read_pair(&r, row, form, names);
     }

@@ -16,6 +16,11 @@ typedef struct encoded {
     int64_t count;
     int64_t *starts; /* [count + 1]: where each token starts in `decoded` */
     tk_bytes decoded;
+
+    /* Offsets are looked up in rising order, each from the one before. */
+    int64_t earlier, latest; /* the last two, in the text */
+    int64_t latest_decoded;
+    int64_t token; /* No token before this one reaches the latest offset. */
 } encoded;
 
 static encoded encode_text(tk_tokenizer *tokenizer, arena *memory, tk_bytes text) {
@@ -37,26 +42,38 @@ static void place_tokens(tk_tokenizer *tokenizer, arena *memory, encoded *e) {
     e->decoded = built_text(&decoded);
 }
 
-/* Where an offset in the text lies in the decoded tokens. The two differ if the tokenizer normalizes, or adds or strips
- * spaces, and then the text before the offset takes the same round trip. */
-static int64_t decoded_offset(tk_tokenizer *tokenizer, const encoded *e, int64_t offset) {
-    if (offset <= e->decoded.count && memcmp(e->text.bytes, e->decoded.bytes, (size_t)offset) == 0) return offset;
-    arena scratch = {0};
-    const encoded before = encode_text(tokenizer, &scratch, (tk_bytes){e->text.bytes, offset});
-    const int64_t size = tk_decode(tokenizer, before.ids, before.count).count;
-    arena_clear(&scratch);
-    return size;
+static int64_t size_after_round_trip(tk_tokenizer *tokenizer, const encoded *e, int64_t first, int64_t end) {
+    const tk_tokens tokens = tk_encode(tokenizer, e->text.bytes + first, end - first);
+    return tk_decode(tokenizer, tokens.ids, tokens.count).count;
 }
 
-/* The tokens that have a part of bytes `first` to end - 1 of the text. */
-static tk_range tokens_of_bytes(tk_tokenizer *tokenizer, const encoded *e, int64_t first, int64_t end) {
+/* Where an offset in the text lies in the decoded tokens. The two differ if the tokenizer normalizes, or adds or strips
+ * spaces. Then the text since the latest offset takes the same round trip, after some that came before it, since a
+ * tokenizer treats the start of a text specially. */
+static int64_t decoded_offset(tk_tokenizer *tokenizer, encoded *e, int64_t offset) {
+    if (offset <= e->latest) return e->latest_decoded;
+    int64_t size = offset - e->latest;
+    const bool is_unchanged =
+        e->latest_decoded + size <= e->decoded.count &&
+        memcmp(e->text.bytes + e->latest, e->decoded.bytes + e->latest_decoded, (size_t)size) == 0;
+    if (!is_unchanged) {
+        size = size_after_round_trip(tokenizer, e, e->earlier, offset);
+        size -= size_after_round_trip(tokenizer, e, e->earlier, e->latest);
+    }
+    e->earlier = e->latest;
+    e->latest = offset;
+    if (size > 0) e->latest_decoded += size;
+    return e->latest_decoded;
+}
+
+/* The tokens that have a part of bytes `first` to end - 1 of the text, which come after those of the call before. */
+static tk_range tokens_of_bytes(tk_tokenizer *tokenizer, encoded *e, int64_t first, int64_t end) {
     if (first >= end) return (tk_range){0};
     first = decoded_offset(tokenizer, e, first);
     end = decoded_offset(tokenizer, e, end);
-    int64_t token = 0;
-    while (token < e->count && e->starts[token] < first && e->starts[token + 1] <= first) token++;
-    tk_range range = {token, 0};
-    while (token + range.count < e->count && e->starts[token + range.count] < end) range.count++;
+    while (e->token < e->count && e->starts[e->token] < first && e->starts[e->token + 1] <= first) e->token++;
+    tk_range range = {e->token, 0};
+    while (range.first + range.count < e->count && e->starts[range.first + range.count] < end) range.count++;
     return range;
 }
 
@@ -79,6 +96,8 @@ static json adapted_call(const chat_encoder *encoder, arena *memory, json call) 
 }
 
 static json adapted_message(const chat_encoder *encoder, arena *memory, json message) {
+    if (json_is(json_get(message, "role"), "developer") && !encoder->shows_developer)
+        return json_with(memory, message, "role", json_string("system"));
     const json calls = json_get(message, "tool_calls");
     if (!calls.count) return message;
     json adapted = {.kind = JSON_ARRAY, .items = arena_take(memory, calls.count * (int64_t)sizeof calls)};
@@ -102,6 +121,8 @@ static rendered_chat render(const chat_encoder *encoder, arena *memory, chat c) 
 
 #define TRIAL_QUESTION "{'role': 'user', 'content': 'TrialQuestion'}"
 #define TRIAL_ANSWER "{'role': 'assistant', 'content': 'TrialAnswer'}"
+#define TRIAL_EXCHANGE TRIAL_QUESTION ", " TRIAL_ANSWER
+#define TRIAL_SYSTEM "{'role': 'system', 'content': 'TrialSystem'}"
 
 static json trial_value(arena *memory, const char *text) { return parse_json(memory, json_string(text).text).value; }
 
@@ -114,35 +135,41 @@ static bool shows_or_raises(rendered_chat rendering, const char *word) {
     return rendering.error || shows(rendering, word);
 }
 
-static void try_system_prompt(chat_encoder *encoder, arena *memory) {
-    const json messages =
-        trial_value(memory, "[{'role': 'system', 'content': 'TrialSystem'}, " TRIAL_QUESTION ", " TRIAL_ANSWER "]");
-    encoder->shows_system = shows_or_raises(render(encoder, memory, (chat){.messages = messages}), "TrialSystem");
+static rendered_chat render_trial(const chat_encoder *encoder, arena *memory, const char *messages, const char *tools) {
+    return render(encoder, memory,
+                  (chat){.messages = trial_value(memory, messages), .tools = trial_value(memory, tools)});
+}
+
+static void try_system_prompts(chat_encoder *encoder, arena *memory) {
+    static const char first[] = "[" TRIAL_SYSTEM ", " TRIAL_EXCHANGE "]";
+    static const char later[] =
+        "[{'role': 'system', 'content': 'A'}, " TRIAL_EXCHANGE ", " TRIAL_SYSTEM ", " TRIAL_EXCHANGE "]";
+    encoder->shows_system = shows_or_raises(render_trial(encoder, memory, first, ""), "TrialSystem");
+    encoder->shows_later_system = shows_or_raises(render_trial(encoder, memory, later, ""), "TrialSystem");
 }
 
 static void try_tools(chat_encoder *encoder, arena *memory) {
-    const chat with_tools = {
-        .messages =
-            trial_value(memory, "[" TRIAL_QUESTION ", {'role': 'assistant', 'content': '', 'tool_calls': [{'id': "
-                                "'abcdefghi', 'type': 'function', 'function': {'name': 'trial', 'arguments': "
-                                "'{\"word\": \"TrialArgument\"}'}}]}, {'role': 'tool', 'name': 'trial', "
-                                "'tool_call_id': 'abcdefghi', 'content': 'TrialResult'}, " TRIAL_ANSWER "]"),
-        .tools = trial_value(memory, "[{'type': 'function', 'function': {'name': 'trial', 'description': 'TrialTool', "
-                                     "'parameters': {'type': 'object', 'properties': {'word': {'type': 'string', "
-                                     "'description': 'A word.'}}, 'required': ['word']}}}]")};
-    const chat_encoder usual = *encoder;
-    rendered_chat rendering = render(encoder, memory, with_tools);
-    for (int way = 1; way < 4 && !shows(rendering, "TrialArgument"); way++) {
-        chat_encoder other = usual;
-        other.takes_null_content = way & 1;
-        other.takes_text_arguments = way & 2;
-        const rendered_chat attempt = render(&other, memory, with_tools);
-        if (!shows(attempt, "TrialArgument")) continue;
-        *encoder = other;
-        rendering = attempt;
+    static const char tools[] = "[{'type': 'function', 'function': {'name': 'trial', 'description': 'TrialTool', "
+                                "'parameters': {'type': 'object', 'properties': {'word': {'type': 'string', "
+                                "'description': 'A word.'}}, 'required': ['word']}}}]";
+    static const char with_call[] =
+        "[" TRIAL_QUESTION
+        ", {'role': 'assistant', 'content': '', 'tool_calls': [{'id': 'abcdefghi', 'type': 'function', "
+        "'function': {'name': 'trial', 'arguments': '{\"word\": \"TrialArgument\"}'}}]}, {'role': 'tool', 'name': "
+        "'trial', 'tool_call_id': 'abcdefghi', 'content': 'TrialResult'}, " TRIAL_ANSWER "]";
+    static const struct {
+        bool null_content, text_arguments;
+    } ways[] = {{false, false}, {true, false}, {false, true}, {true, true}};
+    encoder->shows_tools = shows_or_raises(render_trial(encoder, memory, "[" TRIAL_EXCHANGE "]", tools), "TrialTool");
+    for (size_t i = 0; i < sizeof ways / sizeof *ways; i++) {
+        chat_encoder attempt = *encoder;
+        attempt.takes_null_content = ways[i].null_content;
+        attempt.takes_text_arguments = ways[i].text_arguments;
+        if (!shows(render_trial(&attempt, memory, with_call, tools), "TrialArgument")) continue;
+        *encoder = attempt;
+        break;
     }
-    encoder->shows_tools = shows_or_raises(rendering, "TrialTool");
-    encoder->shows_results = shows_or_raises(rendering, "TrialResult");
+    encoder->shows_results = shows_or_raises(render_trial(encoder, memory, with_call, tools), "TrialResult");
 }
 
 /* Special tokens are spelled in brackets, such as <|im_end|> or [EOS]. */
@@ -178,7 +205,7 @@ static void try_answer(chat_encoder *encoder, arena *memory, json end_token) {
     encoder->untrainable = arena_format(
         memory,
         "the chat template of %s ends an answer with \"%.*s\", which is not one special token, so the model could not "
-        "learn to stop: add the template's tokens with build/export --add_tokens, or give --chat_template plain",
+        "learn to stop: give --chat_template plain, or add the template's tokens with build/export --add_tokens",
         encoder->origin, (int)strcspn(rendering.text.bytes + at + word.count, "\n"),
         rendering.text.bytes + at + word.count);
 }
@@ -193,7 +220,9 @@ chat_encoder open_chat_encoder(arena *memory, const model_chat *found, tk_tokeni
         encoder.error = arena_format(memory, "the chat template of %s, %s", found->origin, compiled.error);
         return encoder;
     }
-    try_system_prompt(&encoder, memory);
+    /* Many templates print any role that they are given, though their models have never seen it. */
+    encoder.shows_developer = strstr(found->source, "'developer'") || strstr(found->source, "\"developer\"");
+    try_system_prompts(&encoder, memory);
     try_tools(&encoder, memory);
     try_answer(&encoder, memory, json_get(found->variables, "eos_token"));
     return encoder;
@@ -206,7 +235,10 @@ static const char *unshown_role(const chat_encoder *encoder, json messages) {
     for (int64_t i = 0; i < messages.count; i++) {
         const json role = json_get(messages.items[i], "role");
         const bool has_text = !json_is(json_get(messages.items[i], "content"), "");
-        if (json_is(role, "system") && has_text && !encoder->shows_system) return "a system prompt";
+        const bool is_system = json_is(role, "system") || (json_is(role, "developer") && !encoder->shows_developer);
+        if (is_system && has_text && !encoder->shows_system) return "a system prompt";
+        if (is_system && has_text && i > 0 && !encoder->shows_later_system)
+            return "a system prompt after the first message";
         if (json_is(role, "tool") && !encoder->shows_results) return "the results of tools";
     }
     return NULL;
@@ -238,6 +270,9 @@ tk_data_record encode_conversation(const chat_encoder *encoder, arena *memory, c
     if (c.error) return (tk_data_record){.error = c.error};
     if (encoder->error) return (tk_data_record){.error = encoder->error};
     if (encoder->untrainable) return (tk_data_record){.error = encoder->untrainable};
+    if (all_tokens && c.has_weights)
+        return (tk_data_record){
+            .error = "an answer is marked as one not to learn, which contradicts --assistant_only_loss 0"};
     if (!c.messages.count) return (tk_data_record){.ids = arena_take(memory, 1)};
     const rendered_chat rendering =
         render(encoder, memory,

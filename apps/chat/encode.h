@@ -13,7 +13,8 @@ typedef struct chat_encoder {
     /* What trial conversations have shown of the template. */
     int32_t turn_end;        /* the token that ends an answer, or -1 */
     const char *untrainable; /* why its answers cannot be learned, or NULL */
-    bool shows_system, shows_tools, shows_results;
+    bool shows_system, shows_later_system, shows_tools, shows_results;
+    bool shows_developer;      /* Otherwise such a message becomes a system prompt. */
     bool takes_text_arguments; /* It wants a tool call's arguments as JSON text, and not as an object. */
     bool takes_null_content;   /* It shows a tool call only if the message's content is null. */
 } chat_encoder;

@@ -61,10 +61,15 @@ base_model base_of_adapter(tk_context *tk, const char *adapter, const char *give
         return (base_model){0};
     }
     const char *name = formatted("%s", stored.name);
-    if (has_file(name, "config.json")) return (base_model){.name = name, .folder = name};
     /* A relative path starts where the adapter was trained, which most often is the folder that holds it. */
     const char *beside = formatted("%s/../%s", adapter, name);
-    if (*name != '/' && has_file(beside, "config.json")) return (base_model){.name = name, .folder = beside};
+    const bool is_here = has_file(name, "config.json");
+    const bool is_beside = *name != '/' && has_file(beside, "config.json");
+    if (is_here && is_beside && !is_same_folder(name, beside)) {
+        tk_fail_as(tk, TK_ERROR_BASE, formatted("%s: the adapter's base model may be %s or %s", adapter, name, beside));
+        return (base_model){0};
+    }
+    if (is_here || is_beside) return (base_model){.name = name, .folder = is_here ? name : beside};
     if (!is_hub_name(name)) {
         tk_fail_as(tk, TK_ERROR_BASE, formatted("%s: the adapter's base model, %s, is not there", adapter, name));
         return (base_model){0};

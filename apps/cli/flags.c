@@ -297,7 +297,8 @@ static void answer_help_or_version(flag_table table, const char *word) {
 
 /* Sets the flag that `words` starts with, and returns how many of the `count` words it took. */
 static int parse_flag(flag_table table, char **words, int count) {
-    if (strncmp(words[0], "--", 2) != 0) usage_error("expected a flag, but got \"%s\"; see --help", words[0]);
+    if (strncmp(words[0], "--", 2) != 0)
+        usage_error("expected a flag, but got \"%s\"; a list has commas and no spaces; see --help", words[0]);
     char name[LONGEST_NAME + 1];
     snprintf(name, sizeof name, "%.*s", (int)strcspn(words[0] + 2, "="), words[0] + 2);
     for (char *c = name; *c; c++)

@@ -41,6 +41,8 @@ static bool starts_with_folder(const char *path) {
 bool is_hub_name(const char *path) {
     hub_name name;
     if (!path || !hub_parse_name(path, &name)) return false;
+    const char *extension = strrchr(path, '.');
+    if (extension && strcmp(extension, ".json") == 0) return false; /* a tokenizer's file that is missing */
     struct stat status;
     return lstat(path, &status) != 0 && !starts_with_folder(path);
 }

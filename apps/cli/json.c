@@ -125,6 +125,11 @@ static json take_number(parser *p) {
     return number;
 }
 
+/* NumPy prints an array of objects with a line break and a space between them, and no comma. */
+static bool starts_line_with_object(const parser *p) {
+    return p->at - p->start >= 3 && p->at < p->end && memcmp(p->at - 3, "}\n {", 4) == 0;
+}
+
 static json take_value(parser *p, int depth);
 
 /* NOLINTNEXTLINE(misc-no-recursion): the depth is limited */
@@ -146,7 +151,7 @@ static json take_container(parser *p, int depth) {
         item.key = key;
         container.items = arena_grow(p->memory, container.items, &capacity, container.count + 1, sizeof item);
         container.items[container.count++] = item;
-    } while (take_mark(p, ","));
+    } while (take_mark(p, ",") || (!is_object && starts_line_with_object(p)));
     if (!take_mark(p, closing)) return refuse(p, is_object ? "expected a comma or }" : "expected a comma or ]");
     return container;
 }

@@ -30,8 +30,8 @@ typedef struct parsed_json {
     const char *error; /* NULL, or what is wrong, such as "line 3, column 7: expected a colon" */
 } parsed_json;
 
-/* Beside JSON it takes a byte order mark, and what Python prints for the same values: True, False, None, NaN, Infinity
- * and strings in single quotes. An integer that does not fit 64 bits becomes a real. */
+/* Beside JSON it takes a byte order mark, and what Python prints for the same values: True, False, None, NaN, Infinity,
+ * strings in single quotes, and NumPy's arrays of objects. An integer that does not fit 64 bits becomes a real. */
 parsed_json parse_json(arena *memory, tk_bytes text);
 /* The same for a file, whose path starts an error. If there is no such file, the value is absent, with no error. */
 parsed_json read_json_file(arena *memory, const char *path);

@@ -50,7 +50,8 @@ static void refuse(table *t, tk_error_kind code, const char *cause) {
 static void refuse_as_duckdb_does(table *t, const char *message) {
     enum { MOST_SHOWN = 100 }; /* bytes of a line, since one of them quotes the row */
     text_builder text = {.memory = &t->memory};
-    add_text(&text, t->is_csv ? "cannot be read as a table in UTF-8" : "cannot be read as Parquet");
+    add_text(&text, t->is_csv ? "cannot be read as a table" : "cannot be read as Parquet");
+    if (message && strstr(message, "unicode")) add_text(&text, ", since it is not in UTF-8");
     const char *at = message ? message : "";
     while (*at && strncmp(at, "Possible", strlen("Possible")) != 0 && strncmp(at, "  ", 2) != 0) {
         const size_t length = strcspn(at, "\r\n");

@@ -18,6 +18,8 @@ best open_best(const checkpoints *c, const run_identity *identity, uint64_t held
     b.folder = formatted("%s/best", c->folder);
     b.course = formatted("%s %016llx", identity->id, (unsigned long long)held_out);
     b.saver = tk_saver_open(c->tk, (tk_saver_desc){.folder = b.folder, .keep = 1});
+    if (!goes_on(c) && tk_latest_step(c->tk, b.folder) >= 0)
+        notice("%s has the best checkpoint of an earlier run, which stays until you remove it", b.folder);
     tk_checkpoint *earlier = goes_on(c) ? tk_checkpoint_peek(c->tk, b.folder) : NULL;
     const tk_checkpoint_info info = tk_checkpoint_info_of(earlier);
     const char *course = setting_named(info.settings, BEST_COURSE);

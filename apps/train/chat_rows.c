@@ -39,21 +39,33 @@ const chat_encoder *encoder_of(chats *all) {
     return &all->encoder;
 }
 
-/* The form to read the dataset in, given its first row. Ids come before all else. A column of documents comes before
- * a pair that only seems to be a question and its answer, and before any conversation if there is no template. */
-static row_form choose_form(const options *o, json row) {
-    const column_names names = names_of(o);
-    const row_form form = form_of_row(row, names);
-    if (names.messages || names.prompt || names.completion) return form;
-    if (json_given(json_get(row, "input_ids"))) return NO_CONVERSATION;
-    if (o->chat) return form;
-    const bool has_usual_pair =
+/* Whether the library has a meaning of its own for the row, as documents or as prompts to join. */
+static bool has_usual_columns(json row) {
+    const bool has_pair =
         json_get(row, "prompt").kind == JSON_STRING && json_get(row, "completion").kind == JSON_STRING;
-    if (form == PLAIN_COMPLETION) return has_usual_pair ? NO_CONVERSATION : form;
-    if (refuses_chat(o)) return NO_CONVERSATION;
-    const bool is_read_otherwise = has_usual_pair || json_given(json_get(row, "text"));
-    if (is_read_otherwise && (form == QUESTION || !o->model_chat.source)) return NO_CONVERSATION;
-    return form;
+    return has_pair || json_given(json_get(row, "text"));
+}
+
+/* Whether a dataset whose first row has this form is ours to read, and not the library's. */
+static bool takes_form(const options *o, json row, row_form form) {
+    if (o->messages_column || o->prompt_column || o->completion_column) return true;
+    if (form == NO_CONVERSATION || json_given(json_get(row, "input_ids"))) return false;
+    if (o->chat) return true;
+    if (form == PLAIN_COMPLETION) return !has_usual_columns(row); /* Its header has capitals. */
+    if (refuses_chat(o)) return false;
+    if (!has_usual_columns(row)) return true;
+    /* The row can be read in two ways. A mere question and answer may be no more than notes on its text. */
+    return form != QUESTION && o->model_chat.source;
+}
+
+/* A misspelt header would otherwise lose a part of each question without a word. */
+static void begin_dataset(chat_rows *rows, json row) {
+    const options *o = rows->all->o;
+    const row_form form = form_of_row(row, names_of(o));
+    if (!takes_form(o, row, form)) return;
+    rows->form = form;
+    const char *unused = form == MESSAGE_LIST ? NULL : unused_columns(&rows->memory, row, names_of(o));
+    if (unused) notice("these columns are not part of the conversations: %s", unused);
 }
 
 /* Without a template, only a prompt and its completion can be joined. */
@@ -79,9 +91,7 @@ static bool is_utf8(tk_bytes text) {
 
 static tk_data_record record_of_row(chat_rows *rows, json row) {
     const options *o = rows->all->o;
-    row_form form = form_of_row(row, names_of(o));
-    if (!form || rows->form == PLAIN_COMPLETION) form = rows->form; /* so that an error names what is missing */
-    const conversation c = conversation_of_row(&rows->memory, row, form, names_of(o));
+    const conversation c = conversation_of_row(&rows->memory, row, rows->form, names_of(o));
     const bool is_joined = refuses_chat(o) || (rows->form == PLAIN_COMPLETION && !o->chat);
     if (is_joined) return joined_record(c);
     return encode_conversation(encoder_of(rows->all), &rows->memory, c, !o->assistant_only_loss);
@@ -89,14 +99,14 @@ static tk_data_record record_of_row(chat_rows *rows, json row) {
 
 static bool read_line(void *user, tk_bytes line, tk_data_record *record) {
     chat_rows *rows = user;
-    if (rows->has_begun && !rows->form) return false;
+    if (rows->has_begun && rows->form == NO_CONVERSATION) return false;
     arena_clear(&rows->memory);
     const parsed_json row = parse_json(&rows->memory, line);
-    if (!rows->has_begun && !row.error) rows->form = choose_form(rows->all->o, row.value);
+    if (!rows->has_begun && row.value.kind == JSON_OBJECT) begin_dataset(rows, row.value);
     rows->has_begun = true;
-    if (!rows->form) return false;
+    if (rows->form == NO_CONVERSATION) return false;
     if (row.error) {
-        record->error = row.error + strlen("line 1, ");
+        record->error = strstr(row.error, "column"); /* The loader knows the line. */
     } else if (!is_utf8(line)) {
         record->error = "the text is not UTF-8; save the file in that encoding";
     } else {

@@ -2,6 +2,7 @@
 #define _POSIX_C_SOURCE 200809L
 #include "data.h"
 
+#include "apps/chat/talk.h"
 #include "apps/cli/printable.h"
 #include "apps/cli/text.h"
 #include "apps/formats/decoders.h"
@@ -314,13 +315,30 @@ feeds open_feeds(const options *o, tk_context *tk, const tk_gpt_desc *gpt) {
     return f;
 }
 
-int64_t fit_to_data(const options *o, tk_gpt_desc *gpt, const feeds *f) {
+/* Adapters cannot change an embedding, and a base model has not learned those of a template's special tokens. */
+static void check_turn_end_can_be_learned(const options *o, tk_context *tk, const tk_gpt_desc *gpt, const feeds *f) {
+    const bool has_frozen_embeddings = o->lora_rank && !o->lora_trained && o->hf_pretrained_model_name_or_dir;
+    if (!has_frozen_embeddings || o->max_steps == 0 || is_end_token(gpt, f->tokenizer, NULL, f->chats.encoder.turn_end))
+        return;
+    const char *problem =
+        formatted("the template ends a turn with a token that is not one of the model's end tokens, and "
+                  "LoRA alone may never learn it: add --lora_trained '%s', or give --chat_template plain",
+                  gpt->tied ? "tokens.*" : "tokens.*,head.*");
+    if (o->model_chat.is_tokenizers) {
+        notice("%s", problem); /* A tuned model may only have left that token out of its config. */
+    } else {
+        tk_fail(tk, problem);
+    }
+}
+
+int64_t fit_to_data(const options *o, tk_context *tk, tk_gpt_desc *gpt, const feeds *f) {
     const tk_loader_info train = tk_loader_info_of(f->train.loader);
     const tk_loader_info test = tk_loader_info_of(f->test.loader);
     int64_t longest = train.longest > test.longest ? train.longest : test.longest;
     if (longest < 1) longest = 1;
     if (context_follows_rows(o) && longest > gpt->context) gpt->context = longest;
     add_end_token(gpt, train.end_token);
+    if (f->has_chats) check_turn_end_can_be_learned(o, tk, gpt, f);
     if (f->has_chats) add_end_token(gpt, f->chats.encoder.turn_end);
     return longest;
 }
@@ -331,13 +349,11 @@ tk_loader_info training_data_of(const options *o, const feeds *f) {
     return data;
 }
 
-tk_companions *companions_of(const options *o, tk_context *tk) {
-    tk_companions *companions = tk_companions_read(tk, o->pretrained.config, o->tokenizer);
+void carry_chat_template(const options *o, const feeds *f, tk_companions *companions) {
     const model_chat *found = &o->model_chat;
-    const bool came_from_run = o->chat_template || o->start.info.companions || !o->tokenizer;
-    if (found->source && !found->is_tokenizers && came_from_run)
+    const bool belongs_to_run = f->has_chats || o->chat_template || o->start.info.companions;
+    if (found->source && !found->is_tokenizers && belongs_to_run)
         tk_companions_set_chat_template(companions, found->source);
-    return companions;
 }
 
 void close_feeds(feeds f) {

@@ -30,8 +30,8 @@ feeds open_feeds(const options *o, tk_context *tk, const tk_gpt_desc *gpt);
 void close_feeds(feeds f);
 /* Gives the model the data's end tokens and, where that is open, a context that holds its rows. Returns the positions
  * in the longest sample. */
-int64_t fit_to_data(const options *o, tk_gpt_desc *gpt, const feeds *f);
+int64_t fit_to_data(const options *o, tk_context *tk, tk_gpt_desc *gpt, const feeds *f);
 /* What tells the training data from any other. For conversations that includes their template. */
 tk_loader_info training_data_of(const options *o, const feeds *f);
-/* The files that go with the model's weights, with the chat template that the run uses. */
-tk_companions *companions_of(const options *o, tk_context *tk);
+/* Adds the run's chat template to the files that go with its weights, unless the tokenizer's files have it. */
+void carry_chat_template(const options *o, const feeds *f, tk_companions *companions);

@@ -125,7 +125,6 @@ static void offer_fine_tuning_defaults(options *o) {
 options *read_options(int argc, char **argv) {
     options *o = parse_options(argc, argv);
     apply_sagemaker_flags(o);
-    apply_transformers_flags(o);
     if (o->config.count) apply_neox_config(o);
     if (!GIVEN(print_config)) o->print_config = o->config.count;
     apply_sagemaker_channels(o);
@@ -133,6 +132,7 @@ options *read_options(int argc, char **argv) {
     find_start(o);
     inherit_flags(o);
     find_pretrained(o);
+    apply_transformers_flags(o);
     if (is_fine_tuning(o)) offer_fine_tuning_defaults(o);
     derive_destination(o);
     derive_layout(o);

@@ -50,9 +50,9 @@ typedef struct options {
     bool print_config;
 
     int model_type;
-    const char
-        *hf_pretrained_model_name_or_dir; /* becomes the folder of its tokenizer; on a resume, the checkpoint's */
-    const char *named_base;               /* that flag as the command gave it */
+    /* find_pretrained replaces it by the folder with the model's tokenizer, which on a resume is the checkpoint's. */
+    const char *hf_pretrained_model_name_or_dir;
+    const char *named_base; /* that flag as the command gave it */
     const char *base_model;
     starting_model pretrained;
     int64_t num_layers, hidden_width, num_heads, intermediate_size, vocab_size, max_context_width;
@@ -167,7 +167,7 @@ typedef struct options {
 
     int64_t validation_freq, validation_batches, val_batch_size, sample_tokens, sample_freq;
     int64_t early_stopping_patience;
-    int eval_strategy, save_strategy;
+    int eval_strategy, save_strategy, optim, metric_for_best_model;
     bool load_best_model_at_end, use_peft, use_cpu;
     const char *model_dir, *adapter_dir, *sample_prompt, *watch;
     double sample_temperature, max_shard_size_gb;

@@ -249,7 +249,14 @@ static void run_steps(trainer *t) {
 /* ---- The start ---- */
 
 static void note_idle_steps(const trainer *t) {
+    enum { FEW_STEPS = 20 };
     const int64_t end = t->schedule.steps;
+    const bool has_default_length =
+        is_fine_tuning(t->o) && !flag_given(t->o->table, &t->o->max_steps) && !flag_typed(t->o->table, &t->o->epochs);
+    if (t->step == 0 && t->steps > 0 && t->steps < FEW_STEPS && has_default_length)
+        notice("%lld steps will change the model very little: for so little data, raise --epochs or --lr, or lower "
+               "--train_batch_size",
+               (long long)t->steps);
     if (t->step > t->steps && t->steps)
         notice("the checkpoint is past the run's last step already; raise --max_steps to go on");
     if (t->step == 0 && t->steps > end + 1 && t->schedule.peak > 0 && tk_lr(t->schedule, t->steps - 1) == 0)
@@ -324,9 +331,11 @@ static bool begin(trainer *t, tk_gpt_desc gpt) {
     const options *o = t->o;
     tk_context *tk = t->tk;
     t->saves = open_checkpoints(o, tk);
-    if (o->save_final_model || o->checkpoint_dir || o->adapter_dir) t->companions = companions_of(o, tk);
+    if (o->save_final_model || o->checkpoint_dir || o->adapter_dir)
+        t->companions = tk_companions_read(tk, o->pretrained.config, o->tokenizer);
     t->feeds = open_feeds(o, tk, &gpt);
-    t->sized.longest_sample = fit_to_data(o, &gpt, &t->feeds);
+    carry_chat_template(o, &t->feeds, t->companions);
+    t->sized.longest_sample = fit_to_data(o, tk, &gpt, &t->feeds);
     const run_identity identity = settle_course(t);
     if (has_all_results(t) && !(goes_on(&t->saves) && t->step >= t->steps)) return false;
 

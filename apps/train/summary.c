@@ -111,9 +111,9 @@ void print_places(report *r, const checkpoints *saves, const destination *result
         report_line(r, "result: a model in %s", result->model_dir);
     } else if (result->exports) {
         report_line(r, "result: a model in %s, and checkpoints in %s", result->model_dir, saves->folder);
-    } else if (saves->saver) {
+    } else if (saves->saver && !saves->temporary) {
         report_line(r, "result: checkpoints in %s", saves->folder);
-    } else {
+    } else if (!o->adapter_dir) {
         report_line(r, "result: nothing is saved");
     }
     if (o->export_problem && o->model_dir) notice("the result is a checkpoint, since %s", o->export_problem);

@@ -36,11 +36,13 @@ test_each_form_of_a_conversation_gives_the_same_sample() {
         "{'messages': [$system, $hi, {'role': 'assistant', 'tool_calls': null, 'content': [{'type': 'text', 'text': 'Y'}, {'type': 'text', 'text': 'o'}]}]}" \
         "{'prompt': [$system, $hi], 'completion': [$yo]}" \
         "{'system': 'Be kind.', 'instruction': 'Hi', 'input': '', 'output': 'Yo', 'text': 'other'}" \
-        "{'System': 'Be kind.', 'Question': 'Hi', 'Answer': 'Yo'}"; do
+        "{'messages': [{'role': 'developer', 'content': 'Be kind.'}, $hi, $yo]}" \
+        "{'System Prompt (optional)': 'Be kind.', 'Notes': 'a', 'Question': 'Hi', 'Answer': 'Yo'}"; do
         rows a.jsonl "$row"
         same "$(first_sample a.jsonl)" "$want"
     done
     has out "1 conversation of" "chat template: plain, with the answers as targets"
+    has err 'not part of the conversations: "Notes"'
     rows a.jsonl "{'chat': [$system, $hi, $yo], 'system': 'Be kind.', 'q': 'Hi', 'a': 'Yo'}"
     same "$(first_sample a.jsonl --messages_column chat)" "$want"
     same "$(first_sample a.jsonl --prompt_column q --completion_column a)" "$want"
@@ -53,6 +55,10 @@ test_the_targets_are_the_answers_that_are_to_be_learned() {
     same "$(first_sample a.jsonl)" 'User:\nHi\nAssistant:\nYo\x00\nUser:\nHi\nAssistant:\n[[Yo\x00\n]]'
     rows a.jsonl "{'instruction': 'Add', 'input': '1 and 2', 'output': 3, 'history': [['Hi', 'é']]}"
     same "$(first_sample a.jsonl)" 'User:\nHi\nAssistant:\n[[é\x00\n]]User:\nAdd\n\n1 and 2\nAssistant:\n[[3\x00\n]]'
+    rows a.jsonl "{'messages': [$hi, {'role': 'assistant', 'content': ''}, $hi, $yo]}"
+    same "$(first_sample a.jsonl)" 'User:\nHi\nAssistant:\n\x00\nUser:\nHi\nAssistant:\n[[Yo\x00\n]]'
+    rows a.jsonl "{'question': 'Translate', 'input': 'a', 'answer': '[{\\'role\\': \\'user\\', \\'content\\': 1}]'}"
+    same "$(first_sample a.jsonl)" 'User:\nTranslate\n\na\nAssistant:\n[[[{"role": "user", "content": 1}]\x00\n]]'
     rows a.jsonl "{'messages': [$hi, $yo]}"
     same "$(first_sample a.jsonl --assistant_only_loss 0)" 'U[[ser:\nHi\nAssistant:\nYo\x00\n]]'
 }
@@ -89,6 +95,9 @@ test_tool_calls_are_shown_or_refused() {
     echo "{% for m in messages if m.role in ['user', 'assistant'] %}{{ m.content + eos_token }}{% endfor %}" >two.jinja
     row_is_refused "leaves out the results of tools" "{'messages': [$hi, $result, $yo]}" --chat_template two.jinja
     row_is_refused "leaves out a system prompt" "{'system': 'a', 'messages': [$hi, $yo]}" --chat_template two.jinja
+    row_is_refused "leaves out a system prompt" "{'messages': [{'role': 'developer', 'content': 'a'}, $hi, $yo]}" --chat_template two.jinja
+    echo "{% for m in messages %}{{ raise_exception('no') if m.role == 'tool' else m.content + eos_token }}{% endfor %}" >strict.jinja
+    row_is_refused 'the list of "tools"' "{'tools': [{'name': 'say'}], 'messages': [$hi, $yo]}" --chat_template strict.jinja
 }
 
 test_rows_that_would_teach_the_wrong_thing_are_refused() {
@@ -96,6 +105,8 @@ test_rows_that_would_teach_the_wrong_thing_are_refused() {
     row_is_refused "has no content" "{'messages': [$hi, {'role': 'assistant', 'content': null}]}"
     row_is_refused "such as an image" "{'messages': [{'role': 'user', 'content': [{'type': 'image'}]}, $yo]}"
     row_is_refused "other than 0 or 1" "{'messages': [$hi, {'role': 'assistant', 'content': 'a', 'weight': 0.5}]}"
+    row_is_refused "contradicts" "{'messages': [$hi, {'role': 'assistant', 'content': 'a', 'masked': true}]}" --assistant_only_loss 0
+    row_is_refused 'end before "completion"' "{'messages': [$hi], 'completion': 'Yo'}"
     row_is_refused '"label" is false' "{'prompt': [$hi], 'completion': [$yo], 'label': false}"
     row_is_refused "differs from the system prompt" "{'system': 'a', 'messages': [{'role': 'system', 'content': 'b'}]}"
     row_is_refused 'both "response" and "answer"' "{'question': 'a', 'answer': 'b', 'response': 'c'}"
@@ -108,7 +119,7 @@ test_rows_that_would_teach_the_wrong_thing_are_refused() {
     row_is_refused "broken.jinja, line 2" "{'messages': [$hi, $yo]}" --chat_template broken.jinja
     rows a.jsonl "{'messages': [$hi, $yo]}" "{'text': 'a'}"
     run 1 on_chats --training_dir a.jsonl --chat_template plain
-    has err 'line 2: the row has no "messages"'
+    has err 'line 2: the row has none of the columns messages'
     run 1 on_chats --training_dir a.jsonl
     has err "the model has no chat template"
     refused 1 "need rows of JSON" --chat 1
@@ -188,4 +199,12 @@ test_a_base_model_gets_the_template_and_the_token_that_ends_a_turn() {
     run 1 grep -q chat_template tuned/tokenizer_config.json
     train --model_id wider --training_dir a.jsonl --max_context_width 32 --chat_template tuned --show_samples 1 --save_final_model 0
     has out '[[Yo<|im_end|>\n]]'
+    set -- --training_dir a.jsonl --max_context_width 32
+    refused 1 "add --lora_trained 'tokens.*'" "$@" --model_id wider --chat_template chatml --lora_rank 2
+
+    # The template stays with the weights, whichever copy of the tokenizer is named.
+    mkdir bare && cp tuned/tokenizer* bare
+    train "$@" --model_id tuned --tokenizer bare --checkpoint_dir saves --model_dir again
+    run 0 "$build/export" --checkpoint saves --tokenizer wider --model_dir exported
+    for folder in again exported; do run 0 cmp $folder/chat_template.jinja tuned/chat_template.jinja; done
 }

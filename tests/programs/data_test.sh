@@ -82,7 +82,7 @@ test_data_that_would_be_misread_is_refused_or_noted() {
     train --training_dir splits
     cp "$work/text" splits/wiki.dev.raw
     refused 1 "holds both wiki.train.raw and wiki.dev.raw" --training_dir splits
-    refused 1 "--text_column needs JSONL or Arrow" --text_column text
+    refused 1 "--text_column needs JSONL, Arrow or a table" --text_column text
     printf '{"body": "one"},\n{"body": "two"},\n' >rows.json
     refused 1 "is named as JSON" --training_dir rows.json
     echo '{"prompt": "a prompt that fills the context", "completion": "x"}' >long.jsonl

@@ -82,6 +82,9 @@ test_csv_is_its_rows_however_it_was_saved() {
     gzip <clean.csv >a.csv.gz
     zstd -q <clean.csv >a.csv.zst
     for name in clean.csv excel.CSV pandas.tsv typed.csv a.csv.gz a.csv.zst; do same "$(losses_of $name)" "$want"; done
+    printf 'messages\n"[{'"'role': 'user', 'content': 'a'}\\n {'role': 'assistant', 'content': 'b'}"']"\n' >numpy.csv
+    run 0 on_rows numpy.csv --show_samples 1
+    has out 'User:\na\nAssistant:\n[[b\x00\n]]'
     printf 'text\n"one, two"\nthree; four\n' >a.csv
     run 0 on_rows a.csv --max_context_width 20 --show_samples 1
     has out 'o[[ne, two\x00three; four\x00]]'

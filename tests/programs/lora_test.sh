@@ -207,3 +207,15 @@ test_a_base_from_the_hub_is_recorded_by_its_name_and_its_commit() {
     run 0 exported --checkpoint saves --base_model org/tiny@$first --adapter_dir pinned
     has pinned/adapter_config.json '"base_model_name_or_path": "org/tiny"' "\"revision\": \"$first\""
 }
+
+test_an_adapter_takes_no_other_base_of_the_same_name_and_keeps_its_rank() {
+    mkdir elsewhere
+    make_base
+    adapt --adapter_dir adapter
+    train --model_id adapter --use_peft --save_final_model 0
+    has out "2048 of the parameters are trained"
+    cd elsewhere || exit 1
+    train --seed 2 --model_dir base
+    run 1 "$build/export" --model_id ../adapter --model_dir merged
+    has err "may be base or ../adapter/../base" "--base_model"
+}
