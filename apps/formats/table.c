@@ -1,8 +1,10 @@
-/* Parquet, CSV and TSV, through DuckDB's C API. Each file gets a database of its own in memory, with one streaming
- * query, whose chunks of rows become lines of JSON. DuckDB is given the file by its descriptor, since it would take a
- * path for a pattern or a URL. */
+/* Parquet, CSV and TSV, through DuckDB's C API. Each file gets a database of its own in memory, and the chunks of rows
+ * that its streaming queries give become lines of JSON. DuckDB is given the file by its descriptor, since it would take
+ * a path for a pattern or a URL. */
 #define _POSIX_C_SOURCE 200809L
+#include "apps/cli/flags.h"
 #include "csv_header.h"
+#include "csv_pieces.h"
 #include "decoders.h"
 #include "table_values.h"
 #include "unpacker.h"
@@ -22,10 +24,14 @@ typedef struct table {
     arena chunk_memory;
     text_builder line;      /* the latest row */
     int64_t used;           /* its bytes that the loader has taken */
-    double rows_done, rows; /* for the progress; `rows` is an estimate for CSV */
+    double rows_done, rows; /* `rows` is known only of Parquet */
+    double share;           /* of the file that has been read */
 
 #ifdef TRAINKIT_DUCKDB
-    int descriptor;
+    int descriptor; /* of Parquet */
+    csv_header shape;
+    csv_pieces pieces;
+    double rows_before_piece;
     duckdb_database database;
     duckdb_connection connection;
     duckdb_prepared_statement query;
@@ -52,6 +58,8 @@ static void refuse_as_duckdb_does(table *t, const char *message) {
     text_builder text = {.memory = &t->memory};
     add_text(&text, t->is_csv ? "cannot be read as a table" : "cannot be read as Parquet");
     if (message && strstr(message, "unicode")) add_text(&text, ", since it is not in UTF-8");
+    if (t->rows_before_piece > 0)
+        add_text(&text, arena_format(&t->memory, ", counting lines after row %.0f", t->rows_before_piece));
     const char *at = message ? message : "";
     while (*at && strncmp(at, "Possible", strlen("Possible")) != 0 && strncmp(at, "  ", 2) != 0) {
         const size_t length = strcspn(at, "\r\n");
@@ -105,7 +113,9 @@ static bool fetch_chunk(table *t) {
     return true;
 }
 
-static void start_parquet(table *t) {
+static void start_parquet(table *t, const char *path) {
+    t->descriptor = open(path, O_RDONLY | O_CLOEXEC);
+    if (t->descriptor < 0) refuse(t, TK_ERROR_FILE, arena_format(&t->memory, "cannot open it: %s", strerror(errno)));
     const char *rows = arena_format(&t->memory, "read_parquet('/dev/fd/%d')", t->descriptor);
     start_query(t, arena_format(&t->memory, "SELECT count(*) FROM %s", rows));
     if (fetch_chunk(t)) t->rows = (double)*(const int64_t *)t->columns.children[0].data;
@@ -114,42 +124,51 @@ static void start_parquet(table *t) {
 
 /* The header is read as a row, so that none of the file's text enters the query. A null is then a cell that its row
  * lacks, and not an empty one. */
-static void start_csv(table *t, const char *path) {
-    enum { PEEKED_BYTES = 1 << 16, LONGEST_ROW = 1 << 24 };
-    static const char *const compressions[] = {[UNCOMPRESSED] = "none", [GZIP] = "gzip", [ZSTD] = "zstd"};
-    char magic[4];
-    const compression packed_with = compression_of(magic, pread(t->descriptor, magic, sizeof magic, 0));
-    char *start = arena_take(&t->memory, PEEKED_BYTES + 1);
-    peek_text(path, start, PEEKED_BYTES);
-    const csv_header header = find_csv_header(start);
-
-    double lines = 1;
-    for (const char *at = strchr(start, '\n'); at; at = strchr(at + 1, '\n')) lines++;
-    t->rows = lines * (double)lseek(t->descriptor, 0, SEEK_END) / (double)(strlen(start) + 1);
-    lseek(t->descriptor, 0, SEEK_SET);
-
-    text_builder columns = {.memory = &t->memory};
-    for (long long i = 0; i < header.columns; i++)
-        add_text(&columns, arena_format(&t->memory, "%s'c%lld': 'VARCHAR'", i ? ", " : "", i));
-    start_query(t, arena_format(&t->memory,
+static bool query_next_piece(table *t) {
+    const bool is_first = !t->pieces.file;
+    const tk_decoded piece = next_csv_piece(&t->pieces);
+    if (piece.error) refuse(t, piece.code, piece.error);
+    if (!piece.bytes) return false;
+    t->rows_before_piece = t->rows_done;
+    arena scratch = {0};
+    text_builder columns = {.memory = &scratch};
+    for (long long i = 0; i < t->shape.columns; i++)
+        add_text(&columns, arena_format(&scratch, "%s'c%lld': 'VARCHAR'", i ? ", " : "", i));
+    start_query(t, arena_format(&scratch,
                                 "SELECT * FROM read_csv('/dev/fd/%d', auto_detect = false, header = false, "
                                 "columns = {%s}, delim = '%c', quote = '\"', escape = '\"', skip = %lld, "
-                                "compression = '%s', max_line_size = %d, parallel = false, null_padding = true, "
-                                "nullstr = '\x01')",
-                                t->descriptor, built_text(&columns).bytes, header.separator,
-                                (long long)header.lines_before, compressions[packed_with], LONGEST_ROW));
+                                "max_line_size = %d, parallel = false, null_padding = true, nullstr = '\x01')",
+                                fileno(t->pieces.file), built_text(&columns).bytes, t->shape.separator,
+                                is_first ? (long long)t->shape.lines_before : 0, LONGEST_CSV_ROW));
+    arena_clear(&scratch);
+    return !t->error;
+}
+
+static void start_csv(table *t, const char *path) {
+    enum { PEEKED_BYTES = 1 << 16 };
+    char *start = arena_take(&t->memory, PEEKED_BYTES + 1);
+    peek_text(path, start, PEEKED_BYTES);
+    t->shape = find_csv_header(start);
+    t->pieces.separator = t->shape.separator;
+    t->pieces.source = needed(open_unpacker(path));
 }
 
 static void start_table(table *t, const char *path) {
-    t->descriptor = open(path, O_RDONLY | O_CLOEXEC);
-    if (t->descriptor < 0) refuse(t, TK_ERROR_FILE, arena_format(&t->memory, "cannot open it: %s", strerror(errno)));
-    if (!t->error) connect_to_duckdb(t);
-    if (t->error) return;
+    t->descriptor = -1;
+    connect_to_duckdb(t);
     if (t->is_csv) {
         start_csv(t, path);
     } else {
-        start_parquet(t);
+        start_parquet(t, path);
     }
+}
+
+/* Returns false at the end of the file, and after an error. */
+static bool next_chunk(table *t) {
+    if (t->query && fetch_chunk(t)) return true;
+    while (t->is_csv && !t->error && query_next_piece(t))
+        if (fetch_chunk(t)) return true;
+    return false;
 }
 
 static void end_table(table *t) {
@@ -159,6 +178,7 @@ static void end_table(table *t) {
     duckdb_disconnect(&t->connection);
     duckdb_close(&t->database);
     if (t->descriptor >= 0) close(t->descriptor);
+    close_csv_pieces(&t->pieces);
 }
 
 static tk_bytes trimmed(tk_bytes text) {
@@ -224,7 +244,8 @@ static void add_csv_row(table *t, uint64_t row) {
  * that rows have the numbers that a spreadsheet shows. */
 static bool next_line(table *t) {
     const bool has_row = t->chunk && t->next_row < duckdb_data_chunk_get_size(t->chunk);
-    if (!has_row && !fetch_chunk(t)) return false;
+    if (!has_row && !next_chunk(t)) return false;
+    t->share = t->is_csv ? t->pieces.share : t->rows_done / (t->rows + 1);
     const uint64_t row = t->next_row++;
     t->line.count = 0;
     if (!t->is_csv) {
@@ -276,7 +297,7 @@ static tk_decoded read_table(void *file, char *to, int64_t room) {
     const int64_t size = t->line.count - t->used < room ? t->line.count - t->used : room;
     memcpy(to, t->line.bytes + t->used, (size_t)size);
     t->used += size;
-    return (tk_decoded){.bytes = size, .share = t->rows_done < t->rows ? t->rows_done / t->rows : 1};
+    return (tk_decoded){.bytes = size, .share = t->share};
 }
 
 static void close_table(void *file) {

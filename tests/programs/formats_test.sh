@@ -97,3 +97,19 @@ test_csv_is_its_rows_however_it_was_saved() {
     printf 'left,right\na,b\n' >a.csv
     is_unreadable a.csv "row 2" "--prompt_column"
 }
+
+# Most of its line breaks lie within quotes, and its other quotes are plain characters.
+test_a_long_csv_file_is_cut_only_between_rows() {
+    needs_duckdb
+    awk 'BEGIN {
+        for (i = 0; i < 500; i++) lines = lines "\"\"a\"\",\r\n"
+        printf "size,notes,prompt,completion\r\n"
+        for (i = 0; i < 2501; i++) printf "5\" disk,\"%s\",%d,\"b\"\r\n", lines, i
+    }' >a.csv
+    awk 'BEGIN { for (i = 0; i < 2501; i++) printf "{\"prompt\": \"%d\", \"completion\": \"b\"}\n", i }' >a.jsonl
+    want=$(losses_of a.jsonl)
+    same "$(losses_of a.csv)" "$want"
+    has out "2501 rows"
+    printf '1,"open,2,3\r\n' >>a.csv
+    is_unreadable a.csv "a quote that is never closed"
+}
