@@ -63,9 +63,11 @@ $(CPU_BENCH): $(BUILD)/bench_%: $(BUILD)/objects/bench/cpu/%.o
 $(BUILD)/bench_emulated: $(BENCH) $(EMULATED_BACKEND)
 	$(EMULATOR_CXX) -rdynamic $^ -o $@ $(EMULATOR_LIBRARIES) -ldl
 
+# The link is a step of its own, since with --threads the device links of several architectures race for one file.
 $(CUDA_EXAMPLES): $(BUILD)/%: examples/%.cu $(LIBRARY_OBJECT) $(BUILD)/objects/trainkit_cuda.o
 	@mkdir -p $(@D)
-	$(CUDA_COMPILE) $^ -o $@ $(CUDA_LINK)
+	$(CUDA_COMPILE) -c $< -o $@.o
+	$(NVCC) $@.o $(filter %.o,$^) -o $@ $(CUDA_LINK)
 
 $(EMULATED_EXAMPLES): $(BUILD)/%_emulated: examples/%.cu $(LIBRARY_OBJECT) $(EMULATED_BACKEND)
 	@mkdir -p $(@D)

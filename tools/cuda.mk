@@ -41,7 +41,7 @@ CUDA_COMPILE = $(NVCC) -std=c++17 $(NVCCFLAGS) $(CUDA_CODE) --threads 0 $(CUDA_D
 
 # Checks that suit any GPU, and those that ask the emulator what happened.
 CUDA_HARNESS := $(patsubst %.c,$(BUILD)/objects/%.o,$(SOURCES) $(wildcard tests/ops/*.c) tests/unit/check.c \
-	tests/unit/models.c)
+	tests/unit/models.c tests/unit/adapters.c)
 CUDA_TESTS := $(CUDA_HARNESS) $(BUILD)/objects/tests/cuda/backend_test.o
 EMULATED_TESTS := $(CUDA_TESTS) $(patsubst %,$(BUILD)/objects/tests/cuda/%_test.o,host products)
 RANK_TESTS := $(CUDA_HARNESS) $(patsubst %.c,$(BUILD)/objects/%.o,$(wildcard tests/ranks/*.c) tests/cuda/on_gpus.c)

@@ -13,7 +13,7 @@ MPI_LIBRARIES := $(call mpi_libraries,$(MPI_COMMAND))
 # with_mpi,OBJECTS: those that MPI changes are built apart, so that other programs need not link it.
 with_mpi = $(foreach o,$(1),$(if $(filter %/trainkit.o %/comm/mpi.o %/comm/connect.o,$(o)),$(o:.o=.mpi.o),$(o)))
 MPI_TESTS := $(call with_mpi,$(patsubst %.c,$(BUILD)/objects/%.o,$(SOURCES) $(wildcard tests/ranks/*.c) \
-	tests/unit/check.c tests/unit/models.c)) $(BUILD)/objects/tests/mpi/on_processes.mpi.o
+	tests/unit/check.c tests/unit/models.c tests/unit/adapters.c)) $(BUILD)/objects/tests/mpi/on_processes.mpi.o
 
 test test-programs: $(BUILD)/mpi_tests
 

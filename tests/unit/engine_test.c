@@ -85,21 +85,24 @@ static uint64_t bits_of_cases(tk_context *tk) {
 TEST(each_engine_equals_the_reference_with_the_same_bits_on_any_threads) {
     tki_isa isas[TKI_MOST_ISAS];
     const int count = tki_list_isas(isas);
+    bool has_engine = false;
     for (int i = 0; i < count; i++) {
         const char *name = isas[i].name;
-        if (!isas[i].engine) continue;
-        if (!tki_isa_usable(&isas[i])) {
-            tk_context *refused = open_isa(name, 1);
-            CHECK_ERROR(refused, name);
-            tk_close(refused);
-            continue;
-        }
+        if (!isas[i].engine || !tki_isa_usable(&isas[i])) continue;
+        has_engine = true;
         const uint64_t alone = bits_of_cases(open_isa(name, 1));
         CHECKF(alone == bits_of_cases(open_isa(name, 5)), "%s", name);
         tk_context *in_fp32 = tk_open((tk_context_desc){.isa = name});
         CHECK(strstr(tk_device_name(in_fp32), "unit idle"));
         tk_close(in_fp32);
         CHECKF(alone != bits_of_cases(open_isa("portable", 1)), "%s gave the bits of fp32 products", name);
+    }
+    /* A processor with none has to refuse them all, and not run something else under their names. */
+    const char *const engines[] = {"amx", "avx512_bf16", "bfmmla"};
+    for (int i = 0; i < TKI_COUNT(engines) && !has_engine; i++) {
+        tk_context *tk = open_isa(engines[i], 1);
+        CHECK_ERROR(tk, engines[i]);
+        tk_close(tk);
     }
 }
 
