@@ -16,8 +16,9 @@ test test-programs test-reference: $(BUILD)/hub_driver $(BUILD)/hub_server
 HUB_DRIVER := $(patsubst %,$(BUILD)/objects/tests/programs/%.o,hub_driver hub_faults)
 HUB_WRAPPED := clock_gettime flock fsync nanosleep symlink write
 
-$(BUILD)/hub_driver: $(HUB_DRIVER) $(HUB_OBJECTS) $(patsubst %,$(BUILD)/objects/apps/cli/%.o,arena flags json trainkit)
-	$(COMPILE) $^ -o $@ $(HUB_WRAPPED:%=-Wl,--wrap=%) $(CURL) $(LIBRARIES)
+$(BUILD)/hub_driver: $(HUB_DRIVER) $(HUB_OBJECTS) $(patsubst %,$(BUILD)/objects/apps/cli/%.o,arena flags json) \
+		$(call with_mpi,$(BUILD)/objects/apps/cli/trainkit.o)
+	$(COMPILE) $^ -o $@ $(HUB_WRAPPED:%=-Wl,--wrap=%) $(MPI_LIBRARIES) $(CURL) $(LIBRARIES)
 
 $(BUILD)/hub_server: $(BUILD)/objects/tests/programs/hub_server.o
 	$(COMPILE) $^ -o $@ $(LDFLAGS)
