@@ -1061,6 +1061,8 @@ typedef struct tk_rope_desc {
     /* YaRN and LongRoPE multiply the rotated channels by this. The default is their paper's, for `factor`. */
     double attention_factor;
     float short_factors[TK_MAX_ROPE_FACTORS], long_factors[TK_MAX_ROPE_FACTORS];
+
+    bool reversed; /* Pairs turn the other way, as in nanochat. */
 } tk_rope_desc;
 
 /* Which blocks of keys each block of queries sees, for tk_layer.mask. Attention skips the others. Its causal mask, its
@@ -1105,7 +1107,8 @@ typedef struct tk_linear_desc {
     bool rms;          /* It is an RMSNorm, and not a LayerNorm. */
     tk_tensor *normed; /* receives the norm's result */
     tk_split split;
-    bool gated; /* the weight has 2 x width rows, and the activation of the first half multiplies the second */
+    bool gated;   /* the weight has 2 x width rows, and the activation of the first half multiplies the second */
+    bool no_gain; /* The fused norm has no parameters, as in tk_norm_desc. */
 } tk_linear_desc;
 
 /* dropout(activation(x[..., in] weight[width, in]^T + bias)) + residual, fused as far as the backend can. */
@@ -1114,6 +1117,14 @@ TK_API tk_tensor tk_linear(tk_context *tk, const char *name, tk_tensor x, tk_lin
 /* Over the last axis, with the model's epsilon. LayerNorm has a gain and a bias, and RMSNorm a gain. */
 TK_API tk_tensor tk_layernorm(tk_context *tk, const char *name, tk_tensor x);
 TK_API tk_tensor tk_rmsnorm(tk_context *tk, const char *name, tk_tensor x);
+
+typedef struct tk_norm_desc {
+    bool rms;     /* RMSNorm in place of LayerNorm */
+    bool no_gain; /* It has no parameters, neither a gain nor a bias. */
+} tk_norm_desc;
+
+/* Either of those two, with options. */
+TK_API tk_tensor tk_norm(tk_context *tk, const char *name, tk_tensor x, tk_norm_desc desc);
 
 typedef struct tk_embedding_desc {
     int64_t width;
@@ -1170,6 +1181,7 @@ typedef struct tk_layer {
     bool qk_norm, no_out_bias;
     tk_norm_placement norm_placement;
     double residual_scale;
+    bool no_gains;
 } tk_layer;
 
 /* Each is [sample, position, heads, head_size], or has those two as one axis. */
@@ -1240,7 +1252,8 @@ typedef enum tk_family {
     TK_GEMMA3,
     TK_SMOLLM3,
     TK_PHI3,
-    TK_GRANITE
+    TK_GRANITE,
+    TK_NANOCHAT
 } tk_family;
 
 typedef enum tk_positions { TK_POSITIONS_LEARNED, TK_POSITIONS_ROTARY, TK_POSITIONS_NONE } tk_positions;
@@ -1254,7 +1267,10 @@ typedef enum tk_init_method {
     TK_INIT_WANG,            /* 2 / (layers sqrt(width)) */
     TK_INIT_XAVIER_NORMAL,   /* sqrt(2 / (rows + columns)) */
     TK_INIT_XAVIER_UNIFORM,  /* the same, and uniform */
-    TK_INIT_ZERO             /* 0, which saves time if the weights are to be loaded */
+    TK_INIT_ZERO,            /* 0, which saves time if the weights are to be loaded */
+    /* nanochat's way, for `init`: 1 / sqrt(width), and uniform. An embedding that is not tied has 1 instead, and the
+     * head 0.001. */
+    TK_INIT_NANOCHAT
 } tk_init_method;
 
 /* One layer, which takes the residual stream x[sample, position, width] and returns its next value. Layer N runs as the
@@ -1329,6 +1345,9 @@ typedef struct tk_gpt_desc {
     double residual_scale;  /* on the results of attention and of the MLP */
     double logit_divisor;   /* It is applied to the last norm's result, so a head of yours gets that divided too. */
     double logit_cap;       /* as in tk_head_desc */
+
+    bool no_gains;       /* No norm has parameters. QK-norm then comes after RoPE, as in nanochat. */
+    bool embedding_norm; /* a norm in front of the first block */
 } tk_gpt_desc;
 
 /* A family's published choices, its context among them, at the given size. Only GPT-2 has dropout, of 0.1. */
@@ -1406,6 +1425,24 @@ typedef struct tk_rule {
     int64_t (*own_count)(const tk_context *tk, int64_t count, const void *args);
 } tk_rule;
 
+/* How Muon's rate follows a matrix's shape. These are the values of adjust_lr_fn in torch.optim.Muon. */
+typedef enum tk_muon_scaling {
+    TK_MUON_ORIGINAL,   /* x sqrt(max(1, rows / columns)); a usual rate is 0.02 */
+    TK_MUON_MATCH_ADAMW /* x 0.2 sqrt(max(rows, columns)), so that AdamW's rate and decay suit Muon too */
+} tk_muon_scaling;
+
+typedef struct tk_muon_desc {
+    double momentum;
+    bool nesterov;
+    int rounds; /* of the Newton-Schulz iteration. They run in fp32 in a context of fp32, and otherwise in bf16. */
+    tk_muon_scaling scaling;
+    double lr_scale;     /* Muon's rate is tk_step's times this, and times any factor of tk_set_lr_scale. */
+    double weight_decay; /* Each update multiplies the weights by 1 - that rate x this. */
+} tk_muon_desc;
+
+/* The defaults of torch.optim.Muon: Nesterov momentum of 0.95, five rounds, the original scaling, and decay 0.1. */
+TK_API tk_muon_desc tk_muon_defaults(void);
+
 typedef struct tk_optimizer tk_optimizer;
 
 typedef struct tk_adam_desc {
@@ -1428,6 +1465,15 @@ TK_API void tk_set_lr_scale(tk_optimizer *optimizer, const char *pattern, double
 TK_API void tk_set_weight_decay(tk_optimizer *optimizer, const char *pattern, double decay);
 TK_API void tk_set_betas(tk_optimizer *optimizer, const char *pattern, double beta1, double beta2);
 TK_API void tk_set_epsilon(tk_optimizer *optimizer, const char *pattern, double epsilon);
+/* As tk_set_lr_scale, but the factor multiplies the one that each parameter has. */
+TK_API void tk_multiply_lr_scale(tk_optimizer *optimizer, const char *pattern, double factor);
+
+/* Updates the matching parameters by Muon in Adam's place, as torch.optim.Muon would. A NULL pattern takes the weights
+ * of all linear layers and experts within blocks, and leaves embeddings, heads, routers, adapters and vectors to Adam.
+ * Each of q, k and v, each half of a gated linear and each expert counts as a matrix of its own. A segment of yours has
+ * to be a whole matrix, and to give its whole_count and rows. This sets the parameters' weight decay, which
+ * tk_set_weight_decay may then change. Call it before the first tk_step and before tk_resume. */
+TK_API void tk_set_muon(tk_optimizer *optimizer, const char *pattern, tk_muon_desc desc);
 
 /* Updates the matching parameters by a rule of yours in Adam's place, with the same clipping, loss scaling, groups and
  * checkpoints. Call it before the first tk_step and before tk_resume. The latest call that matches wins. */
@@ -3723,7 +3769,7 @@ typedef struct tki_norm_args {
     int64_t rows, columns;
     bool centered;
     float epsilon;
-    tki_view x, gain, bias, y; /* bias is optional */
+    tki_view x, gain, bias, y; /* gain and bias are optional */
     float *stats;              /* [rows, 2]: the mean and 1 / deviation */
     tki_view dy, dx, dgain, dbias;
     tki_view dx_sums; /* [columns]: the final dx, with what it accumulates to, summed over rows before rounding */
@@ -4127,6 +4173,36 @@ typedef struct tki_adam_args {
     const struct tki_adam_args *next; /* optional */
 } tki_adam_args;
 
+/* Muon's three passes over `count` elements of any alignment. This one comes first, and also zeroes the gradients:
+ *     g = gradient_scale gradient;  m += (1 - momentum) (g - m);  direction = m + look_ahead (g - m) */
+typedef struct tki_momentum_args {
+    int64_t count;
+    tki_view gradients;
+    float *m;
+    tki_view direction; /* optional */
+    float gradient_scale, one_minus_momentum, look_ahead;
+} tki_momentum_args;
+
+/* y = x / max(sqrt(totals->sum), least), where the measure kernel has summed the squares of x. y may be x. */
+typedef struct tki_normalize_args {
+    int64_t count;
+    tki_view x, y;
+    const tki_totals *totals;
+    float least;
+} tki_normalize_args;
+
+TKI_INLINE float tki_normalizing_factor(const tki_normalize_args *args) {
+    return 1 / fmaxf((float)sqrt(args->totals->sum), args->least);
+}
+
+/* w = shrink w - rate direction */
+typedef struct tki_descend_args {
+    int64_t count;
+    tki_weights weights;
+    tki_view direction;
+    float shrink, rate;
+} tki_descend_args;
+
 /* Every kernel, with the type of its arguments. The backend table and the tki_run_ calls are made from this list. */
 #define TKI_KERNELS(X)                        \
     X(map, tki_map_args)                      \
@@ -4154,6 +4230,9 @@ typedef struct tki_adam_args {
     X(measure, tki_measure_args)              \
     X(init, tki_init_args)                    \
     X(adam, tki_adam_args)                    \
+    X(momentum, tki_momentum_args)            \
+    X(normalize, tki_normalize_args)          \
+    X(descend, tki_descend_args)              \
     X(each, tki_each_args)
 
 /* ======== device/routing ========================================================================================== */
@@ -4324,7 +4403,7 @@ TKI_INLINE void tki_route_token_backward(const tki_route_args *args, int64_t t) 
 /* Raise this with any change to what trainkit_cuda.cuh shares with trainkit.h, which is this module and all that it
  * includes. It keeps two headers of different ages from being used together. cuda/device.cuh names the number that
  * it needs, so raise that too. */
-#define TKI_BACKEND_VERSION 10
+#define TKI_BACKEND_VERSION 11
 
 enum { TKI_ALIGNMENT = 256 }; /* of every allocation, in bytes */
 
@@ -7519,6 +7598,20 @@ int64_t tki_init_traffic(const tki_init_args *args) {
     return args->count * (tki_type_size(args->weights.type) + tki_master_size(args->weights.type));
 }
 
+int64_t tki_momentum_traffic(const tki_momentum_args *args) {
+    const int64_t read_and_written = tki_view_traffic(args->gradients) + (int64_t)sizeof *args->m;
+    return args->count * (2 * read_and_written + tki_view_traffic(args->direction));
+}
+
+int64_t tki_normalize_traffic(const tki_normalize_args *args) {
+    return args->count * (tki_view_traffic(args->x) + tki_view_traffic(args->y));
+}
+
+int64_t tki_descend_traffic(const tki_descend_args *args) {
+    const int64_t weight = tki_type_size(args->weights.type) + tki_master_size(args->weights.type);
+    return args->count * (2 * weight + tki_view_traffic(args->direction));
+}
+
 /* It reads and writes each weight, its master, its gradient and its two moments. */
 int64_t tki_adam_traffic(const tki_adam_args *args) {
     const int64_t moments = 2 * sizeof(float);
@@ -8402,7 +8495,10 @@ typedef struct tki_sum_pieces_args {
     X(logit_stats)          \
     X(soft_loss)            \
     X(measure)              \
-    X(adam)
+    X(adam)                 \
+    X(momentum)             \
+    X(normalize)            \
+    X(descend)
 
 #define TKI_VECTOR_TASK_FIELD(name) tki_task_fn name;
 
@@ -9604,6 +9700,18 @@ static void tki_cpu_init(tki_device *device, const tki_init_args *args) {
 
 static void tki_cpu_adam(tki_device *device, const tki_adam_args *args) {
     for (; args; args = args->next) tki_cpu_run(device, tki_vectors(device)->adam, tki_job_flat(args, args->count));
+}
+
+static void tki_cpu_momentum(tki_device *device, const tki_momentum_args *args) {
+    tki_cpu_run(device, tki_vectors(device)->momentum, tki_job_flat(args, args->count));
+}
+
+static void tki_cpu_normalize(tki_device *device, const tki_normalize_args *args) {
+    tki_cpu_run(device, tki_vectors(device)->normalize, tki_job_flat(args, args->count));
+}
+
+static void tki_cpu_descend(tki_device *device, const tki_descend_args *args) {
+    tki_cpu_run(device, tki_vectors(device)->descend, tki_job_flat(args, args->count));
 }
 
 #define TKI_CPU_ENTRY(name, type) tki_cpu_##name,
@@ -15499,7 +15607,7 @@ const tki_value *tki_bias_gradient_rows(const tki_value *dy) {
 
 typedef struct tki_norm_desc {
     const char *name;     /* a full one */
-    tk_tensor gain, bias; /* the bias is optional */
+    tk_tensor gain, bias; /* Both are optional. */
     bool centered;        /* LayerNorm; RMSNorm takes the mean to be 0 */
     double epsilon;
 } tki_norm_desc;
@@ -15531,7 +15639,7 @@ static tki_norm_plan tki_prepare_norm(tk_context *tk, tki_value *x, const tki_no
     if (!x) return plan;
     plan.name = desc->name;
     plan.inputs[TKI_NORM_X] = x;
-    plan.inputs[TKI_NORM_GAIN] = tki_use_norm_param(tk, desc->name, desc->gain, x);
+    if (desc->gain.id) plan.inputs[TKI_NORM_GAIN] = tki_use_norm_param(tk, desc->name, desc->gain, x);
     if (desc->bias.id) plan.inputs[TKI_NORM_BIAS] = tki_use_norm_param(tk, desc->name, desc->bias, x);
     if (tki_columns(x) > TKI_MAX_NORM_WIDTH)
         tki_fail(&tk->env, "%s: a norm's width is at most %d, not %lld", desc->name, TKI_MAX_NORM_WIDTH,
@@ -19150,6 +19258,7 @@ tk_rope_desc tki_resolved_rope(tk_rope_desc desc) {
     rope.share = tki_or_default(desc.share, 1);
     rope.base = tki_or_default(desc.base, 10000);
     rope.interleaved = desc.interleaved;
+    rope.reversed = desc.reversed;
     rope.attention_factor = 1;
     if (tki_is_within(desc.factor, 0, 0)) return rope;
 
@@ -19176,7 +19285,8 @@ tk_rope_desc tki_resolved_rope(tk_rope_desc desc) {
 bool tki_same_rope(const tk_rope_desc *a, const tk_rope_desc *b) {
     const tk_rope_desc x = tki_resolved_rope(*a);
     const tk_rope_desc y = tki_resolved_rope(*b);
-    if (x.share != y.share || x.base != y.base || x.interleaved != y.interleaved) return false;
+    if (x.share != y.share || x.base != y.base || x.interleaved != y.interleaved || x.reversed != y.reversed)
+        return false;
     if (x.scaling != y.scaling || (x.scaling != TK_ROPE_LONGROPE && x.factor != y.factor)) return false;
     if (x.low != y.low || x.high != y.high || x.original_context != y.original_context) return false;
     for (int i = 0; i < TK_MAX_ROPE_FACTORS; i++)
@@ -19274,6 +19384,7 @@ bool tki_set_frequencies(tki_env *env, const char *name, const tk_rope_desc *des
         if (scaled)
             frequency *= tki_frequency_factor(&rope, args->pairs, i, frequency, longest > rope.original_context);
         args->frequencies[i] = (uint32_t)llround(frequency * full_circle);
+        if (rope.reversed) args->frequencies[i] = 0 - args->frequencies[i];
     }
     return true;
 }
@@ -19305,7 +19416,8 @@ static void tki_trace_rope(const tk_context *tk, const tk_rope_desc *desc) {
                               desc->high,
                               (double)desc->original_context,
                               (double)desc->scaling,
-                              desc->attention_factor};
+                              desc->attention_factor,
+                              (double)desc->reversed};
     for (int i = 0; i < TKI_COUNT(numbers); i++) tki_trace_number(tk, numbers[i]);
 }
 
@@ -29134,6 +29246,8 @@ typedef struct tki_param {
     bool adapter;           /* it is one of LoRA's */
     bool vocabulary;        /* it has a row for each token */
     tki_output_parts parts; /* for an adapter: the parts of its linear, and which of them it serves */
+    /* If it stacks several matrices, as q, k and v or the halves of a gated linear, the rows of each. Otherwise 0. */
+    int64_t fused_rows[TKI_MOST_PIECES];
     tki_param_origin origin;
 
     /* This rank's part. */
@@ -31527,9 +31641,582 @@ void tki_apply_rule(const tki_param *param, const tki_entry *entry, int64_t numb
     tki_unwind(tk, mark);
 }
 
+/* ======== optim/orthogonalize ===================================================================================== */
+
+/* The heart of Muon: bringing the singular values of a matrix near 1, with nothing but products. */
+
+/* Replaces the dense x[rows, columns], of fp32 or bf16, by its form after that many rounds of Newton-Schulz. */
+TKI_API void tki_orthogonalize(tk_context *tk, tki_view x, int64_t rows, int64_t columns, int rounds);
+/* The Newton-Schulz iteration, with the coefficients of Jordan and others (2024), which torch.optim.Muon has too.
+ *
+ * The matrix is first divided by its Frobenius norm, so that no singular value is above 1. A round then maps each
+ * singular value s to a s + b s^3 + c s^5:
+ *
+ *     g = x x^T;  p = a + b g + c g^2;  x = p x
+ *
+ * A tall matrix takes g = x^T x and x = x p instead, so g and p are always squares of the shorter side. */
+
+#define TKI_MUON_A 3.4445F
+#define TKI_MUON_B (-4.7750F)
+#define TKI_MUON_C 2.0315F
+#define TKI_MUON_LEAST_NORM 1e-7F
+
+typedef struct tki_newton_schulz {
+    tk_context *tk;
+    tk_type type;
+    int64_t rows, columns;
+    int64_t side; /* the shorter one */
+} tki_newton_schulz;
+
+static tki_view tki_new_square(const tki_newton_schulz *ns) {
+    return tki_matrix(tki_value_new(ns->tk, ns->type, tki_shape_2d(ns->side, ns->side)));
+}
+
+/* to = from / its Frobenius norm. The norm stays on the device. */
+static void tki_normalize_matrix(const tki_newton_schulz *ns, tki_view to, tki_view from) {
+    tki_device *device = ns->tk->device;
+    tki_totals *totals = (tki_totals *)tki_workspace(ns->tk, 1, sizeof(tki_totals) / sizeof(float));
+    tki_zero(device, totals, sizeof *totals);
+    const tki_measure_args squares = {ns->rows * ns->columns, from, 2, 1, totals, NULL};
+    tki_run_measure(device, &squares);
+    const tki_normalize_args division = {squares.count, from, to, totals, TKI_MUON_LEAST_NORM};
+    tki_run_normalize(device, &division);
+}
+
+static void tki_add_to_diagonal(const tki_newton_schulz *ns, tki_view square, float number) {
+    const tk_shape shape = {1, {ns->side}};
+    tki_strided diagonal = tki_flat_operand(square.data, square.type);
+    diagonal.step[TK_MAX_RANK - 1] = square.stride + 1;
+    tki_compute(ns->tk, diagonal, tki_formula_of(TKI_ADD, shape, diagonal, tki_strided_constant(number)));
+}
+
+/* A new square a b. */
+static tki_view tki_square_of_product(const tki_newton_schulz *ns, tki_view a, tki_view b) {
+    const tki_view product = tki_new_square(ns);
+    tki_multiply(ns->tk, product, a, b, TKI_NEITHER, ns->side, ns->side, ns->side);
+    return product;
+}
+
+/* A new square x x^T, or x^T x if x is tall. */
+static tki_view tki_gram_matrix(const tki_newton_schulz *ns, tki_view x) {
+    const tki_view g = tki_new_square(ns);
+    if (ns->rows <= ns->columns) {
+        tki_multiply(ns->tk, g, x, x, TKI_B_TRANSPOSED, ns->side, ns->side, ns->columns);
+    } else {
+        tki_multiply(ns->tk, g, x, x, TKI_A_TRANSPOSED, ns->side, ns->side, ns->rows);
+    }
+    return g;
+}
+
+/* A new square a + g (b + c g). */
+static tki_view tki_round_polynomial(const tki_newton_schulz *ns, tki_view g) {
+    tki_map_args inner = TK_ZERO;
+    inner.rows = ns->side;
+    inner.columns = ns->side;
+    inner.x = g;
+    inner.scale = TKI_MUON_C;
+    inner.then.out = tki_new_square(ns);
+    tki_run_map(ns->tk->device, &inner);
+    tki_add_to_diagonal(ns, inner.then.out, TKI_MUON_B);
+    const tki_view p = tki_square_of_product(ns, g, inner.then.out);
+    tki_add_to_diagonal(ns, p, TKI_MUON_A);
+    return p;
+}
+
+/* to = p from, or from p if they are tall. */
+static void tki_apply_square(const tki_newton_schulz *ns, tki_view to, tki_view p, tki_view from) {
+    if (ns->rows <= ns->columns) {
+        tki_multiply(ns->tk, to, p, from, TKI_NEITHER, ns->rows, ns->columns, ns->side);
+    } else {
+        tki_multiply(ns->tk, to, from, p, TKI_NEITHER, ns->rows, ns->columns, ns->side);
+    }
+}
+
+void tki_orthogonalize(tk_context *tk, tki_view x, int64_t rows, int64_t columns, int rounds) {
+    const int64_t mark = tki_mark(tk);
+    const tki_newton_schulz ns = {tk, x.type, rows, columns, tki_min(rows, columns)};
+    /* A product cannot overwrite its operand, so the matrix goes back and forth between two buffers, and ends in x. */
+    const tki_view buffers[2] = {x, tki_matrix(tki_value_new(tk, x.type, tki_shape_2d(rows, columns)))};
+    tki_normalize_matrix(&ns, buffers[rounds % 2], x);
+    for (int left = rounds; left > 0; left--) {
+        const int64_t round_mark = tki_mark(tk);
+        const tki_view from = buffers[left % 2];
+        const tki_view p = tki_round_polynomial(&ns, tki_gram_matrix(&ns, from));
+        tki_apply_square(&ns, buffers[(left - 1) % 2], p, from);
+        tki_unwind(tk, round_mark);
+    }
+    tki_unwind(tk, mark);
+}
+
+/* ======== optim/owners ============================================================================================ */
+
+/* Giving each matrix of the parameters to one rank, its *owner*, for work that needs all of it.
+ *
+ * A parameter is one matrix or several: q, k and v, the halves of a gated linear, or those of each expert. The ranks
+ * hold a matrix on three levels, as params.h explains:
+ *
+ *     the tensor group    each rank has a *block* of the matrix's rows or columns, which is one range of its part
+ *     the shard group     each rank has a *segment* of that block, where its slice overlaps it; this may be empty
+ *     the copies          each rank has the same segment
+ *
+ * The ranks take the matrices in *turns*, in which each owns at most one. Within the owner's copy, segments are joined
+ * into blocks, and blocks into the whole. The result goes back the same way, and is then broadcast to the other copies.
+ * So no rank needs memory for more than a few matrices, however many ranks there are. */
+
+/* A rank's number on each of those levels. */
+typedef struct tki_holder {
+    int tensor, shard, copy;
+} tki_holder;
+
+typedef struct tki_param_matrix {
+    const tki_param *param;
+    int64_t rows, columns;
+    int64_t block_first; /* where this rank's block starts in its part */
+
+    /* These hold during the matrix's turn. */
+    tki_holder owner;
+    tk_range in_slice; /* this rank's segment */
+    tki_view segment;  /* memory for that */
+    tki_view block;    /* Only ranks in the owner's copy and with its number in the shard group have this. */
+    bool sends;        /* This rank is in the owner's copy, so the owner needs its segment. */
+} tki_param_matrix;
+
+/* Whether the parameter consists of matrices that can be given to owners. If not, this says why. */
+TKI_API const char *tki_matrix_problem(const tki_param *param);
+/* Lists the matrices that this rank has a block of, and returns their number. `list` may be NULL. */
+TKI_API int64_t tki_list_matrices(const tki_param *param, tki_param_matrix *list);
+/* Puts them in the order of their turns, in which matrices of like size are together. All ranks agree on it. */
+TKI_API void tki_order_matrices(tki_param_matrix *list, int64_t count);
+
+typedef struct tki_owners_turn {
+    tk_context *tk;
+    tki_param_matrix *matrices;
+    int count;
+    tk_type type;                    /* in which they travel */
+    tki_holder self, sizes;          /* this rank, and the size of each level */
+    tki_comm *tensor, *shard, *copy; /* the levels' communicators */
+    const tki_param_matrix *owned;   /* NULL if this rank has none in this turn */
+    tki_view blocks;                 /* those of that matrix, one after the other */
+    tki_view whole;                  /* that matrix, which is the same memory unless its blocks are columns */
+} tki_owners_turn;
+
+/* Starts a turn with as many of the `left` matrices as there are ranks for. Its memory lasts until the stack is
+ * unwound. The caller then fills the segment of each matrix that `sends`. Any other segment is the memory of its own
+ * gradients, which the result overwrites. */
+TKI_API tki_owners_turn tki_begin_turn(tki_param_matrix *matrices, int64_t left, tk_type type);
+/* Moves the segments into each owner's `whole`, and back from there to all ranks' segments. */
+TKI_API void tki_send_to_owners(const tki_owners_turn *turn);
+TKI_API void tki_send_from_owners(const tki_owners_turn *turn);
+/* Matrices and their owners. See owners.h. */
+
+#include <stdlib.h>
+
+/* ---- The matrices of a parameter ---- */
+
+static bool tki_is_wrapped(const tki_param *param) { return param->owner->wrapped; }
+
+const char *tki_matrix_problem(const tki_param *param) {
+    if (tki_is_wrapped(param)) {
+        if (!param->place.whole_count) return "is a segment that does not give its whole_count and its rows";
+        return param->place.whole_count == param->count ? NULL : "is a segment with only a part of its matrix";
+    }
+    if (param->info.shape.rank < 2) return "is not a matrix";
+    return param->vocabulary ? "is an embedding or a head" : NULL;
+}
+
+/* The sizes [stack, rows, columns] of what this rank holds, before the tensor group splits it. */
+static tk_shape tki_stack_shape(const tki_param *param) {
+    if (tki_is_wrapped(param)) {
+        const tk_shape one = {3, {1, param->place.rows, param->count / param->place.rows}};
+        return one;
+    }
+    const tk_shape shape = param->info.shape;
+    const int64_t rows = shape.size[shape.rank - 2];
+    const int64_t columns = shape.size[shape.rank - 1];
+    const tk_shape stack = {3, {param->held.count / (rows * columns), rows, columns}};
+    return stack;
+}
+
+static int64_t tki_block_size(const tki_param_matrix *matrix) {
+    return matrix->rows * matrix->columns / tki_max(matrix->param->split.ranks, 1);
+}
+
+int64_t tki_list_matrices(const tki_param *param, tki_param_matrix *list) {
+    const tk_shape stack = tki_stack_shape(param);
+    const int64_t unfused[TKI_MOST_PIECES] = {stack.size[1]};
+    const int64_t *rows = param->fused_rows[0] ? param->fused_rows : unfused;
+    tki_param_matrix next = TK_ZERO;
+    next.param = param;
+    next.columns = stack.size[2];
+    int64_t count = 0;
+    for (int64_t i = 0; i < stack.size[0]; i++) {
+        for (int piece = 0; piece < TKI_MOST_PIECES && rows[piece]; piece++) {
+            next.rows = rows[piece];
+            if (list) list[count] = next;
+            next.block_first += tki_block_size(&next);
+            count++;
+        }
+    }
+    return count;
+}
+
+/* Matrices of one kind are held by the same groups of ranks. */
+static int tki_kind_of_matrix(const tki_param_matrix *matrix) { return tki_kind_of_copies(matrix->param); }
+
+static int tki_compare_matrices(const void *left, const void *right) {
+    const tki_param_matrix *a = (const tki_param_matrix *)left;
+    const tki_param_matrix *b = (const tki_param_matrix *)right;
+    const int64_t a_size = a->rows * a->columns;
+    const int64_t b_size = b->rows * b->columns;
+    if (tki_kind_of_matrix(a) != tki_kind_of_matrix(b)) return tki_kind_of_matrix(a) - tki_kind_of_matrix(b);
+    if (a_size != b_size) return a_size > b_size ? -1 : 1;
+    if (a->param != b->param) return a->param < b->param ? -1 : 1;
+    if (a->block_first != b->block_first) return a->block_first < b->block_first ? -1 : 1;
+    return 0;
+}
+
+void tki_order_matrices(tki_param_matrix *list, int64_t count) {
+    if (count > 1) qsort(list, (size_t)count, sizeof *list, tki_compare_matrices);
+}
+
+/* The segment of that rank of the shard group, as a range of the block. */
+static tk_range tki_segment_of(const tki_param_matrix *matrix, int shard) {
+    const int64_t slice_size = matrix->param->slice_size;
+    const int64_t first = tki_max(shard * slice_size - matrix->block_first, 0);
+    const int64_t end = tki_min((shard + 1) * slice_size - matrix->block_first, tki_block_size(matrix));
+    const tk_range none = {0, 0};
+    const tk_range segment = {first, end - first};
+    return first < end ? segment : none;
+}
+
+/* ---- Starting a turn ---- */
+
+/* Finds the three levels on which ranks hold this parameter. A caller's segment is all on this rank. */
+static void tki_find_levels(tki_owners_turn *turn, const tki_param *param) {
+    const tki_holder alone = {1, 1, 1};
+    turn->sizes = alone;
+    if (tki_is_wrapped(param)) return;
+    const tk_place *places = turn->tk->mesh.places;
+    const int shard_group = tki_shard_group(param->expert);
+    const int copy_group = tki_group_of_copies(tki_kind_of_copies(param));
+    if (param->split.ranks) {
+        turn->tensor = tki_comm_of(turn->tk, TK_GROUP_TENSOR);
+        turn->self.tensor = param->split.rank;
+        turn->sizes.tensor = param->split.ranks;
+    }
+    turn->shard = tki_comm_of(turn->tk, shard_group);
+    turn->self.shard = places[shard_group].rank;
+    turn->sizes.shard = places[shard_group].size;
+    turn->copy = tki_comm_of(turn->tk, copy_group);
+    turn->self.copy = places[copy_group].rank;
+    turn->sizes.copy = places[copy_group].size;
+}
+
+static bool tki_has_column_blocks(const tki_param_matrix *matrix) {
+    const tki_tensor_split *split = &matrix->param->split;
+    return split->ranks && split->axis == matrix->param->info.shape.rank - 1;
+}
+
+static tki_view tki_turn_memory(const tki_owners_turn *turn, int64_t rows, int64_t columns) {
+    if (!columns) return tki_view_of(NULL, turn->type, 0);
+    return tki_matrix(tki_value_new(turn->tk, turn->type, tki_shape_2d(rows, columns)));
+}
+
+/* This rank's segment lies within its block if it has one, and the block within the whole if it is the owner. */
+static void tki_give_matrix_memory(tki_owners_turn *turn, tki_param_matrix *matrix) {
+    const tki_param *param = matrix->param;
+    const tk_range segment = tki_segment_of(matrix, turn->self.shard);
+    matrix->in_slice.first = segment.count ? matrix->block_first + segment.first - param->first : 0;
+    matrix->in_slice.count = segment.count;
+    matrix->sends = matrix->owner.copy == turn->self.copy;
+    if (!matrix->sends) {
+        matrix->segment = tki_view_of(param->gradients + matrix->in_slice.first, turn->type, 0);
+        return;
+    }
+    if (matrix->owner.shard != turn->self.shard) {
+        matrix->segment = tki_turn_memory(turn, 1, segment.count);
+        return;
+    }
+    if (matrix->owner.tensor != turn->self.tensor) {
+        matrix->block = tki_turn_memory(turn, 1, tki_block_size(matrix));
+    } else {
+        turn->owned = matrix;
+        turn->whole = tki_turn_memory(turn, matrix->rows, matrix->columns);
+        turn->blocks = turn->whole;
+        if (tki_has_column_blocks(matrix)) turn->blocks = tki_turn_memory(turn, matrix->rows, matrix->columns);
+        matrix->block = tki_view_at(turn->blocks, 0, turn->self.tensor * tki_block_size(matrix));
+    }
+    matrix->segment = tki_view_at(matrix->block, 0, segment.first);
+}
+
+tki_owners_turn tki_begin_turn(tki_param_matrix *matrices, int64_t left, tk_type type) {
+    tki_owners_turn turn = TK_ZERO;
+    turn.tk = matrices->param->owner->object.tk;
+    turn.matrices = matrices;
+    turn.type = type;
+    tki_find_levels(&turn, matrices->param);
+    const int64_t most = tki_min(left, (int64_t)turn.sizes.tensor * turn.sizes.shard * turn.sizes.copy);
+    for (int i = 0; i < most && tki_kind_of_matrix(&matrices[i]) == tki_kind_of_matrix(matrices); i++) {
+        matrices[i].owner.tensor = i % turn.sizes.tensor;
+        matrices[i].owner.shard = i / turn.sizes.tensor % turn.sizes.shard;
+        matrices[i].owner.copy = i / turn.sizes.tensor / turn.sizes.shard;
+        tki_give_matrix_memory(&turn, &matrices[i]);
+        turn.count++;
+    }
+    return turn;
+}
+
+/* ---- Moving the matrices ---- */
+
+static void tki_post_message(tki_comm *comm, bool sends, tki_view memory, int64_t count, int peer) {
+    tk_exchange message = tki_exchange_of(TK_RECEIVE, NULL, memory.data, count, memory.type);
+    if (sends) message = tki_exchange_of(TK_SEND, memory.data, NULL, count, memory.type);
+    message.peer = peer;
+    tki_post(comm, message);
+}
+
+/* Joins segments into blocks, or takes blocks apart again. */
+static void tki_exchange_segments(const tki_owners_turn *turn, bool joins) {
+    for (const tki_param_matrix *m = turn->matrices; m < turn->matrices + turn->count; m++) {
+        if (!m->sends) continue;
+        if (m->owner.shard != turn->self.shard) {
+            tki_post_message(turn->shard, joins, m->segment, m->in_slice.count, m->owner.shard);
+            continue;
+        }
+        for (int peer = 0; peer < turn->sizes.shard; peer++) {
+            if (peer == turn->self.shard) continue;
+            const tk_range theirs = tki_segment_of(m, peer);
+            tki_post_message(turn->shard, !joins, tki_view_at(m->block, 0, theirs.first), theirs.count, peer);
+        }
+    }
+    tki_drain(turn->shard);
+}
+
+/* Brings blocks to their owners, or back. */
+static void tki_exchange_blocks(const tki_owners_turn *turn, bool joins) {
+    for (const tki_param_matrix *m = turn->matrices; m < turn->matrices + turn->count; m++) {
+        if (!m->sends || m->owner.shard != turn->self.shard) continue;
+        const int64_t size = tki_block_size(m);
+        if (m != turn->owned) {
+            tki_post_message(turn->tensor, joins, m->block, size, m->owner.tensor);
+            continue;
+        }
+        for (int peer = 0; peer < turn->sizes.tensor; peer++) {
+            if (peer == turn->self.tensor) continue;
+            tki_post_message(turn->tensor, !joins, tki_view_at(turn->blocks, 0, peer * size), size, peer);
+        }
+    }
+    tki_drain(turn->tensor);
+}
+
+/* Copies blocks of columns to their places in the whole, or back. Blocks of rows are in their places already. */
+static void tki_arrange_blocks(const tki_owners_turn *turn, bool joins) {
+    const tki_param_matrix *matrix = turn->owned;
+    if (!matrix || !tki_has_column_blocks(matrix)) return;
+    const int64_t width = matrix->columns / turn->sizes.tensor;
+    for (int rank = 0; rank < turn->sizes.tensor; rank++) {
+        tki_view block = tki_view_at(turn->blocks, 0, rank * tki_block_size(matrix));
+        block.stride = width;
+        const tki_view place = tki_view_at(turn->whole, 0, rank * width);
+        if (joins) {
+            tki_copy_rows(turn->tk, place, block, matrix->rows, width);
+        } else {
+            tki_copy_rows(turn->tk, block, place, matrix->rows, width);
+        }
+    }
+}
+
+static void tki_broadcast_segments(const tki_owners_turn *turn) {
+    if (turn->sizes.copy == 1) return;
+    for (const tki_param_matrix *m = turn->matrices; m < turn->matrices + turn->count; m++) {
+        tk_exchange broadcast =
+            tki_exchange_of(TK_BROADCAST, m->segment.data, m->segment.data, m->in_slice.count, turn->type);
+        broadcast.peer = m->owner.copy;
+        tki_post(turn->copy, broadcast);
+    }
+    tki_drain(turn->copy);
+}
+
+void tki_send_to_owners(const tki_owners_turn *turn) {
+    tki_exchange_segments(turn, true);
+    tki_exchange_blocks(turn, true);
+    tki_arrange_blocks(turn, true);
+}
+
+void tki_send_from_owners(const tki_owners_turn *turn) {
+    tki_arrange_blocks(turn, false);
+    tki_exchange_blocks(turn, false);
+    tki_exchange_segments(turn, false);
+    tki_broadcast_segments(turn);
+}
+
+/* ======== optim/muon ============================================================================================== */
+
+/* Muon (Jordan and others, 2024): a matrix moves along its momentum, with the singular values of that brought near 1.
+ *
+ * The momentum is a state like Adam's, of which each rank keeps its slice. Only the orthogonalization needs a whole
+ * matrix. One rank does it for each matrix (owners.h), so the ranks share that work and all get the same result. */
+
+/* To groups and checkpoints, Muon is a rule with one state. It has no function, and its args are a tk_muon_desc. */
+TKI_API tk_rule tki_muon_rule(const tk_muon_desc *desc);
+static inline bool tki_uses_muon(const tki_entry *entry) { return entry->rule && !entry->rule->update; }
+
+/* Whether the description is valid. If not, it sets an error. */
+TKI_API bool tki_check_muon(tk_context *tk, tk_muon_desc desc);
+
+/* The matrices of an optimizer's parameters that use Muon, in the order of their turns. */
+typedef struct tki_muon_matrices {
+    tki_param_matrix *list;
+    int64_t count, capacity;
+} tki_muon_matrices;
+
+/* Updates those parameters, and zeroes their gradients. Every rank has to call this. `matrices` is only memory, which
+ * is kept from step to step. */
+TKI_API void tki_apply_muon(const tk_params *params, const tki_entry *entries, tki_muon_matrices *matrices, double lr,
+                            float gradient_scale);
+/* Muon's update. See muon.h. */
+
+#include <float.h>
+#include <math.h>
+
+enum { TKI_MOST_MUON_ROUNDS = 99 };
+
+tk_muon_desc tk_muon_defaults(void) {
+    tk_muon_desc desc = TK_ZERO;
+    desc.momentum = 0.95;
+    desc.nesterov = true;
+    desc.rounds = 5;
+    desc.lr_scale = 1;
+    desc.weight_decay = 0.1;
+    return desc;
+}
+
+bool tki_check_muon(tk_context *tk, tk_muon_desc desc) {
+    tki_env *env = &tk->env;
+    if (desc.rounds < 1 || desc.rounds > TKI_MOST_MUON_ROUNDS)
+        tki_fail(env, "Muon takes 1 to %d rounds, not %d; start from tk_muon_defaults()", TKI_MOST_MUON_ROUNDS,
+                 desc.rounds);
+    if (!tki_is_within(desc.momentum, 0, 1) || desc.momentum == 1)
+        tki_fail(env, "Muon's momentum must be at least 0 and below 1, not %g", desc.momentum);
+    if ((unsigned)desc.scaling > TK_MUON_MATCH_ADAMW) tki_fail(env, "no scaling of Muon is numbered %d", desc.scaling);
+    if (!tki_is_within(desc.lr_scale, 0, FLT_MAX) || !tki_is_within(desc.weight_decay, 0, FLT_MAX))
+        tki_fail(env, "Muon's lr_scale and weight decay must be finite and at least 0, not %g and %g", desc.lr_scale,
+                 desc.weight_decay);
+    return tk_ok(tk);
+}
+
+tk_rule tki_muon_rule(const tk_muon_desc *desc) {
+    tk_rule rule = TK_ZERO;
+    rule.name = "muon";
+    rule.args = desc;
+    rule.args_size = sizeof *desc;
+    rule.states = 1;
+    return rule;
+}
+
+/* What all matrices share in one update. */
+typedef struct tki_muon_step {
+    const tk_params *params;
+    const tki_entry *entries;
+    double lr;
+    float gradient_scale;
+} tki_muon_step;
+
+static const tki_entry *tki_entry_of_matrix(const tki_muon_step *step, const tki_param_matrix *matrix) {
+    return &step->entries[matrix->param - step->params->list];
+}
+
+static const tk_muon_desc *tki_muon_desc_of(const tki_entry *entry) { return (const tk_muon_desc *)entry->rule->args; }
+
+/* Takes the gradient of this rank's segment into its momentum, and leaves the direction for the owner. */
+static void tki_update_momentum(const tki_muon_step *step, const tki_param_matrix *matrix) {
+    if (!matrix->in_slice.count) return;
+    const tki_entry *entry = tki_entry_of_matrix(step, matrix);
+    const tk_muon_desc *desc = tki_muon_desc_of(entry);
+    tki_momentum_args args = TK_ZERO;
+    args.count = matrix->in_slice.count;
+    args.gradients = tki_view_at(tki_gradients_of(matrix->param), 0, matrix->in_slice.first);
+    args.m = entry->states[0] + matrix->in_slice.first;
+    if (matrix->sends) args.direction = matrix->segment;
+    args.gradient_scale = step->gradient_scale;
+    args.one_minus_momentum = (float)(1 - desc->momentum);
+    args.look_ahead = desc->nesterov ? args.one_minus_momentum : 0;
+    tki_run_momentum(step->params->object.tk->device, &args);
+}
+
+static double tki_factor_of_shape(tk_muon_scaling scaling, double rows, double columns) {
+    if (scaling == TK_MUON_MATCH_ADAMW) return 0.2 * sqrt(fmax(rows, columns));
+    return sqrt(fmax(1, rows / columns));
+}
+
+/* Moves the weights of this rank's segment along the direction that the owner has sent back. */
+static void tki_move_weights(const tki_muon_step *step, const tki_param_matrix *matrix) {
+    if (!matrix->in_slice.count) return;
+    tki_device *device = step->params->object.tk->device;
+    const tki_entry *entry = tki_entry_of_matrix(step, matrix);
+    const tk_muon_desc *desc = tki_muon_desc_of(entry);
+    const double lr = step->lr * desc->lr_scale * entry->lr_scale;
+    tki_descend_args args = TK_ZERO;
+    args.count = matrix->in_slice.count;
+    args.weights = tki_weights_at(matrix->param->weights, matrix->in_slice.first);
+    args.direction = matrix->segment;
+    args.shrink = (float)(1 - lr * entry->weight_decay);
+    args.rate = (float)(lr * tki_factor_of_shape(desc->scaling, (double)matrix->rows, (double)matrix->columns));
+    tki_run_descend(device, &args);
+    const bool came_into_gradients = !matrix->sends;
+    if (came_into_gradients) tki_zero(device, matrix->segment.data, args.count * tki_type_size(matrix->segment.type));
+}
+
+static void tki_take_turn(const tki_muon_step *step, const tki_owners_turn *turn) {
+    for (int i = 0; i < turn->count; i++) tki_update_momentum(step, &turn->matrices[i]);
+    tki_send_to_owners(turn);
+    const tki_param_matrix *owned = turn->owned;
+    if (owned) {
+        const int rounds = tki_muon_desc_of(tki_entry_of_matrix(step, owned))->rounds;
+        tki_orthogonalize(turn->tk, turn->whole, owned->rows, owned->columns, rounds);
+    }
+    tki_send_from_owners(turn);
+    for (int i = 0; i < turn->count; i++) tki_move_weights(step, &turn->matrices[i]);
+}
+
+/* The list is made anew in each step, since a parameter may be frozen at any time. */
+static void tki_find_muon_matrices(const tk_params *params, const tki_entry *entries, tki_muon_matrices *matrices) {
+    tki_env *env = &params->object.tk->env;
+    matrices->count = 0;
+    for (int64_t i = 0; i < params->count; i++) {
+        const tki_param *param = &params->list[i];
+        if (!tki_is_trained(param) || !tki_uses_muon(&entries[i])) continue;
+        const int64_t needed = matrices->count + tki_list_matrices(param, NULL);
+        if (needed == matrices->count) continue; /* Only other stages of the pipeline have it. */
+        matrices->list = (tki_param_matrix *)tki_grow(env, matrices->list, &matrices->capacity, needed,
+                                                      sizeof *matrices->list, "Muon's matrices");
+        if (env->failed) return;
+        matrices->count += tki_list_matrices(param, matrices->list + matrices->count);
+    }
+    tki_order_matrices(matrices->list, matrices->count);
+}
+
+void tki_apply_muon(const tk_params *params, const tki_entry *entries, tki_muon_matrices *matrices, double lr,
+                    float gradient_scale) {
+    tk_context *tk = params->object.tk;
+    tki_find_muon_matrices(params, entries, matrices);
+    if (!matrices->count || !tki_graph_of(tk)) return;
+    const tki_muon_step step = {params, entries, lr, gradient_scale};
+    const tk_type type = tk->precision == TK_F32 ? TK_F32 : TK_BF16; /* fp16 lacks the range */
+    tki_annotate(tk->device, "muon");
+    for (int64_t done = 0; done < matrices->count && tk_ok(tk);) {
+        const int64_t mark = tki_mark(tk);
+        const tki_owners_turn turn = tki_begin_turn(matrices->list + done, matrices->count - done, type);
+        if (tk_ok(tk)) tki_take_turn(&step, &turn);
+        tki_unwind(tk, mark);
+        done += turn.count;
+    }
+    tki_annotate(tk->device, NULL);
+}
+
 /* ======== optim/adam ============================================================================================== */
 
-/* The optimizer: Adam or AdamW, or rules of the caller's for some of the parameters.
+/* The optimizer: Adam or AdamW, with Muon or rules of the caller's for some of the parameters.
  *
  * A step makes two passes. The first measures the gradients, which decides the clipping and whether to skip the update.
  * The second unscales, clips, updates and zeroes them in one kernel. A rank updates only its own slices, and has all
@@ -31549,6 +32236,7 @@ struct tk_optimizer {
     tki_entry *entries;   /* one for each parameter */
     tki_kept_rule *rules; /* the latest first */
     tki_span *moments;    /* the states of all entries */
+    tki_muon_matrices muon;
     int64_t updates;
 };
 
@@ -31574,6 +32262,7 @@ static void tki_adam_destroy(tki_object *object) {
     if (optimizer->rules) tki_set_updates(optimizer, 0); /* so that the replicas sum their gradients again */
     tki_pool_give(optimizer->params->master_pool, optimizer->moments);
     tki_free(&object->tk->env, optimizer->entries);
+    tki_free(&object->tk->env, optimizer->muon.list);
     while (optimizer->rules) {
         tki_kept_rule *rule = optimizer->rules;
         optimizer->rules = rule->older;
@@ -31696,13 +32385,18 @@ static const tk_rule *tki_keep_rule(tk_optimizer *optimizer, tk_rule rule) {
     return &kept->rule;
 }
 
-void tk_set_rule(tk_optimizer *optimizer, const char *pattern, tk_rule rule) {
-    if (!optimizer || !tki_params_match(optimizer->params, "tk_set_rule", pattern)) return;
+static bool tki_may_change_rules(const tk_optimizer *optimizer, const char *call) {
     tki_env *env = &optimizer->object.tk->env;
     if (optimizer->updates)
-        tki_fail(env, "tk_set_rule: the optimizer has made updates or been resumed, and would lose its state");
+        tki_fail(env, "%s: the optimizer has made updates or been resumed, and would lose its state", call);
     if (optimizer->rules && optimizer->rules->rule.local_after)
-        tki_fail(env, "tk_set_rule: %s has to cover every parameter", optimizer->rules->name);
+        tki_fail(env, "%s: %s has to cover every parameter", call, optimizer->rules->name);
+    return !env->failed;
+}
+
+void tk_set_rule(tk_optimizer *optimizer, const char *pattern, tk_rule rule) {
+    if (!optimizer || !tki_params_match(optimizer->params, "tk_set_rule", pattern)) return;
+    if (!tki_may_change_rules(optimizer, "tk_set_rule")) return;
     if (!tki_check_rule(optimizer->params, pattern, &rule)) return;
     const tk_rule *kept = tki_keep_rule(optimizer, rule);
     if (!kept) return;
@@ -31711,11 +32405,50 @@ void tk_set_rule(tk_optimizer *optimizer, const char *pattern, tk_rule rule) {
     tki_allocate_states(optimizer);
 }
 
+static bool tki_is_chosen_for_muon(const tki_param *param, const char *pattern) {
+    if (pattern) return tki_matches(pattern, param->info.name);
+    return param->in_product && !param->adapter && !param->vocabulary && !param->info.frozen;
+}
+
+static bool tki_check_muon_params(const tk_params *params, const char *pattern) {
+    tki_env *env = &params->object.tk->env;
+    if (pattern && !tki_params_match(params, "tk_set_muon", pattern)) return false;
+    bool has_any = false;
+    for (const tki_param *param = params->list; param < params->list + params->count; param++) {
+        if (!tki_is_chosen_for_muon(param, pattern)) continue;
+        const char *problem = tki_matrix_problem(param);
+        if (problem) return tki_fail(env, "tk_set_muon: %s %s", param->info.name, problem);
+        has_any = true;
+    }
+    if (has_any) return true;
+    return tki_fail_as(env, TK_ERROR_NO_MATCH, "tk_set_muon: no block has a linear layer that is trained");
+}
+
+void tk_set_muon(tk_optimizer *optimizer, const char *pattern, tk_muon_desc desc) {
+    if (!optimizer || !tki_may_change_rules(optimizer, "tk_set_muon")) return;
+    if (!tki_check_muon(optimizer->object.tk, desc) || !tki_check_muon_params(optimizer->params, pattern)) return;
+    const tk_rule *kept = tki_keep_rule(optimizer, tki_muon_rule(&desc));
+    if (!kept) return;
+    for (int64_t i = 0; i < optimizer->params->count; i++) {
+        if (!tki_is_chosen_for_muon(&optimizer->params->list[i], pattern)) continue;
+        optimizer->entries[i].rule = kept;
+        optimizer->entries[i].weight_decay = desc.weight_decay;
+    }
+    tki_allocate_states(optimizer);
+}
+
 void tk_set_lr_scale(tk_optimizer *optimizer, const char *pattern, double scale) {
     if (!optimizer || !tki_params_match(optimizer->params, "tk_set_lr_scale", pattern)) return;
     if (!tki_check_rate(optimizer->object.tk, "a factor on the learning rate", scale)) return;
     for (int64_t i = 0; i < optimizer->params->count; i++)
         if (tki_matches(pattern, optimizer->params->list[i].info.name)) optimizer->entries[i].lr_scale = scale;
+}
+
+void tk_multiply_lr_scale(tk_optimizer *optimizer, const char *pattern, double factor) {
+    if (!optimizer || !tki_params_match(optimizer->params, "tk_multiply_lr_scale", pattern)) return;
+    if (!tki_check_rate(optimizer->object.tk, "a factor on the learning rate", factor)) return;
+    for (int64_t i = 0; i < optimizer->params->count; i++)
+        if (tki_matches(pattern, optimizer->params->list[i].info.name)) optimizer->entries[i].lr_scale *= factor;
 }
 
 void tk_set_weight_decay(tk_optimizer *optimizer, const char *pattern, double decay) {
@@ -31772,14 +32505,15 @@ static tki_adam_args tki_adam_args_of(const tk_adam_desc *desc, const tki_adam_s
     return args;
 }
 
-/* Updates each trained parameter by its rule or by Adam, and zeroes its gradient. Adam's kernel takes them in lists. */
+/* Updates each trained parameter that is not Muon's by its rule or by Adam, and zeroes its gradient. Adam's kernel
+ * takes them in lists. */
 static void tki_update_each_param(tk_optimizer *optimizer, const tki_adam_step *step) {
     tki_adam_args list[TKI_MOST_LISTED];
     int listed = 0;
     for (int64_t i = 0; i < optimizer->params->count; i++) {
         const tki_param *param = &optimizer->params->list[i];
         const tki_entry *entry = &optimizer->entries[i];
-        if (!tki_is_trained(param)) continue;
+        if (!tki_is_trained(param) || tki_uses_muon(entry)) continue;
         if (entry->rule) {
             tki_apply_rule(param, entry, step->number, step->lr, step->gradient_scale);
         } else if (param->count) {
@@ -31810,6 +32544,7 @@ static void tki_adam_update(tk_optimizer *optimizer, double lr, double gradient_
     tki_annotate(tk->device, "adam");
     tki_update_each_param(optimizer, &step);
     tki_annotate(tk->device, NULL);
+    tki_apply_muon(optimizer->params, optimizer->entries, &optimizer->muon, lr, step.gradient_scale);
     if (tk_ok(tk)) tki_set_updates(optimizer, optimizer->updates + 1);
 }
 
@@ -31817,7 +32552,7 @@ static bool tki_check_step(const tk_optimizer *optimizer, double lr) {
     tk_context *tk = optimizer->object.tk;
     if (!tki_check_rate(tk, "the learning rate", lr)) return false;
     if (tk->graph && !tki_outside_blocks(tk, "tk_step")) return false;
-    if (!optimizer->moments) tki_fail(&tk->env, "tk_step: the optimizer lost its state in a tk_set_rule that failed");
+    if (!optimizer->moments) tki_fail(&tk->env, "tk_step: the optimizer lost its state when it failed to take a rule");
     return tki_check_no_pass_waits(optimizer->params, "tk_step") &&
            tki_check_gradients_are_whole(optimizer->params, "tk_step");
 }
@@ -32042,9 +32777,10 @@ typedef struct tki_param_placement {
     bool vocabulary; /* Its rows are padded, and the tensor group divides them. */
     bool split;      /* The tensor group divides it along `axis`. */
     int axis;
-    const int64_t *pieces; /* Optional: the axis is TKI_MOST_PIECES pieces of these sizes, and each is divided. */
-    bool experts;          /* The expert group divides the first axis. */
-    bool in_product;       /* It is the weight of a linear layer or of experts. */
+    const int64_t *pieces;     /* Optional: the axis is TKI_MOST_PIECES pieces of these sizes, and each is divided. */
+    const int64_t *fused_rows; /* Optional: as in tki_param. */
+    bool experts;              /* The expert group divides the first axis. */
+    bool in_product;           /* It is the weight of a linear layer or of experts. */
     const tki_output_parts *adapter_of; /* Optional: it is one of LoRA's, for a linear with these parts. */
 } tki_param_placement;
 
@@ -32458,6 +33194,7 @@ static tki_param *tki_declare(tk_model *model, const char *name, tk_param_desc d
     param->uniform = init.uniform;
     param->adapter = placement.adapter_of != NULL;
     if (placement.adapter_of) param->parts = *placement.adapter_of;
+    if (placement.fused_rows) memcpy(param->fused_rows, placement.fused_rows, sizeof param->fused_rows);
     param->first_use = model->frame.position;
     tki_place_param(model, param, desc.shape, placement);
     return param;
@@ -33007,6 +33744,7 @@ static tki_param_placement tki_adapter_placement(const tki_lora_linear *linear, 
     tki_param_placement placement = linear->placement;
     placement.split = placement.split && placement.axis == shared_axis;
     placement.in_product = false;
+    placement.fused_rows = NULL;
     placement.adapter_of = &linear->parts;
     return placement;
 }
@@ -33028,6 +33766,7 @@ static tk_tensor tki_lora_b(tk_context *tk, const tki_lora_linear *linear, int64
         if (parts->has_block[i]) adapted_widths[tki_blocks_before(parts, i)] = parts->widths[i];
     tki_param_placement placement = tki_adapter_placement(linear, 0);
     if (parts->count > 1) placement.pieces = adapted_widths;
+    placement.fused_rows = placement.pieces;
 
     tk_init init = tk_normal(0, 0);
     init.uniform = true;
@@ -33199,15 +33938,15 @@ static tk_tensor tki_vector(tk_context *tk, const char *owner, int64_t count, tk
     return tki_param_of(tk, owner, role == TK_ROLE_BIAS ? "bias" : "weight", desc, placement);
 }
 
-/* LayerNorm is centered, and RMSNorm is not. */
-static tki_norm_desc tki_norm_params(tk_context *tk, const char *full_name, int64_t width, bool centered) {
+static tki_norm_desc tki_norm_params(tk_context *tk, const char *full_name, int64_t width, tk_norm_desc kind) {
     const tk_model *model = tki_running_model(tk, full_name);
     tki_norm_desc desc = TK_ZERO;
     desc.name = full_name;
-    desc.centered = centered;
+    desc.centered = !kind.rms;
     desc.epsilon = model ? model->desc.norm_epsilon : 0;
+    if (kind.no_gain) return desc;
     desc.gain = tki_vector(tk, full_name, width, TK_ROLE_GAIN, tki_placed_whole);
-    if (centered) desc.bias = tki_vector(tk, full_name, width, TK_ROLE_BIAS, tki_placed_whole);
+    if (desc.centered) desc.bias = tki_vector(tk, full_name, width, TK_ROLE_BIAS, tki_placed_whole);
     return desc;
 }
 
@@ -33223,7 +33962,8 @@ static tki_param_placement tki_linear_placement(tk_split split, const int64_t *p
     tki_param_placement placement = TK_ZERO;
     placement.split = split != TK_WHOLE;
     placement.axis = split == TK_ROWS ? 1 : 0;
-    placement.pieces = pieces;
+    placement.pieces = split == TK_COLUMNS ? pieces : NULL;
+    placement.fused_rows = pieces;
     placement.in_product = true;
     return placement;
 }
@@ -33238,7 +33978,7 @@ static tk_tensor tki_linear_layer(tk_context *tk, const char *name, tk_tensor x,
 
     const int64_t halves[TKI_MOST_PIECES] = {desc.width, desc.width, 0};
     if (desc.gated) pieces = halves;
-    const tki_param_placement placement = tki_linear_placement(desc.split, desc.split == TK_COLUMNS ? pieces : NULL);
+    const tki_param_placement placement = tki_linear_placement(desc.split, pieces);
     const int64_t rows = tki_weight_rows(desc.width, desc.gated);
     const tk_shape shape = tki_shape_2d(rows, tki_width_of(tk, name, x));
     const tk_tensor weight = tki_weight(tk, name, shape, desc.init, placement);
@@ -33254,7 +33994,8 @@ static tk_tensor tki_linear_layer(tk_context *tk, const char *name, tk_tensor x,
 
     tki_norm_desc norm = TK_ZERO;
     if (desc.normed) {
-        norm = tki_norm_params(tk, tki_full_name(tk, desc.norm), desc.width, !desc.rms);
+        const tk_norm_desc kind = {desc.rms, desc.no_gain};
+        norm = tki_norm_params(tk, tki_full_name(tk, desc.norm), desc.width, kind);
         desc.normed->id = 0;
     }
     const tki_lora_linear linear = {name, weight, epilogue.bias, placement, tki_adapted_parts(tk, name, rows, pieces)};
@@ -33280,6 +34021,7 @@ static tki_param_placement tki_experts_placement(int axis, const int64_t *pieces
     placement.split = true;
     placement.axis = axis;
     placement.pieces = pieces;
+    placement.fused_rows = pieces;
     placement.experts = true;
     placement.in_product = true;
     return placement;
@@ -33311,13 +34053,21 @@ tk_tensor tk_experts(tk_context *tk, const char *name, tk_tensor x, tk_experts_d
 
 /* ---- Norms and embeddings ---- */
 
-static tk_tensor tki_norm_layer(tk_context *tk, const char *name, tk_tensor x, bool centered) {
+tk_tensor tk_norm(tk_context *tk, const char *name, tk_tensor x, tk_norm_desc desc) {
     name = tki_full_name(tk, name);
-    return tki_norm(tk, x, tki_norm_params(tk, name, tki_width_of(tk, name, x), centered));
+    return tki_norm(tk, x, tki_norm_params(tk, name, tki_width_of(tk, name, x), desc));
 }
 
-tk_tensor tk_layernorm(tk_context *tk, const char *name, tk_tensor x) { return tki_norm_layer(tk, name, x, true); }
-tk_tensor tk_rmsnorm(tk_context *tk, const char *name, tk_tensor x) { return tki_norm_layer(tk, name, x, false); }
+tk_tensor tk_layernorm(tk_context *tk, const char *name, tk_tensor x) {
+    const tk_norm_desc desc = TK_ZERO;
+    return tk_norm(tk, name, x, desc);
+}
+
+tk_tensor tk_rmsnorm(tk_context *tk, const char *name, tk_tensor x) {
+    tk_norm_desc desc = TK_ZERO;
+    desc.rms = true;
+    return tk_norm(tk, name, x, desc);
+}
 
 tk_tensor tk_embedding(tk_context *tk, const char *name, tk_tensor ids, tk_embedding_desc desc) {
     name = tki_full_name(tk, name);
@@ -33670,7 +34420,7 @@ TKI_API const tki_gpt_option *tki_gpt_option_of(size_t offset);
 
 #define TKI_FIXED true
 #define TKI_MAY_CHANGE false
-#define TKI_INIT_WORDS "normal scaled single_residual small wang xavier_normal xavier_uniform zero "
+#define TKI_INIT_WORDS "normal scaled single_residual small wang xavier_normal xavier_uniform zero nanochat "
 
 /* end_tokens is a list, which its readers and writers handle apart. block and user are never stored. */
 static const tki_gpt_option tki_gpt_options[] = {
@@ -33742,6 +34492,9 @@ static const tki_gpt_option tki_gpt_options[] = {
     TKI_OPTION_OF_VERSION_2(rope.short_factors, FACTORS, TKI_MAY_CHANGE, NULL, NULL),
     TKI_OPTION_OF_VERSION_2(rope.long_factors, FACTORS, TKI_MAY_CHANGE, NULL, NULL),
     TKI_OPTION_OF_VERSION_2(lora.separate_a, BOOL, TKI_FIXED, NULL, NULL),
+    TKI_OPTION_OF_VERSION_2(no_gains, BOOL, TKI_FIXED, NULL, NULL),
+    TKI_OPTION_OF_VERSION_2(embedding_norm, BOOL, TKI_FIXED, NULL, NULL),
+    TKI_OPTION_OF_VERSION_2(rope.reversed, BOOL, TKI_FIXED, NULL, NULL),
 };
 
 const tki_gpt_option *tki_gpt_option_at(int index) {
@@ -34409,12 +35162,59 @@ static tki_family tki_granite_family(void) {
     return family;
 }
 
+static void tki_nanochat_defaults(tk_gpt_desc *gpt) {
+    gpt->begin_token = 0;
+    gpt->pad_token = 1;
+}
+
+static tki_family tki_nanochat_family(void) {
+    static const tki_config_key keys[] = {TKI_SHAPE_KEYS, TKI_KEY(no_bias), TKI_LLAMA_KEYS, TKI_KEY(logit_cap),
+                                          TKI_COMMON_KEYS};
+    static const tki_layer_names layers[] = {
+        {"up.", {"mlp.fc1"}},
+        {"down.", {"mlp.fc2"}},
+        TKI_LLAMA_NAMES,
+    };
+    tki_family family = tki_llama_family();
+    family.id = TK_NANOCHAT;
+    family.name = "nanochat";
+    family.stored_name = "nanochat";
+
+    family.preset.context = 2048;
+    family.preset.rope.reversed = true;
+    family.preset.activation = TK_RELU2;
+    family.preset.gated = false;
+    family.preset.norm_epsilon = 1e-6;
+    family.preset.no_gains = true;
+    family.preset.embedding_norm = true;
+    family.preset.qk_norm = true;
+    family.preset.logit_cap = 15;
+    family.preset.init = TK_INIT_NANOCHAT;
+    family.preset.output_init = TK_INIT_ZERO;
+
+    family.hf.model_type = "nanochat";
+    family.hf.class_name = "NanoChatForCausalLM";
+    family.hf.keys = keys;
+    family.hf.key_count = TKI_COUNT(keys);
+    family.hf.any_head_count = true;
+    family.hf.defaults.layers = 12;
+    family.hf.defaults.width = 768;
+    family.hf.defaults.heads = 6;
+    family.hf.defaults.vocab = 50304;
+    family.hf.defaults.hidden = 8192;
+    family.hf.defaults.output_init = TK_INIT_SCALED;
+    family.hf.defaults.set_others = tki_nanochat_defaults;
+    family.hf.tensors.layers = layers;
+    family.hf.tensors.layer_count = TKI_COUNT(layers);
+    return family;
+}
+
 typedef tki_family (*tki_family_fn)(void);
 
 static const tki_family_fn tki_families[] = {
     tki_gpt2_family,    tki_gpt_neox_family, tki_llama_family,   tki_llama3_family,    tki_mistral_family,
     tki_mixtral_family, tki_qwen2_family,    tki_qwen3_family,   tki_qwen3_moe_family, tki_gemma3_family,
-    tki_smollm3_family, tki_phi3_family,     tki_granite_family,
+    tki_smollm3_family, tki_phi3_family,     tki_granite_family, tki_nanochat_family,
 };
 
 /* ---- Looking things up ---- */
@@ -34488,8 +35288,9 @@ enum { TKI_MAX_WIDTH = TKI_MAX_NORM_WIDTH };
 
 /* ---- One layer ---- */
 
-static tk_tensor tki_gpt_norm(tk_context *tk, const char *name, tk_tensor x, bool rms) {
-    return rms ? tk_rmsnorm(tk, name, x) : tk_layernorm(tk, name, x);
+static tk_tensor tki_gpt_norm(tk_context *tk, const char *name, tk_tensor x, const tk_layer *layer) {
+    const tk_norm_desc desc = {layer->rms, layer->no_gains};
+    return tk_norm(tk, name, x, desc);
 }
 
 /* A multiplier of 0 stands for none. */
@@ -34497,7 +35298,7 @@ static bool tki_multiplies(double multiplier) { return multiplier != 0 && multip
 
 /* The input of attention or of the MLP. */
 static tk_tensor tki_branch_input(tk_context *tk, const char *norm, tk_tensor x, const tk_layer *layer) {
-    return layer->norm_placement == TK_NORM_AFTER ? x : tki_gpt_norm(tk, norm, x, layer->rms);
+    return layer->norm_placement == TK_NORM_AFTER ? x : tki_gpt_norm(tk, norm, x, layer);
 }
 
 /* Whether a branch's last linear can add the residual itself, since nothing comes between the two. */
@@ -34508,7 +35309,7 @@ static bool tki_fuses_residual(const tk_layer *layer) {
 /* residual + residual_scale x norm(y), for a branch whose result y does not have the residual yet. */
 static tk_tensor tki_join_branch(tk_context *tk, const char *norm, tk_tensor y, tk_tensor residual,
                                  const tk_layer *layer) {
-    if (layer->norm_placement != TK_NORM_BEFORE) y = tki_gpt_norm(tk, norm, y, layer->rms);
+    if (layer->norm_placement != TK_NORM_BEFORE) y = tki_gpt_norm(tk, norm, y, layer);
     if (tki_multiplies(layer->residual_scale)) y = tk_scale(tk, y, layer->residual_scale);
     return residual.id ? tk_add(tk, y, residual) : y;
 }
@@ -34557,17 +35358,21 @@ tk_tensor tk_gpt_mlp(tk_context *tk, tk_tensor x, tk_tensor residual, const tk_l
     return tki_join_branch(tk, "down_norm", tki_gpt_feed_forward(tk, x, none, layer), residual, layer);
 }
 
+static tk_qkv tki_gpt_qk_norm(tk_context *tk, tk_qkv qkv, const tk_layer *layer) {
+    qkv.q = tki_gpt_norm(tk, "q_norm", qkv.q, layer);
+    qkv.k = tki_gpt_norm(tk, "k_norm", qkv.k, layer);
+    return qkv;
+}
+
 /* The heads' results, before the linear that joins them. */
 static tk_tensor tki_gpt_attention(tk_context *tk, tk_tensor x, const tk_layer *layer) {
     tk_qkv qkv = tk_qkv_project(tk, "qkv", x, layer);
-    if (layer->qk_norm) {
-        qkv.q = tki_gpt_norm(tk, "q_norm", qkv.q, layer->rms);
-        qkv.k = tki_gpt_norm(tk, "k_norm", qkv.k, layer->rms);
-    }
+    if (layer->qk_norm && !layer->no_gains) qkv = tki_gpt_qk_norm(tk, qkv, layer);
     if (layer->rotary) {
         qkv.q = tk_rope(tk, qkv.q, layer);
         qkv.k = tk_rope(tk, qkv.k, layer);
     }
+    if (layer->qk_norm && layer->no_gains) qkv = tki_gpt_qk_norm(tk, qkv, layer);
     return tk_attention(tk, "attn", qkv, layer);
 }
 
@@ -34589,6 +35394,7 @@ tk_tensor tk_gpt_block(tk_context *tk, tk_tensor x, const tk_layer *layer) {
     if (tki_fuses_residual(layer) && !layer->parallel_residual) { /* The second norm reads this linear's result. */
         out.norm = "norm2";
         out.rms = layer->rms;
+        out.no_gain = layer->no_gains;
         out.normed = &mlp_input;
     }
     tk_tensor attended = tk_linear(tk, "out", heads, out);
@@ -34599,7 +35405,7 @@ tk_tensor tk_gpt_block(tk_context *tk, tk_tensor x, const tk_layer *layer) {
 
 /* ---- The whole model ---- */
 
-static bool tki_is_init_method(tk_init_method method) { return (unsigned)method <= TK_INIT_ZERO; }
+static bool tki_is_init_method(tk_init_method method) { return (unsigned)method <= TK_INIT_NANOCHAT; }
 
 static double tki_gpt_deviation(const tk_gpt_desc *gpt, tk_init_method method) {
     const double layers = (double)gpt->layers;
@@ -34612,6 +35418,7 @@ static double tki_gpt_deviation(const tk_gpt_desc *gpt, tk_init_method method) {
     case TK_INIT_WANG: return 2 / (layers * sqrt(width));
     case TK_INIT_XAVIER_NORMAL:
     case TK_INIT_XAVIER_UNIFORM: return 1; /* Each weight's shape then scales it. */
+    case TK_INIT_NANOCHAT: return 1 / sqrt(width);
     case TK_INIT_ZERO: break;
     }
     return 0;
@@ -34620,8 +35427,18 @@ static double tki_gpt_deviation(const tk_gpt_desc *gpt, tk_init_method method) {
 static tk_init tki_gpt_init(const tk_gpt_desc *gpt, tk_init_method method) {
     tk_init init = tk_normal(0, tki_gpt_deviation(gpt, method));
     init.xavier = method == TK_INIT_XAVIER_NORMAL || method == TK_INIT_XAVIER_UNIFORM;
-    init.uniform = method == TK_INIT_XAVIER_UNIFORM;
+    init.uniform = method == TK_INIT_XAVIER_UNIFORM || method == TK_INIT_NANOCHAT;
     return init;
+}
+
+static tk_init tki_embedding_init(const tk_gpt_desc *gpt) {
+    if (gpt->init == TK_INIT_NANOCHAT && !gpt->tied) return tk_normal(0, 1);
+    return tki_gpt_init(gpt, gpt->init);
+}
+
+static tk_init tki_head_init(const tk_gpt_desc *gpt) {
+    if (gpt->init == TK_INIT_NANOCHAT) return tk_normal(0, 0.001);
+    return tki_gpt_init(gpt, gpt->init);
 }
 
 static void tki_set_attention_of_layer(tk_layer *layer, const tk_gpt_desc *gpt) {
@@ -34654,6 +35471,7 @@ tk_layer tki_gpt_layer_of(const tk_gpt_desc *gpt, int64_t index) {
     layer.norm_placement = gpt->norm_placement;
     layer.residual_scale = gpt->residual_scale;
     layer.rms = gpt->rms;
+    layer.no_gains = gpt->no_gains;
     layer.parallel_residual = gpt->parallel_residual;
     layer.no_bias = gpt->no_bias;
     layer.no_out_bias = gpt->no_out_bias;
@@ -34713,25 +35531,27 @@ static double tki_embedding_multiplier(const tk_context *tk, const tk_gpt_desc *
 
 static tk_tensor tki_gpt_forward(tk_context *tk, tk_inputs inputs, const void *args) {
     const tk_gpt_desc *gpt = (const tk_gpt_desc *)args;
+    const tk_norm_desc norm = {gpt->rms, gpt->no_gains};
     tk_embedding_desc tokens = TK_ZERO;
     tokens.width = gpt->width;
-    tokens.init = tki_gpt_init(gpt, gpt->init);
+    tokens.init = tki_embedding_init(gpt);
     tk_tensor x = tk_embedding(tk, "tokens", inputs.tokens, tokens);
     const double multiplier = tki_embedding_multiplier(tk, gpt);
     if (tki_multiplies(multiplier)) x = tki_replace(tk, x, tk_scale(tk, x, multiplier));
     if (gpt->positions == TK_POSITIONS_LEARNED) x = tki_replace(tk, x, tk_add_positions(tk, "positions", x));
+    if (gpt->embedding_norm) x = tki_replace(tk, x, tk_norm(tk, "embedding_norm", x, norm));
     if (!tki_is_within(gpt->embedding_dropout, 0, 0)) /* A NaN goes in too, to be refused. */
         x = tki_replace(tk, x, tk_dropout(tk, "dropout", x, gpt->embedding_dropout));
 
     for (int64_t i = 0; i < gpt->layers; i++) x = tki_replace(tk, x, tki_gpt_run_layer(tk, gpt, i, x));
 
-    tk_tensor normed = tki_gpt_norm(tk, "norm", x, gpt->rms);
+    tk_tensor normed = tk_norm(tk, "norm", x, norm);
     if (tki_multiplies(gpt->logit_divisor))
         normed = tki_replace(tk, normed, tk_scale(tk, normed, 1 / gpt->logit_divisor));
     tk_head_desc head = TK_ZERO;
     head.cap = gpt->logit_cap;
     head.tied_to = gpt->tied ? "tokens" : NULL;
-    head.init = tokens.init;
+    head.init = tki_head_init(gpt);
     if (gpt->head) return gpt->head(tk, normed, inputs, head, gpt->user);
     return tk_head(tk, "head", normed, inputs.targets, head);
 }
@@ -38655,10 +39475,13 @@ static const char *tki_hf_difference(const tki_hf_family *family, const tk_gpt_d
     const bool rotary = ours->positions == TK_POSITIONS_ROTARY;
     if (ours->block != theirs->block) return "a block of its own";
     if (ours->positions != theirs->positions || (rotary && ours->rope.interleaved)) return "its kind of positions";
+    if (rotary && ours->rope.reversed != theirs->rope.reversed) return "its direction of RoPE";
     if (ours->kv_heads != theirs->kv_heads) return "grouped heads of keys and values";
     if (ours->head_size != theirs->head_size) return "its head size";
     if (ours->width % ours->heads != 0 && !family->any_head_count) return "its head size";
     if (ours->rms != theirs->rms) return "its kind of norm";
+    if (ours->no_gains != theirs->no_gains) return ours->no_gains ? "norms without gains" : "norms with gains";
+    if (ours->embedding_norm != theirs->embedding_norm) return "its choice of a norm on the embedding";
     if (ours->qk_norm != theirs->qk_norm) return ours->qk_norm ? "QK-norm" : "attention without QK-norm";
     if (ours->norm_placement != theirs->norm_placement) return "its placement of norms";
     if (ours->parallel_residual != theirs->parallel_residual) return "a parallel residual";
@@ -46390,6 +47213,16 @@ TKV_FUNCTION void TKV(combine_backward)(const void *job, int64_t task, int threa
 
 /* LayerNorm, and RMSNorm, which is the same with a mean of 0. A task is some whole rows. */
 
+/* Reads the gain, which is 1 if it is absent. Past the row's end it is 0. */
+TKV_INLINE void TKV(read_gain)(float *gain, const tki_norm_args *args) {
+    if (args->gain.data) {
+        tkv_read_row(gain, args->gain, args->columns);
+        return;
+    }
+    for (int64_t i = 0; i < args->columns; i += TKV_LANES)
+        tkv_store(gain + i, tkv_keep_first(tkv_all(1), args->columns - i, 0));
+}
+
 /* y[r, :] = n gain + bias, where n = (x[r, :] - mean) / deviation. Keeps each row's mean and 1 / deviation. */
 TKV_FUNCTION void TKV(norm)(const void *job, int64_t task, int thread) {
     const tki_norm_args *args = (const tki_norm_args *)tki_job_args(job);
@@ -46399,7 +47232,7 @@ TKV_FUNCTION void TKV(norm)(const void *job, int64_t task, int thread) {
     float *x = tki_job_scratch(job, thread);
     float *gain = x + padded;
     float *bias = gain + padded;
-    tkv_read_row(gain, args->gain, width);
+    TKV(read_gain)(gain, args);
     tkv_read_optional_row(bias, args->bias, width);
     for (int64_t r = part.row; r < part.row + part.rows; r++) {
         tkv_read_row(x, tki_view_at(args->x, r, 0), width);
@@ -46442,7 +47275,7 @@ TKV_FUNCTION void TKV(norm_backward)(const void *job, int64_t task, int thread) 
     float *n_row = gain + padded;
     float *dn_row = n_row + padded;
     memset(sums, 0, (size_t)(3 * padded) * sizeof *sums);
-    tkv_read_row(gain, args->gain, width);
+    TKV(read_gain)(gain, args);
     for (int64_t r = part.row; r < part.row + part.rows; r++) {
         const tki_view x_row = tki_view_at(args->x, r, 0);
         const tki_view dy_row = tki_view_at(args->dy, r, 0);
@@ -46716,7 +47549,7 @@ TKV_FUNCTION void TKV(soft_loss)(const void *job, int64_t task, int thread) {
 
 /* ======== cpu/vector/update.inc =================================================================================== */
 
-/* The optimizer's passes over flat arrays: measuring a norm, and Adam. A task is a range of elements. */
+/* The optimizer's passes over flat arrays: measuring a norm, Adam, and Muon's. A task is a range of elements. */
 
 /* These passes only wait for memory. The processor's own prefetching stops at the end of each page, so they ask for
  * element i + TKV_FETCH_AHEAD of an array as they work on element i. */
@@ -46847,6 +47680,43 @@ TKV_FUNCTION void TKV(adam)(const void *job, int64_t task, int thread) {
         TKV(adam_as)(TK_F32, job, task);
     } else {
         TKV(adam_as)(gradient_type, job, task);
+    }
+}
+
+/* Updates Muon's momentum, writes the direction that follows from it, and zeroes the gradients. */
+TKV_FUNCTION void TKV(momentum)(const void *job, int64_t task, int thread) {
+    const tki_momentum_args args = *(const tki_momentum_args *)tki_job_args(job);
+    const tki_job_part part = tki_job_part_of(job, task);
+    const tki_view momenta = tki_view_of(args.m, TK_F32, 0);
+    const int64_t end = part.column + part.columns;
+    (void)thread;
+    for (int64_t i = part.column; i < end; i += TKV_LANES) {
+        const tkv_float g = tkv_get(args.gradients, i, end) * args.gradient_scale;
+        tkv_float m = tkv_get(momenta, i, end);
+        m = tkv_fma(g - m, tkv_all(args.one_minus_momentum), m);
+        tkv_put(momenta, i, end, m);
+        tkv_put(args.gradients, i, end, tkv_all(0));
+        if (args.direction.data) tkv_put(args.direction, i, end, tkv_fma(g - m, tkv_all(args.look_ahead), m));
+    }
+}
+
+TKV_FUNCTION void TKV(normalize)(const void *job, int64_t task, int thread) {
+    const tki_normalize_args args = *(const tki_normalize_args *)tki_job_args(job);
+    const tki_job_part part = tki_job_part_of(job, task);
+    const float factor = tki_normalizing_factor(&args);
+    const int64_t end = part.column + part.columns;
+    (void)thread;
+    for (int64_t i = part.column; i < end; i += TKV_LANES) tkv_put(args.y, i, end, tkv_get(args.x, i, end) * factor);
+}
+
+TKV_FUNCTION void TKV(descend)(const void *job, int64_t task, int thread) {
+    const tki_descend_args args = *(const tki_descend_args *)tki_job_args(job);
+    const tki_job_part part = tki_job_part_of(job, task);
+    const int64_t end = part.column + part.columns;
+    (void)thread;
+    for (int64_t i = part.column; i < end; i += TKV_LANES) {
+        const tkv_float decayed = TKV(get_master)(args.weights, i, end) * args.shrink;
+        TKV(put_master)(args.weights, i, end, tkv_fma(tkv_get(args.direction, i, end), tkv_all(-args.rate), decayed));
     }
 }
 

@@ -322,7 +322,7 @@ template <bool BF16> static __device__ __forceinline__ void tki_wgmma(float (*d)
 
 #include <cuda_runtime.h>
 
-#if !defined(TKI_BACKEND_VERSION) || TKI_BACKEND_VERSION != 10
+#if !defined(TKI_BACKEND_VERSION) || TKI_BACKEND_VERSION != 11
 #error "trainkit_cuda.cuh needs the trainkit.h that it came with"
 #endif
 
@@ -970,6 +970,8 @@ struct tki_any_packs {
 
     TKI_DEVICE tki_pack widen(const stored &x) { return x; }
 
+    TKI_DEVICE stored ones() { return {{1, 1, 1, 1, 1, 1, 1, 1}}; }
+
     TKI_DEVICE void store(const tki_view &view, int64_t row, int64_t column, int64_t columns, const tki_pack &x) {
         const int64_t at = row * view.stride + column;
         if (view.type == TK_F32) {
@@ -999,6 +1001,11 @@ template <tk_type TYPE> struct tki_whole_packs {
     }
 
     TKI_DEVICE tki_pack widen(const stored &x) { return tki_widen_halves(TYPE, {{x.x, x.y, x.z, x.w}}); }
+
+    TKI_DEVICE stored ones() {
+        const uint32_t pair = TYPE == TK_BF16 ? 0x3F803F80U : 0x3C003C00U;
+        return make_uint4(pair, pair, pair, pair);
+    }
 
     TKI_DEVICE void store(const tki_view &view, int64_t row, int64_t column, int64_t, const tki_pack &x) {
         const tki_halves pairs = tki_narrow_pack(TYPE, x);
@@ -1801,7 +1808,7 @@ static __global__ void __launch_bounds__(TKI_NORM_THREADS, WIDE ? 1 : 0) tki_nor
     uint32_t largest = 0;
     for (int s = 0, c = own; s < slabs && c < width; s++, c += slab) {
         if (WIDE) x.load(args, args.x, top, c);
-        const tki_pack gain = tki_load_pack<Packs>(args.gain, 0, c, width);
+        const tki_pack gain = Packs::widen(args.gain.data ? Packs::load(args.gain, 0, c, width) : Packs::ones());
         const tki_pack bias = args.bias.data ? tki_load_pack<Packs>(args.bias, 0, c, width) : tki_pack();
         TKI_EACH (r, ROWS) {
             tki_pack y = x[r];
@@ -1882,7 +1889,8 @@ static __global__ void __launch_bounds__(TKI_NORM_THREADS, WIDE || Packs::AT_ONC
         const auto load = [&](int c) {
             x.load(args, args.x, row, c);
             dy.load(args, args.dy, row, c);
-            gain.load(args, args.gain, 0, c);
+            gain.packs[0] = Packs::ones();
+            if (args.gain.data) gain.load(args, args.gain, 0, c);
         };
         if (!WIDE) load(own);
         if (!WIDE && args.dx.accumulate) dx.load(args, args.dx, row, own);
@@ -4271,11 +4279,14 @@ void tki_cuda_soft_loss(tki_device *device, const tki_soft_loss_args *args) {
 
 /* ======== cuda/update ============================================================================================= */
 
-/* The passes over gradients and weights: their norms, their initial values, and Adam. */
+/* The passes over gradients and weights: their norms, their initial values, Adam, and Muon's. */
 
 TKI_API void tki_cuda_measure(tki_device *device, const tki_measure_args *args);
 TKI_API void tki_cuda_init(tki_device *device, const tki_init_args *args);
 TKI_API void tki_cuda_adam(tki_device *device, const tki_adam_args *args);
+TKI_API void tki_cuda_momentum(tki_device *device, const tki_momentum_args *args);
+TKI_API void tki_cuda_normalize(tki_device *device, const tki_normalize_args *args);
+TKI_API void tki_cuda_descend(tki_device *device, const tki_descend_args *args);
 /* These kernels work on flat arrays of any alignment. A model has many small tensors, so measuring and Adam are
  * multi-tensor kernels: one launch takes a list of *runs* of elements, and each block finds its own run. */
 
@@ -4479,6 +4490,53 @@ void tki_cuda_adam(tki_device *device, const tki_adam_args *args) {
         if (run->gradient_type != TK_F32) all_fp32 = false;
     const tki_grid grid = {"adam", job.blocks(), dim3(TKI_BLOCK), 0};
     tki_launch(device, all_fp32 ? tki_adam_kernel<true> : tki_adam_kernel<false>, grid, job);
+}
+
+/* Updates Muon's momentum, writes the direction that follows from it, and zeroes the gradients. */
+static __global__ void __launch_bounds__(TKI_BLOCK) tki_momentum_kernel(const tki_momentum_args args) {
+    const int64_t at = tki_flat_index();
+    if (at >= args.count) return;
+    const tki_pack gradients = tki_any_packs::load(args.gradients, 0, at, args.count);
+    tki_pack m = tki_load_floats(args.m + at, args.count - at);
+    tki_pack direction;
+    TKI_EACH (i, TKI_PACK) {
+        const float g = args.gradient_scale * gradients.v[i];
+        m.v[i] += args.one_minus_momentum * (g - m.v[i]);
+        direction.v[i] = m.v[i] + args.look_ahead * (g - m.v[i]);
+    }
+    tki_store_floats(args.m + at, args.count - at, m);
+    tki_any_packs::store(args.gradients, 0, at, args.count, tki_pack());
+    if (args.direction.data) tki_any_packs::store(args.direction, 0, at, args.count, direction);
+}
+
+void tki_cuda_momentum(tki_device *device, const tki_momentum_args *args) {
+    tki_launch(device, tki_momentum_kernel, tki_flat_grid("momentum", args->count), *args);
+}
+
+static __global__ void __launch_bounds__(TKI_BLOCK) tki_normalize_kernel(const tki_normalize_args args) {
+    const int64_t at = tki_flat_index();
+    if (at >= args.count) return;
+    const float factor = tki_normalizing_factor(&args);
+    tki_pack x = tki_any_packs::load(args.x, 0, at, args.count);
+    TKI_EACH (i, TKI_PACK) x.v[i] *= factor;
+    tki_any_packs::store(args.y, 0, at, args.count, x);
+}
+
+void tki_cuda_normalize(tki_device *device, const tki_normalize_args *args) {
+    tki_launch(device, tki_normalize_kernel, tki_flat_grid("normalize", args->count), *args);
+}
+
+static __global__ void __launch_bounds__(TKI_BLOCK) tki_descend_kernel(const tki_descend_args args) {
+    const int64_t at = tki_flat_index();
+    if (at >= args.count) return;
+    const tki_pack direction = tki_any_packs::load(args.direction, 0, at, args.count);
+    tki_pack w = tki_load_masters(args.weights, at, args.count);
+    TKI_EACH (i, TKI_PACK) w.v[i] = args.shrink * w.v[i] - args.rate * direction.v[i];
+    tki_store_masters(args.weights, at, args.count, w);
+}
+
+void tki_cuda_descend(tki_device *device, const tki_descend_args *args) {
+    tki_launch(device, tki_descend_kernel, tki_flat_grid("descend", args->count), *args);
 }
 
 /* ======== cuda/nccl =============================================================================================== */

@@ -2,6 +2,7 @@
 #include "learner.h"
 
 #include "examples/research/research.h"
+#include "muon.h"
 #include "report.h"
 
 #include <float.h>
@@ -84,11 +85,11 @@ static void freeze_parameters(const options *o, learner l) {
     if (tk_ok(l.tk) && !trained_count(l)) tk_fail(l.tk, "every parameter is frozen (see --freeze)");
 }
 
-static void add_optimizer(const options *o, learner *l) {
+static void add_optimizer(const options *o, learner *l, const tk_gpt_desc *gpt) {
     const tk_adam_desc adam = {.beta1 = o->beta1,
                                .beta2 = o->beta2,
                                .epsilon = o->adam_epsilon,
-                               .weight_decay = o->weight_decay,
+                               .weight_decay = o->optimizer == OPTIMIZER_MUON ? 0 : o->weight_decay,
                                .l2 = !o->use_adamw};
     l->optimizer = tk_adam(tk_params_of(l->model), adam);
     if (o->optimizer == OPTIMIZER_ONEBIT_ADAM) use_onebit_adam(l->optimizer, adam, o->freeze_step);
@@ -97,6 +98,7 @@ static void add_optimizer(const options *o, learner *l) {
         tk_set_lr_scale(l->optimizer, next.text, next.number);
         check_matched(*l, "lr_scales", next.text);
     }
+    if (o->optimizer == OPTIMIZER_MUON) use_muon(o, l->tk, l->optimizer, gpt);
     for (const char *list = o->weight_decays; next_item(&list, "weight_decays", true, &next);) {
         tk_set_weight_decay(l->optimizer, next.text, next.number);
         check_matched(*l, "weight_decays", next.text);
@@ -126,7 +128,7 @@ learner make_learner(const options *o, tk_context *tk, tk_gpt_desc gpt) {
         tk_set_fp8(tk_params_of(l.model), fp8);
     }
     freeze_parameters(o, l);
-    add_optimizer(o, &l);
+    add_optimizer(o, &l, &gpt);
     add_watches(o, l);
     return l;
 }

@@ -150,6 +150,8 @@ static void set_layer_set(const options *o, const char *const *pattern, const tk
 /* QK-norm, the placement of norms, the multipliers and the layers with a window. */
 static void set_variations(const options *o, tk_gpt_desc *gpt) {
     gpt->qk_norm = AGREED(qk_norm, gpt->qk_norm);
+    gpt->no_gains = !AGREED(norm_gains, !gpt->no_gains);
+    gpt->embedding_norm = AGREED(embedding_norm, gpt->embedding_norm);
     if (GIVEN(norm_placement) && is_pretrained(o) && o->norm_placement != (int)gpt->norm_placement)
         usage_error("--norm_placement needs other weights than the pretrained model has");
     if (GIVEN(norm_placement)) gpt->norm_placement = (tk_norm_placement)o->norm_placement;
@@ -169,8 +171,12 @@ static void set_variations(const options *o, tk_gpt_desc *gpt) {
 /* Starts another kind of scaling than the model has. The defaults are Llama 3.1's. */
 static void begin_rope_scaling(tk_rope_desc *rope, tk_rope_scaling scaling, int64_t pretrained_context) {
     if (rope->factor > 0 && rope->scaling == scaling) return;
-    *rope = (tk_rope_desc){
-        .share = rope->share, .base = rope->base, .interleaved = rope->interleaved, .factor = 8, .scaling = scaling};
+    *rope = (tk_rope_desc){.share = rope->share,
+                           .base = rope->base,
+                           .interleaved = rope->interleaved,
+                           .reversed = rope->reversed,
+                           .factor = 8,
+                           .scaling = scaling};
     if (scaling == TK_ROPE_LINEAR) return;
     rope->low = 1;
     rope->high = scaling == TK_ROPE_YARN ? 32 : 4;

@@ -6,8 +6,9 @@
 const char *family_words(void);
 const char *activation_words(void);
 /* In the order of tk_init_method. */
-#define INIT_WORDS \
-    "normal|scaled_normal|single_residual_scaled_normal|small_init|wang_init|xavier_normal|xavier_uniform"
+#define INIT_WORDS                                                                                               \
+    "normal|scaled_normal|single_residual_scaled_normal|small_init|wang_init|xavier_normal|xavier_uniform|zero|" \
+    "nanochat"
 
 /* The family's preset or the pretrained model, as the flags change it. It exits if they contradict its weights. */
 tk_gpt_desc model_of(const options *o, tk_context *tk);

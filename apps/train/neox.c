@@ -211,7 +211,7 @@ static void apply_optimizer_type(const config *c) {
     const char *const key = "optimizer.type";
     const int type = choice_at(c, key, "adam|adamw|cpu_adam|cpu_torch_adam|onebitadam");
     if (type == ONEBIT_ADAM) offer(c, "optimizer", key, "onebit_adam");
-    if (c->o->optimizer == OPTIMIZER_ADAM) {
+    if (c->o->optimizer != OPTIMIZER_ONEBIT_ADAM) {
         offer(c, "use_adamw", key, type == CPU_TORCH_ADAM ? "0" : "1"); /* the others decay as AdamW does */
         return;
     }

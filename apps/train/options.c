@@ -8,6 +8,7 @@
 #include "destination.h"
 #include "inherit.h"
 #include "layout.h"
+#include "muon.h"
 #include "neox.h"
 #include "pretrained.h"
 #include "sagemaker.h"
@@ -98,7 +99,7 @@ static bool is_wsd(tk_decay_style style) {
 
 static void note_flags_without_effect(const options *o) {
     const tk_decay_style style = (tk_decay_style)o->lr_decay_style;
-    if (o->optimizer == OPTIMIZER_ADAM && GIVEN(freeze_step))
+    if (o->optimizer != OPTIMIZER_ONEBIT_ADAM && GIVEN(freeze_step))
         notice("--freeze_step has no effect without --optimizer onebit_adam");
     if (o->training_dir && o->use_synthetic_data) notice("--training_dir has no effect with --use_synthetic_data 1");
     if (!o->ci && (GIVEN(time_to_train) || GIVEN(throughput) || GIVEN(loss)))
@@ -134,6 +135,7 @@ options *read_options(int argc, char **argv) {
     find_pretrained(o);
     apply_transformers_flags(o);
     if (is_fine_tuning(o)) offer_fine_tuning_defaults(o);
+    settle_muon_flags(o);
     derive_destination(o);
     derive_layout(o);
     if (!GIVEN(activation_checkpointing))

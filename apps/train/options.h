@@ -9,7 +9,7 @@
 enum { DEVICE_AUTO, DEVICE_CPU, DEVICE_CUDA };
 enum { REDUCE_IN_FP32, REDUCE_IN_BF16 };
 enum { PRECISION_AUTO, PRECISION_FP32, PRECISION_BF16, PRECISION_FP16, PRECISION_FP8 /* becomes `fp8` */ };
-enum { OPTIMIZER_ADAM, OPTIMIZER_ONEBIT_ADAM };
+enum { OPTIMIZER_ADAM, OPTIMIZER_ONEBIT_ADAM, OPTIMIZER_MUON };
 enum { DATA_GPT, DATA_BERT };
 enum { AMAX_LARGEST, AMAX_MOST_RECENT };
 enum { RECOMPUTE_UNIFORM, RECOMPUTE_BLOCK };
@@ -62,7 +62,7 @@ typedef struct options {
     int64_t num_key_value_heads, head_dim, sliding_window;
     int activation, norm, pos_emb, init_method, output_layer_init_method;
     bool parallel_residual, attention_bias, mlp_bias, tie_word_embeddings;
-    bool qk_norm;
+    bool qk_norm, norm_gains, embedding_norm;
     int norm_placement;
     const char *full_attention_layers, *unrotated_layers, *dense_layers;
     double norm_epsilon;
@@ -118,6 +118,9 @@ typedef struct options {
     int64_t lr_decay_iters, warmup_steps;
     int optimizer;
     int64_t freeze_step;
+    double adam_lr, embedding_lr, muon_momentum;
+    int64_t muon_ns_steps;
+    int muon_lr_scaling;
     bool use_adamw;
     double weight_decay, beta1, beta2, adam_epsilon, grad_clip, grad_norm_type;
     const char *freeze, *lr_scales, *weight_decays;

@@ -107,7 +107,7 @@ static void try_degrees(search *s, int tensor, int pipeline, int context, int ex
     l->shard_degree = 0;
     l->partition = NULL;
     l->balanced = false;
-    const bool can_shard = replicas > 1 && o.optimizer == OPTIMIZER_ADAM;
+    const bool can_shard = replicas > 1 && o.optimizer != OPTIMIZER_ONEBIT_ADAM;
     const int highest_stage = can_shard ? 3 : 0;
     for (l->zero_stage = can_shard ? 1 : 0; l->zero_stage <= highest_stage; l->zero_stage++) {
         o.activation_checkpointing = false;

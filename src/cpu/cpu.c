@@ -464,6 +464,18 @@ static void tki_cpu_adam(tki_device *device, const tki_adam_args *args) {
     for (; args; args = args->next) tki_cpu_run(device, tki_vectors(device)->adam, tki_job_flat(args, args->count));
 }
 
+static void tki_cpu_momentum(tki_device *device, const tki_momentum_args *args) {
+    tki_cpu_run(device, tki_vectors(device)->momentum, tki_job_flat(args, args->count));
+}
+
+static void tki_cpu_normalize(tki_device *device, const tki_normalize_args *args) {
+    tki_cpu_run(device, tki_vectors(device)->normalize, tki_job_flat(args, args->count));
+}
+
+static void tki_cpu_descend(tki_device *device, const tki_descend_args *args) {
+    tki_cpu_run(device, tki_vectors(device)->descend, tki_job_flat(args, args->count));
+}
+
 #define TKI_CPU_ENTRY(name, type) tki_cpu_##name,
 
 const tk_backend *tki_cpu_backend(void) {

@@ -139,7 +139,10 @@ typedef struct tki_sum_pieces_args {
     X(logit_stats)          \
     X(soft_loss)            \
     X(measure)              \
-    X(adam)
+    X(adam)                 \
+    X(momentum)             \
+    X(normalize)            \
+    X(descend)
 
 #define TKI_VECTOR_TASK_FIELD(name) tki_task_fn name;
 

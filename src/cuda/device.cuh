@@ -8,7 +8,7 @@
 
 #include <cuda_runtime.h>
 
-#if !defined(TKI_BACKEND_VERSION) || TKI_BACKEND_VERSION != 10
+#if !defined(TKI_BACKEND_VERSION) || TKI_BACKEND_VERSION != 11
 #error "trainkit_cuda.cuh needs the trainkit.h that it came with"
 #endif
 

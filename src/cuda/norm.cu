@@ -100,7 +100,7 @@ static __global__ void __launch_bounds__(TKI_NORM_THREADS, WIDE ? 1 : 0) tki_nor
     uint32_t largest = 0;
     for (int s = 0, c = own; s < slabs && c < width; s++, c += slab) {
         if (WIDE) x.load(args, args.x, top, c);
-        const tki_pack gain = tki_load_pack<Packs>(args.gain, 0, c, width);
+        const tki_pack gain = Packs::widen(args.gain.data ? Packs::load(args.gain, 0, c, width) : Packs::ones());
         const tki_pack bias = args.bias.data ? tki_load_pack<Packs>(args.bias, 0, c, width) : tki_pack();
         TKI_EACH (r, ROWS) {
             tki_pack y = x[r];
@@ -181,7 +181,8 @@ static __global__ void __launch_bounds__(TKI_NORM_THREADS, WIDE || Packs::AT_ONC
         const auto load = [&](int c) {
             x.load(args, args.x, row, c);
             dy.load(args, args.dy, row, c);
-            gain.load(args, args.gain, 0, c);
+            gain.packs[0] = Packs::ones();
+            if (args.gain.data) gain.load(args, args.gain, 0, c);
         };
         if (!WIDE) load(own);
         if (!WIDE && args.dx.accumulate) dx.load(args, args.dx, row, own);

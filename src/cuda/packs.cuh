@@ -147,6 +147,8 @@ struct tki_any_packs {
 
     TKI_DEVICE tki_pack widen(const stored &x) { return x; }
 
+    TKI_DEVICE stored ones() { return {{1, 1, 1, 1, 1, 1, 1, 1}}; }
+
     TKI_DEVICE void store(const tki_view &view, int64_t row, int64_t column, int64_t columns, const tki_pack &x) {
         const int64_t at = row * view.stride + column;
         if (view.type == TK_F32) {
@@ -176,6 +178,11 @@ template <tk_type TYPE> struct tki_whole_packs {
     }
 
     TKI_DEVICE tki_pack widen(const stored &x) { return tki_widen_halves(TYPE, {{x.x, x.y, x.z, x.w}}); }
+
+    TKI_DEVICE stored ones() {
+        const uint32_t pair = TYPE == TK_BF16 ? 0x3F803F80U : 0x3C003C00U;
+        return make_uint4(pair, pair, pair, pair);
+    }
 
     TKI_DEVICE void store(const tki_view &view, int64_t row, int64_t column, int64_t, const tki_pack &x) {
         const tki_halves pairs = tki_narrow_pack(TYPE, x);

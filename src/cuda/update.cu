@@ -203,3 +203,50 @@ void tki_cuda_adam(tki_device *device, const tki_adam_args *args) {
     const tki_grid grid = {"adam", job.blocks(), dim3(TKI_BLOCK), 0};
     tki_launch(device, all_fp32 ? tki_adam_kernel<true> : tki_adam_kernel<false>, grid, job);
 }
+
+/* Updates Muon's momentum, writes the direction that follows from it, and zeroes the gradients. */
+static __global__ void __launch_bounds__(TKI_BLOCK) tki_momentum_kernel(const tki_momentum_args args) {
+    const int64_t at = tki_flat_index();
+    if (at >= args.count) return;
+    const tki_pack gradients = tki_any_packs::load(args.gradients, 0, at, args.count);
+    tki_pack m = tki_load_floats(args.m + at, args.count - at);
+    tki_pack direction;
+    TKI_EACH (i, TKI_PACK) {
+        const float g = args.gradient_scale * gradients.v[i];
+        m.v[i] += args.one_minus_momentum * (g - m.v[i]);
+        direction.v[i] = m.v[i] + args.look_ahead * (g - m.v[i]);
+    }
+    tki_store_floats(args.m + at, args.count - at, m);
+    tki_any_packs::store(args.gradients, 0, at, args.count, tki_pack());
+    if (args.direction.data) tki_any_packs::store(args.direction, 0, at, args.count, direction);
+}
+
+void tki_cuda_momentum(tki_device *device, const tki_momentum_args *args) {
+    tki_launch(device, tki_momentum_kernel, tki_flat_grid("momentum", args->count), *args);
+}
+
+static __global__ void __launch_bounds__(TKI_BLOCK) tki_normalize_kernel(const tki_normalize_args args) {
+    const int64_t at = tki_flat_index();
+    if (at >= args.count) return;
+    const float factor = tki_normalizing_factor(&args);
+    tki_pack x = tki_any_packs::load(args.x, 0, at, args.count);
+    TKI_EACH (i, TKI_PACK) x.v[i] *= factor;
+    tki_any_packs::store(args.y, 0, at, args.count, x);
+}
+
+void tki_cuda_normalize(tki_device *device, const tki_normalize_args *args) {
+    tki_launch(device, tki_normalize_kernel, tki_flat_grid("normalize", args->count), *args);
+}
+
+static __global__ void __launch_bounds__(TKI_BLOCK) tki_descend_kernel(const tki_descend_args args) {
+    const int64_t at = tki_flat_index();
+    if (at >= args.count) return;
+    const tki_pack direction = tki_any_packs::load(args.direction, 0, at, args.count);
+    tki_pack w = tki_load_masters(args.weights, at, args.count);
+    TKI_EACH (i, TKI_PACK) w.v[i] = args.shrink * w.v[i] - args.rate * direction.v[i];
+    tki_store_masters(args.weights, at, args.count, w);
+}
+
+void tki_cuda_descend(tki_device *device, const tki_descend_args *args) {
+    tki_launch(device, tki_descend_kernel, tki_flat_grid("descend", args->count), *args);
+}

@@ -14,7 +14,7 @@ typedef struct tk_backend tk_backend;
 /* Raise this with any change to what trainkit_cuda.cuh shares with trainkit.h, which is this module and all that it
  * includes. It keeps two headers of different ages from being used together. cuda/device.cuh names the number that
  * it needs, so raise that too. */
-#define TKI_BACKEND_VERSION 10
+#define TKI_BACKEND_VERSION 11
 
 enum { TKI_ALIGNMENT = 256 }; /* of every allocation, in bytes */
 

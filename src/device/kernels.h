@@ -160,7 +160,7 @@ typedef struct tki_norm_args {
     int64_t rows, columns;
     bool centered;
     float epsilon;
-    tki_view x, gain, bias, y; /* bias is optional */
+    tki_view x, gain, bias, y; /* gain and bias are optional */
     float *stats;              /* [rows, 2]: the mean and 1 / deviation */
     tki_view dy, dx, dgain, dbias;
     tki_view dx_sums; /* [columns]: the final dx, with what it accumulates to, summed over rows before rounding */
@@ -564,6 +564,36 @@ typedef struct tki_adam_args {
     const struct tki_adam_args *next; /* optional */
 } tki_adam_args;
 
+/* Muon's three passes over `count` elements of any alignment. This one comes first, and also zeroes the gradients:
+ *     g = gradient_scale gradient;  m += (1 - momentum) (g - m);  direction = m + look_ahead (g - m) */
+typedef struct tki_momentum_args {
+    int64_t count;
+    tki_view gradients;
+    float *m;
+    tki_view direction; /* optional */
+    float gradient_scale, one_minus_momentum, look_ahead;
+} tki_momentum_args;
+
+/* y = x / max(sqrt(totals->sum), least), where the measure kernel has summed the squares of x. y may be x. */
+typedef struct tki_normalize_args {
+    int64_t count;
+    tki_view x, y;
+    const tki_totals *totals;
+    float least;
+} tki_normalize_args;
+
+TKI_INLINE float tki_normalizing_factor(const tki_normalize_args *args) {
+    return 1 / fmaxf((float)sqrt(args->totals->sum), args->least);
+}
+
+/* w = shrink w - rate direction */
+typedef struct tki_descend_args {
+    int64_t count;
+    tki_weights weights;
+    tki_view direction;
+    float shrink, rate;
+} tki_descend_args;
+
 /* Every kernel, with the type of its arguments. The backend table and the tki_run_ calls are made from this list. */
 #define TKI_KERNELS(X)                        \
     X(map, tki_map_args)                      \
@@ -591,4 +621,7 @@ typedef struct tki_adam_args {
     X(measure, tki_measure_args)              \
     X(init, tki_init_args)                    \
     X(adam, tki_adam_args)                    \
+    X(momentum, tki_momentum_args)            \
+    X(normalize, tki_normalize_args)          \
+    X(descend, tki_descend_args)              \
     X(each, tki_each_args)

@@ -148,6 +148,20 @@ int64_t tki_init_traffic(const tki_init_args *args) {
     return args->count * (tki_type_size(args->weights.type) + tki_master_size(args->weights.type));
 }
 
+int64_t tki_momentum_traffic(const tki_momentum_args *args) {
+    const int64_t read_and_written = tki_view_traffic(args->gradients) + (int64_t)sizeof *args->m;
+    return args->count * (2 * read_and_written + tki_view_traffic(args->direction));
+}
+
+int64_t tki_normalize_traffic(const tki_normalize_args *args) {
+    return args->count * (tki_view_traffic(args->x) + tki_view_traffic(args->y));
+}
+
+int64_t tki_descend_traffic(const tki_descend_args *args) {
+    const int64_t weight = tki_type_size(args->weights.type) + tki_master_size(args->weights.type);
+    return args->count * (2 * weight + tki_view_traffic(args->direction));
+}
+
 /* It reads and writes each weight, its master, its gradient and its two moments. */
 int64_t tki_adam_traffic(const tki_adam_args *args) {
     const int64_t moments = 2 * sizeof(float);

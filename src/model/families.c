@@ -553,12 +553,59 @@ static tki_family tki_granite_family(void) {
     return family;
 }
 
+static void tki_nanochat_defaults(tk_gpt_desc *gpt) {
+    gpt->begin_token = 0;
+    gpt->pad_token = 1;
+}
+
+static tki_family tki_nanochat_family(void) {
+    static const tki_config_key keys[] = {TKI_SHAPE_KEYS, TKI_KEY(no_bias), TKI_LLAMA_KEYS, TKI_KEY(logit_cap),
+                                          TKI_COMMON_KEYS};
+    static const tki_layer_names layers[] = {
+        {"up.", {"mlp.fc1"}},
+        {"down.", {"mlp.fc2"}},
+        TKI_LLAMA_NAMES,
+    };
+    tki_family family = tki_llama_family();
+    family.id = TK_NANOCHAT;
+    family.name = "nanochat";
+    family.stored_name = "nanochat";
+
+    family.preset.context = 2048;
+    family.preset.rope.reversed = true;
+    family.preset.activation = TK_RELU2;
+    family.preset.gated = false;
+    family.preset.norm_epsilon = 1e-6;
+    family.preset.no_gains = true;
+    family.preset.embedding_norm = true;
+    family.preset.qk_norm = true;
+    family.preset.logit_cap = 15;
+    family.preset.init = TK_INIT_NANOCHAT;
+    family.preset.output_init = TK_INIT_ZERO;
+
+    family.hf.model_type = "nanochat";
+    family.hf.class_name = "NanoChatForCausalLM";
+    family.hf.keys = keys;
+    family.hf.key_count = TKI_COUNT(keys);
+    family.hf.any_head_count = true;
+    family.hf.defaults.layers = 12;
+    family.hf.defaults.width = 768;
+    family.hf.defaults.heads = 6;
+    family.hf.defaults.vocab = 50304;
+    family.hf.defaults.hidden = 8192;
+    family.hf.defaults.output_init = TK_INIT_SCALED;
+    family.hf.defaults.set_others = tki_nanochat_defaults;
+    family.hf.tensors.layers = layers;
+    family.hf.tensors.layer_count = TKI_COUNT(layers);
+    return family;
+}
+
 typedef tki_family (*tki_family_fn)(void);
 
 static const tki_family_fn tki_families[] = {
     tki_gpt2_family,    tki_gpt_neox_family, tki_llama_family,   tki_llama3_family,    tki_mistral_family,
     tki_mixtral_family, tki_qwen2_family,    tki_qwen3_family,   tki_qwen3_moe_family, tki_gemma3_family,
-    tki_smollm3_family, tki_phi3_family,     tki_granite_family,
+    tki_smollm3_family, tki_phi3_family,     tki_granite_family, tki_nanochat_family,
 };
 
 /* ---- Looking things up ---- */

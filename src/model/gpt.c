@@ -10,8 +10,9 @@ enum { TKI_MAX_WIDTH = TKI_MAX_NORM_WIDTH };
 
 /* ---- One layer ---- */
 
-static tk_tensor tki_gpt_norm(tk_context *tk, const char *name, tk_tensor x, bool rms) {
-    return rms ? tk_rmsnorm(tk, name, x) : tk_layernorm(tk, name, x);
+static tk_tensor tki_gpt_norm(tk_context *tk, const char *name, tk_tensor x, const tk_layer *layer) {
+    const tk_norm_desc desc = {layer->rms, layer->no_gains};
+    return tk_norm(tk, name, x, desc);
 }
 
 /* A multiplier of 0 stands for none. */
@@ -19,7 +20,7 @@ static bool tki_multiplies(double multiplier) { return multiplier != 0 && multip
 
 /* The input of attention or of the MLP. */
 static tk_tensor tki_branch_input(tk_context *tk, const char *norm, tk_tensor x, const tk_layer *layer) {
-    return layer->norm_placement == TK_NORM_AFTER ? x : tki_gpt_norm(tk, norm, x, layer->rms);
+    return layer->norm_placement == TK_NORM_AFTER ? x : tki_gpt_norm(tk, norm, x, layer);
 }
 
 /* Whether a branch's last linear can add the residual itself, since nothing comes between the two. */
@@ -30,7 +31,7 @@ static bool tki_fuses_residual(const tk_layer *layer) {
 /* residual + residual_scale x norm(y), for a branch whose result y does not have the residual yet. */
 static tk_tensor tki_join_branch(tk_context *tk, const char *norm, tk_tensor y, tk_tensor residual,
                                  const tk_layer *layer) {
-    if (layer->norm_placement != TK_NORM_BEFORE) y = tki_gpt_norm(tk, norm, y, layer->rms);
+    if (layer->norm_placement != TK_NORM_BEFORE) y = tki_gpt_norm(tk, norm, y, layer);
     if (tki_multiplies(layer->residual_scale)) y = tk_scale(tk, y, layer->residual_scale);
     return residual.id ? tk_add(tk, y, residual) : y;
 }
@@ -79,17 +80,21 @@ tk_tensor tk_gpt_mlp(tk_context *tk, tk_tensor x, tk_tensor residual, const tk_l
     return tki_join_branch(tk, "down_norm", tki_gpt_feed_forward(tk, x, none, layer), residual, layer);
 }
 
+static tk_qkv tki_gpt_qk_norm(tk_context *tk, tk_qkv qkv, const tk_layer *layer) {
+    qkv.q = tki_gpt_norm(tk, "q_norm", qkv.q, layer);
+    qkv.k = tki_gpt_norm(tk, "k_norm", qkv.k, layer);
+    return qkv;
+}
+
 /* The heads' results, before the linear that joins them. */
 static tk_tensor tki_gpt_attention(tk_context *tk, tk_tensor x, const tk_layer *layer) {
     tk_qkv qkv = tk_qkv_project(tk, "qkv", x, layer);
-    if (layer->qk_norm) {
-        qkv.q = tki_gpt_norm(tk, "q_norm", qkv.q, layer->rms);
-        qkv.k = tki_gpt_norm(tk, "k_norm", qkv.k, layer->rms);
-    }
+    if (layer->qk_norm && !layer->no_gains) qkv = tki_gpt_qk_norm(tk, qkv, layer);
     if (layer->rotary) {
         qkv.q = tk_rope(tk, qkv.q, layer);
         qkv.k = tk_rope(tk, qkv.k, layer);
     }
+    if (layer->qk_norm && layer->no_gains) qkv = tki_gpt_qk_norm(tk, qkv, layer);
     return tk_attention(tk, "attn", qkv, layer);
 }
 
@@ -111,6 +116,7 @@ tk_tensor tk_gpt_block(tk_context *tk, tk_tensor x, const tk_layer *layer) {
     if (tki_fuses_residual(layer) && !layer->parallel_residual) { /* The second norm reads this linear's result. */
         out.norm = "norm2";
         out.rms = layer->rms;
+        out.no_gain = layer->no_gains;
         out.normed = &mlp_input;
     }
     tk_tensor attended = tk_linear(tk, "out", heads, out);
@@ -121,7 +127,7 @@ tk_tensor tk_gpt_block(tk_context *tk, tk_tensor x, const tk_layer *layer) {
 
 /* ---- The whole model ---- */
 
-static bool tki_is_init_method(tk_init_method method) { return (unsigned)method <= TK_INIT_ZERO; }
+static bool tki_is_init_method(tk_init_method method) { return (unsigned)method <= TK_INIT_NANOCHAT; }
 
 static double tki_gpt_deviation(const tk_gpt_desc *gpt, tk_init_method method) {
     const double layers = (double)gpt->layers;
@@ -134,6 +140,7 @@ static double tki_gpt_deviation(const tk_gpt_desc *gpt, tk_init_method method) {
     case TK_INIT_WANG: return 2 / (layers * sqrt(width));
     case TK_INIT_XAVIER_NORMAL:
     case TK_INIT_XAVIER_UNIFORM: return 1; /* Each weight's shape then scales it. */
+    case TK_INIT_NANOCHAT: return 1 / sqrt(width);
     case TK_INIT_ZERO: break;
     }
     return 0;
@@ -142,8 +149,18 @@ static double tki_gpt_deviation(const tk_gpt_desc *gpt, tk_init_method method) {
 static tk_init tki_gpt_init(const tk_gpt_desc *gpt, tk_init_method method) {
     tk_init init = tk_normal(0, tki_gpt_deviation(gpt, method));
     init.xavier = method == TK_INIT_XAVIER_NORMAL || method == TK_INIT_XAVIER_UNIFORM;
-    init.uniform = method == TK_INIT_XAVIER_UNIFORM;
+    init.uniform = method == TK_INIT_XAVIER_UNIFORM || method == TK_INIT_NANOCHAT;
     return init;
+}
+
+static tk_init tki_embedding_init(const tk_gpt_desc *gpt) {
+    if (gpt->init == TK_INIT_NANOCHAT && !gpt->tied) return tk_normal(0, 1);
+    return tki_gpt_init(gpt, gpt->init);
+}
+
+static tk_init tki_head_init(const tk_gpt_desc *gpt) {
+    if (gpt->init == TK_INIT_NANOCHAT) return tk_normal(0, 0.001);
+    return tki_gpt_init(gpt, gpt->init);
 }
 
 static void tki_set_attention_of_layer(tk_layer *layer, const tk_gpt_desc *gpt) {
@@ -176,6 +193,7 @@ tk_layer tki_gpt_layer_of(const tk_gpt_desc *gpt, int64_t index) {
     layer.norm_placement = gpt->norm_placement;
     layer.residual_scale = gpt->residual_scale;
     layer.rms = gpt->rms;
+    layer.no_gains = gpt->no_gains;
     layer.parallel_residual = gpt->parallel_residual;
     layer.no_bias = gpt->no_bias;
     layer.no_out_bias = gpt->no_out_bias;
@@ -235,25 +253,27 @@ static double tki_embedding_multiplier(const tk_context *tk, const tk_gpt_desc *
 
 static tk_tensor tki_gpt_forward(tk_context *tk, tk_inputs inputs, const void *args) {
     const tk_gpt_desc *gpt = (const tk_gpt_desc *)args;
+    const tk_norm_desc norm = {gpt->rms, gpt->no_gains};
     tk_embedding_desc tokens = TK_ZERO;
     tokens.width = gpt->width;
-    tokens.init = tki_gpt_init(gpt, gpt->init);
+    tokens.init = tki_embedding_init(gpt);
     tk_tensor x = tk_embedding(tk, "tokens", inputs.tokens, tokens);
     const double multiplier = tki_embedding_multiplier(tk, gpt);
     if (tki_multiplies(multiplier)) x = tki_replace(tk, x, tk_scale(tk, x, multiplier));
     if (gpt->positions == TK_POSITIONS_LEARNED) x = tki_replace(tk, x, tk_add_positions(tk, "positions", x));
+    if (gpt->embedding_norm) x = tki_replace(tk, x, tk_norm(tk, "embedding_norm", x, norm));
     if (!tki_is_within(gpt->embedding_dropout, 0, 0)) /* A NaN goes in too, to be refused. */
         x = tki_replace(tk, x, tk_dropout(tk, "dropout", x, gpt->embedding_dropout));
 
     for (int64_t i = 0; i < gpt->layers; i++) x = tki_replace(tk, x, tki_gpt_run_layer(tk, gpt, i, x));
 
-    tk_tensor normed = tki_gpt_norm(tk, "norm", x, gpt->rms);
+    tk_tensor normed = tk_norm(tk, "norm", x, norm);
     if (tki_multiplies(gpt->logit_divisor))
         normed = tki_replace(tk, normed, tk_scale(tk, normed, 1 / gpt->logit_divisor));
     tk_head_desc head = TK_ZERO;
     head.cap = gpt->logit_cap;
     head.tied_to = gpt->tied ? "tokens" : NULL;
-    head.init = tokens.init;
+    head.init = tki_head_init(gpt);
     if (gpt->head) return gpt->head(tk, normed, inputs, head, gpt->user);
     return tk_head(tk, "head", normed, inputs.targets, head);
 }

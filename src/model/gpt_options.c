@@ -10,7 +10,7 @@
 
 #define TKI_FIXED true
 #define TKI_MAY_CHANGE false
-#define TKI_INIT_WORDS "normal scaled single_residual small wang xavier_normal xavier_uniform zero "
+#define TKI_INIT_WORDS "normal scaled single_residual small wang xavier_normal xavier_uniform zero nanochat "
 
 /* end_tokens is a list, which its readers and writers handle apart. block and user are never stored. */
 static const tki_gpt_option tki_gpt_options[] = {
@@ -82,6 +82,9 @@ static const tki_gpt_option tki_gpt_options[] = {
     TKI_OPTION_OF_VERSION_2(rope.short_factors, FACTORS, TKI_MAY_CHANGE, NULL, NULL),
     TKI_OPTION_OF_VERSION_2(rope.long_factors, FACTORS, TKI_MAY_CHANGE, NULL, NULL),
     TKI_OPTION_OF_VERSION_2(lora.separate_a, BOOL, TKI_FIXED, NULL, NULL),
+    TKI_OPTION_OF_VERSION_2(no_gains, BOOL, TKI_FIXED, NULL, NULL),
+    TKI_OPTION_OF_VERSION_2(embedding_norm, BOOL, TKI_FIXED, NULL, NULL),
+    TKI_OPTION_OF_VERSION_2(rope.reversed, BOOL, TKI_FIXED, NULL, NULL),
 };
 
 const tki_gpt_option *tki_gpt_option_at(int index) {

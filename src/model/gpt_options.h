@@ -22,7 +22,8 @@ typedef enum tk_family {
     TK_GEMMA3,
     TK_SMOLLM3,
     TK_PHI3,
-    TK_GRANITE
+    TK_GRANITE,
+    TK_NANOCHAT
 } tk_family;
 
 typedef enum tk_positions { TK_POSITIONS_LEARNED, TK_POSITIONS_ROTARY, TK_POSITIONS_NONE } tk_positions;
@@ -36,7 +37,10 @@ typedef enum tk_init_method {
     TK_INIT_WANG,            /* 2 / (layers sqrt(width)) */
     TK_INIT_XAVIER_NORMAL,   /* sqrt(2 / (rows + columns)) */
     TK_INIT_XAVIER_UNIFORM,  /* the same, and uniform */
-    TK_INIT_ZERO             /* 0, which saves time if the weights are to be loaded */
+    TK_INIT_ZERO,            /* 0, which saves time if the weights are to be loaded */
+    /* nanochat's way, for `init`: 1 / sqrt(width), and uniform. An embedding that is not tied has 1 instead, and the
+     * head 0.001. */
+    TK_INIT_NANOCHAT
 } tk_init_method;
 
 /* One layer, which takes the residual stream x[sample, position, width] and returns its next value. Layer N runs as the
@@ -111,6 +115,9 @@ typedef struct tk_gpt_desc {
     double residual_scale;  /* on the results of attention and of the MLP */
     double logit_divisor;   /* It is applied to the last norm's result, so a head of yours gets that divided too. */
     double logit_cap;       /* as in tk_head_desc */
+
+    bool no_gains;       /* No norm has parameters. QK-norm then comes after RoPE, as in nanochat. */
+    bool embedding_norm; /* a norm in front of the first block */
 } tk_gpt_desc;
 /* END PUBLIC */
 

@@ -42,15 +42,15 @@ static tk_tensor tki_vector(tk_context *tk, const char *owner, int64_t count, tk
     return tki_param_of(tk, owner, role == TK_ROLE_BIAS ? "bias" : "weight", desc, placement);
 }
 
-/* LayerNorm is centered, and RMSNorm is not. */
-static tki_norm_desc tki_norm_params(tk_context *tk, const char *full_name, int64_t width, bool centered) {
+static tki_norm_desc tki_norm_params(tk_context *tk, const char *full_name, int64_t width, tk_norm_desc kind) {
     const tk_model *model = tki_running_model(tk, full_name);
     tki_norm_desc desc = TK_ZERO;
     desc.name = full_name;
-    desc.centered = centered;
+    desc.centered = !kind.rms;
     desc.epsilon = model ? model->desc.norm_epsilon : 0;
+    if (kind.no_gain) return desc;
     desc.gain = tki_vector(tk, full_name, width, TK_ROLE_GAIN, tki_placed_whole);
-    if (centered) desc.bias = tki_vector(tk, full_name, width, TK_ROLE_BIAS, tki_placed_whole);
+    if (desc.centered) desc.bias = tki_vector(tk, full_name, width, TK_ROLE_BIAS, tki_placed_whole);
     return desc;
 }
 
@@ -66,7 +66,8 @@ static tki_param_placement tki_linear_placement(tk_split split, const int64_t *p
     tki_param_placement placement = TK_ZERO;
     placement.split = split != TK_WHOLE;
     placement.axis = split == TK_ROWS ? 1 : 0;
-    placement.pieces = pieces;
+    placement.pieces = split == TK_COLUMNS ? pieces : NULL;
+    placement.fused_rows = pieces;
     placement.in_product = true;
     return placement;
 }
@@ -81,7 +82,7 @@ static tk_tensor tki_linear_layer(tk_context *tk, const char *name, tk_tensor x,
 
     const int64_t halves[TKI_MOST_PIECES] = {desc.width, desc.width, 0};
     if (desc.gated) pieces = halves;
-    const tki_param_placement placement = tki_linear_placement(desc.split, desc.split == TK_COLUMNS ? pieces : NULL);
+    const tki_param_placement placement = tki_linear_placement(desc.split, pieces);
     const int64_t rows = tki_weight_rows(desc.width, desc.gated);
     const tk_shape shape = tki_shape_2d(rows, tki_width_of(tk, name, x));
     const tk_tensor weight = tki_weight(tk, name, shape, desc.init, placement);
@@ -97,7 +98,8 @@ static tk_tensor tki_linear_layer(tk_context *tk, const char *name, tk_tensor x,
 
     tki_norm_desc norm = TK_ZERO;
     if (desc.normed) {
-        norm = tki_norm_params(tk, tki_full_name(tk, desc.norm), desc.width, !desc.rms);
+        const tk_norm_desc kind = {desc.rms, desc.no_gain};
+        norm = tki_norm_params(tk, tki_full_name(tk, desc.norm), desc.width, kind);
         desc.normed->id = 0;
     }
     const tki_lora_linear linear = {name, weight, epilogue.bias, placement, tki_adapted_parts(tk, name, rows, pieces)};
@@ -123,6 +125,7 @@ static tki_param_placement tki_experts_placement(int axis, const int64_t *pieces
     placement.split = true;
     placement.axis = axis;
     placement.pieces = pieces;
+    placement.fused_rows = pieces;
     placement.experts = true;
     placement.in_product = true;
     return placement;
@@ -154,13 +157,21 @@ tk_tensor tk_experts(tk_context *tk, const char *name, tk_tensor x, tk_experts_d
 
 /* ---- Norms and embeddings ---- */
 
-static tk_tensor tki_norm_layer(tk_context *tk, const char *name, tk_tensor x, bool centered) {
+tk_tensor tk_norm(tk_context *tk, const char *name, tk_tensor x, tk_norm_desc desc) {
     name = tki_full_name(tk, name);
-    return tki_norm(tk, x, tki_norm_params(tk, name, tki_width_of(tk, name, x), centered));
+    return tki_norm(tk, x, tki_norm_params(tk, name, tki_width_of(tk, name, x), desc));
 }
 
-tk_tensor tk_layernorm(tk_context *tk, const char *name, tk_tensor x) { return tki_norm_layer(tk, name, x, true); }
-tk_tensor tk_rmsnorm(tk_context *tk, const char *name, tk_tensor x) { return tki_norm_layer(tk, name, x, false); }
+tk_tensor tk_layernorm(tk_context *tk, const char *name, tk_tensor x) {
+    const tk_norm_desc desc = TK_ZERO;
+    return tk_norm(tk, name, x, desc);
+}
+
+tk_tensor tk_rmsnorm(tk_context *tk, const char *name, tk_tensor x) {
+    tk_norm_desc desc = TK_ZERO;
+    desc.rms = true;
+    return tk_norm(tk, name, x, desc);
+}
 
 tk_tensor tk_embedding(tk_context *tk, const char *name, tk_tensor ids, tk_embedding_desc desc) {
     name = tki_full_name(tk, name);

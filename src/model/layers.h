@@ -31,7 +31,8 @@ typedef struct tk_linear_desc {
     bool rms;          /* It is an RMSNorm, and not a LayerNorm. */
     tk_tensor *normed; /* receives the norm's result */
     tk_split split;
-    bool gated; /* the weight has 2 x width rows, and the activation of the first half multiplies the second */
+    bool gated;   /* the weight has 2 x width rows, and the activation of the first half multiplies the second */
+    bool no_gain; /* The fused norm has no parameters, as in tk_norm_desc. */
 } tk_linear_desc;
 
 /* dropout(activation(x[..., in] weight[width, in]^T + bias)) + residual, fused as far as the backend can. */
@@ -40,6 +41,14 @@ TK_API tk_tensor tk_linear(tk_context *tk, const char *name, tk_tensor x, tk_lin
 /* Over the last axis, with the model's epsilon. LayerNorm has a gain and a bias, and RMSNorm a gain. */
 TK_API tk_tensor tk_layernorm(tk_context *tk, const char *name, tk_tensor x);
 TK_API tk_tensor tk_rmsnorm(tk_context *tk, const char *name, tk_tensor x);
+
+typedef struct tk_norm_desc {
+    bool rms;     /* RMSNorm in place of LayerNorm */
+    bool no_gain; /* It has no parameters, neither a gain nor a bias. */
+} tk_norm_desc;
+
+/* Either of those two, with options. */
+TK_API tk_tensor tk_norm(tk_context *tk, const char *name, tk_tensor x, tk_norm_desc desc);
 
 typedef struct tk_embedding_desc {
     int64_t width;
@@ -96,6 +105,7 @@ typedef struct tk_layer {
     bool qk_norm, no_out_bias;
     tk_norm_placement norm_placement;
     double residual_scale;
+    bool no_gains;
 } tk_layer;
 
 /* Each is [sample, position, heads, head_size], or has those two as one axis. */

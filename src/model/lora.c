@@ -60,6 +60,7 @@ static tki_param_placement tki_adapter_placement(const tki_lora_linear *linear, 
     tki_param_placement placement = linear->placement;
     placement.split = placement.split && placement.axis == shared_axis;
     placement.in_product = false;
+    placement.fused_rows = NULL;
     placement.adapter_of = &linear->parts;
     return placement;
 }
@@ -81,6 +82,7 @@ static tk_tensor tki_lora_b(tk_context *tk, const tki_lora_linear *linear, int64
         if (parts->has_block[i]) adapted_widths[tki_blocks_before(parts, i)] = parts->widths[i];
     tki_param_placement placement = tki_adapter_placement(linear, 0);
     if (parts->count > 1) placement.pieces = adapted_widths;
+    placement.fused_rows = placement.pieces;
 
     tk_init init = tk_normal(0, 0);
     init.uniform = true;

@@ -409,6 +409,7 @@ static tki_param *tki_declare(tk_model *model, const char *name, tk_param_desc d
     param->uniform = init.uniform;
     param->adapter = placement.adapter_of != NULL;
     if (placement.adapter_of) param->parts = *placement.adapter_of;
+    if (placement.fused_rows) memcpy(param->fused_rows, placement.fused_rows, sizeof param->fused_rows);
     param->first_use = model->frame.position;
     tki_place_param(model, param, desc.shape, placement);
     return param;

@@ -147,9 +147,10 @@ typedef struct tki_param_placement {
     bool vocabulary; /* Its rows are padded, and the tensor group divides them. */
     bool split;      /* The tensor group divides it along `axis`. */
     int axis;
-    const int64_t *pieces; /* Optional: the axis is TKI_MOST_PIECES pieces of these sizes, and each is divided. */
-    bool experts;          /* The expert group divides the first axis. */
-    bool in_product;       /* It is the weight of a linear layer or of experts. */
+    const int64_t *pieces;     /* Optional: the axis is TKI_MOST_PIECES pieces of these sizes, and each is divided. */
+    const int64_t *fused_rows; /* Optional: as in tki_param. */
+    bool experts;              /* The expert group divides the first axis. */
+    bool in_product;           /* It is the weight of a linear layer or of experts. */
     const tki_output_parts *adapter_of; /* Optional: it is one of LoRA's, for a linear with these parts. */
 } tki_param_placement;
 

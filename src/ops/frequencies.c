@@ -18,6 +18,7 @@ tk_rope_desc tki_resolved_rope(tk_rope_desc desc) {
     rope.share = tki_or_default(desc.share, 1);
     rope.base = tki_or_default(desc.base, 10000);
     rope.interleaved = desc.interleaved;
+    rope.reversed = desc.reversed;
     rope.attention_factor = 1;
     if (tki_is_within(desc.factor, 0, 0)) return rope;
 
@@ -44,7 +45,8 @@ tk_rope_desc tki_resolved_rope(tk_rope_desc desc) {
 bool tki_same_rope(const tk_rope_desc *a, const tk_rope_desc *b) {
     const tk_rope_desc x = tki_resolved_rope(*a);
     const tk_rope_desc y = tki_resolved_rope(*b);
-    if (x.share != y.share || x.base != y.base || x.interleaved != y.interleaved) return false;
+    if (x.share != y.share || x.base != y.base || x.interleaved != y.interleaved || x.reversed != y.reversed)
+        return false;
     if (x.scaling != y.scaling || (x.scaling != TK_ROPE_LONGROPE && x.factor != y.factor)) return false;
     if (x.low != y.low || x.high != y.high || x.original_context != y.original_context) return false;
     for (int i = 0; i < TK_MAX_ROPE_FACTORS; i++)
@@ -142,6 +144,7 @@ bool tki_set_frequencies(tki_env *env, const char *name, const tk_rope_desc *des
         if (scaled)
             frequency *= tki_frequency_factor(&rope, args->pairs, i, frequency, longest > rope.original_context);
         args->frequencies[i] = (uint32_t)llround(frequency * full_circle);
+        if (rope.reversed) args->frequencies[i] = 0 - args->frequencies[i];
     }
     return true;
 }

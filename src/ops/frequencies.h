@@ -32,6 +32,8 @@ typedef struct tk_rope_desc {
     /* YaRN and LongRoPE multiply the rotated channels by this. The default is their paper's, for `factor`. */
     double attention_factor;
     float short_factors[TK_MAX_ROPE_FACTORS], long_factors[TK_MAX_ROPE_FACTORS];
+
+    bool reversed; /* Pairs turn the other way, as in nanochat. */
 } tk_rope_desc;
 /* END PUBLIC */
 

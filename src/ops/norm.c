@@ -13,7 +13,7 @@ static tki_norm_plan tki_prepare_norm(tk_context *tk, tki_value *x, const tki_no
     if (!x) return plan;
     plan.name = desc->name;
     plan.inputs[TKI_NORM_X] = x;
-    plan.inputs[TKI_NORM_GAIN] = tki_use_norm_param(tk, desc->name, desc->gain, x);
+    if (desc->gain.id) plan.inputs[TKI_NORM_GAIN] = tki_use_norm_param(tk, desc->name, desc->gain, x);
     if (desc->bias.id) plan.inputs[TKI_NORM_BIAS] = tki_use_norm_param(tk, desc->name, desc->bias, x);
     if (tki_columns(x) > TKI_MAX_NORM_WIDTH)
         tki_fail(&tk->env, "%s: a norm's width is at most %d, not %lld", desc->name, TKI_MAX_NORM_WIDTH,

@@ -5,7 +5,7 @@
 
 typedef struct tki_norm_desc {
     const char *name;     /* a full one */
-    tk_tensor gain, bias; /* the bias is optional */
+    tk_tensor gain, bias; /* Both are optional. */
     bool centered;        /* LayerNorm; RMSNorm takes the mean to be 0 */
     double epsilon;
 } tki_norm_desc;

@@ -19,7 +19,8 @@ static void tki_trace_rope(const tk_context *tk, const tk_rope_desc *desc) {
                               desc->high,
                               (double)desc->original_context,
                               (double)desc->scaling,
-                              desc->attention_factor};
+                              desc->attention_factor,
+                              (double)desc->reversed};
     for (int i = 0; i < TKI_COUNT(numbers); i++) tki_trace_number(tk, numbers[i]);
 }
 

@@ -21,6 +21,7 @@ static void tki_adam_destroy(tki_object *object) {
     if (optimizer->rules) tki_set_updates(optimizer, 0); /* so that the replicas sum their gradients again */
     tki_pool_give(optimizer->params->master_pool, optimizer->moments);
     tki_free(&object->tk->env, optimizer->entries);
+    tki_free(&object->tk->env, optimizer->muon.list);
     while (optimizer->rules) {
         tki_kept_rule *rule = optimizer->rules;
         optimizer->rules = rule->older;
@@ -143,13 +144,18 @@ static const tk_rule *tki_keep_rule(tk_optimizer *optimizer, tk_rule rule) {
     return &kept->rule;
 }
 
-void tk_set_rule(tk_optimizer *optimizer, const char *pattern, tk_rule rule) {
-    if (!optimizer || !tki_params_match(optimizer->params, "tk_set_rule", pattern)) return;
+static bool tki_may_change_rules(const tk_optimizer *optimizer, const char *call) {
     tki_env *env = &optimizer->object.tk->env;
     if (optimizer->updates)
-        tki_fail(env, "tk_set_rule: the optimizer has made updates or been resumed, and would lose its state");
+        tki_fail(env, "%s: the optimizer has made updates or been resumed, and would lose its state", call);
     if (optimizer->rules && optimizer->rules->rule.local_after)
-        tki_fail(env, "tk_set_rule: %s has to cover every parameter", optimizer->rules->name);
+        tki_fail(env, "%s: %s has to cover every parameter", call, optimizer->rules->name);
+    return !env->failed;
+}
+
+void tk_set_rule(tk_optimizer *optimizer, const char *pattern, tk_rule rule) {
+    if (!optimizer || !tki_params_match(optimizer->params, "tk_set_rule", pattern)) return;
+    if (!tki_may_change_rules(optimizer, "tk_set_rule")) return;
     if (!tki_check_rule(optimizer->params, pattern, &rule)) return;
     const tk_rule *kept = tki_keep_rule(optimizer, rule);
     if (!kept) return;
@@ -158,11 +164,50 @@ void tk_set_rule(tk_optimizer *optimizer, const char *pattern, tk_rule rule) {
     tki_allocate_states(optimizer);
 }
 
+static bool tki_is_chosen_for_muon(const tki_param *param, const char *pattern) {
+    if (pattern) return tki_matches(pattern, param->info.name);
+    return param->in_product && !param->adapter && !param->vocabulary && !param->info.frozen;
+}
+
+static bool tki_check_muon_params(const tk_params *params, const char *pattern) {
+    tki_env *env = &params->object.tk->env;
+    if (pattern && !tki_params_match(params, "tk_set_muon", pattern)) return false;
+    bool has_any = false;
+    for (const tki_param *param = params->list; param < params->list + params->count; param++) {
+        if (!tki_is_chosen_for_muon(param, pattern)) continue;
+        const char *problem = tki_matrix_problem(param);
+        if (problem) return tki_fail(env, "tk_set_muon: %s %s", param->info.name, problem);
+        has_any = true;
+    }
+    if (has_any) return true;
+    return tki_fail_as(env, TK_ERROR_NO_MATCH, "tk_set_muon: no block has a linear layer that is trained");
+}
+
+void tk_set_muon(tk_optimizer *optimizer, const char *pattern, tk_muon_desc desc) {
+    if (!optimizer || !tki_may_change_rules(optimizer, "tk_set_muon")) return;
+    if (!tki_check_muon(optimizer->object.tk, desc) || !tki_check_muon_params(optimizer->params, pattern)) return;
+    const tk_rule *kept = tki_keep_rule(optimizer, tki_muon_rule(&desc));
+    if (!kept) return;
+    for (int64_t i = 0; i < optimizer->params->count; i++) {
+        if (!tki_is_chosen_for_muon(&optimizer->params->list[i], pattern)) continue;
+        optimizer->entries[i].rule = kept;
+        optimizer->entries[i].weight_decay = desc.weight_decay;
+    }
+    tki_allocate_states(optimizer);
+}
+
 void tk_set_lr_scale(tk_optimizer *optimizer, const char *pattern, double scale) {
     if (!optimizer || !tki_params_match(optimizer->params, "tk_set_lr_scale", pattern)) return;
     if (!tki_check_rate(optimizer->object.tk, "a factor on the learning rate", scale)) return;
     for (int64_t i = 0; i < optimizer->params->count; i++)
         if (tki_matches(pattern, optimizer->params->list[i].info.name)) optimizer->entries[i].lr_scale = scale;
+}
+
+void tk_multiply_lr_scale(tk_optimizer *optimizer, const char *pattern, double factor) {
+    if (!optimizer || !tki_params_match(optimizer->params, "tk_multiply_lr_scale", pattern)) return;
+    if (!tki_check_rate(optimizer->object.tk, "a factor on the learning rate", factor)) return;
+    for (int64_t i = 0; i < optimizer->params->count; i++)
+        if (tki_matches(pattern, optimizer->params->list[i].info.name)) optimizer->entries[i].lr_scale *= factor;
 }
 
 void tk_set_weight_decay(tk_optimizer *optimizer, const char *pattern, double decay) {
@@ -219,14 +264,15 @@ static tki_adam_args tki_adam_args_of(const tk_adam_desc *desc, const tki_adam_s
     return args;
 }
 
-/* Updates each trained parameter by its rule or by Adam, and zeroes its gradient. Adam's kernel takes them in lists. */
+/* Updates each trained parameter that is not Muon's by its rule or by Adam, and zeroes its gradient. Adam's kernel
+ * takes them in lists. */
 static void tki_update_each_param(tk_optimizer *optimizer, const tki_adam_step *step) {
     tki_adam_args list[TKI_MOST_LISTED];
     int listed = 0;
     for (int64_t i = 0; i < optimizer->params->count; i++) {
         const tki_param *param = &optimizer->params->list[i];
         const tki_entry *entry = &optimizer->entries[i];
-        if (!tki_is_trained(param)) continue;
+        if (!tki_is_trained(param) || tki_uses_muon(entry)) continue;
         if (entry->rule) {
             tki_apply_rule(param, entry, step->number, step->lr, step->gradient_scale);
         } else if (param->count) {
@@ -257,6 +303,7 @@ static void tki_adam_update(tk_optimizer *optimizer, double lr, double gradient_
     tki_annotate(tk->device, "adam");
     tki_update_each_param(optimizer, &step);
     tki_annotate(tk->device, NULL);
+    tki_apply_muon(optimizer->params, optimizer->entries, &optimizer->muon, lr, step.gradient_scale);
     if (tk_ok(tk)) tki_set_updates(optimizer, optimizer->updates + 1);
 }
 
@@ -264,7 +311,7 @@ static bool tki_check_step(const tk_optimizer *optimizer, double lr) {
     tk_context *tk = optimizer->object.tk;
     if (!tki_check_rate(tk, "the learning rate", lr)) return false;
     if (tk->graph && !tki_outside_blocks(tk, "tk_step")) return false;
-    if (!optimizer->moments) tki_fail(&tk->env, "tk_step: the optimizer lost its state in a tk_set_rule that failed");
+    if (!optimizer->moments) tki_fail(&tk->env, "tk_step: the optimizer lost its state when it failed to take a rule");
     return tki_check_no_pass_waits(optimizer->params, "tk_step") &&
            tki_check_gradients_are_whole(optimizer->params, "tk_step");
 }

@@ -1,11 +1,11 @@
-/* The optimizer: Adam or AdamW, or rules of the caller's for some of the parameters.
+/* The optimizer: Adam or AdamW, with Muon or rules of the caller's for some of the parameters.
  *
  * A step makes two passes. The first measures the gradients, which decides the clipping and whether to skip the update.
  * The second unscales, clips, updates and zeroes them in one kernel. A rank updates only its own slices, and has all
  * their states in one flat buffer. */
 #pragma once
 #include "optim/clip.h"
-#include "optim/rule.h"
+#include "optim/muon.h"
 
 /* BEGIN PUBLIC */
 typedef struct tk_optimizer tk_optimizer;
@@ -30,6 +30,15 @@ TK_API void tk_set_lr_scale(tk_optimizer *optimizer, const char *pattern, double
 TK_API void tk_set_weight_decay(tk_optimizer *optimizer, const char *pattern, double decay);
 TK_API void tk_set_betas(tk_optimizer *optimizer, const char *pattern, double beta1, double beta2);
 TK_API void tk_set_epsilon(tk_optimizer *optimizer, const char *pattern, double epsilon);
+/* As tk_set_lr_scale, but the factor multiplies the one that each parameter has. */
+TK_API void tk_multiply_lr_scale(tk_optimizer *optimizer, const char *pattern, double factor);
+
+/* Updates the matching parameters by Muon in Adam's place, as torch.optim.Muon would. A NULL pattern takes the weights
+ * of all linear layers and experts within blocks, and leaves embeddings, heads, routers, adapters and vectors to Adam.
+ * Each of q, k and v, each half of a gated linear and each expert counts as a matrix of its own. A segment of yours has
+ * to be a whole matrix, and to give its whole_count and rows. This sets the parameters' weight decay, which
+ * tk_set_weight_decay may then change. Call it before the first tk_step and before tk_resume. */
+TK_API void tk_set_muon(tk_optimizer *optimizer, const char *pattern, tk_muon_desc desc);
 
 /* Updates the matching parameters by a rule of yours in Adam's place, with the same clipping, loss scaling, groups and
  * checkpoints. Call it before the first tk_step and before tk_resume. The latest call that matches wins. */
@@ -70,6 +79,7 @@ struct tk_optimizer {
     tki_entry *entries;   /* one for each parameter */
     tki_kept_rule *rules; /* the latest first */
     tki_span *moments;    /* the states of all entries */
+    tki_muon_matrices muon;
     int64_t updates;
 };
 

@@ -80,6 +80,8 @@ typedef struct tki_param {
     bool adapter;           /* it is one of LoRA's */
     bool vocabulary;        /* it has a row for each token */
     tki_output_parts parts; /* for an adapter: the parts of its linear, and which of them it serves */
+    /* If it stacks several matrices, as q, k and v or the halves of a gated linear, the rows of each. Otherwise 0. */
+    int64_t fused_rows[TKI_MOST_PIECES];
     tki_param_origin origin;
 
     /* This rank's part. */

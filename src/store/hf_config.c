@@ -302,10 +302,13 @@ static const char *tki_hf_difference(const tki_hf_family *family, const tk_gpt_d
     const bool rotary = ours->positions == TK_POSITIONS_ROTARY;
     if (ours->block != theirs->block) return "a block of its own";
     if (ours->positions != theirs->positions || (rotary && ours->rope.interleaved)) return "its kind of positions";
+    if (rotary && ours->rope.reversed != theirs->rope.reversed) return "its direction of RoPE";
     if (ours->kv_heads != theirs->kv_heads) return "grouped heads of keys and values";
     if (ours->head_size != theirs->head_size) return "its head size";
     if (ours->width % ours->heads != 0 && !family->any_head_count) return "its head size";
     if (ours->rms != theirs->rms) return "its kind of norm";
+    if (ours->no_gains != theirs->no_gains) return ours->no_gains ? "norms without gains" : "norms with gains";
+    if (ours->embedding_norm != theirs->embedding_norm) return "its choice of a norm on the embedding";
     if (ours->qk_norm != theirs->qk_norm) return ours->qk_norm ? "QK-norm" : "attention without QK-norm";
     if (ours->norm_placement != theirs->norm_placement) return "its placement of norms";
     if (ours->parallel_residual != theirs->parallel_residual) return "a parallel residual";

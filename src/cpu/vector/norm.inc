@@ -1,5 +1,15 @@
 /* LayerNorm, and RMSNorm, which is the same with a mean of 0. A task is some whole rows. */
 
+/* Reads the gain, which is 1 if it is absent. Past the row's end it is 0. */
+TKV_INLINE void TKV(read_gain)(float *gain, const tki_norm_args *args) {
+    if (args->gain.data) {
+        tkv_read_row(gain, args->gain, args->columns);
+        return;
+    }
+    for (int64_t i = 0; i < args->columns; i += TKV_LANES)
+        tkv_store(gain + i, tkv_keep_first(tkv_all(1), args->columns - i, 0));
+}
+
 /* y[r, :] = n gain + bias, where n = (x[r, :] - mean) / deviation. Keeps each row's mean and 1 / deviation. */
 TKV_FUNCTION void TKV(norm)(const void *job, int64_t task, int thread) {
     const tki_norm_args *args = (const tki_norm_args *)tki_job_args(job);
@@ -9,7 +19,7 @@ TKV_FUNCTION void TKV(norm)(const void *job, int64_t task, int thread) {
     float *x = tki_job_scratch(job, thread);
     float *gain = x + padded;
     float *bias = gain + padded;
-    tkv_read_row(gain, args->gain, width);
+    TKV(read_gain)(gain, args);
     tkv_read_optional_row(bias, args->bias, width);
     for (int64_t r = part.row; r < part.row + part.rows; r++) {
         tkv_read_row(x, tki_view_at(args->x, r, 0), width);
@@ -52,7 +62,7 @@ TKV_FUNCTION void TKV(norm_backward)(const void *job, int64_t task, int thread) 
     float *n_row = gain + padded;
     float *dn_row = n_row + padded;
     memset(sums, 0, (size_t)(3 * padded) * sizeof *sums);
-    tkv_read_row(gain, args->gain, width);
+    TKV(read_gain)(gain, args);
     for (int64_t r = part.row; r < part.row + part.rows; r++) {
         const tki_view x_row = tki_view_at(args->x, r, 0);
         const tki_view dy_row = tki_view_at(args->dy, r, 0);

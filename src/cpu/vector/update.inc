@@ -1,4 +1,4 @@
-/* The optimizer's passes over flat arrays: measuring a norm, and Adam. A task is a range of elements. */
+/* The optimizer's passes over flat arrays: measuring a norm, Adam, and Muon's. A task is a range of elements. */
 
 /* These passes only wait for memory. The processor's own prefetching stops at the end of each page, so they ask for
  * element i + TKV_FETCH_AHEAD of an array as they work on element i. */
@@ -129,5 +129,42 @@ TKV_FUNCTION void TKV(adam)(const void *job, int64_t task, int thread) {
         TKV(adam_as)(TK_F32, job, task);
     } else {
         TKV(adam_as)(gradient_type, job, task);
+    }
+}
+
+/* Updates Muon's momentum, writes the direction that follows from it, and zeroes the gradients. */
+TKV_FUNCTION void TKV(momentum)(const void *job, int64_t task, int thread) {
+    const tki_momentum_args args = *(const tki_momentum_args *)tki_job_args(job);
+    const tki_job_part part = tki_job_part_of(job, task);
+    const tki_view momenta = tki_view_of(args.m, TK_F32, 0);
+    const int64_t end = part.column + part.columns;
+    (void)thread;
+    for (int64_t i = part.column; i < end; i += TKV_LANES) {
+        const tkv_float g = tkv_get(args.gradients, i, end) * args.gradient_scale;
+        tkv_float m = tkv_get(momenta, i, end);
+        m = tkv_fma(g - m, tkv_all(args.one_minus_momentum), m);
+        tkv_put(momenta, i, end, m);
+        tkv_put(args.gradients, i, end, tkv_all(0));
+        if (args.direction.data) tkv_put(args.direction, i, end, tkv_fma(g - m, tkv_all(args.look_ahead), m));
+    }
+}
+
+TKV_FUNCTION void TKV(normalize)(const void *job, int64_t task, int thread) {
+    const tki_normalize_args args = *(const tki_normalize_args *)tki_job_args(job);
+    const tki_job_part part = tki_job_part_of(job, task);
+    const float factor = tki_normalizing_factor(&args);
+    const int64_t end = part.column + part.columns;
+    (void)thread;
+    for (int64_t i = part.column; i < end; i += TKV_LANES) tkv_put(args.y, i, end, tkv_get(args.x, i, end) * factor);
+}
+
+TKV_FUNCTION void TKV(descend)(const void *job, int64_t task, int thread) {
+    const tki_descend_args args = *(const tki_descend_args *)tki_job_args(job);
+    const tki_job_part part = tki_job_part_of(job, task);
+    const int64_t end = part.column + part.columns;
+    (void)thread;
+    for (int64_t i = part.column; i < end; i += TKV_LANES) {
+        const tkv_float decayed = TKV(get_master)(args.weights, i, end) * args.shrink;
+        TKV(put_master)(args.weights, i, end, tkv_fma(tkv_get(args.direction, i, end), tkv_all(-args.rate), decayed));
     }
 }
