@@ -44,6 +44,7 @@ static void make_repeatable(const op_row *row, op_case *c) {
         adam->shrink = 1;
         adam->rate = 1e-6F;
     }
+    if (same_name(row->name, "momentum")) c->args.momentum.one_minus_momentum = 0; /* likewise */
     if (same_name(row->name, "cross_entropy") || same_name(row->name, "cross_entropy_part")) {
         /* A row with an ignored target is not read, so there are none. */
         int32_t *targets = tki_alloc(&c->tk->env, c->shape.m, sizeof *targets, "the targets");

@@ -100,7 +100,10 @@ op_shape shape_of(const options *o, const op_row *row) {
                  {"cross_entropy", tokens / 8, VOCAB, 0},
                  {"cross_entropy_part", tokens / 8, VOCAB, 0},
                  {"measure", VOCAB, WIDTH, 0},
-                 {"adam", VOCAB, WIDTH, 0}};
+                 {"adam", VOCAB, WIDTH, 0},
+{"momentum", HIDDEN, WIDTH, 0},
+{"normalize", HIDDEN, WIDTH, 0},
+{"descend", HIDDEN, WIDTH, 0}};
     int i = TKI_COUNT(usual) - 1; /* the search ends at the first entry */
     while (i > 0 && strcmp(usual[i].name, row->name) != 0) i--;
     return (op_shape){.m = given_or(given.m, usual[i].m),

@@ -42,11 +42,11 @@ void settle_muon_flags(options *o) {
 adam_rates adam_rates_of(const options *o, const tk_gpt_desc *gpt) {
     adam_rates rates = {1, 1};
     if (has_own_scale(o)) rates.others = 0.5;
-    if (GIVEN(adam_lr)) rates.others = o->adam_lr / o->lr;
+    if (o->adam_lr > 0) rates.others = o->adam_lr / o->lr;
     rates.embedding = rates.others;
     const bool has_large_embedding = gpt->init == TK_INIT_NANOCHAT && !gpt->tied;
     if (has_own_scale(o) && has_large_embedding) rates.embedding = 10;
-    if (GIVEN(embedding_lr)) rates.embedding = o->embedding_lr / o->lr;
+    if (o->embedding_lr > 0) rates.embedding = o->embedding_lr / o->lr;
     return rates;
 }
 

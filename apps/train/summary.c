@@ -4,6 +4,7 @@
 #include "apps/cli/printable.h"
 #include "apps/cli/text.h"
 #include "layout.h"
+#include "muon.h"
 #include "settings.h"
 
 #include <math.h>

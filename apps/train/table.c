@@ -241,7 +241,8 @@ static flag flags[] = {
            "muon takes the blocks' matrices, leaves the rest to Adam, and has defaults of\n"
            "its own; 1-bit Adam's ranks exchange signs in place of gradients"),
     REAL(adam_lr, RECIPE, NULL, FLT_MIN, FLT_MAX, "with Muon, the peak rate of what Adam trains [follows --lr]"),
-    REAL(embedding_lr, RECIPE, NULL, 0, FLT_MAX, "with Muon, the peak rate of the token embedding [follows --lr]"),
+    REAL(embedding_lr, RECIPE, NULL, FLT_MIN, FLT_MAX,
+         "with Muon, the peak rate of the token embedding [follows --lr]"),
     REAL(muon_momentum, RECIPE, "0.9", 0, 1, "Muon's Nesterov momentum"),
     COUNT(muon_ns_steps, RECIPE, "5", 1, 99, "Muon's rounds of Newton-Schulz"),
     CHOICE(muon_lr_scaling, RECIPE, "original", "original|match_rms_adamw",

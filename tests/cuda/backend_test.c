@@ -127,6 +127,9 @@ static uint64_t compare_large_cases(tk_context *tk) {
         {"cross_entropy", {.m = 3, .n = 70001}},
         {"measure", {.m = 1, .n = 70001}},
         {"adam", {.m = 1, .n = 70001}},
+        {"momentum", {.m = 1, .n = 20001}},
+        {"normalize", {.m = 1, .n = 20001}},
+        {"descend", {.m = 1, .n = 20001}},
     };
     uint64_t hash = 0;
     for (int i = 0; i < TKI_COUNT(cases); i++) {

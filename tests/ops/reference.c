@@ -96,13 +96,15 @@ static double normalise(const tki_norm_args *a, int64_t r, double *n, double *me
     return inverse;
 }
 
+static double gain_at(const tki_norm_args *a, int64_t column) { return a->gain.data ? get(a->gain, 0, column) : 1; }
+
 static void plain_norm(const tki_norm_args *a) {
     double *n = doubles(a->columns);
     double mean;
     for (int64_t r = 0; r < a->rows; r++) {
         a->stats[2 * r + 1] = (float)normalise(a, r, n, &mean);
         a->stats[2 * r] = (float)mean;
-        for (int64_t c = 0; c < a->columns; c++) put(a->y, r, c, n[c] * get(a->gain, 0, c) + get(a->bias, 0, c));
+        for (int64_t c = 0; c < a->columns; c++) put(a->y, r, c, n[c] * gain_at(a, c) + get(a->bias, 0, c));
     }
     free(n);
 }
@@ -156,7 +158,7 @@ static void plain_norm_backward(const tki_norm_args *a) {
         const double inverse = normalise(a, r, n, &mean);
         double sum = 0;
         for (int64_t c = 0; c < width; c++) {
-            dn[c] = get(a->dy, r, c) * get(a->gain, 0, c);
+            dn[c] = get(a->dy, r, c) * gain_at(a, c);
             sum += dn[c];
             dgain[c] += get(a->dy, r, c) * n[c];
             dbias[c] += get(a->dy, r, c);
@@ -606,6 +608,29 @@ static void plain_adam(const tki_adam_args *a) {
             a->v[i] = (float)v;
             put(gradients, 0, i, 0);
         }
+}
+
+static void plain_momentum(const tki_momentum_args *a) {
+    for (int64_t i = 0; i < a->count; i++) {
+        const double g = a->gradient_scale * get(a->gradients, 0, i);
+        const double m = (1.0 - a->one_minus_momentum) * a->m[i] + a->one_minus_momentum * g;
+        a->m[i] = (float)m;
+        put(a->direction, 0, i, (1.0 - a->look_ahead) * m + a->look_ahead * g);
+        put(a->gradients, 0, i, 0);
+    }
+}
+
+static void plain_normalize(const tki_normalize_args *a) {
+    for (int64_t i = 0; i < a->count; i++) put(a->y, 0, i, get(a->x, 0, i) / fmax(sqrt(a->totals->sum), a->least));
+}
+
+static void plain_descend(const tki_descend_args *a) {
+    for (int64_t i = 0; i < a->count; i++) {
+        float w;
+        tki_weights_join(&w, tki_weights_at(a->weights, i), 1);
+        w = (float)((double)a->shrink * w - a->rate * get(a->direction, 0, i));
+        tki_weights_split(tki_weights_at(a->weights, i), &w, 1);
+    }
 }
 
 /* ---- The rest of a backend, on host memory ---- */

@@ -254,10 +254,11 @@ static void prepare_quantize(op_case *c) {
     c->run = run_quantize;
 }
 
+/* With either ReLU as the activation, it has no gain. */
 static tki_norm_args norm_of(op_case *c, tki_view x, bool has_y) {
     const int64_t m = c->shape.m, n = c->shape.n;
     tki_norm_args args = {.rows = m, .columns = n, .centered = !c->options.variant, .epsilon = 1e-2F, .x = x};
-    args.gain = input(c, "gain", 1, n);
+    if (c->options.activation != TK_RELU && c->options.activation != TK_RELU2) args.gain = input(c, "gain", 1, n);
     if (c->options.bias) args.bias = input(c, "norm_bias", 1, n);
     if (has_y) args.y = output(c, "y", m, n);
     args.stats = floats(c, "stats", OP_OUTPUT, 2 * m, NULL);
@@ -313,7 +314,7 @@ static void prepare_norm_backward(op_case *c) {
     run_forward(c);
     args->dy = input(c, "dy", m, n);
     args->dx = sum(c, "dx", c->options.type, m, n);
-    args->dgain = sum(c, "dgain", TK_F32, 1, n);
+    if (args->gain.data) args->dgain = sum(c, "dgain", TK_F32, 1, n);
     if (c->options.bias) args->dbias = sum(c, "dbias", TK_F32, 1, n);
     if (c->options.residual) args->dx_sums = sum(c, "dx_sums", TK_F32, 1, n);
     args->workspace = floats(c, "workspace", OP_SCRATCH, tki_most_pieces(m) * tki_norm_sums(args) * n, NULL);
@@ -779,14 +780,19 @@ static void prepare_init(op_case *c) {
     c->run = run_init;
 }
 
-/* Its weights and masters come from the init kernel. With a residual, its gradients have the weights' type. */
-static void prepare_adam(op_case *c) {
-    const bool l2 = c->options.variant;
+/* Makes weights and masters for an optimizer's kernel to update, by running the init kernel. */
+static tki_init_args weights_to_update(op_case *c) {
     c->options.variant = false;
     prepare_init(c);
     c->run(c);
     for (int i = 0; i < c->buffer_count; i++) c->buffers[i].use = OP_UPDATED;
-    const tki_init_args init = c->args.init;
+    return c->args.init;
+}
+
+/* With a residual, its gradients have the weights' type. */
+static void prepare_adam(op_case *c) {
+    const bool l2 = c->options.variant;
+    const tki_init_args init = weights_to_update(c);
     tki_adam_args *args = &c->args.adam;
     *args = (tki_adam_args){.count = init.count,
                             .weights = init.weights,
@@ -803,6 +809,38 @@ static void prepare_adam(op_case *c) {
     args->m = floats(c, "m", OP_UPDATED, init.count, NULL);
     args->v = floats(c, "v", OP_UPDATED, init.count, positive);
     c->run = run_adam;
+}
+
+/* With a residual, its gradients have the direction's type. With bias, it writes no direction. */
+static void prepare_momentum(op_case *c) {
+    const int64_t count = c->shape.m * c->shape.n;
+    tki_momentum_args *args = &c->args.momentum;
+    *args = (tki_momentum_args){.count = count, .gradient_scale = 0.5F, .one_minus_momentum = 0.1F};
+    if (!c->options.variant) args->look_ahead = 0.3F;
+    args->gradients = vector(c, "gradients", OP_UPDATED, c->options.residual ? c->options.type : TK_F32, count, sparse);
+    args->m = floats(c, "m", OP_UPDATED, count, NULL);
+    if (!c->options.bias) args->direction = vector(c, "direction", OP_OUTPUT, c->options.type, count, NULL);
+    c->run = run_momentum;
+}
+
+static void prepare_normalize(op_case *c) {
+    const int64_t count = c->shape.m * c->shape.n;
+    const tki_totals totals = {.sum = c->options.variant ? 0 : 7};
+    void *on_device = floats(c, "totals", OP_SCRATCH, sizeof totals / sizeof(float), NULL);
+    tki_upload(c->tk->device, on_device, &totals, sizeof totals);
+    tki_normalize_args *args = &c->args.normalize;
+    *args = (tki_normalize_args){.count = count, .totals = on_device, .least = 0.25F};
+    args->x = vector(c, "x", OP_INPUT, c->options.type, count, NULL);
+    args->y = vector(c, "y", OP_OUTPUT, c->options.type, count, NULL);
+    c->run = run_normalize;
+}
+
+static void prepare_descend(op_case *c) {
+    const tki_init_args init = weights_to_update(c);
+    const tk_type type = c->options.type == TK_F32 ? TK_F32 : TK_BF16;
+    c->args.descend = (tki_descend_args){.count = init.count, .weights = init.weights, .shrink = 0.9F, .rate = 0.2F};
+    c->args.descend.direction = vector(c, "direction", OP_INPUT, type, init.count, NULL);
+    c->run = run_descend;
 }
 
 /* A matrix, as the last two of four axes. */
@@ -917,6 +955,9 @@ const op_row op_table[] = {
     {"measure", "mn", "a power of 3.5 or, with bias, the plain sum", prepare_measure},
     {"init", "mn", "a constant", prepare_init},
     {"adam", "mn", "L2 decay", prepare_adam},
+    {"momentum", "mn", "no Nesterov", prepare_momentum},
+    {"normalize", "mn", "a norm of 0", prepare_normalize},
+    {"descend", "mn", NULL, prepare_descend},
     {"each", "mn", "a derivative", prepare_each},
     {"each_indexed", "mnk", "adding to the output", prepare_each_indexed},
 };

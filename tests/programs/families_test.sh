@@ -3,7 +3,7 @@
 generate() { "$build/generate" --device cpu --threads 1 "$@"; }
 
 test_each_family_learns_and_its_export_continues_its_text() {
-    for family in gpt_neox llama_v2 llama_v3 mistral mixtral qwen2 qwen3 gemma3_text smollm3 phi3 granite; do
+    for family in gpt_neox llama_v2 llama_v3 mistral mixtral qwen2 qwen3 gemma3_text smollm3 phi3 granite nanochat; do
         steps=150
         [ $family != granite ] || steps=500 # its branches count for little at first
         train --model_type $family --max_steps $steps --lr 1e-2 --save_final_model 1 --model_dir $family \

@@ -132,7 +132,7 @@ static void hold_turns(tk_model *model, tk_kv_cache *cache, tiny_values *out) {
 }
 
 TEST(a_kept_cache_gives_the_same_texts_for_less_work) {
-    for (int family = 0; family <= TK_GRANITE; family++) {
+    for (int family = 0; family <= TK_NANOCHAT; family++) {
         tk_context *tk = tiny_open(TK_F32);
         tk_model *model = tk_gpt(tk, tiny_family((tk_family)family, 2));
         tiny_values plain = {0}, kept = {0};

@@ -41,6 +41,8 @@ MODELS = [
         "granite",
         {"embedding_multiplier": 3.0, "attention_multiplier": 0.5, "residual_multiplier": 0.6, "logits_scaling": 2.0},
     ),
+    ("nanochat", {}),
+    ("nanochat", {"attention_bias": True, "final_logit_softcapping": None, "rope_parameters": YARN}),
     ("llama", {"rope_parameters": {"rope_type": "linear", "rope_theta": 100.0, "factor": 2.5}}),
 ]
 TOKENS = torch.randint(256, (1, CONTEXT), generator=torch.Generator().manual_seed(0))

@@ -5,6 +5,9 @@
 COMMAND starts the trainer, with any launcher, device and layout: `mpirun -n 2 build/train --zero_stage 3`, for example.
 transformers makes a small random model of the family. Both sides train it on the same rows of token ids, the reference
 in fp64. The check compares each step's loss and gradient norm, and then how far each exported tensor has moved.
+
+With `--optimizer muon` in COMMAND, the reference is torch.optim.Muon. That orthogonalizes in bf16 whatever its weights
+are, so a run in fp32 is compared twice: with it as it is, to bf16's rounding, and with its cast to bf16 taken out.
 """
 
 import argparse
@@ -14,6 +17,7 @@ import sys
 import tempfile
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 import torch
 import transformers
@@ -24,6 +28,7 @@ STEPS, BATCH, MICRO_BATCH = 6, 16, 2
 RATE, BETAS, EPSILON = 0.004, (0.8, 0.95), 1e-4
 # Both are strong enough that a run without them fails.
 DECAY, CLIP = 1.0, 0.5
+MUON = {"muon_momentum": 0.9, "adam_lr": 0.002, "embedding_lr": 0.008}
 
 SIZES = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 96}
 GROUPED_QUERIES = SIZES | {"num_key_value_heads": 2}
@@ -49,6 +54,7 @@ FAMILIES = {
     | {"partial_rotary_factor": 0.25, "original_max_position_embeddings": 20, "rope_parameters": LONGROPE},
     "granite": GROUPED_QUERIES
     | {"embedding_multiplier": 3.0, "attention_multiplier": 0.2, "residual_multiplier": 0.5, "logits_scaling": 2.0},
+    "nanochat": GROUPED_QUERIES | {"final_logit_softcapping": 3.0},
 }
 
 # The most that one rounding changes a number by, as a share of it.
@@ -100,19 +106,69 @@ def write_rows(path):
     return ids, labels
 
 
-def train_reference(model, ids, labels):
+def adamw_for(model):
     groups = [{"params": [p], "weight_decay": DECAY if p.ndim > 1 else 0.0} for p in model.parameters()]
-    adamw = torch.optim.AdamW(groups, lr=RATE, betas=BETAS, eps=EPSILON)
+    return torch.optim.AdamW(groups, lr=RATE, betas=BETAS, eps=EPSILON)
+
+
+def matrices_in(name, tensor):
+    """transformers keeps q, k, v and a dense MLP's gate apart, but stacks its experts, each with its gate."""
+    if tensor.ndim == 2:
+        return [tensor]
+    return [half for expert in tensor for half in expert.chunk(2 if name.endswith("gate_up_proj") else 1)]
+
+
+class MuonAndAdam:
+    def __init__(self, model, scaling):
+        parameters = dict(model.named_parameters())
+        is_router = {name: name.endswith(".gate.weight") for name in parameters}
+        self.stacks = {n: p for n, p in parameters.items() if ".layers." in n and p.ndim > 1 and not is_router[n]}
+        self.matrices = [matrix for n, p in self.stacks.items() for matrix in matrices_in(n, p.detach())]
+        self.muon = torch.optim.Muon(self.matrices, RATE, DECAY, MUON["muon_momentum"], adjust_lr_fn=scaling)
+        groups = [
+            {"params": [p], "lr": MUON["embedding_lr" if "embed_tokens" in name else "adam_lr"]}
+            for name, p in parameters.items()
+            if name not in self.stacks
+        ]
+        self.adam = torch.optim.Adam(groups, betas=BETAS, eps=EPSILON)
+
+    def step(self):
+        gradients = [matrix for name, p in self.stacks.items() for matrix in matrices_in(name, p.grad)]
+        for matrix, gradient in zip(self.matrices, gradients, strict=True):
+            matrix.grad = gradient
+        self.muon.step()
+        self.adam.step()
+
+
+def train_reference(model, optimizer, ids, labels):
     losses, norms = [], []
     for step in range(STEPS):
-        adamw.zero_grad()
+        model.zero_grad()
         logits = model(ids[step]).logits
         loss = torch.nn.functional.cross_entropy(logits[:, :-1].flatten(0, 1), labels[step, :, 1:].flatten())
         loss.backward()
         losses.append(loss.item())
         norms.append(torch.nn.utils.clip_grad_norm_(model.parameters(), CLIP).item())
-        adamw.step()
+        optimizer.step()
     return Run(losses, norms, weights_of(model))
+
+
+def flag_in(command, name):
+    return command[command.index(name) + 1] if name in command else None
+
+
+def references(command, precision, folder, ids, labels):
+    """Yields each reference's run, and the precision to whose rounding ours has to agree with it."""
+    model = load(folder)
+    if flag_in(command, "--optimizer") != "muon":
+        yield train_reference(model, adamw_for(model), ids, labels), precision
+        return
+    scaling = flag_in(command, "--muon_lr_scaling") or "match_rms_adamw"
+    yield train_reference(model, MuonAndAdam(model, scaling), ids, labels), "bf16"
+    if precision == "fp32":
+        model = load(folder)
+        with mock.patch.object(torch.Tensor, "bfloat16", torch.Tensor.clone):
+            yield train_reference(model, MuonAndAdam(model, scaling), ids, labels), "fp32"
 
 
 def train_ours(command, precision, scratch):
@@ -138,6 +194,8 @@ def train_ours(command, precision, scratch):
         "weight_decay": DECAY,
         "grad_clip": CLIP,
     }
+    if flag_in(command, "--optimizer") == "muon":
+        flags |= MUON
     words = [f"--{name}={value}" for name, value in flags.items()]
     done = subprocess.run([*command, *words], capture_output=True, text=True, timeout=900)
     if done.returncode:
@@ -161,6 +219,23 @@ def worst_tensor(start, ours, theirs):
     return errors.max().item(), names[errors.argmax()]
 
 
+def compare(start, ours, theirs, precision):
+    """Prints the errors, and returns whether each is allowed."""
+    errors = {
+        "loss": worst_step(ours.losses, theirs.losses),
+        "gradient norm": worst_step(ours.norms, theirs.norms),
+        "movement": worst_tensor(start, ours.weights, theirs.weights),
+    }
+    units = UNITS_IN_FP32 if precision == "fp32" else UNITS_IN_16_BITS
+    results = []
+    for what, (error, place) in errors.items():
+        limit = units[what] * UNIT_ROUNDOFF[precision]
+        holds = error <= limit  # not so for a NaN
+        print(f"  {'ok' if holds else 'FAILED'}: the {what} is off by {error:.1e} in {place}; {limit:.1e} is allowed")
+        results.append(holds)
+    return results
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("family", choices=FAMILIES)
@@ -178,26 +253,13 @@ def main():
         write_model(given.family, scratch / "start")
         ids, labels = write_rows(scratch / "rows.jsonl")
         ours = train_ours(given.command, given.precision, scratch)
-        model = load(scratch / "start")
-        start = weights_of(model)
-        theirs = train_reference(model, ids, labels)
-
-    errors = {
-        "loss": worst_step(ours.losses, theirs.losses),
-        "gradient norm": worst_step(ours.norms, theirs.norms),
-        "movement": worst_tensor(start, ours.weights, theirs.weights),
-    }
-    print(given.family, given.precision, *given.command)
-    units = UNITS_IN_FP32 if given.precision == "fp32" else UNITS_IN_16_BITS
-    failed = 0
-    for what, (error, place) in errors.items():
-        limit = units[what] * UNIT_ROUNDOFF[given.precision]
-        holds = error <= limit  # not so for a NaN
-        print(f"  {'ok' if holds else 'FAILED'}: the {what} is off by {error:.1e} in {place}; {limit:.1e} is allowed")
-        if not holds:
-            failed += 1
-    print(f"{len(errors) - failed} passed, {failed} failed, 0 skipped")
-    return 1 if failed else 0
+        start = weights_of(load(scratch / "start"))
+        print(given.family, given.precision, *given.command)
+        results = []
+        for theirs, precision in references(given.command, given.precision, scratch / "start", ids, labels):
+            results += compare(start, ours, theirs, precision)
+    print(f"{sum(results)} passed, {results.count(False)} failed, 0 skipped")
+    return 0 if all(results) else 1
 
 
 if __name__ == "__main__":

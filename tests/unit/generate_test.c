@@ -122,7 +122,7 @@ static tk_tensor two_way_block(tk_context *tk, tk_tensor x, const tk_layer *laye
 
 TEST(the_cache_gives_the_logits_of_the_whole_prefix_from_one_position_each) {
     enum { PROMPT = 4, NEW = 9 };
-    enum { BALANCED = TK_GRANITE + 1, TWO_WAY }; /* These come after the families, and cannot use the cache. */
+    enum { BALANCED = TK_NANOCHAT + 1, TWO_WAY }; /* These come after the families, and cannot use the cache. */
     for (int variant = 0; variant <= TWO_WAY; variant++) {
         tk_context *tk = tiny_open(TK_F32);
         tk_gpt_desc gpt = tiny_family(variant < BALANCED ? (tk_family)variant : TK_MIXTRAL, 2);
