@@ -260,5 +260,6 @@ void tki_encoding_close(tki_env *env, tki_encoding *encoding) {
     tki_free(env, encoding->normalized_tokens.edges.slots);
     tki_names_close(env, &encoding->contents);
     tki_free(env, encoding->added_ids.slots);
+    tki_free(env, encoding->special_ids.slots);
     tki_free(env, encoding->inseparable.slots);
 }

@@ -18,7 +18,8 @@ enum {
     TKI_ADDED_LSTRIP = 1,      /* it takes the white space before it */
     TKI_ADDED_RSTRIP = 2,      /* it takes the white space after it */
     TKI_ADDED_SINGLE_WORD = 4, /* it does not match next to a word character */
-    TKI_ADDED_NORMALIZED = 8   /* it is looked for after the normalizer */
+    TKI_ADDED_NORMALIZED = 8,  /* it is looked for after the normalizer */
+    TKI_ADDED_SPECIAL = 16     /* it stands for no text, as a document's end does; no id depends on this */
 };
 
 /* Added tokens by their bytes. Node 0 is the root, and `edges` maps (node, byte) to the next node. If a token ends at a
@@ -36,6 +37,7 @@ typedef struct tki_encoding {
     tki_token_trie raw_tokens, normalized_tokens; /* the added tokens of stage 1 and of stage 3 */
     tki_names contents;                           /* their texts, normalized if they are found so */
     tki_pairs added_ids;                          /* (id, 0) to the place of its text in `contents` */
+    tki_pairs special_ids;                        /* has (id, 0) for each of them that is special */
 
     /* The normalizer. */
     bool nfc;

@@ -372,14 +372,18 @@ static void tki_decode_token(tk_tokenizer *tokenizer, int32_t id) {
     tokenizer->decoded.size = to - tokenizer->decoded.bytes;
 }
 
+static bool tki_has_token(const tk_tokenizer *tokenizer, int32_t id) {
+    if (id < 0 || id >= tk_tokenizer_info_of(tokenizer).vocab) return false;
+    return tki_is_bytewise(tokenizer) || tokenizer->files.encoding.bpe.numbers[id];
+}
+
 static void tki_decode_ids(tk_tokenizer *tokenizer, const int32_t *ids, int64_t count) {
     tki_env *env = tokenizer->own.env;
     const bool bytewise = tki_is_bytewise(tokenizer);
     const int64_t vocab = tk_tokenizer_info_of(tokenizer).vocab;
     for (int64_t i = 0; i < count && !env->failed; i++) {
         const int32_t id = ids[i];
-        const bool exists = id >= 0 && id < vocab && (bytewise || tokenizer->files.encoding.bpe.numbers[id]);
-        if (!exists) {
+        if (!tki_has_token(tokenizer, id)) {
             tki_fail_as(env, TK_ERROR_VOCABULARY,
                         "tk_decode: no token has the id %d, at place %lld; the vocabulary has %lld", id, (long long)i,
                         (long long)vocab);
@@ -447,6 +451,14 @@ tk_bytes tk_decode(tk_tokenizer *tokenizer, const int32_t *ids, int64_t count) {
 tk_bytes tk_decode_piece(tk_tokenizer *tokenizer, const int32_t *ids, int64_t count, bool last) {
     const tk_bytes none = TK_ZERO;
     return tokenizer ? tki_decode(tokenizer, &tokenizer->decoding, ids, count, last) : none;
+}
+
+int64_t tk_token_bytes(tk_tokenizer *tokenizer, int32_t id) {
+    if (!tki_begin_call(tokenizer, "tk_token_bytes", &id, 1) || !tki_has_token(tokenizer, id)) return -1;
+    if (tki_pairs_find(&tokenizer->files.encoding.special_ids, id, 0)) return 0;
+    tokenizer->decoded.size = 0;
+    tki_decode_ids(tokenizer, &id, 1);
+    return tokenizer->own.env->failed ? -1 : tokenizer->decoded.size;
 }
 
 void tk_tokenizer_free(tk_tokenizer *tokenizer) { tki_object_free((tki_object *)tokenizer); }

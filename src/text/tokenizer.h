@@ -53,6 +53,10 @@ TK_API tk_bytes tk_decode(tk_tokenizer *tokenizer, const int32_t *ids, int64_t c
 /* Decodes ids that arrive in pieces. The results, one after another, are the text of the whole, and none but the `last`
  * ends inside a UTF-8 character. To print a continuation with its first space, pass the prompt as the first piece. */
 TK_API tk_bytes tk_decode_piece(tk_tokenizer *tokenizer, const int32_t *ids, int64_t count, bool last);
+/* How many bytes a token adds to the text before it, as a measure such as bits a byte needs. It is 0 for a special
+ * token, which stands for no text, and -1 for an id that has no token and after an error. The call counts as decoding,
+ * but leaves a text that arrives in pieces as it is. */
+TK_API int64_t tk_token_bytes(tk_tokenizer *tokenizer, int32_t id);
 
 /* Optional: tk_close frees a tokenizer too. */
 TK_API void tk_tokenizer_free(tk_tokenizer *tokenizer);

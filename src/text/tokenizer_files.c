@@ -250,13 +250,13 @@ static void tki_read_model(tki_tokenizer_files *files, tki_json model) {
 
 /* Returns the TKI_ADDED bits. A token is normalized by default unless it is special. */
 static int tki_read_token_options(tki_json token, bool special_by_default) {
-    if (token.kind == TKI_JSON_STRING) return special_by_default ? 0 : TKI_ADDED_NORMALIZED;
+    if (token.kind == TKI_JSON_STRING) return special_by_default ? TKI_ADDED_SPECIAL : TKI_ADDED_NORMALIZED;
     enum { LSTRIP, RSTRIP, SINGLE_WORD, NORMALIZED, SPECIAL, KEYS };
     const char *const keys[KEYS] = {"lstrip", "rstrip", "single_word", "normalized", "special"};
     tki_json values[KEYS];
     tki_json_pick(token, keys, values, KEYS);
     const bool special = tki_json_bool_or(values[SPECIAL], special_by_default);
-    int options = 0;
+    int options = special ? TKI_ADDED_SPECIAL : 0;
     if (tki_json_bool_or(values[LSTRIP], false)) options |= TKI_ADDED_LSTRIP;
     if (tki_json_bool_or(values[RSTRIP], false)) options |= TKI_ADDED_RSTRIP;
     if (tki_json_bool_or(values[SINGLE_WORD], false)) options |= TKI_ADDED_SINGLE_WORD;
@@ -284,9 +284,12 @@ static int32_t tki_add_token(tki_tokenizer_files *files, tki_json token, int64_t
                       (long long)stated, id);
     if (!token.env->failed && !tki_pairs_find(&files->encoding.added_ids, id, 0)) {
         tki_register_added_token(token.env, &files->encoding, content, id, options);
-        tki_note_fact(files, " added", id, options & ~TKI_ADDED_NORMALIZED);
+        tki_note_fact(files, " added", id, options & ~(TKI_ADDED_NORMALIZED | TKI_ADDED_SPECIAL));
         if (options & TKI_ADDED_NORMALIZED) files->normalized_tokens_hash += tki_hash_fact(" normalized", id, 0);
     }
+    /* A token that was added as a plain one becomes special if a later file names it as such. */
+    const bool is_special = special || (options & TKI_ADDED_SPECIAL);
+    if (is_special && !token.env->failed) tki_pairs_set(token.env, &files->encoding.special_ids, id, 0, 0, 0);
     tki_free(token.env, content);
     return id;
 }

@@ -104,6 +104,29 @@ TEST(a_vocabulary_of_characters_decodes_as_hugging_face_does) {
     tk_close(tk);
 }
 
+TEST(the_bytes_of_a_texts_tokens_add_up_to_its_size) {
+    tk_context *tk = open_with(1);
+    const char *const text = "the other and cat \u65E5\u672C\n"; /* with plain added tokens, and single bytes */
+    const struct {
+        const char *style;
+        int64_t added_space;
+    } cases[] = {{"neox", 0}, {"llama3", 0}, {"llama2", 1}};
+    for (int i = 0; i < TKI_COUNT(cases); i++) {
+        tk_tokenizer *tokenizer = load(tk, cases[i].style);
+        const tk_tokenizer_info info = tk_tokenizer_info_of(tokenizer);
+        const tk_tokens tokens = tk_encode(tokenizer, text, (int64_t)strlen(text));
+        int64_t bytes = 0;
+        for (int64_t k = 0; k < tokens.count; k++) bytes += tk_token_bytes(tokenizer, tokens.ids[k]);
+        const int64_t decoded = tk_decode(tokenizer, tokens.ids, tokens.count).count;
+        CHECKF(bytes == decoded + cases[i].added_space, "%s: %lld bytes", cases[i].style, (long long)bytes);
+        CHECK(tk_token_bytes(tokenizer, info.begin_token) == 0 && tk_token_bytes(tokenizer, info.end_token) == 0);
+        CHECK(tk_token_bytes(tokenizer, (int32_t)info.vocab) == -1 && tk_token_bytes(tokenizer, -1) == -1);
+    }
+    tk_tokenizer *bytewise = tk_tokenizer_load(tk, NULL);
+    CHECK(tk_token_bytes(bytewise, 0) == 1 && tk_token_bytes(bytewise, 256) == -1 && tk_token_bytes(NULL, 0) == -1);
+    CHECK(tk_close(tk) == 0);
+}
+
 /* Checkpoints and caches hold these numbers, which the code before compiled patterns gave for the first five styles. */
 TEST(fingerprints_stay_as_they_were_stored) {
     const uint64_t stored[][2] = {{0x3E4C15175920E066, 0xAA8229D19A862B61},
