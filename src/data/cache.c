@@ -207,6 +207,7 @@ static void tki_try_building(tki_env *env, tki_build *build, bool ignores_lock) 
 /* Whether the shard is kept in memory and not in the cache. A packed file may unpack to any size. */
 static bool tki_fits_memory(const tki_conversion *c) {
     if (c->source->read) return !c->source->version;
+    if (c->source->read_line && !c->source->version) return !c->desc->cache;
     int64_t size = 0;
     for (int64_t i = 0; i < c->corpus->count; i++) {
         const tki_part *part = &c->corpus->parts[i];

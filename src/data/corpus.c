@@ -208,7 +208,8 @@ static bool tki_is_trainers_output(const tki_file *file) {
     const int64_t size = tki_min(file->size, sizeof head - 1);
     memcpy(head, file->bytes, (size_t)size);
     head[size] = '\0';
-    if (tki_matches("{\"step\": *", head)) return strstr(head, ", \"grad_norm\": ") || strstr(head, ", \"val_loss\": ");
+    if (tki_matches("{\"step\": *", head))
+        return tki_matches("*, \"grad_norm\": *|*, \"val_loss\": *|*, \"acc_norm\": *|*, \"choice_norm\": *", head);
     if (tki_matches("notice: using the CPU: *", head)) return true;
     const bool starts_like_log =
         tki_matches("notice: *|converting *|the configuration, *", head) || (*head >= '1' && *head <= '9');

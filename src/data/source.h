@@ -63,7 +63,8 @@ typedef struct tk_dataset {
 
     /* Optional, for files of JSONL: it is offered each line, in order, with `user`. It returns false to leave the line
      * to the usual columns, or else fills in the record, whose memory has to last until the next call. The results are
-     * cached, so `version` has to change with whatever they depend on, apart from the files and the tokenizer. */
+     * cached, so `version` has to change with whatever they depend on, apart from the files and the tokenizer. With
+     * a `version` of 0, unless the loader names a `cache`, nothing is cached and every rank is offered every line. */
     bool (*read_line)(void *user, tk_bytes line, tk_data_record *record);
 } tk_dataset;
 

@@ -30,7 +30,8 @@ typedef struct tk_score {
     int64_t targets, samples; /* With tk_sample_loss, each sample counts as one target. */
 } tk_score;
 
-/* Runs a batch with no dropout and no gradients, and adds it to a score, which starts as all zero. */
+/* Runs a batch with no dropout and no gradients, and adds it to a score, which starts as all zero. To get
+ * each target's log-probability from the same pass, ask for tk_head's output "log_probs", of width 1. */
 TK_API void tk_evaluate(tk_model *model, tk_batch batch, tk_score *score);
 /* Runs a batch likewise, and gives every rank the log-probability of each target, [samples, length], and the sum of
  * those for each sample, [samples]. Either array may be NULL. They come from logits in fp32, in any precision, and are
