@@ -34,12 +34,10 @@ best open_best(const checkpoints *c, const run_identity *identity, uint64_t held
 
 bool keep_if_best(best *b, const checkpoints *c, int64_t step, double loss, const health *h) {
     if (!b->saver || !is_finite(loss) || (b->step && (loss >= b->loss || step == b->step))) return false;
-    const health_text state = text_of_health(h);
+    record_state(c, h);
     const tk_setting facts[] = {{BEST_LOSS, formatted("%.17g", loss)}, {BEST_COURSE, b->course}, {NULL, NULL}};
     tk_run run = c->run;
-    c->health_setting->value = state.text;
     run.settings = joined_settings(facts, c->run.settings);
-    c->health_setting->value = "";
     run.step = step;
     run.pinned = false;
     run.diverged = false;

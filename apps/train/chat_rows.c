@@ -77,18 +77,6 @@ static tk_data_record joined_record(conversation c) {
                             .text = json_get(c.messages.items[1], "content").text};
 }
 
-static bool is_utf8(tk_bytes text) {
-    for (int64_t i = 0; i < text.count;) {
-        const unsigned char lead = (unsigned char)text.bytes[i];
-        const bool is_c1_control = lead == 0xC2 && i + 1 < text.count && (text.bytes[i + 1] & 0xE0) == 0x80;
-        int64_t size = lead < 0x80 ? 1 : printable_size(text.bytes + i, text.count - i);
-        if (is_c1_control) size = 2;
-        if (!size) return false;
-        i += size;
-    }
-    return true;
-}
-
 static tk_data_record record_of_row(chat_rows *rows, json row) {
     const options *o = rows->all->o;
     const conversation c = conversation_of_row(&rows->memory, row, rows->form, names_of(o));
@@ -107,7 +95,7 @@ static bool read_line(void *user, tk_bytes line, tk_data_record *record) {
     if (rows->form == NO_CONVERSATION) return false;
     if (row.error) {
         record->error = strstr(row.error, "column"); /* The loader knows the line. */
-    } else if (!is_utf8(line)) {
+    } else if (!is_utf8(line.bytes, line.count)) {
         record->error = "the text is not UTF-8; save the file in that encoding";
     } else {
         *record = record_of_row(rows, row.value);

@@ -106,7 +106,12 @@ tk_progress progress_of(const checkpoints *c) {
 static void record_facts(checkpoints *c, run_facts run) {
     const base_model *base = &c->o->pretrained.base;
     const char *base_folder = real_path_of(base->folder);
-    const tk_setting facts[] = {{RUN_HEALTH, ""},
+    c->totals = run.totals;
+    c->state = kept_memory(sizeof *c->state);
+    *c->state = (state_texts){0};
+    const tk_setting facts[] = {{RUN_HEALTH, c->state->health.text},
+                                {RUN_TOKENS, c->state->tokens},
+                                {RUN_SECONDS, c->state->seconds},
                                 {RUN_ID, run.identity.id},
                                 {RUN_PARENT, run.identity.parent},
                                 {RUN_RECIPE, run.identity.recipe},
@@ -122,9 +127,7 @@ static void record_facts(checkpoints *c, run_facts run) {
                                 {SAVED_IN, real_path_of(c->folder)},
                                 {TEMPORARY, c->temporary ? "1" : NULL},
                                 {NULL, NULL}};
-    tk_setting *settings = joined_settings(facts, c->o->settings);
-    c->health_setting = &settings[0];
-    c->run.settings = settings;
+    c->run.settings = joined_settings(facts, c->o->settings);
 }
 
 void resume(checkpoints *c, tk_run run, run_facts facts) {
@@ -155,16 +158,21 @@ bool is_save_overdue(const checkpoints *c) {
     return c->saver && limit > 0 && seconds_now() - c->saved_at >= limit;
 }
 
+void record_state(const checkpoints *c, const health *h) {
+    const totals so_far = totals_now(c->totals);
+    c->state->health = text_of_health(h);
+    snprintf(c->state->tokens, sizeof c->state->tokens, "%lld", (long long)so_far.tokens);
+    snprintf(c->state->seconds, sizeof c->state->seconds, "%.9g", so_far.seconds);
+}
+
 void save(checkpoints *c, int64_t step, const health *h) {
     if (step == c->begun) return;
-    const health_text state = text_of_health(h);
+    record_state(c, h);
     c->begun = step;
-    c->health_setting->value = state.text;
     c->run.step = step;
     c->run.pinned = is_asked_for_by_number(c->o, step);
     c->run.diverged = h->unstable;
     tk_save(c->saver, c->run);
-    c->health_setting->value = "";
     c->saved_at = seconds_now();
 }
 

@@ -3,6 +3,13 @@
 #include "health.h"
 #include "identity.h"
 #include "learner.h"
+#include "totals.h"
+
+/* The values of the settings that change from one save to the next. */
+typedef struct state_texts {
+    health_text health;
+    char tokens[32], seconds[32];
+} state_texts;
 
 typedef struct checkpoints {
     const options *o;
@@ -12,10 +19,11 @@ typedef struct checkpoints {
     bool temporary;         /* Nobody asked for them, so they go once the model is saved. */
     tk_checkpoint *resumed; /* NULL for a fresh start */
     tk_run run;
-    tk_setting *health_setting; /* among the run's */
-    int64_t begun, announced;   /* the steps of the latest save, and of the latest that is known to be whole */
-    double saved_at;            /* the time of the latest save, or of the start */
-    int64_t period;             /* steps between two saves; 0 for no such saves */
+    state_texts *state; /* The run's settings point into it. */
+    const running_totals *totals;
+    int64_t begun, announced; /* the steps of the latest save, and of the latest that is known to be whole */
+    double saved_at;          /* the time of the latest save, or of the start */
+    int64_t period;           /* steps between two saves; 0 for no such saves */
 } checkpoints;
 
 /* Locks --checkpoint_dir, and verifies the checkpoint to start from. It comes before any slow work, so that mistakes
@@ -38,6 +46,7 @@ tk_progress progress_of(const checkpoints *c);
 typedef struct run_facts {
     run_identity identity;
     int64_t steps, micro_batch;
+    const running_totals *totals; /* Each save reads them anew. */
 } run_facts;
 
 /* Loads the checkpoint to start from, if there is one, into `run`, and keeps `run` as what each save is made of. */
@@ -45,6 +54,8 @@ void resume(checkpoints *c, tk_run run, run_facts facts);
 /* Whether the flags ask for a save at this step, and whether they do by the clock. */
 bool is_save_due(const checkpoints *c, int64_t step);
 bool is_save_overdue(const checkpoints *c);
+/* Brings the health and the totals among the run's settings up to date, as a save needs them. */
+void record_state(const checkpoints *c, const health *h);
 /* Does nothing if that step is saved already. */
 void save(checkpoints *c, int64_t step, const health *h);
 /* The step of a save that has become whole since the last call, or -1. With `wait` it waits for the latest. */

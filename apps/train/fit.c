@@ -5,6 +5,7 @@
 #include "inherit.h"
 #include "layout.h"
 #include "plan.h"
+#include "questions.h"
 #include "report.h"
 
 #include <stdio.h>
@@ -52,7 +53,7 @@ static void advise_accumulation(advice *a, options *o, tk_context *tk, tk_gpt_de
     const long long size = changed.train_batch_size;
     const char *flags =
         formatted("--train_batch_size %lld --gradient_accumulation_steps %lld", size, (long long)samples / size);
-    if (o->validates) flags = formatted("%s --val_batch_size %lld", flags, size);
+    if (o->validates || asks_questions(o)) flags = formatted("%s --val_batch_size %lld", flags, size);
     advise(a, o, changed, flags, tk, gpt);
 }
 

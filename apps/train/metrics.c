@@ -67,14 +67,18 @@ static void record_flags(const metrics *m, const char *folder, int64_t first) {
     if (!written) fail(m->tk, "%s: cannot write it: %s", path, strerror(errno));
 }
 
+static FILE *open_to_append(metrics *m, const char *path) {
+    make_folders_above(path);
+    FILE *file = fopen(path, "a");
+    if (!file) note_unwritable(m, path);
+    return file;
+}
+
 metrics open_metrics(const options *o, tk_context *tk, int64_t first) {
     metrics m = {.o = o, .tk = tk};
     if (!tk_ok(tk) || tk_world_of(tk).rank > 0) return m;
-    if (o->metrics_file) {
-        make_folders_above(o->metrics_file);
-        m.lines = fopen(o->metrics_file, "a");
-        if (!m.lines) note_unwritable(&m, o->metrics_file);
-    }
+    if (o->metrics_file) m.lines = open_to_append(&m, o->metrics_file);
+    if (o->multiple_choice_scores && asks_questions(o)) m.scores = open_to_append(&m, o->multiple_choice_scores);
     if (o->tensorboard_dir) {
         make_folders_above(formatted("%s/", o->tensorboard_dir));
         m.events = open_events(o->tensorboard_dir, first);
@@ -86,10 +90,21 @@ metrics open_metrics(const options *o, tk_context *tk, int64_t first) {
     return m;
 }
 
+/* JSON has no spelling for infinity and NaN. */
+static void print_number(FILE *file, double value) {
+    if (is_finite(value)) {
+        fprintf(file, "%.9g", value);
+    } else {
+        fputs("null", file);
+    }
+}
+
 /* A number with its key in the metrics and its tag in TensorBoard. Either may be NULL. */
 static void put(const metrics *m, int64_t step, const char *key, const char *tag, double value) {
-    if (m->lines && key && is_finite(value)) fprintf(m->lines, ", \"%s\": %.9g", key, value);
-    if (m->lines && key && !is_finite(value)) fprintf(m->lines, ", \"%s\": null", key);
+    if (m->lines && key) {
+        fprintf(m->lines, ", \"%s\": ", key);
+        print_number(m->lines, value);
+    }
     if (m->events && tag) write_scalar(m->events, step, tag, value);
 }
 
@@ -130,6 +145,11 @@ static void put_counts(const metrics *m, const step_record *record) {
     print_work(m->lines, record->work);
 }
 
+static void put_totals(const metrics *m, totals so_far) {
+    if (!m->lines) return;
+    fprintf(m->lines, ", \"consumed_tokens\": %lld, \"wall_seconds\": %.9g", (long long)so_far.tokens, so_far.seconds);
+}
+
 void record_step(metrics *m, const step_record *record, double peak) {
     const int64_t step = record->step;
     char tag[64];
@@ -155,19 +175,57 @@ void record_step(metrics *m, const step_record *record, double peak) {
         snprintf(tag, sizeof tag, "Timers/%s_ms", phase_names[p]);
         put(m, step, NULL, tag, record->most.spent[p] * 1000);
     }
+    put(m, step, NULL, "Progress/consumed_tokens", (double)record->so_far.tokens);
+    put(m, step, NULL, "Progress/wall_seconds", record->so_far.seconds);
+    put_totals(m, record->so_far);
     if (m->lines) put_counts(m, record);
     end_object(m);
 }
 
-void record_validation(metrics *m, int64_t step, tk_score score) {
+static void print_question(FILE *file, const multiple_choice *all, int64_t index) {
+    const question *q = &all->set.questions[index];
+    const choice chosen = choice_for(all, q);
+    fprintf(file, ", \"question\": %lld, \"label\": %lld, \"choice\": %lld, \"choice_norm\": %lld", (long long)index,
+            (long long)q->label, (long long)chosen.by_sum, (long long)chosen.by_mean);
+    fputs(", \"log_likelihoods\": [", file);
+    for (int64_t i = 0; i < q->ending_count; i++) {
+        if (i) fputs(", ", file);
+        print_number(file, all->log_likelihoods[q->first_ending + i]);
+    }
+    fputs("], \"tokens\": [", file);
+    for (int64_t i = 0; i < q->ending_count; i++)
+        fprintf(file, "%s%lld", i ? ", " : "", (long long)all->set.endings[q->first_ending + i].scored);
+    fputc(']', file);
+}
+
+static void record_questions(metrics *m, int64_t step, const multiple_choice *all) {
+    for (int64_t i = 0; i < all->set.question_count; i++) {
+        fprintf(m->scores, "{\"step\": %lld", (long long)step);
+        print_question(m->scores, all, i);
+        fputs("}\n", m->scores);
+    }
+    if (fflush(m->scores) != 0 || ferror(m->scores)) note_unwritable(m, m->o->multiple_choice_scores);
+}
+
+void record_validation(metrics *m, int64_t step, totals so_far, const validation *result) {
     begin_object(m, step);
-    put(m, step, "val_loss", "Loss/val", score.loss);
-    put(m, step, "val_perplexity", "Loss/perplexity", score.perplexity);
+    if (result->score.samples) {
+        put(m, step, "val_loss", "Loss/val", result->score.loss);
+        put(m, step, "val_perplexity", "Loss/perplexity", result->score.perplexity);
+    }
+    if (result->has_bits_per_byte) put(m, step, "val_bits_per_byte", "Loss/val_bits_per_byte", result->bits_per_byte);
+    if (result->questions) {
+        put(m, step, "acc", "MultipleChoice/acc", result->accuracy.by_sum);
+        put(m, step, "acc_norm", "MultipleChoice/acc_norm", result->accuracy.by_mean);
+    }
+    put_totals(m, so_far);
     end_object(m);
+    if (result->questions && m->scores) record_questions(m, step, result->questions);
 }
 
 void close_metrics(metrics *m) {
     if (m->lines && fclose(m->lines) != 0) note_unwritable(m, m->o->metrics_file);
     if (m->events && fclose(m->events) != 0) note_unwritable(m, m->o->tensorboard_dir);
+    if (m->scores && fclose(m->scores) != 0) note_unwritable(m, m->o->multiple_choice_scores);
     check_metrics(m);
 }

@@ -1,6 +1,9 @@
-/* What the trainer records in files: the metrics, TensorBoard's events, and its flags. Only rank 0 does. */
+/* What the trainer records in files: the metrics, TensorBoard's events, the scores of questions, and its flags. Only
+ * rank 0 does. */
 #pragma once
 #include "speed.h"
+#include "totals.h"
+#include "validation.h"
 
 #include <stdio.h>
 
@@ -9,6 +12,7 @@ typedef struct step_record {
     double loss, lr, seconds;
     double samples, tokens, flops; /* on all ranks */
     int64_t consumed;
+    totals so_far; /* with this step */
     tk_step_result result;
     tk_work work;          /* of this rank */
     const tk_model *model; /* has the auxiliary losses */
@@ -21,7 +25,7 @@ typedef struct step_record {
 typedef struct metrics {
     const options *o;
     tk_context *tk; /* takes the error if a file cannot be written */
-    FILE *lines, *events;
+    FILE *lines, *events, *scores;
     const char *unwritable; /* the first of those that could not be written */
     int reason;             /* its errno */
 } metrics;
@@ -29,7 +33,7 @@ typedef struct metrics {
 /* `first` is the first step that the run will take. */
 metrics open_metrics(const options *o, tk_context *tk, int64_t first);
 void record_step(metrics *m, const step_record *record, double peak);
-void record_validation(metrics *m, int64_t step, tk_score score);
+void record_validation(metrics *m, int64_t step, totals so_far, const validation *result);
 /* Sets an error if a write has failed. Recording never does, so that the run can save its work first. */
 void check_metrics(const metrics *m);
 void close_metrics(metrics *m);

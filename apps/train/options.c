@@ -78,7 +78,7 @@ static void refuse_contradictions(const options *o) {
     if (o->optimizer == OPTIMIZER_ONEBIT_ADAM && !o->use_adamw)
         usage_error("1-bit Adam always decays as AdamW does, which contradicts --use_adamw 0");
 
-    const bool only_evaluates = o->max_steps == 0 && (o->test_dir || o->sample_tokens);
+    const bool only_evaluates = o->max_steps == 0 && (o->test_dir || o->multiple_choice_file || o->sample_tokens);
     if (!o->training_dir && !o->use_synthetic_data && !o->dry_run && !only_evaluates)
         usage_error("there is no data: give --training_dir PATH or --use_synthetic_data 1; see --help");
     if (flag_typed(o->table, &o->warmup) && GIVEN(warmup_steps))
@@ -107,7 +107,10 @@ static void note_flags_without_effect(const options *o) {
         notice("--epochs has no effect with --max_steps; --limit_train_batches shortens each epoch");
     if (o->limit_train_batches && (GIVEN(max_steps) || !GIVEN(epochs)))
         notice("--limit_train_batches has no effect unless --epochs sets the run's length");
-    if (o->validation_freq && !o->test_dir) notice("--validation_freq has no effect without --test_dir or --split");
+    if (o->validation_freq && !o->test_dir && !o->multiple_choice_file)
+        notice("--validation_freq has no effect without --test_dir or --split");
+    if (o->multiple_choice_scores && !o->multiple_choice_file)
+        notice("--multiple_choice_scores has no effect without --multiple_choice_file");
     if (o->plateau > 0 && style != TK_PLATEAU && !is_wsd(style)) notice("--plateau has no effect on this decay style");
     if (o->min_lr > 0 && o->lr_compat == TK_LR_TRANSFORMERS && style != TK_POLYNOMIAL && !is_wsd(style))
         notice("--min_lr has no effect on this schedule of transformers");

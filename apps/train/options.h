@@ -167,7 +167,8 @@ typedef struct options {
 
     int64_t validation_freq, validation_batches, val_batch_size, sample_tokens, sample_freq;
     int64_t early_stopping_patience;
-    const char *multiple_choice_file;
+    const char *multiple_choice_file, *multiple_choice_scores;
+    int64_t longest_question; /* no flag: the positions of the longest, once they have been read */
     int eval_strategy, save_strategy, optim, metric_for_best_model;
     bool load_best_model_at_end, use_peft, use_cpu;
     const char *model_dir, *adapter_dir, *sample_prompt, *watch;

@@ -6,6 +6,7 @@
 #include "learner.h"
 #include "report.h"
 #include "sample.h"
+#include "validation.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -44,14 +45,13 @@ static tk_work rehearse(const options *o, learner l, int64_t length) {
     int64_t most_micro_batches = short_step_of(o);
     if (most_micro_batches < micro_batches_of(o)) most_micro_batches += o->layout.pipeline;
     const int64_t trained = trained_at_once(o) * most_micro_batches;
-    const int64_t validated = o->validates ? micro_batch_of(o, o->val_batch_size) : 0;
-    int32_t *ids = calloc((size_t)(trained > validated ? trained : validated) + 1, (size_t)length * sizeof *ids);
+    int32_t *ids = calloc((size_t)trained + 1, (size_t)length * sizeof *ids);
     if (!ids) tk_fail_as(l.tk, TK_ERROR_MEMORY, "out of memory: not even the ids of a few micro-batches fit");
-    const tk_batch batch = {.tokens = ids, .targets = ids, .samples = validated * o->data_ranks, .length = length};
+    const tk_batch batch = {.tokens = ids, .targets = ids, .length = length};
 
-    if (o->validates && is_fine_tuning(o)) tk_evaluate(l.model, batch, &(tk_score){0});
+    if (is_fine_tuning(o)) rehearse_validation(o, l);
     const tk_work work = rehearse_training(o, l, batch);
-    if (o->validates) tk_evaluate(l.model, batch, &(tk_score){0});
+    rehearse_validation(o, l);
     if (o->sample_tokens) rehearse_sample(o, l);
     free(ids);
     return work;

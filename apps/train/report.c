@@ -169,10 +169,21 @@ void report_step(report *r, const step_record *record) {
     fflush(stdout);
 }
 
-void report_validation(report *r, int64_t step, tk_score score) {
-    report_line(r, "validation at step %lld  loss %.4f  perplexity %.6g  on %lld tokens", (long long)step, score.loss,
-                score.perplexity, (long long)score.targets);
-    record_validation(&r->files, step, score);
+static void report_held_out(report *r, int64_t step, const validation *result) {
+    const tk_score score = result->score;
+    short_text bits = {""};
+    if (result->has_bits_per_byte) snprintf(bits.text, sizeof bits.text, "  %.5g bits/byte", result->bits_per_byte);
+    report_line(r, "validation at step %lld  loss %.4f  perplexity %.6g%s  on %lld tokens", (long long)step, score.loss,
+                score.perplexity, bits.text, (long long)score.targets);
+}
+
+void report_validation(report *r, int64_t step, totals so_far, const validation *result) {
+    if (result->score.samples) report_held_out(r, step, result);
+    if (result->questions)
+        report_line(r, "multiple choice at step %lld  acc %.4f  acc_norm %.4f  on %lld questions", (long long)step,
+                    result->accuracy.by_sum, result->accuracy.by_mean,
+                    (long long)result->questions->set.question_count);
+    record_validation(&r->files, step, so_far, result);
 }
 
 void report_memory(report *r, const char *when) {

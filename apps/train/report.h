@@ -27,7 +27,7 @@ report open_report(const options *o, tk_context *tk, int64_t done, int64_t steps
 /* Whether a step gets a line of progress. */
 bool is_logged(const report *r, int64_t step);
 void report_step(report *r, const step_record *record);
-void report_validation(report *r, int64_t step, tk_score score);
+void report_validation(report *r, int64_t step, totals so_far, const validation *result);
 void report_memory(report *r, const char *when);
 /* A line of text, in the place of the progress bar. */
 void report_line(report *r, const char *format, ...) __attribute__((format(printf, 2, 3)));

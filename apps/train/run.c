@@ -16,6 +16,7 @@
 #include "settings.h"
 #include "signals.h"
 #include "summary.h"
+#include "validation.h"
 
 #include <string.h>
 
@@ -43,9 +44,11 @@ typedef struct trainer {
     tk_schedule schedule;
     flop_rule flops;
     int64_t first_step, step, steps; /* that were done at the start, that are done, and in all */
-    int64_t validation_freq, validation_batches;
-    tk_score first_score; /* before the first step of a fine-tune */
-    tk_score early_score; /* of the validation that stopped the run early */
+    running_totals totals;
+    validator validator;
+    int64_t validation_freq;
+    tk_score first_score;        /* before the first step of a fine-tune */
+    validation early_validation; /* the one that stopped the run early */
     timers times;
     int64_t timed; /* the step since which those run */
     news news;
@@ -72,15 +75,8 @@ static int64_t steps_of_epoch(const trainer *t) {
     return tk_steps_for(t->o->batching, samples, 1, t->o->train_limit, (tk_progress){0});
 }
 
-static void plan_validation(trainer *t) {
+static void schedule_validation(trainer *t) {
     const options *o = t->o;
-    const int64_t size = micro_batch_of(o, o->val_batch_size) * o->data_ranks;
-    const int64_t available = (tk_loader_info_of(t->feeds.test.loader).samples + size - 1) / size;
-    t->validation_batches =
-        o->validation_batches ? o->validation_batches : tk_validation_batches(o->batching, available, o->val_limit);
-    if (t->validation_batches < 0 && t->feeds.test.loader)
-        fail(t->tk, "--limit_val_batches %s of %lld batches is less than one", o->limit_val_batches,
-             (long long)available);
     t->validation_freq = o->validation_freq;
     const bool after_each_epoch = o->eval_strategy == EVERY_EPOCH || (o->dataset_path && !o->validation_freq);
     if (after_each_epoch) t->validation_freq = steps_of_epoch(t);
@@ -88,29 +84,24 @@ static void plan_validation(trainer *t) {
     if (flag_given(o->table, &o->eval_strategy) && o->eval_strategy == NEVER) t->validation_freq = 0;
 }
 
-/* The score has no targets if there is no held-out data, or if the run was interrupted. */
-static tk_score validate(trainer *t) {
-    tk_loader *data = t->feeds.test.loader;
-    tk_score score = {0};
-    if (!data) return score;
-    tk_seek(data, 0);
-    for (int64_t done = 0; done < t->validation_batches; done++) {
-        compare_notes(t, data);
-        if (is_interrupted(t)) return (tk_score){0};
-        tk_batch batch = tk_next(data);
-        if (!batch.samples) break;
-        batch.micro_batch = micro_batch_of(t->o, t->sized.val_batch_size);
-        tk_evaluate(t->l.model, batch, &score);
-    }
-    if (tk_ok(t->tk)) report_validation(&t->r, t->step, score);
-    return score;
+static bool must_stop_validation(void *user, tk_loader *loader) {
+    trainer *t = user;
+    compare_notes(t, loader);
+    return is_interrupted(t);
 }
 
-static tk_score validate_for_best(trainer *t) {
-    const tk_score score = validate(t);
+static validation validate(trainer *t) {
+    const validation result = run_validation(&t->validator, (stop_check){must_stop_validation, t});
+    if (result.complete) report_validation(&t->r, t->step, totals_now(&t->totals), &result);
+    return result;
+}
+
+static validation validate_for_best(trainer *t) {
+    const validation result = validate(t);
+    const tk_score score = result.score;
     if (score.targets && keep_if_best(&t->best, &t->saves, t->step, score.loss, &t->health) && tk_ok(t->tk))
         report_line(&t->r, "that is the lowest so far, so step %lld is kept", (long long)t->step);
-    return score;
+    return result;
 }
 
 static bool is_validation_due(const trainer *t) {
@@ -119,12 +110,12 @@ static bool is_validation_due(const trainer *t) {
 
 /* Validates, and makes this step the run's last if its patience has run out. */
 static void validate_on_the_way(trainer *t) {
-    const tk_score score = validate_for_best(t);
+    const validation result = validate_for_best(t);
     const int64_t patience = t->o->early_stopping_patience;
-    if (!score.targets || !is_out_of_patience(&t->best, t->step, t->validation_freq, patience)) return;
+    if (!result.score.targets || !is_out_of_patience(&t->best, t->step, t->validation_freq, patience)) return;
     report_line(&t->r, "stopping early, as the held-out loss has not fallen since step %lld", (long long)t->best.step);
     t->steps = t->step;
-    t->early_score = score;
+    t->early_validation = result;
 }
 
 /* ---- Saving ---- */
@@ -204,6 +195,8 @@ static void take_step(trainer *t) {
     record.logged = is_interrupted(t) || is_logged(&t->r, t->step);
     if (record.logged) record.weight_norm = tk_weight_norm(tk_params_of(t->l.model));
     record.seconds = seconds_now() - start;
+    t->totals.tokens += (int64_t)record.tokens;
+    record.so_far = totals_now(&t->totals);
     if (record.logged && o->timers) read_timers(t, &record);
     if (tk_ok(t->tk)) report_step(&t->r, &record);
 }
@@ -219,7 +212,7 @@ static void run_steps(trainer *t) {
     const options *o = t->o;
     if (t->saves.saver) catch_signals();
     if (t->step == 0 && is_save_due(&t->saves, 0)) save_if_sound(t);
-    if (t->step == 0 && t->steps > 0 && is_fine_tuning(o)) t->first_score = validate(t);
+    if (t->step == 0 && t->steps > 0 && is_fine_tuning(o)) t->first_score = validate(t).score;
     /* A checkpoint is saved before its step's validation, which may not have finished. */
     if (t->best.saver && is_validation_due(t)) validate_on_the_way(t);
     prepare_step(t);
@@ -322,7 +315,7 @@ static void load_weights(trainer *t, const run_identity *identity) {
                         .loader = t->feeds.train.loader,
                         .schedule = t->schedule,
                         .companions = t->companions};
-    resume(&t->saves, run, (run_facts){*identity, t->steps, t->sized.train_batch_size});
+    resume(&t->saves, run, (run_facts){*identity, t->steps, t->sized.train_batch_size, &t->totals});
     if (o->adapter_dir && tk_ok(t->tk)) tk_peft_check(t->l.model, base_to_compare(&o->pretrained.base));
 }
 
@@ -333,6 +326,7 @@ static bool begin(trainer *t, tk_gpt_desc gpt) {
     t->saves = open_checkpoints(o, tk);
     if (o->save_final_model || o->checkpoint_dir || o->adapter_dir)
         t->companions = tk_companions_read(tk, o->pretrained.config, o->tokenizer);
+    t->validator.questions.set = read_questions(o, tk, gpt.vocab); /* before the data, which may take long */
     t->feeds = open_feeds(o, tk, &gpt);
     carry_chat_template(o, &t->feeds, t->companions);
     t->sized.longest_sample = fit_to_data(o, tk, &gpt, &t->feeds);
@@ -340,11 +334,13 @@ static bool begin(trainer *t, tk_gpt_desc gpt) {
     if (has_all_results(t) && !(goes_on(&t->saves) && t->step >= t->steps)) return false;
 
     t->gpt = gpt;
-    plan_validation(t);
+    t->sized.longest_question = plan_validation(&t->validator, o, tk, &t->feeds, &gpt);
+    schedule_validation(t);
     if (o->save_strategy == EVERY_EPOCH) t->saves.period = steps_of_epoch(t);
     fit_to_memory(o, &t->sized, tk, gpt);
     check_room(t, gpt);
     t->l = make_learner(&t->sized, tk, gpt);
+    ready_validator(&t->validator, &t->sized, t->l);
     t->flops = flop_rule_of(&t->sized, t->l, gpt);
     load_weights(t, &identity);
     if (t->steps) t->best = open_best(&t->saves, &identity, tk_loader_info_of(t->feeds.test.loader).fingerprint);
@@ -352,7 +348,9 @@ static bool begin(trainer *t, tk_gpt_desc gpt) {
     t->health =
         start_health(setting_named(saved.settings, RUN_HEALTH), gpt.vocab, tk_weight_norm(tk_params_of(t->l.model)));
     t->r = open_report(o, tk, t->step, t->steps);
-    if (!tk_ok(tk) || t->r.silent) return true;
+    if (!tk_ok(tk)) return true;
+    t->totals = start_totals(saved, tk_loader_info_of(t->feeds.train.loader));
+    if (t->r.silent) return true;
 
     const run_course course = {t->step, t->steps, t->schedule, t->saves.saver};
     if (goes_on(&t->saves)) note_changes(o, saved, &identity, tk_loader_info_of(t->feeds.train.loader), course);
@@ -438,7 +436,7 @@ static void keep_result(trainer *t) {
     write_result(t, &t->adapter); /* It is the smaller, so a full disk is less likely to lose both. */
     write_result(t, &t->result);
     /* A command that only looked at an unfinished run must not end it. */
-    const bool has_finished = trained || had_finished(&t->saves) || t->early_score.targets;
+    const bool has_finished = trained || had_finished(&t->saves) || t->early_validation.complete;
     if (!t->saves.temporary || !has_finished) return;
     tk_saver_discard(t->best.saver);
     tk_saver_discard(t->saves.saver);
@@ -465,11 +463,12 @@ static int finish(trainer *t) {
     const double seconds = seconds_now() - t->r.started;
     report_end(&t->r);
     const char *divergence = t->steps > 0 ? divergence_of(&t->health) : NULL;
-    const bool validates = t->feeds.test.loader && !divergence;
-    tk_score score = t->early_score;
-    if (validates && t->step >= t->steps && !score.targets) score = validate_for_best(t);
+    const bool validates = has_validation(&t->validator) && !divergence;
+    validation last = t->early_validation;
+    if (validates && t->step >= t->steps && !last.complete) last = validate_for_best(t);
+    const tk_score score = last.score;
     if (score.targets && !is_finite(score.loss) && t->steps > 0) divergence = "its held-out loss is infinite or NaN";
-    const bool cut_short = is_interrupted(t) && (t->step < t->steps || (validates && !score.samples));
+    const bool cut_short = is_interrupted(t) && (t->step < t->steps || (validates && !last.complete));
     if (!tk_ok(t->tk)) return 0;
     if (divergence) {
         end_diverged(t, divergence);
@@ -499,6 +498,7 @@ int train(const options *o, tk_context *tk, tk_gpt_desc gpt) {
     tk_saver_free(t.saves.saver);
     release_destination(&t.adapter, tk);
     release_destination(&t.result, tk);
+    close_validator(&t.validator);
     close_feeds(t.feeds);
     close_learner(t.l);
     return signal_number;

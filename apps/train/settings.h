@@ -17,6 +17,8 @@
 #define PLANNED_STEPS "run.steps"            /* the run's length */
 #define FITTED_MICRO_BATCH "run.micro_batch" /* --train_batch_size, after it was fitted to the memory */
 #define RUN_HEALTH "run.health"              /* the state of the watch for divergence */
+#define RUN_TOKENS "run.tokens"              /* these two are the run's totals */
+#define RUN_SECONDS "run.seconds"
 
 /* Each flag that has a value, and GIVEN_FLAGS. The list ends with a setting that has no name. */
 const tk_setting *settings_of(const options *o);

@@ -377,6 +377,7 @@ static flag flags[] = {
     TEXT(limit_val_batches, SETUP, "N|X.X", "limit a validation to so many global batches, or to a share; 0 is none"),
     TEXT(multiple_choice_file, SETUP | IS_PATH, "FILE",
          "questions in HellaSwag's format, whose accuracy each validation reports"),
+    TEXT(multiple_choice_scores, OUTPUT, "FILE", "append one JSON object for each of those in each validation"),
     SWITCH(load_best_model_at_end, RECIPE, "0",
            "keep the checkpoint with the lowest held-out loss, and make it the result;\n"
            "validation then comes ten times in a run by default"),

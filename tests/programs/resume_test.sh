@@ -7,7 +7,7 @@ resumed() {
     shift
     train --training_dir short --resid_pdrop 0.2 --attn_pdrop 0.2 --embd_pdrop 0.2 --lr 0.01 --lr_decay_iters 9 \
         --warmup_steps 2 --checkpoint_dir "$folder" --resume_from_checkpoint auto "$@"
-    sed 's/, "step_ms": [^,]*//' metrics >>"$folder.metrics"
+    sed 's/, "step_ms": [^,]*//; s/, "wall_seconds": [^,}]*//' metrics >>"$folder.metrics"
 }
 
 same_runs() {

@@ -2,7 +2,7 @@
 
 # All that a run has computed: its metrics without the times, and its model.
 outcome() {
-    sed 's/"step_ms": [^,]*//' metrics
+    sed 's/"step_ms": [^,]*//; s/"wall_seconds": [^,}]*//' metrics
     cksum <model/model.safetensors
 }
 
