@@ -28,6 +28,18 @@ test_a_gpu_follows_the_cpu_and_tf32_rounds() {
     near "$(field loss) $(field grad_norm) $(field val_loss)" "$cpu" 1e-3
 }
 
+test_a_gpu_gives_the_cpus_bits_a_byte_and_scores_of_endings() {
+    use_the_emulator
+    text 33 >held_out
+    echo '{"ctx": "the quick", "endings": ["brown fox jumps", "a", "dogs"], "label": 0}' >questions.jsonl
+    for device in cpu cuda; do
+        train --max_steps 0 --precision fp32 --initializer_range 0.3 --test_dir held_out --device $device \
+            --multiple_choice_file questions.jsonl --multiple_choice_scores scores
+        echo "$(field val_bits_per_byte) $(sed -n '$s/.*"log_likelihoods": \[\([^]]*\)\].*/\1/p' scores | tr -d ,)" >$device
+    done
+    near "$(cat cuda)" "$(cat cpu)" 1e-5
+}
+
 test_a_gpus_checkpoint_resumes_there_and_on_the_cpu() {
     use_the_emulator
     run 0 sh "$root/tests/cuda/resume.sh" "$build/train_emulated"

@@ -53,16 +53,24 @@ def check_events(scratch):
     accumulators = require("tensorboard.backend.event_processing.event_accumulator", "tensorboard")
     flags = [*TINY.split(), "--training_dir", __file__, "--test_dir", __file__, "--validation_freq", 2, "--timers", 1]
     flags += ["--tensorboard_dir", scratch / "events", "--metrics_file", scratch / "metrics", "--logging_freq", 1]
+    (scratch / "questions").write_text('{"ctx": "a", "endings": ["b", "cd"], "label": 1}')
+    flags += ["--multiple_choice_file", scratch / "questions"]
     train(*flags, "--max_steps", 4, "--checkpoint_dir", scratch / "saves", "--checkpoint_freq", 2)
     train(*flags, "--max_steps", 200, "--resume_from_checkpoint", scratch / "saves" / "step-2", "--lr", 0.01)
     events = accumulators.EventAccumulator(str(scratch / "events")).Reload()
     tags = {"loss": "Loss/train", "val_loss": "Loss/val", "lr": "LR/learning_rate", "grad_norm": "Norms/grad_norm"}
-    for key, tag in (tags | {"param_norm": "Norms/param_norm"}).items():
+    tags |= {"param_norm": "Norms/param_norm", "val_bits_per_byte": "Loss/val_bits_per_byte"}
+    tags |= {"acc": "MultipleChoice/acc", "acc_norm": "MultipleChoice/acc_norm"}
+    tags |= {"consumed_tokens": "Progress/consumed_tokens"}
+    for key, tag in tags.items():
         want = {row["step"]: row[key] for row in rows_of(scratch / "metrics") if key in row}
         got = events.Scalars(tag)
         check([event.step for event in got] == sorted(want), f"the steps of {tag}")
         check(np.allclose([event.value for event in got], list(want.values()), 2e-7, 0), f"the values of {tag}")
-    check({"Perf/TokensPerSec", "Timers/update_ms"} <= set(events.Tags()["scalars"]), "the tags of speed")
+    check(
+        {"Perf/TokensPerSec", "Timers/update_ms", "Progress/wall_seconds"} <= set(events.Tags()["scalars"]),
+        "the tags of speed",
+    )
 
 
 def slices_of(path, manifest):

@@ -1,6 +1,7 @@
 """Compares the document mask and batched generation with transformers:  python check_sequences.py BUILD
 
-transformers runs each document and each prompt by itself. The check of generation downloads GPT-2.
+transformers runs each document and each prompt by itself. The check of generation downloads GPT-2. The
+comparisons of check_measures.py run here too, so that torch is imported only once for both.
 """
 
 import json
@@ -13,6 +14,7 @@ from pathlib import Path
 
 import torch
 import transformers
+from check_measures import check_measures
 from check_models import FILES
 from check_research import GRADIENT_LIMIT, LOSS_LIMIT, norm_of, report, within
 from check_runs import results, rows_of, train
@@ -110,6 +112,7 @@ def main():
     with tempfile.TemporaryDirectory() as name:
         for config in CONFIGS:
             check_document_mask(Path(name), config)
+        check_measures(Path(name))
     check_generation()
     print(f"{sum(results)} passed, {results.count(False)} failed, 0 skipped")
     return int(not all(results))
