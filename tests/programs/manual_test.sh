@@ -47,6 +47,7 @@ make_stand_ins() {
     mkdir HuggingFaceTB && cp -R gpt2 HuggingFaceTB/SmolLM2-135M-Instruct
     echo '{% for m in messages %}{{ m.content + eos_token }}{% endfor %}' >HuggingFaceTB/SmolLM2-135M-Instruct/chat_template.jinja
     echo '{"messages": [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]}' >chats.jsonl
+    cp "$root/tests/fixtures/questions.jsonl" hellaswag_val.jsonl
     for name in train.txt held_out.txt book.txt web/a.txt data/a.txt; do cp input.txt $name; done
     sed 's/.*/{"text": "&"}/' input.txt >answers.jsonl
     gzip <answers.jsonl >code.jsonl.gz && gzip <book.txt >book.txt.gz
@@ -61,7 +62,8 @@ make_stand_ins() {
     for program in generate tokenize export score; do ln -s "$build/$program" build; done
     stand_in build/train "case \"\$*\" in *chatml*) width=32 ;; *) width=16 ;; esac
         case \"\$*\" in *hidden_width*) set -- \"\$@\" --hidden_width 12 --num_heads 2 --num_layers 1 ;; esac
-        exec '$build/train' \"\$@\" --max_steps 1 --validation_batches 1 --max_context_width \$width"
+        case \"\$*\" in *'max_steps 0'*) steps=0 ;; *) steps=1 ;; esac
+        exec '$build/train' \"\$@\" --max_steps \$steps --validation_batches 1 --max_context_width \$width"
     for program in dpo reward_model distill grpo; do stand_in build/$program "exec '$build/$program' \"\$@\" --steps 1 --batch 8"; done
     stand_in build/research "exec '$build/research' \"\$@\" --steps 1 --layers 1 --width 16 --heads 2 --context 16"
     stand_in build/bench "case \"\$*\" in *matmul*) sizes='--m 8' ;; *attention*) sizes='--length 8' ;; *) sizes='--m 8 --n 8 --length 8' ;; esac
