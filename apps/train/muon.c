@@ -6,16 +6,17 @@
 
 #define GIVEN(name) flag_given(o->table, &o->name)
 
-/* The schedule and the Adam of nanochat's and modded-nanogpt's recipes. */
+/* These are near those of nanochat and modded-nanogpt, and were chosen on small models. docs/pretraining.md has the
+ * runs. */
 static void offer_pretraining_defaults(options *o) {
     const char *const origin = "the default for Muon";
-    offer_flag(o->table, "lr", "0.02", origin);
-    offer_flag(o->table, "weight_decay", "0", origin);
+    offer_flag(o->table, "lr", "0.03", origin);
+    offer_flag(o->table, "weight_decay", "0.02", origin);
     offer_flag(o->table, "beta1", "0.8", origin);
     offer_flag(o->table, "adam_epsilon", "1e-10", origin);
     if (GIVEN(lr_decay_style)) return;
     offer_flag(o->table, "lr_decay_style", "wsd_linear", origin);
-    offer_flag(o->table, "plateau", "0.3", origin);
+    offer_flag(o->table, "plateau", "0.4", origin);
     offer_flag(o->table, "warmup", "0", origin);
 }
 
@@ -41,7 +42,8 @@ void settle_muon_flags(options *o) {
 
 adam_rates adam_rates_of(const options *o, const tk_gpt_desc *gpt) {
     adam_rates rates = {1, 1};
-    if (has_own_scale(o)) rates.others = 0.5;
+    /* Adam moves each of the head's weights by about its rate, so a wider model's logits would move further. */
+    if (has_own_scale(o)) rates.others = sqrt(128 / (double)gpt->width) / 3;
     if (o->adam_lr > 0) rates.others = o->adam_lr / o->lr;
     rates.embedding = rates.others;
     const bool has_large_embedding = gpt->init == TK_INIT_NANOCHAT && !gpt->tied;

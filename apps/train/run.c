@@ -354,7 +354,7 @@ static bool begin(trainer *t, tk_gpt_desc gpt) {
 
     const run_course course = {t->step, t->steps, t->schedule, t->saves.saver};
     if (goes_on(&t->saves)) note_changes(o, saved, &identity, tk_loader_info_of(t->feeds.train.loader), course);
-    print_summary(&t->r, t->l, &t->feeds, course);
+    print_summary(&t->r, t->l, &gpt, &t->feeds, course);
     print_fit(&t->r, &t->sized);
     print_places(&t->r, &t->saves, &t->result);
     if (o->adapter_dir) report_line(&t->r, "result: an adapter in %s", o->adapter_dir);

@@ -61,7 +61,7 @@ static void print_end_token(const feeds *data) {
     printf("\"\n");
 }
 
-static void print_course(report *r, int64_t samples, run_course course) {
+static void print_course(report *r, const tk_gpt_desc *gpt, int64_t samples, run_course course) {
     const options *o = r->o;
     if (!course.steps || !samples) return;
     const double epochs = (double)course.steps * (double)o->global_batch_size / (double)samples;
@@ -69,9 +69,13 @@ static void print_course(report *r, int64_t samples, run_course course) {
                 (long long)o->global_batch_size, (long long)samples, o->rampup_batch_size ? "under " : "", epochs);
     report_line(r, "learning rate: %g, %s, warm-up steps: %.0f", course.schedule.peak,
                 setting_named(o->settings, "lr_decay_style"), ceil(course.schedule.warmup));
+    if (o->optimizer != OPTIMIZER_MUON) return;
+    const adam_rates rates = adam_rates_of(o, gpt);
+    report_line(r, "Muon's rate: %g, the embedding's: %.3g, and the others': %.3g", o->lr, o->lr * rates.embedding,
+                o->lr * rates.others);
 }
 
-void print_summary(report *r, learner l, const feeds *data, run_course course) {
+void print_summary(report *r, learner l, const tk_gpt_desc *gpt, const feeds *data, run_course course) {
     const options *o = r->o;
     if (o->print_config) {
         printf("the configuration, beside the defaults of --help, is\n");
@@ -92,7 +96,7 @@ void print_summary(report *r, learner l, const feeds *data, run_course course) {
                     o->model_chat.is_tokenizers ? "the model's" : o->model_chat.origin,
                     o->assistant_only_loss ? "the answers" : "all tokens");
     print_end_token(data);
-    print_course(r, tk_loader_info_of(data->train.loader).samples, course);
+    print_course(r, gpt, tk_loader_info_of(data->train.loader).samples, course);
 }
 
 void print_fit(report *r, const options *sized) {

@@ -6,7 +6,7 @@
 #include "report.h"
 
 /* The model, the data, the length and the rate. */
-void print_summary(report *r, learner l, const feeds *data, run_course course);
+void print_summary(report *r, learner l, const tk_gpt_desc *gpt, const feeds *data, run_course course);
 /* What fit_to_memory has changed, if anything. */
 void print_fit(report *r, const options *sized);
 /* Where the run starts from, and where its result goes. */

@@ -217,7 +217,7 @@ static flag flags[] = {
 
     HEADING("Learning rate"),
     REAL(lr, RECIPE, "1e-3", 0, FLT_MAX,
-         "the peak rate; 0.02 with Muon; for a pretrained model 2e-5, or 2e-4 with LoRA"),
+         "the peak rate; 0.03 with Muon; for a pretrained model 2e-5, or 2e-4 with LoRA"),
     ALIAS(learning_rate, lr),
     REAL(min_lr, RECIPE, "0", 0, FLT_MAX, "the rate that the decay ends at"),
     CHOICE(lr_decay_style, RECIPE, "cosine",

@@ -26,6 +26,7 @@ test_a_dry_run_gives_the_real_peak() {
     dry_run_is_exact --activation_checkpointing 1 --threads 2
     dry_run_is_exact --recompute_num_layers 2 --precision bf16
     dry_run_is_exact --recompute_method block --freeze 'tokens.*,block.0.*'
+    dry_run_is_exact --model_type nanochat --optimizer muon --train_batch_size 1 --max_context_width 2
 }
 
 test_a_dry_run_covers_validation_and_sampling() {
