@@ -33,6 +33,7 @@ INCLUDES := -I$(HEADERS) -I.
 SOURCES := $(wildcard src/*/*.c)
 TRAINER := $(patsubst %.c,$(BUILD)/objects/%.o,$(wildcard apps/train/*.c apps/chat/*.c apps/formats/*.c apps/cli/*.c) \
 	$(addprefix examples/research/,sparse_attention.c gmlp.c onebit_adam.c))
+TOKENIZE := $(patsubst %.c,$(BUILD)/objects/%.o,$(wildcard apps/tokenize/*.c) apps/cli/flags.c apps/cli/trainkit.c)
 UNIT_HARNESS := $(SOURCES) $(filter-out %_test.c,$(wildcard tests/unit/*.c tests/ops/*.c tests/ranks/*.c))
 UNIT := $(patsubst %.c,$(BUILD)/objects/%.o,$(UNIT_HARNESS) $(wildcard $(SUITES:%=tests/unit/%_test.c) $(SUITES:%=tests/ranks/%_test.c)))
 EXAMPLES := $(patsubst examples/%.c,$(BUILD)/%,$(wildcard examples/*.c))
@@ -124,13 +125,16 @@ $(BUILD)/large_tests: $(patsubst %.c,$(BUILD)/objects/%.o,$(SOURCES) tests/unit/
 $(EXAMPLES): $(BUILD)/%: examples/%.c examples/post_training.h $(call with_mpi,$(BUILD)/objects/apps/cli/trainkit.o)
 	$(COMPILE) $(INCLUDES) $(filter-out %.h,$^) -o $@ $(MPI_LIBRARIES) $(LIBRARIES)
 
-$(APPS): $(BUILD)/%: apps/%.c $(call with_mpi,$(BUILD)/objects/apps/cli/trainkit.o)
+$(BUILD)/tokenize: $(call with_mpi,$(TOKENIZE))
+	$(COMPILE) $^ -o $@ $(MPI_LIBRARIES) $(LIBRARIES)
+
+$(BUILD)/generate $(BUILD)/export: $(BUILD)/%: apps/%.c $(call with_mpi,$(BUILD)/objects/apps/cli/trainkit.o)
 	$(COMPILE) $(INCLUDES) $^ -o $@ $(MPI_LIBRARIES) $(APP_LIBRARIES) $(LIBRARIES)
 
 $(BUILD)/generate $(BUILD)/export: $(patsubst %,$(BUILD)/objects/apps/cli/%.o,arena base_model flags json stored_model text)
 $(BUILD)/generate: $(BUILD)/objects/apps/cli/gpu.o $(filter $(BUILD)/objects/apps/chat/%,$(TRAINER))
 
-$(TRAINER) $(call with_mpi,$(TRAINER)): $(C_HEADER)
+$(TRAINER) $(TOKENIZE) $(call with_mpi,$(TRAINER)): $(C_HEADER)
 
 $(BUILD)/objects/%.o: %.c
 	@mkdir -p $(@D)
@@ -145,4 +149,4 @@ EMULATOR_LIBRARIES += $(CBLAS)
 all: $(if $(NVCC),cuda)
 test: $(CUDA_SUITE_PROGRAM)
 
--include $(UNIT:.o=.d) $(TRAINER:.o=.d) $(BUILD)/objects/tests/large/large_test.d
+-include $(UNIT:.o=.d) $(TRAINER:.o=.d) $(TOKENIZE:.o=.d) $(BUILD)/objects/tests/large/large_test.d

@@ -63,7 +63,7 @@ test_tokenize_names_what_is_wrong() {
     run 2 tokenize --input
     has err "--input needs a value"
     run 2 tokenize --input input --threads two
-    has err "--threads takes a number"
+    has err "--threads takes a whole number"
     run 2 tokenize --input input --output ./input
     has err "is the input file"
     run 1 tokenize --input absent
