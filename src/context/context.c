@@ -161,6 +161,8 @@ bool tk_clear_error(tk_context *tk) {
 
 const char *tk_device_name(const tk_context *tk) { return tk ? tk->own_device.description : ""; }
 
+int tk_threads_of(const tk_context *tk) { return tk_ok(tk) ? tk->threads : 0; }
+
 void *tk_stream_of(const tk_context *tk) { return tk ? tk->own_device.stream : NULL; }
 
 void tk_wait(tk_context *tk) {

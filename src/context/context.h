@@ -49,6 +49,9 @@ TK_API bool tk_clear_error(tk_context *tk);
 
 /* The device in words, such as "CPU (avx2, 8 threads)". */
 TK_API const char *tk_device_name(const tk_context *tk);
+/* The threads that the context has for work on the host: those asked for, or else this rank's share of the cores. It is
+ * 0 after an error. */
+TK_API int tk_threads_of(const tk_context *tk);
 /* The cudaStream_t on which a GPU's work is queued, for kernels of your own; NULL on the CPU. */
 TK_API void *tk_stream_of(const tk_context *tk);
 /* Returns once the device has done all the work that was queued. */

@@ -4,7 +4,9 @@
  *   tokenizer's threads get many at a time.
  * - Rows of ids are copied.
  * A document or a completion is followed by one end token, and a text gets one begin token if the tokenizer adds it,
- * whether or not the data spells them out. */
+ * whether or not the data spells them out.
+ *
+ * For tk_read_texts the files are read in the same way, but the tki_pass functions hand on the texts themselves. */
 #include "data/convert.h"
 
 #include "base/names.h"
@@ -13,12 +15,14 @@
 #include "format/content.h"
 #include "format/input.h"
 #include "format/json.h"
+#include "text/encoding.h"
 
 #include <string.h>
 
 enum { TKI_ENCODED_AT_ONCE = 1 << 20 }; /* bytes */
 enum { TKI_MOST_QUEUED = 4096 };        /* records */
 enum { TKI_MOST_WORD_MIB = 32 };        /* of text that the tokenizer may hold back because it cannot be cut */
+enum { TKI_PASSED_PIECE = 1 << 16 };    /* A text that is passed on is cut at the first chance after this many bytes. */
 
 /* Raise this whenever the same data would give other tokens, other targets or an error, so that older shards are
  * not used. */
@@ -45,7 +49,9 @@ typedef struct tki_converter {
     const tk_loader_desc *desc;
     const tk_dataset *source;
     tki_shard_writer *shard;
-    int width; /* the bytes of a token in a stream */
+    int width;            /* the bytes of a token in a stream */
+    tk_text_fn take_text; /* If this is set, it is given the texts, and there is no shard. */
+    void *take_user;
 
     tki_conversion_progress progress;
     void *progress_user;
@@ -248,8 +254,36 @@ static void tki_queue_record(tki_converter *c, int64_t number, tk_bytes prompt, 
     if (queue->count == TKI_MOST_QUEUED || queue->text_size >= TKI_ENCODED_AT_ONCE) tki_encode_queue(c);
 }
 
+/* Passes on a document, or a prompt joined to its completion. The queue's memory is free to hold those two. */
+static void tki_pass_record(tki_converter *c, int64_t number, tk_data_record record) {
+    if (!record.text.bytes) {
+        tki_refuse_record(c, number, TK_ERROR_DATA_FORMAT, "the row holds token ids, not text");
+        return;
+    }
+    tk_bytes rest = record.text;
+    if (record.prompt.count) {
+        tki_record_queue *queue = &c->queue;
+        rest.count += record.prompt.count;
+        queue->text = (char *)tki_grow(c->env, queue->text, &queue->text_capacity, rest.count, 1, "a document");
+        if (c->env->failed) return;
+        memcpy(queue->text, record.prompt.bytes, (size_t)record.prompt.count);
+        memcpy(queue->text + record.prompt.count, record.text.bytes, (size_t)record.text.count);
+        rest.bytes = queue->text;
+    }
+    while (rest.count && !c->env->failed) {
+        const int64_t size = tki_next_cut_between_words(c->tokenizer, rest, TKI_PASSED_PIECE);
+        c->take_text(c->take_user, rest.bytes, size);
+        rest.bytes += size;
+        rest.count -= size;
+    }
+}
+
 static void tki_add_record(tki_converter *c, int64_t number, tk_data_record record) {
     if (c->env->failed) return;
+    if (c->take_text) {
+        tki_pass_record(c, number, record);
+        return;
+    }
     if (!record.text.bytes) {
         tki_shard_add_row(c->env, c->shard, record);
         return;
@@ -334,6 +368,11 @@ static void tki_convert_lines(tki_converter *c, tki_input *input, tki_jsonl *jso
     tki_encode_queue(c);
 }
 
+static void tki_refuse_long_word(const tki_converter *c, int64_t offset) {
+    tki_fail_as(c->env, TK_ERROR_UNSUPPORTED, "%s, offset %lld: a word or a run of white space is longer than %d MiB",
+                c->path, (long long)offset, TKI_MOST_WORD_MIB);
+}
+
 static void tki_convert_text(tki_converter *c, tki_input *input) {
     c->unit = "in the text after offset";
     c->shard->footer.is_text = true;
@@ -350,13 +389,33 @@ static void tki_convert_text(tki_converter *c, tki_input *input) {
         input->at += size;
         offset += size;
         held_back = tokens.count ? 0 : held_back + size;
-        if (held_back > (TKI_MOST_WORD_MIB << 20))
-            tki_fail_as(c->env, TK_ERROR_UNSUPPORTED,
-                        "%s, offset %lld: a word or a run of white space is longer than %d MiB", c->path,
-                        (long long)(offset - held_back), TKI_MOST_WORD_MIB);
+        if (held_back > (TKI_MOST_WORD_MIB << 20)) tki_refuse_long_word(c, offset - held_back);
         tki_report_file_progress(c, input);
     }
     if (c->env->failed) tk_encode_piece(c->tokenizer, "", 0, true); /* so that it holds nothing back */
+}
+
+/* Passes on a file of plain text, in pieces that end between words. */
+static void tki_pass_text(tki_converter *c, tki_input *input) {
+    const int64_t longest_piece = TKI_PASSED_PIECE + (TKI_MOST_WORD_MIB << 20);
+    int64_t offset = 0;
+    int64_t search_from = TKI_PASSED_PIECE;
+    while (!c->env->failed && (input->at != input->end || !input->finished)) {
+        const tk_bytes window = {input->at, tki_min(input->end - input->at, longest_piece)};
+        const int64_t size = tki_next_cut_between_words(c->tokenizer, window, search_from);
+        if (size == longest_piece) {
+            tki_refuse_long_word(c, offset + TKI_PASSED_PIECE);
+        } else if (size == window.count && !input->finished) {
+            search_from = tki_max(size - TKI_CUT_LOOKAHEAD, TKI_PASSED_PIECE);
+            tki_input_more(c->env, input);
+        } else {
+            c->take_text(c->take_user, input->at, size);
+            input->at += size;
+            offset += size;
+            search_from = TKI_PASSED_PIECE;
+            tki_report_file_progress(c, input);
+        }
+    }
 }
 
 static void tki_convert_files(tki_converter *c, const tki_corpus *corpus) {
@@ -373,8 +432,13 @@ static void tki_convert_files(tki_converter *c, const tki_corpus *corpus) {
         c->is_table = tki_table_decoder(part) != NULL;
         tki_input input;
         if (tki_input_open(c->env, &input, &part->file, part->packing)) {
-            if (part->format == TK_DATA_TEXT) tki_convert_text(c, &input);
-            if (part->format == TK_DATA_JSONL) tki_convert_lines(c, &input, &jsonl);
+            if (part->format == TK_DATA_JSONL) {
+                tki_convert_lines(c, &input, &jsonl);
+            } else if (c->take_text) {
+                tki_pass_text(c, &input);
+            } else {
+                tki_convert_text(c, &input);
+            }
         }
         tki_input_close(c->env, &input);
         c->bytes_done += (double)part->file.size;
@@ -413,16 +477,22 @@ static void tki_converter_close(tki_converter *c) {
     if (!c->desc->tokenizer) tk_tokenizer_free(c->tokenizer);
 }
 
-void tki_convert(const tki_conversion *conversion, tki_shard_writer *shard, tki_conversion_progress progress,
-                 void *progress_user) {
+static tki_converter tki_converter_for(const tki_conversion *conversion, tki_conversion_progress progress,
+                                       void *progress_user) {
     tki_converter c = TK_ZERO;
     c.env = &conversion->tk->env;
     c.desc = conversion->desc;
     c.source = conversion->source;
-    c.shard = shard;
     c.progress = progress;
     c.progress_user = progress_user;
     c.tokenizer = c.desc->tokenizer;
+    return c;
+}
+
+void tki_convert(const tki_conversion *conversion, tki_shard_writer *shard, tki_conversion_progress progress,
+                 void *progress_user) {
+    tki_converter c = tki_converter_for(conversion, progress, progress_user);
+    c.shard = shard;
     if (!c.tokenizer) c.tokenizer = tk_tokenizer_load(conversion->tk, NULL);
     c.width = tki_token_width_for(tk_tokenizer_info_of(c.tokenizer).vocab);
     if (conversion->source->read) {
@@ -430,5 +500,14 @@ void tki_convert(const tki_conversion *conversion, tki_shard_writer *shard, tki_
     } else {
         tki_convert_files(&c, conversion->corpus);
     }
+    tki_converter_close(&c);
+}
+
+void tki_pass_texts(const tki_conversion *conversion, tk_text_fn take, void *user, tki_conversion_progress progress,
+                    void *progress_user) {
+    tki_converter c = tki_converter_for(conversion, progress, progress_user);
+    c.take_text = take;
+    c.take_user = user;
+    tki_convert_files(&c, conversion->corpus);
     tki_converter_close(&c);
 }

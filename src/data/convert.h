@@ -1,4 +1,5 @@
-/* Converts text, JSONL or a callback's texts into a shard. convert.c has the rules. */
+/* Converts text, JSONL or a callback's texts into a shard, or passes the texts on unencoded. convert.c has the rules.
+ */
 #pragma once
 #include "data/corpus.h"
 #include "data/shard.h"
@@ -19,3 +20,6 @@ typedef void (*tki_conversion_progress)(void *user, double share);
 /* Adds all the data to the shard. */
 TKI_API void tki_convert(const tki_conversion *conversion, tki_shard_writer *shard, tki_conversion_progress progress,
                          void *progress_user);
+/* Gives the corpus's texts to `take` instead, as tk_read_texts describes. */
+TKI_API void tki_pass_texts(const tki_conversion *conversion, tk_text_fn take, void *user,
+                            tki_conversion_progress progress, void *progress_user);

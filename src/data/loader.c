@@ -16,7 +16,6 @@
 
 #include <string.h>
 
-#define TKI_MOST_VOCAB ((int64_t)1 << 31)
 enum { TKI_CHECKED_IDS = 1 << 22 };  /* tk_load reads this many, over all datasets */
 enum { TKI_LEAST_SAMPLE_COST = 64 }; /* a shorter sample counts as this many of those ids */
 enum { TKI_NO_POSITION = -1 };
@@ -275,11 +274,7 @@ static bool tki_check_loader_desc(tki_env *env, tk_loader_desc desc) {
         return tki_fail(env, "tk_load: from and to must satisfy 0 <= from < to <= 1");
     if (!desc.datasets || desc.dataset_count < 1 || desc.path)
         return tki_fail(env, "tk_load: needs either a path, or datasets and their count");
-    for (int64_t i = 0; i < desc.decoder_count; i++) {
-        const tk_decoder *d = desc.decoders ? &desc.decoders[i] : NULL;
-        if (!d || !d->name || !d->takes || !d->open || !d->read || !d->close)
-            return tki_fail(env, "tk_load: decoder %lld lacks its name or one of its functions", (long long)i);
-    }
+    if (!tki_check_decoders(env, "tk_load", &desc)) return false;
     for (const tk_dataset *source = desc.datasets; source < desc.datasets + desc.dataset_count; source++) {
         if (!tki_is_finite(source->weight * TKI_BLEND_PERIOD) || source->weight < 0)
             return tki_fail(env, "tk_load: a weight must be finite and not negative");

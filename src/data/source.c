@@ -1,4 +1,4 @@
-/* The checks of ids and records that every reader of data shares. */
+/* The checks of ids, records and decoders that every reader of data shares. */
 #include "data/source.h"
 
 #include <stdio.h>
@@ -31,4 +31,13 @@ const char *tki_record_problem(tk_data_record record, tk_data_record first) {
     if (!tki_record_has_one_kind(record)) return "it needs either ids or a text";
     if (record.count < 0 || record.text.count < 0 || record.prompt.count < 0) return "it has a negative size";
     return NULL;
+}
+
+bool tki_check_decoders(tki_env *env, const char *call, const tk_loader_desc *desc) {
+    for (int64_t i = 0; i < desc->decoder_count; i++) {
+        const tk_decoder *d = desc->decoders ? &desc->decoders[i] : NULL;
+        if (!d || !d->name || !d->takes || !d->open || !d->read || !d->close)
+            return tki_fail(env, "%s: decoder %lld lacks its name or one of its functions", call, (long long)i);
+    }
+    return true;
 }

@@ -119,6 +119,8 @@ typedef struct tk_loader_desc {
 } tk_loader_desc;
 /* END PUBLIC */
 
+#define TKI_MOST_VOCAB ((int64_t)1 << 31)
+
 /* Whether the number is from 0 to vocab - 1, or is a label's TK_IGNORE. */
 static inline bool tki_is_id(int64_t id, bool is_label, int64_t vocab) {
     return (uint64_t)id < (uint64_t)vocab || (is_label && id == TK_IGNORE);
@@ -133,3 +135,5 @@ typedef struct tki_cause {
 TKI_API tki_cause tki_not_an_id(int64_t id, bool is_label, int64_t vocab);
 /* What is wrong with a callback's record, given the dataset's first; NULL if nothing. */
 TKI_API const char *tki_record_problem(tk_data_record record, tk_data_record first);
+/* Sets an error, which names the call, unless each of the decoders is complete. */
+TKI_API bool tki_check_decoders(tki_env *env, const char *call, const tk_loader_desc *desc);

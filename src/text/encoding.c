@@ -47,7 +47,9 @@ static void tki_encode_words(const tki_encoding *encoding, tki_scratch *scratch,
     for (int64_t i = 0; i < words.count; i++) {
         const char *at = words.text + words.ranges[i].from;
         const char *end = words.text + words.ranges[i].to;
-        if (encoding->bpe.byte_level) {
+        if (scratch->take_word) {
+            scratch->take_word(scratch->user, at, end - at);
+        } else if (encoding->bpe.byte_level) {
             tki_bpe_encode(&encoding->bpe, scratch, at, end - at, text_end);
         } else {
             tki_encode_in_parts(&encoding->bpe, scratch, at, end, text_end);
@@ -225,16 +227,21 @@ void tki_encode_text(const tki_encoding *encoding, tki_scratch *scratch, const c
     tki_encode_around_tokens(encoding, scratch, text, &encoding->raw_tokens, tki_encode_raw_piece);
 }
 
-/* Whether stages 4 and 5 give the same ids if a text is cut between these characters of the raw text. */
-static bool tki_words_allow_cut(const tki_encoding *encoding, tki_neighbours neighbours) {
+/* What a cut has to leave as it is. The ids can stay the same even if a word is divided. */
+typedef enum tki_cut_keeps { TKI_SAME_IDS, TKI_SAME_WORDS } tki_cut_keeps;
+
+/* Whether stages 4 and 5 give the same result if a text is cut between these characters of the raw text. */
+static bool tki_words_allow_cut(const tki_encoding *encoding, tki_neighbours neighbours, tki_cut_keeps keeps) {
     if (encoding->replace && neighbours.right == ' ') neighbours.right = TKI_METASPACE_CODE;
     const tki_cut_effect effect = tki_effect_of_cut(&encoding->pre_tokenizer, &neighbours);
     if (effect != TKI_CUT_DIVIDES_WORD) return effect == TKI_CUT_KEEPS_WORDS;
+    if (keeps == TKI_SAME_WORDS) return false;
     if (encoding->bpe.byte_level) neighbours = tki_neighbouring_bytes(neighbours);
     return tki_bpe_can_divide(&encoding->bpe, neighbours.left, neighbours.right);
 }
 
-bool tki_can_cut(const tki_encoding *encoding, const char *start, const char *at, const char *end) {
+static bool tki_is_safe_cut(const tki_encoding *encoding, const char *start, const char *at, const char *end,
+                            tki_cut_keeps keeps) {
     if (at <= start || end - at < TKI_CUT_LOOKAHEAD || tki_continues_char(*at)) return false;
     const uint8_t *kinds = encoding->unicode.kinds;
     const tki_char left = tki_char_before(start, at);
@@ -243,13 +250,21 @@ bool tki_can_cut(const tki_encoding *encoding, const char *start, const char *at
     /* Added tokens look across white space. */
     if (tki_is_unicode_space(encoding, left.code)) return false;
     const tki_neighbours neighbours = {left.code, right.code};
-    if (!tki_words_allow_cut(encoding, neighbours)) return false;
+    if (!tki_words_allow_cut(encoding, neighbours, keeps)) return false;
     /* NFC must leave both neighbours as they are, and could join the character after `right` to it. */
     const tki_char after = tki_char_at(at + right.size, end);
     if ((kinds[left.code] | kinds[right.code] | kinds[after.code]) & TKI_CHAR_UNSTABLE) return false;
     return !tki_are_inseparable(encoding, left.code, right.code) &&
            !tki_are_inseparable(encoding, left.code, TKI_ANY_CHAR) &&
            !tki_are_inseparable(encoding, TKI_ANY_CHAR, right.code);
+}
+
+bool tki_can_cut(const tki_encoding *encoding, const char *start, const char *at, const char *end) {
+    return tki_is_safe_cut(encoding, start, at, end, TKI_SAME_IDS);
+}
+
+bool tki_can_cut_between_words(const tki_encoding *encoding, const char *start, const char *at, const char *end) {
+    return tki_is_safe_cut(encoding, start, at, end, TKI_SAME_WORDS);
 }
 
 void tki_encoding_close(tki_env *env, tki_encoding *encoding) {

@@ -66,4 +66,7 @@ TKI_API void tki_encode_text(const tki_encoding *encoding, tki_scratch *scratch,
  * TKI_CUT_LOOKAHEAD after, and says no if those after are not there. */
 enum { TKI_CUT_LOOKAHEAD = 8 };
 TKI_API bool tki_can_cut(const tki_encoding *encoding, const char *start, const char *at, const char *end);
+/* The same, but the text also has to have the same words. */
+TKI_API bool tki_can_cut_between_words(const tki_encoding *encoding, const char *start, const char *at,
+                                       const char *end);
 TKI_API void tki_encoding_close(tki_env *env, tki_encoding *encoding);

@@ -54,6 +54,9 @@ typedef struct tki_scratch {
     tki_buffer symbols;    /* temporary: a word before its merges, or the characters that NFC works on */
     tki_buffer window;     /* temporary: the part of a word that is being merged */
     struct tki_cached_word *word_cache;
+    /* If this is set, it is given each word, and BPE does not run. */
+    void (*take_word)(void *user, const char *bytes, int64_t count);
+    void *user;
 } tki_scratch;
 
 /* Makes room for `bytes` more, and returns where they go. The buffer's size stays as it is. Returns NULL once the

@@ -322,6 +322,30 @@ tk_tokens tk_encode_piece(tk_tokenizer *tokenizer, const char *text, int64_t byt
     return tokens;
 }
 
+void tk_split_words(tk_tokenizer *tokenizer, const char *text, int64_t bytes, tk_text_fn take, void *user) {
+    if (!tki_begin_call(tokenizer, "tk_split_words", text, bytes)) return;
+    tki_scratch *own = &tokenizer->own;
+    if (!take) {
+        tki_fail(own->env, "tk_split_words: needs a function that takes the words");
+    } else if (tki_is_bytewise(tokenizer)) {
+        for (int64_t i = 0; i < bytes; i++) take(user, text + i, 1);
+    } else if (bytes > 0) {
+        own->ids.size = 0; /* The ids of added tokens still go there. */
+        own->take_word = take;
+        own->user = user;
+        tki_encode_text(&tokenizer->files.encoding, own, text, text + bytes, false);
+        own->take_word = NULL;
+    }
+}
+
+int64_t tki_next_cut_between_words(const tk_tokenizer *tokenizer, tk_bytes text, int64_t from) {
+    if (!tokenizer || tki_is_bytewise(tokenizer)) return tki_min(from, text.count);
+    const char *const end = text.bytes + text.count;
+    for (int64_t cut = from; cut < text.count; cut++)
+        if (tki_can_cut_between_words(&tokenizer->files.encoding, text.bytes, text.bytes + cut, end)) return cut;
+    return text.count;
+}
+
 static void tki_decode_byte(tk_tokenizer *tokenizer, int byte) {
     char *to = (char *)tki_buffer_room(&tokenizer->own, &tokenizer->decoded, 1);
     if (!to) return;

@@ -48,6 +48,13 @@ TK_API tk_tokens tk_encode_many(tk_tokenizer *tokenizer, const tk_bytes *texts, 
  * whole. The tokenizer holds back what the next piece could change, about a word, until a piece is the `last`. */
 TK_API tk_tokens tk_encode_piece(tk_tokenizer *tokenizer, const char *text, int64_t bytes, bool last);
 
+/* Is given some bytes, which last until it returns. */
+typedef void (*tk_text_fn)(void *user, const char *bytes, int64_t count);
+/* Gives `take` each word of a text, in order and on the caller's thread. Words are what the normalizer and the
+ * pre-tokenizer leave for BPE to merge within, so added tokens are left out. With one token a byte, each byte is a
+ * word. It counts as encoding, and `take` must not use the tokenizer. */
+TK_API void tk_split_words(tk_tokenizer *tokenizer, const char *text, int64_t bytes, tk_text_fn take, void *user);
+
 /* The text of these ids, special tokens spelled out. An id that has no token is an error. */
 TK_API tk_bytes tk_decode(tk_tokenizer *tokenizer, const int32_t *ids, int64_t count);
 /* Decodes ids that arrive in pieces. The results, one after another, are the text of the whole, and none but the `last`
@@ -62,3 +69,6 @@ TK_API void tk_tokenizer_free(tk_tokenizer *tokenizer);
 TKI_API tk_tokens tki_skip_begin_tokens(const tk_tokenizer *tokenizer, tk_tokens tokens);
 /* The ids of a text that follows other text, so that it gets no space in front. */
 TKI_API tk_tokens tki_encode_continuation(tk_tokenizer *tokenizer, const char *text, int64_t bytes);
+/* The first place from `from` on at which a cut changes none of the text's words, whatever follows the text. Returns
+ * the text's size if there is none. With no tokenizer, any place will do. */
+TKI_API int64_t tki_next_cut_between_words(const tk_tokenizer *tokenizer, tk_bytes text, int64_t from);
