@@ -80,11 +80,13 @@ void derive_destination(options *o) {
 }
 
 const char *const *outputs_of(const options *o) {
-    const char **outputs = kept_memory((size_t)(o->table.count + 3) * sizeof *outputs);
+    const char **outputs = kept_memory((size_t)(o->table.count + 4) * sizeof *outputs);
     const char **next = outputs;
     for (const flag *f = o->table.flags; f < o->table.flags + o->table.count; f++)
         if ((f->attributes & IS_OUTPUT) && flag_text(f)) *next++ = flag_text(f);
-    *next++ = "/dev/stdout"; /* These lead to the log, if it is a file. */
+    const bool tokenizer_is_file = o->tokenizer && !selects_files(o->tokenizer);
+    if (tokenizer_is_file) *next++ = o->tokenizer; /* build/tokenize may have written it beside its texts. */
+    *next++ = "/dev/stdout";                       /* These lead to the log, if it is a file. */
     *next++ = "/dev/stderr";
     *next = NULL;
     return outputs;

@@ -8,7 +8,7 @@ const char *checkpoints_in(const char *result_dir);
 const char *checkpoint_folder(const options *o);
 /* Fills in what the flags imply about saving, and exits if they are wrong. */
 void derive_destination(options *o);
-/* The paths that the run writes to, up to a NULL. */
+/* The paths that are never data, up to a NULL: those that the run writes to, and its tokenizer's file. */
 const char *const *outputs_of(const options *o);
 
 /* One rank's hold on the folder of the final model, or on that of the final adapter. */
