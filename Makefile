@@ -33,7 +33,8 @@ INCLUDES := -I$(HEADERS) -I.
 SOURCES := $(wildcard src/*/*.c)
 TRAINER := $(patsubst %.c,$(BUILD)/objects/%.o,$(wildcard apps/train/*.c apps/chat/*.c apps/formats/*.c apps/cli/*.c) \
 	$(addprefix examples/research/,sparse_attention.c gmlp.c onebit_adam.c))
-TOKENIZE := $(patsubst %.c,$(BUILD)/objects/%.o,$(wildcard apps/tokenize/*.c) apps/cli/flags.c apps/cli/trainkit.c)
+TOKENIZE := $(patsubst %.c,$(BUILD)/objects/%.o,$(wildcard apps/tokenize/*.c apps/formats/*.c) apps/train/paths.c \
+	$(addprefix apps/cli/,arena.c flags.c json.c trainkit.c))
 UNIT_HARNESS := $(SOURCES) $(filter-out %_test.c,$(wildcard tests/unit/*.c tests/ops/*.c tests/ranks/*.c))
 UNIT := $(patsubst %.c,$(BUILD)/objects/%.o,$(UNIT_HARNESS) $(wildcard $(SUITES:%=tests/unit/%_test.c) $(SUITES:%=tests/ranks/%_test.c)))
 EXAMPLES := $(patsubst examples/%.c,$(BUILD)/%,$(wildcard examples/*.c))
@@ -73,7 +74,7 @@ $(BUILD)/generate_batch: tests/reference/generate_batch.c $(BUILD)/objects/apps/
 test-reference: $(BUILD)/train $(APPS) $(EXAMPLES) $(RECORDED) $(BUILD)/generate_batch
 	@{ $(PYTHON) -B tests/reference/check_tokenizers.py $(BUILD) $(addsuffix /tokenizers,$(REAL_DATA)); \
 		echo "suite ended with $$?"; \
-		for part in patterns hub templates adapters; do \
+		for part in trained_tokenizers patterns hub templates adapters; do \
 			$(PYTHON) -B tests/reference/check_$$part.py $(BUILD); echo "suite ended with $$?"; \
 		done; \
 		for part in datasets models families runs fp8 research post_training sequences chat; do \
@@ -126,7 +127,7 @@ $(EXAMPLES): $(BUILD)/%: examples/%.c examples/post_training.h $(call with_mpi,$
 	$(COMPILE) $(INCLUDES) $(filter-out %.h,$^) -o $@ $(MPI_LIBRARIES) $(LIBRARIES)
 
 $(BUILD)/tokenize: $(call with_mpi,$(TOKENIZE))
-	$(COMPILE) $^ -o $@ $(MPI_LIBRARIES) $(LIBRARIES)
+	$(COMPILE) $^ -o $@ $(MPI_LIBRARIES) $(ZSTD) $(DUCKDB) $(LIBRARIES)
 
 $(BUILD)/generate $(BUILD)/export: $(BUILD)/%: apps/%.c $(call with_mpi,$(BUILD)/objects/apps/cli/trainkit.o)
 	$(COMPILE) $(INCLUDES) $^ -o $@ $(MPI_LIBRARIES) $(APP_LIBRARIES) $(LIBRARIES)

@@ -126,7 +126,7 @@ static void close_shard(const sink *to, const struct stat *input) {
     close_output(&to->out, allowed_permissions(to, input));
 }
 
-static void show_progress(int64_t done, int64_t size, int64_t tokens, double elapsed) {
+static void show_encoding_progress(int64_t done, int64_t size, int64_t tokens, double elapsed) {
     const double megabytes = 1e-6 * (double)done;
     char of_all[64] = "";
     if (size > 0)
@@ -134,7 +134,7 @@ static void show_progress(int64_t done, int64_t size, int64_t tokens, double ela
     char line[256];
     snprintf(line, sizeof line, "%.1f MB%s, %lld tokens, %.1f MB/s", megabytes, of_all, (long long)tokens,
              megabytes / (elapsed + 1e-9));
-    draw_progress(line);
+    show_progress(line);
 }
 
 /* Any bytes can be encoded, so these mistakes would pass unseen. */
@@ -170,7 +170,7 @@ static void encode_input(tk_context *tk, tk_tokenizer *tokenizer, const input_fi
         if (is_json && done == 0) write_output(&to->out, "[", 1); /* only now, so that an early error prints nothing */
         put_tokens(to, tokens);
         done += (int64_t)size;
-        if (shows_progress) show_progress(done, input->status.st_size, to->count, seconds_now() - started);
+        if (shows_progress) show_encoding_progress(done, input->status.st_size, to->count, seconds_now() - started);
     }
 }
 
