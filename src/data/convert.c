@@ -313,7 +313,7 @@ static bool tki_offer_line(tki_converter *c, int64_t number, tk_bytes line) {
     tk_data_record record = TK_ZERO;
     if (!c->source->read_line || line.count >= TKI_MOST_LINE_BYTES) return false;
     if (!c->source->read_line(c->source->user, line, &record)) return false;
-    if (record.ids && !record.error) {
+    if (c->shard && record.ids && !record.error) {
         c->shard->footer.has_own_ids = true;
         tki_check_ids_fit_vocab(c, number, record.ids, record.count);
     }
@@ -434,10 +434,10 @@ static void tki_convert_files(tki_converter *c, const tki_corpus *corpus) {
         if (tki_input_open(c->env, &input, &part->file, part->packing)) {
             if (part->format == TK_DATA_JSONL) {
                 tki_convert_lines(c, &input, &jsonl);
+            } else if (c->shard) {
+                tki_convert_text(c, &input);
             } else if (c->take_text) {
                 tki_pass_text(c, &input);
-            } else {
-                tki_convert_text(c, &input);
             }
         }
         tki_input_close(c->env, &input);
