@@ -59,13 +59,21 @@ test_training_learns_nothing_from_special_tokens() {
     has err "</s> is the end token"
 }
 
-# There are enough distinct words for a thread's own table to fill up.
+# numbered_words COUNT DISTINCT: words of small letters, each after a space. The first DISTINCT of them all differ.
+numbered_words() { awk -v count="$1" -v distinct="$2" 'BEGIN { for (i = 0; i < count; i++) printf " %d", i % distinct }' | tr 0-9 a-j; }
+
+# The text makes three batches.
 test_training_gives_the_same_file_on_any_threads() {
-    awk 'BEGIN { for (i = 0; i < 150000; i++) printf " %d", i * 7919 % 140009 }' | tr 0-9 a-j >input
-    learn input --threads 1 --vocab_size 500
-    has out "140009 distinct words"
+    numbered_words 120000 7001 >input
+    learn input --threads 1 --vocab_size 400
     mv tokenizer.json expected
-    learns_the_same input --threads 3 --vocab_size 500
+    learns_the_same input --threads 3 --vocab_size 400
+}
+
+test_training_counts_more_words_than_the_table_of_a_thread_holds() {
+    numbered_words 190000 140000 >input
+    learn input --threads 1 --vocab_size 257
+    has out "$(wc -c <input | xargs) bytes with 140000 distinct words"
 }
 
 test_training_reads_what_the_trainer_reads() {
