@@ -61,7 +61,10 @@ TEST(the_pieces_of_a_long_text_have_the_words_of_the_whole) {
     for (size_t i = 0; i < SIZE; i++) text[i] = phrase[i % strlen(phrase)];
     snprintf(row, sizeof row, "{\"text\": \"%s\"}", text);
     tk_context *tk = open_seeded(0);
-    tk_tokenizer *tokenizer = tk_tokenizer_load(tk, NEOX_TOKENIZER);
+    const char *no_merges = "{\"added_tokens\": [{\"id\": 2, \"content\": \"<s>\"}],"
+                            " \"pre_tokenizer\": {\"type\": \"WhitespaceSplit\"},"
+                            " \"model\": {\"vocab\": {\"z\": 0, \"q\": 1}, \"merges\": []}}";
+    tk_tokenizer *tokenizer = tk_tokenizer_load(tk, test_text("no_merges.json", no_merges));
     taken whole = {0};
     tk_split_words(tokenizer, text, SIZE, take, &whole);
     const char *const contents[] = {text, row};
