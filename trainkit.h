@@ -348,6 +348,9 @@ TK_API bool tk_clear_error(tk_context *tk);
 
 /* The device in words, such as "CPU (avx2, 8 threads)". */
 TK_API const char *tk_device_name(const tk_context *tk);
+/* The threads that the context has for work on the host: those asked for, or else this rank's share of the cores. It is
+ * 0 after an error. */
+TK_API int tk_threads_of(const tk_context *tk);
 /* The cudaStream_t on which a GPU's work is queued, for kernels of your own; NULL on the CPU. */
 TK_API void *tk_stream_of(const tk_context *tk);
 /* Returns once the device has done all the work that was queued. */
@@ -1606,7 +1609,8 @@ typedef struct tk_score {
     int64_t targets, samples; /* With tk_sample_loss, each sample counts as one target. */
 } tk_score;
 
-/* Runs a batch with no dropout and no gradients, and adds it to a score, which starts as all zero. */
+/* Runs a batch with no dropout and no gradients, and adds it to a score, which starts as all zero. To get
+ * each target's log-probability from the same pass, ask for tk_head's output "log_probs", of width 1. */
 TK_API void tk_evaluate(tk_model *model, tk_batch batch, tk_score *score);
 /* Runs a batch likewise, and gives every rank the log-probability of each target, [samples, length], and the sum of
  * those for each sample, [samples]. Either array may be NULL. They come from logits in fp32, in any precision, and are
@@ -1820,11 +1824,22 @@ TK_API tk_tokens tk_encode_many(tk_tokenizer *tokenizer, const tk_bytes *texts, 
  * whole. The tokenizer holds back what the next piece could change, about a word, until a piece is the `last`. */
 TK_API tk_tokens tk_encode_piece(tk_tokenizer *tokenizer, const char *text, int64_t bytes, bool last);
 
+/* Is given some bytes, which last until it returns. */
+typedef void (*tk_text_fn)(void *user, const char *bytes, int64_t count);
+/* Gives `take` each word of a text, in order and on the caller's thread. Words are what the normalizer and the
+ * pre-tokenizer leave for BPE to merge within, so added tokens are left out. With one token a byte, each byte is a
+ * word. It counts as encoding, and `take` must not use the tokenizer. */
+TK_API void tk_split_words(tk_tokenizer *tokenizer, const char *text, int64_t bytes, tk_text_fn take, void *user);
+
 /* The text of these ids, special tokens spelled out. An id that has no token is an error. */
 TK_API tk_bytes tk_decode(tk_tokenizer *tokenizer, const int32_t *ids, int64_t count);
 /* Decodes ids that arrive in pieces. The results, one after another, are the text of the whole, and none but the `last`
  * ends inside a UTF-8 character. To print a continuation with its first space, pass the prompt as the first piece. */
 TK_API tk_bytes tk_decode_piece(tk_tokenizer *tokenizer, const int32_t *ids, int64_t count, bool last);
+/* How many bytes a token adds to the text before it, as a measure such as bits a byte needs. It is 0 for a special
+ * token, which stands for no text, and -1 for an id that has no token and after an error. The call counts as decoding,
+ * but leaves a text that arrives in pieces as it is. */
+TK_API int64_t tk_token_bytes(tk_tokenizer *tokenizer, int32_t id);
 
 /* Optional: tk_close frees a tokenizer too. */
 TK_API void tk_tokenizer_free(tk_tokenizer *tokenizer);
@@ -1910,7 +1925,8 @@ typedef struct tk_dataset {
 
     /* Optional, for files of JSONL: it is offered each line, in order, with `user`. It returns false to leave the line
      * to the usual columns, or else fills in the record, whose memory has to last until the next call. The results are
-     * cached, so `version` has to change with whatever they depend on, apart from the files and the tokenizer. */
+     * cached, so `version` has to change with whatever they depend on, apart from the files and the tokenizer. With
+     * a `version` of 0, unless the loader names a `cache`, nothing is cached and every rank is offered every line. */
     bool (*read_line)(void *user, tk_bytes line, tk_data_record *record);
 } tk_dataset;
 
@@ -2013,6 +2029,17 @@ TK_API void tk_seek(tk_loader *loader, int64_t consumed);
 TK_API void tk_set_batch(tk_loader *loader, int64_t samples);
 /* Optional: tk_close frees a loader too. Until it is freed, its thread may call a dataset's callback. */
 TK_API void tk_loader_free(tk_loader *loader);
+
+/* Gives `take` the texts that tk_load would encode, in order: each file of plain text, each document, and each prompt
+ * joined to its completion. Empty ones are left out, nothing is cached, and token ids are an error. An error that
+ * `take` sets on the context ends the reading.
+ *
+ * A long text comes in pieces of about 64 KiB. They end between the words of desc.tokenizer, or anywhere if there is
+ * none. So tk_split_words finds the same words in the pieces as in the whole, unless it puts a space before each text.
+ *
+ * The data is that of desc.path, without `datasets` or `held_out`. The options about samples, batches and ids do not
+ * apply. `progress` is called on this rank alone. The result has only `format`, `files` and `files_left_out`. */
+TK_API tk_loader_info tk_read_texts(tk_context *tk, tk_loader_desc desc, tk_text_fn take, void *user);
 #endif /* TRAINKIT_NO_IO */
 
 /* ======== 13. Hugging Face folders ================================================================================ */
@@ -11800,6 +11827,8 @@ bool tk_clear_error(tk_context *tk) {
 
 const char *tk_device_name(const tk_context *tk) { return tk ? tk->own_device.description : ""; }
 
+int tk_threads_of(const tk_context *tk) { return tk_ok(tk) ? tk->threads : 0; }
+
 void *tk_stream_of(const tk_context *tk) { return tk ? tk->own_device.stream : NULL; }
 
 void tk_wait(tk_context *tk) {
@@ -20860,6 +20889,9 @@ typedef struct tki_scratch {
     tki_buffer symbols;    /* temporary: a word before its merges, or the characters that NFC works on */
     tki_buffer window;     /* temporary: the part of a word that is being merged */
     struct tki_cached_word *word_cache;
+    /* If this is set, it is given each word, and BPE does not run. */
+    void (*take_word)(void *user, const char *bytes, int64_t count);
+    void *user;
 } tki_scratch;
 
 /* Makes room for `bytes` more, and returns where they go. The buffer's size stays as it is. Returns NULL once the
@@ -23789,7 +23821,8 @@ enum {
     TKI_ADDED_LSTRIP = 1,      /* it takes the white space before it */
     TKI_ADDED_RSTRIP = 2,      /* it takes the white space after it */
     TKI_ADDED_SINGLE_WORD = 4, /* it does not match next to a word character */
-    TKI_ADDED_NORMALIZED = 8   /* it is looked for after the normalizer */
+    TKI_ADDED_NORMALIZED = 8,  /* it is looked for after the normalizer */
+    TKI_ADDED_SPECIAL = 16     /* it stands for no text, as a document's end does; no id depends on this */
 };
 
 /* Added tokens by their bytes. Node 0 is the root, and `edges` maps (node, byte) to the next node. If a token ends at a
@@ -23807,6 +23840,7 @@ typedef struct tki_encoding {
     tki_token_trie raw_tokens, normalized_tokens; /* the added tokens of stage 1 and of stage 3 */
     tki_names contents;                           /* their texts, normalized if they are found so */
     tki_pairs added_ids;                          /* (id, 0) to the place of its text in `contents` */
+    tki_pairs special_ids;                        /* has (id, 0) for each of them that is special */
 
     /* The normalizer. */
     bool nfc;
@@ -23837,6 +23871,9 @@ TKI_API void tki_encode_text(const tki_encoding *encoding, tki_scratch *scratch,
  * TKI_CUT_LOOKAHEAD after, and says no if those after are not there. */
 enum { TKI_CUT_LOOKAHEAD = 8 };
 TKI_API bool tki_can_cut(const tki_encoding *encoding, const char *start, const char *at, const char *end);
+/* The same, but the text also has to have the same words. */
+TKI_API bool tki_can_cut_between_words(const tki_encoding *encoding, const char *start, const char *at,
+                                       const char *end);
 TKI_API void tki_encoding_close(tki_env *env, tki_encoding *encoding);
 /* The stages from a text to its ids, which encoding.h lists. They stand here from the last to the first. */
 
@@ -23886,7 +23923,9 @@ static void tki_encode_words(const tki_encoding *encoding, tki_scratch *scratch,
     for (int64_t i = 0; i < words.count; i++) {
         const char *at = words.text + words.ranges[i].from;
         const char *end = words.text + words.ranges[i].to;
-        if (encoding->bpe.byte_level) {
+        if (scratch->take_word) {
+            scratch->take_word(scratch->user, at, end - at);
+        } else if (encoding->bpe.byte_level) {
             tki_bpe_encode(&encoding->bpe, scratch, at, end - at, text_end);
         } else {
             tki_encode_in_parts(&encoding->bpe, scratch, at, end, text_end);
@@ -24064,16 +24103,21 @@ void tki_encode_text(const tki_encoding *encoding, tki_scratch *scratch, const c
     tki_encode_around_tokens(encoding, scratch, text, &encoding->raw_tokens, tki_encode_raw_piece);
 }
 
-/* Whether stages 4 and 5 give the same ids if a text is cut between these characters of the raw text. */
-static bool tki_words_allow_cut(const tki_encoding *encoding, tki_neighbours neighbours) {
+/* What a cut has to leave as it is. The ids can stay the same even if a word is divided. */
+typedef enum tki_cut_keeps { TKI_SAME_IDS, TKI_SAME_WORDS } tki_cut_keeps;
+
+/* Whether stages 4 and 5 give the same result if a text is cut between these characters of the raw text. */
+static bool tki_words_allow_cut(const tki_encoding *encoding, tki_neighbours neighbours, tki_cut_keeps keeps) {
     if (encoding->replace && neighbours.right == ' ') neighbours.right = TKI_METASPACE_CODE;
     const tki_cut_effect effect = tki_effect_of_cut(&encoding->pre_tokenizer, &neighbours);
     if (effect != TKI_CUT_DIVIDES_WORD) return effect == TKI_CUT_KEEPS_WORDS;
+    if (keeps == TKI_SAME_WORDS) return false;
     if (encoding->bpe.byte_level) neighbours = tki_neighbouring_bytes(neighbours);
     return tki_bpe_can_divide(&encoding->bpe, neighbours.left, neighbours.right);
 }
 
-bool tki_can_cut(const tki_encoding *encoding, const char *start, const char *at, const char *end) {
+static bool tki_is_safe_cut(const tki_encoding *encoding, const char *start, const char *at, const char *end,
+                            tki_cut_keeps keeps) {
     if (at <= start || end - at < TKI_CUT_LOOKAHEAD || tki_continues_char(*at)) return false;
     const uint8_t *kinds = encoding->unicode.kinds;
     const tki_char left = tki_char_before(start, at);
@@ -24082,13 +24126,21 @@ bool tki_can_cut(const tki_encoding *encoding, const char *start, const char *at
     /* Added tokens look across white space. */
     if (tki_is_unicode_space(encoding, left.code)) return false;
     const tki_neighbours neighbours = {left.code, right.code};
-    if (!tki_words_allow_cut(encoding, neighbours)) return false;
+    if (!tki_words_allow_cut(encoding, neighbours, keeps)) return false;
     /* NFC must leave both neighbours as they are, and could join the character after `right` to it. */
     const tki_char after = tki_char_at(at + right.size, end);
     if ((kinds[left.code] | kinds[right.code] | kinds[after.code]) & TKI_CHAR_UNSTABLE) return false;
     return !tki_are_inseparable(encoding, left.code, right.code) &&
            !tki_are_inseparable(encoding, left.code, TKI_ANY_CHAR) &&
            !tki_are_inseparable(encoding, TKI_ANY_CHAR, right.code);
+}
+
+bool tki_can_cut(const tki_encoding *encoding, const char *start, const char *at, const char *end) {
+    return tki_is_safe_cut(encoding, start, at, end, TKI_SAME_IDS);
+}
+
+bool tki_can_cut_between_words(const tki_encoding *encoding, const char *start, const char *at, const char *end) {
+    return tki_is_safe_cut(encoding, start, at, end, TKI_SAME_WORDS);
 }
 
 void tki_encoding_close(tki_env *env, tki_encoding *encoding) {
@@ -24099,6 +24151,7 @@ void tki_encoding_close(tki_env *env, tki_encoding *encoding) {
     tki_free(env, encoding->normalized_tokens.edges.slots);
     tki_names_close(env, &encoding->contents);
     tki_free(env, encoding->added_ids.slots);
+    tki_free(env, encoding->special_ids.slots);
     tki_free(env, encoding->inseparable.slots);
 }
 
@@ -24890,13 +24943,13 @@ static void tki_read_model(tki_tokenizer_files *files, tki_json model) {
 
 /* Returns the TKI_ADDED bits. A token is normalized by default unless it is special. */
 static int tki_read_token_options(tki_json token, bool special_by_default) {
-    if (token.kind == TKI_JSON_STRING) return special_by_default ? 0 : TKI_ADDED_NORMALIZED;
+    if (token.kind == TKI_JSON_STRING) return special_by_default ? TKI_ADDED_SPECIAL : TKI_ADDED_NORMALIZED;
     enum { LSTRIP, RSTRIP, SINGLE_WORD, NORMALIZED, SPECIAL, KEYS };
     const char *const keys[KEYS] = {"lstrip", "rstrip", "single_word", "normalized", "special"};
     tki_json values[KEYS];
     tki_json_pick(token, keys, values, KEYS);
     const bool special = tki_json_bool_or(values[SPECIAL], special_by_default);
-    int options = 0;
+    int options = special ? TKI_ADDED_SPECIAL : 0;
     if (tki_json_bool_or(values[LSTRIP], false)) options |= TKI_ADDED_LSTRIP;
     if (tki_json_bool_or(values[RSTRIP], false)) options |= TKI_ADDED_RSTRIP;
     if (tki_json_bool_or(values[SINGLE_WORD], false)) options |= TKI_ADDED_SINGLE_WORD;
@@ -24924,9 +24977,12 @@ static int32_t tki_add_token(tki_tokenizer_files *files, tki_json token, int64_t
                       (long long)stated, id);
     if (!token.env->failed && !tki_pairs_find(&files->encoding.added_ids, id, 0)) {
         tki_register_added_token(token.env, &files->encoding, content, id, options);
-        tki_note_fact(files, " added", id, options & ~TKI_ADDED_NORMALIZED);
+        tki_note_fact(files, " added", id, options & ~(TKI_ADDED_NORMALIZED | TKI_ADDED_SPECIAL));
         if (options & TKI_ADDED_NORMALIZED) files->normalized_tokens_hash += tki_hash_fact(" normalized", id, 0);
     }
+    /* A token that was added as a plain one becomes special if a later file names it as such. */
+    const bool is_special = special || (options & TKI_ADDED_SPECIAL);
+    if (is_special && !token.env->failed) tki_pairs_set(token.env, &files->encoding.special_ids, id, 0, 0, 0);
     tki_free(token.env, content);
     return id;
 }
@@ -25243,6 +25299,9 @@ void tki_read_tokenizer(tki_env *env, tki_tokenizer_files *files, const char *pa
 TKI_API tk_tokens tki_skip_begin_tokens(const tk_tokenizer *tokenizer, tk_tokens tokens);
 /* The ids of a text that follows other text, so that it gets no space in front. */
 TKI_API tk_tokens tki_encode_continuation(tk_tokenizer *tokenizer, const char *text, int64_t bytes);
+/* The first place from `from` on at which a cut changes none of the text's words, whatever follows the text. Returns
+ * the text's size if there is none. With no tokenizer, any place will do. */
+TKI_API int64_t tki_next_cut_between_words(const tk_tokenizer *tokenizer, tk_bytes text, int64_t from);
 /* The public tokenizer: many texts on many threads, texts that arrive in pieces, and decoding.
  *
  * Texts are cut into spans, at places where a cut changes no id. Worker threads encode the spans into slots of one
@@ -25563,6 +25622,30 @@ tk_tokens tk_encode_piece(tk_tokenizer *tokenizer, const char *text, int64_t byt
     return tokens;
 }
 
+void tk_split_words(tk_tokenizer *tokenizer, const char *text, int64_t bytes, tk_text_fn take, void *user) {
+    if (!tki_begin_call(tokenizer, "tk_split_words", text, bytes)) return;
+    tki_scratch *own = &tokenizer->own;
+    if (!take) {
+        tki_fail(own->env, "tk_split_words: needs a function that takes the words");
+    } else if (tki_is_bytewise(tokenizer)) {
+        for (int64_t i = 0; i < bytes; i++) take(user, text + i, 1);
+    } else if (bytes > 0) {
+        own->ids.size = 0; /* The ids of added tokens still go there. */
+        own->take_word = take;
+        own->user = user;
+        tki_encode_text(&tokenizer->files.encoding, own, text, text + bytes, false);
+        own->take_word = NULL;
+    }
+}
+
+int64_t tki_next_cut_between_words(const tk_tokenizer *tokenizer, tk_bytes text, int64_t from) {
+    if (!tokenizer || tki_is_bytewise(tokenizer)) return tki_min(from, text.count);
+    const char *const end = text.bytes + text.count;
+    for (int64_t cut = from; cut < text.count; cut++)
+        if (tki_can_cut_between_words(&tokenizer->files.encoding, text.bytes, text.bytes + cut, end)) return cut;
+    return text.count;
+}
+
 static void tki_decode_byte(tk_tokenizer *tokenizer, int byte) {
     char *to = (char *)tki_buffer_room(&tokenizer->own, &tokenizer->decoded, 1);
     if (!to) return;
@@ -25613,14 +25696,18 @@ static void tki_decode_token(tk_tokenizer *tokenizer, int32_t id) {
     tokenizer->decoded.size = to - tokenizer->decoded.bytes;
 }
 
+static bool tki_has_token(const tk_tokenizer *tokenizer, int32_t id) {
+    if (id < 0 || id >= tk_tokenizer_info_of(tokenizer).vocab) return false;
+    return tki_is_bytewise(tokenizer) || tokenizer->files.encoding.bpe.numbers[id];
+}
+
 static void tki_decode_ids(tk_tokenizer *tokenizer, const int32_t *ids, int64_t count) {
     tki_env *env = tokenizer->own.env;
     const bool bytewise = tki_is_bytewise(tokenizer);
     const int64_t vocab = tk_tokenizer_info_of(tokenizer).vocab;
     for (int64_t i = 0; i < count && !env->failed; i++) {
         const int32_t id = ids[i];
-        const bool exists = id >= 0 && id < vocab && (bytewise || tokenizer->files.encoding.bpe.numbers[id]);
-        if (!exists) {
+        if (!tki_has_token(tokenizer, id)) {
             tki_fail_as(env, TK_ERROR_VOCABULARY,
                         "tk_decode: no token has the id %d, at place %lld; the vocabulary has %lld", id, (long long)i,
                         (long long)vocab);
@@ -25690,12 +25777,22 @@ tk_bytes tk_decode_piece(tk_tokenizer *tokenizer, const int32_t *ids, int64_t co
     return tokenizer ? tki_decode(tokenizer, &tokenizer->decoding, ids, count, last) : none;
 }
 
+int64_t tk_token_bytes(tk_tokenizer *tokenizer, int32_t id) {
+    if (!tki_begin_call(tokenizer, "tk_token_bytes", &id, 1) || !tki_has_token(tokenizer, id)) return -1;
+    if (tki_pairs_find(&tokenizer->files.encoding.special_ids, id, 0)) return 0;
+    tokenizer->decoded.size = 0;
+    tki_decode_ids(tokenizer, &id, 1);
+    return tokenizer->own.env->failed ? -1 : tokenizer->decoded.size;
+}
+
 void tk_tokenizer_free(tk_tokenizer *tokenizer) { tki_object_free((tki_object *)tokenizer); }
 
 /* ======== data/source ============================================================================================= */
 
 /* The public description of data: its formats, its records, a dataset, and a loader's options. It also has the checks
  * of a record that every reader shares. */
+
+#define TKI_MOST_VOCAB ((int64_t)1 << 31)
 
 /* Whether the number is from 0 to vocab - 1, or is a label's TK_IGNORE. */
 static inline bool tki_is_id(int64_t id, bool is_label, int64_t vocab) {
@@ -25711,7 +25808,9 @@ typedef struct tki_cause {
 TKI_API tki_cause tki_not_an_id(int64_t id, bool is_label, int64_t vocab);
 /* What is wrong with a callback's record, given the dataset's first; NULL if nothing. */
 TKI_API const char *tki_record_problem(tk_data_record record, tk_data_record first);
-/* The checks of ids and records that every reader of data shares. */
+/* Sets an error, which names the call, unless each of the decoders is complete. */
+TKI_API bool tki_check_decoders(tki_env *env, const char *call, const tk_loader_desc *desc);
+/* The checks of ids, records and decoders that every reader of data shares. */
 
 #include <stdio.h>
 
@@ -25743,6 +25842,15 @@ const char *tki_record_problem(tk_data_record record, tk_data_record first) {
     if (!tki_record_has_one_kind(record)) return "it needs either ids or a text";
     if (record.count < 0 || record.text.count < 0 || record.prompt.count < 0) return "it has a negative size";
     return NULL;
+}
+
+bool tki_check_decoders(tki_env *env, const char *call, const tk_loader_desc *desc) {
+    for (int64_t i = 0; i < desc->decoder_count; i++) {
+        const tk_decoder *d = desc->decoders ? &desc->decoders[i] : NULL;
+        if (!d || !d->name || !d->takes || !d->open || !d->read || !d->close)
+            return tki_fail(env, "%s: decoder %lld lacks its name or one of its functions", call, (long long)i);
+    }
+    return true;
 }
 
 /* ======== data/part =============================================================================================== */
@@ -26311,7 +26419,8 @@ static bool tki_is_trainers_output(const tki_file *file) {
     const int64_t size = tki_min(file->size, sizeof head - 1);
     memcpy(head, file->bytes, (size_t)size);
     head[size] = '\0';
-    if (tki_matches("{\"step\": *", head)) return strstr(head, ", \"grad_norm\": ") || strstr(head, ", \"val_loss\": ");
+    if (tki_matches("{\"step\": *", head))
+        return tki_matches("*, \"grad_norm\": *|*, \"val_loss\": *|*, \"acc_norm\": *|*, \"choice_norm\": *", head);
     if (tki_matches("notice: using the CPU: *", head)) return true;
     const bool starts_like_log =
         tki_matches("notice: *|converting *|the configuration, *", head) || (*head >= '1' && *head <= '9');
@@ -27485,7 +27594,8 @@ tk_data_record tki_shard_row(void *shard, int64_t number) {
 
 /* ======== data/convert ============================================================================================ */
 
-/* Converts text, JSONL or a callback's texts into a shard. convert.c has the rules. */
+/* Converts text, JSONL or a callback's texts into a shard, or passes the texts on unencoded. convert.c has the rules.
+ */
 
 typedef struct tki_conversion {
     tk_context *tk;
@@ -27503,19 +27613,25 @@ typedef void (*tki_conversion_progress)(void *user, double share);
 /* Adds all the data to the shard. */
 TKI_API void tki_convert(const tki_conversion *conversion, tki_shard_writer *shard, tki_conversion_progress progress,
                          void *progress_user);
+/* Gives the corpus's texts to `take` instead, as tk_read_texts describes. */
+TKI_API void tki_pass_texts(const tki_conversion *conversion, tk_text_fn take, void *user,
+                            tki_conversion_progress progress, void *progress_user);
 /* Reads records from files or a callback, and writes their ids to a shard.
  * - Plain text is one stream, with no special tokens added.
  * - Documents form a stream too, and each prompt with its completion becomes a row. Both wait in a queue, so that the
  *   tokenizer's threads get many at a time.
  * - Rows of ids are copied.
  * A document or a completion is followed by one end token, and a text gets one begin token if the tokenizer adds it,
- * whether or not the data spells them out. */
+ * whether or not the data spells them out.
+ *
+ * For tk_read_texts the files are read in the same way, but the tki_pass functions hand on the texts themselves. */
 
 #include <string.h>
 
 enum { TKI_ENCODED_AT_ONCE = 1 << 20 }; /* bytes */
 enum { TKI_MOST_QUEUED = 4096 };        /* records */
 enum { TKI_MOST_WORD_MIB = 32 };        /* of text that the tokenizer may hold back because it cannot be cut */
+enum { TKI_PASSED_PIECE = 1 << 16 };    /* A text that is passed on is cut at the first chance after this many bytes. */
 
 /* Raise this whenever the same data would give other tokens, other targets or an error, so that older shards are
  * not used. */
@@ -27542,7 +27658,9 @@ typedef struct tki_converter {
     const tk_loader_desc *desc;
     const tk_dataset *source;
     tki_shard_writer *shard;
-    int width; /* the bytes of a token in a stream */
+    int width;            /* the bytes of a token in a stream */
+    tk_text_fn take_text; /* If this is set, it is given the texts, and there is no shard. */
+    void *take_user;
 
     tki_conversion_progress progress;
     void *progress_user;
@@ -27745,8 +27863,36 @@ static void tki_queue_record(tki_converter *c, int64_t number, tk_bytes prompt, 
     if (queue->count == TKI_MOST_QUEUED || queue->text_size >= TKI_ENCODED_AT_ONCE) tki_encode_queue(c);
 }
 
+/* Passes on a document, or a prompt joined to its completion. The queue's memory is free to hold those two. */
+static void tki_pass_record(tki_converter *c, int64_t number, tk_data_record record) {
+    if (!record.text.bytes) {
+        tki_refuse_record(c, number, TK_ERROR_DATA_FORMAT, "the row holds token ids, not text");
+        return;
+    }
+    tk_bytes rest = record.text;
+    if (record.prompt.count) {
+        tki_record_queue *queue = &c->queue;
+        rest.count += record.prompt.count;
+        queue->text = (char *)tki_grow(c->env, queue->text, &queue->text_capacity, rest.count, 1, "a document");
+        if (c->env->failed) return;
+        memcpy(queue->text, record.prompt.bytes, (size_t)record.prompt.count);
+        memcpy(queue->text + record.prompt.count, record.text.bytes, (size_t)record.text.count);
+        rest.bytes = queue->text;
+    }
+    while (rest.count && !c->env->failed) {
+        const int64_t size = tki_next_cut_between_words(c->tokenizer, rest, TKI_PASSED_PIECE);
+        c->take_text(c->take_user, rest.bytes, size);
+        rest.bytes += size;
+        rest.count -= size;
+    }
+}
+
 static void tki_add_record(tki_converter *c, int64_t number, tk_data_record record) {
     if (c->env->failed) return;
+    if (c->take_text) {
+        tki_pass_record(c, number, record);
+        return;
+    }
     if (!record.text.bytes) {
         tki_shard_add_row(c->env, c->shard, record);
         return;
@@ -27776,7 +27922,7 @@ static bool tki_offer_line(tki_converter *c, int64_t number, tk_bytes line) {
     tk_data_record record = TK_ZERO;
     if (!c->source->read_line || line.count >= TKI_MOST_LINE_BYTES) return false;
     if (!c->source->read_line(c->source->user, line, &record)) return false;
-    if (record.ids && !record.error) {
+    if (c->shard && record.ids && !record.error) {
         c->shard->footer.has_own_ids = true;
         tki_check_ids_fit_vocab(c, number, record.ids, record.count);
     }
@@ -27831,6 +27977,11 @@ static void tki_convert_lines(tki_converter *c, tki_input *input, tki_jsonl *jso
     tki_encode_queue(c);
 }
 
+static void tki_refuse_long_word(const tki_converter *c, int64_t offset) {
+    tki_fail_as(c->env, TK_ERROR_UNSUPPORTED, "%s, offset %lld: a word or a run of white space is longer than %d MiB",
+                c->path, (long long)offset, TKI_MOST_WORD_MIB);
+}
+
 static void tki_convert_text(tki_converter *c, tki_input *input) {
     c->unit = "in the text after offset";
     c->shard->footer.is_text = true;
@@ -27847,13 +27998,33 @@ static void tki_convert_text(tki_converter *c, tki_input *input) {
         input->at += size;
         offset += size;
         held_back = tokens.count ? 0 : held_back + size;
-        if (held_back > (TKI_MOST_WORD_MIB << 20))
-            tki_fail_as(c->env, TK_ERROR_UNSUPPORTED,
-                        "%s, offset %lld: a word or a run of white space is longer than %d MiB", c->path,
-                        (long long)(offset - held_back), TKI_MOST_WORD_MIB);
+        if (held_back > (TKI_MOST_WORD_MIB << 20)) tki_refuse_long_word(c, offset - held_back);
         tki_report_file_progress(c, input);
     }
     if (c->env->failed) tk_encode_piece(c->tokenizer, "", 0, true); /* so that it holds nothing back */
+}
+
+/* Passes on a file of plain text, in pieces that end between words. */
+static void tki_pass_text(tki_converter *c, tki_input *input) {
+    const int64_t longest_piece = TKI_PASSED_PIECE + (TKI_MOST_WORD_MIB << 20);
+    int64_t offset = 0;
+    int64_t search_from = TKI_PASSED_PIECE;
+    while (!c->env->failed && (input->at != input->end || !input->finished)) {
+        const tk_bytes window = {input->at, tki_min(input->end - input->at, longest_piece)};
+        const int64_t size = tki_next_cut_between_words(c->tokenizer, window, search_from);
+        if (size == longest_piece) {
+            tki_refuse_long_word(c, offset + TKI_PASSED_PIECE);
+        } else if (size == window.count && !input->finished) {
+            search_from = tki_max(size - TKI_CUT_LOOKAHEAD, TKI_PASSED_PIECE);
+            tki_input_more(c->env, input);
+        } else {
+            c->take_text(c->take_user, input->at, size);
+            input->at += size;
+            offset += size;
+            search_from = TKI_PASSED_PIECE;
+            tki_report_file_progress(c, input);
+        }
+    }
 }
 
 static void tki_convert_files(tki_converter *c, const tki_corpus *corpus) {
@@ -27870,8 +28041,13 @@ static void tki_convert_files(tki_converter *c, const tki_corpus *corpus) {
         c->is_table = tki_table_decoder(part) != NULL;
         tki_input input;
         if (tki_input_open(c->env, &input, &part->file, part->packing)) {
-            if (part->format == TK_DATA_TEXT) tki_convert_text(c, &input);
-            if (part->format == TK_DATA_JSONL) tki_convert_lines(c, &input, &jsonl);
+            if (part->format == TK_DATA_JSONL) {
+                tki_convert_lines(c, &input, &jsonl);
+            } else if (c->shard) {
+                tki_convert_text(c, &input);
+            } else if (c->take_text) {
+                tki_pass_text(c, &input);
+            }
         }
         tki_input_close(c->env, &input);
         c->bytes_done += (double)part->file.size;
@@ -27910,16 +28086,22 @@ static void tki_converter_close(tki_converter *c) {
     if (!c->desc->tokenizer) tk_tokenizer_free(c->tokenizer);
 }
 
-void tki_convert(const tki_conversion *conversion, tki_shard_writer *shard, tki_conversion_progress progress,
-                 void *progress_user) {
+static tki_converter tki_converter_for(const tki_conversion *conversion, tki_conversion_progress progress,
+                                       void *progress_user) {
     tki_converter c = TK_ZERO;
     c.env = &conversion->tk->env;
     c.desc = conversion->desc;
     c.source = conversion->source;
-    c.shard = shard;
     c.progress = progress;
     c.progress_user = progress_user;
     c.tokenizer = c.desc->tokenizer;
+    return c;
+}
+
+void tki_convert(const tki_conversion *conversion, tki_shard_writer *shard, tki_conversion_progress progress,
+                 void *progress_user) {
+    tki_converter c = tki_converter_for(conversion, progress, progress_user);
+    c.shard = shard;
     if (!c.tokenizer) c.tokenizer = tk_tokenizer_load(conversion->tk, NULL);
     c.width = tki_token_width_for(tk_tokenizer_info_of(c.tokenizer).vocab);
     if (conversion->source->read) {
@@ -27927,6 +28109,15 @@ void tki_convert(const tki_conversion *conversion, tki_shard_writer *shard, tki_
     } else {
         tki_convert_files(&c, conversion->corpus);
     }
+    tki_converter_close(&c);
+}
+
+void tki_pass_texts(const tki_conversion *conversion, tk_text_fn take, void *user, tki_conversion_progress progress,
+                    void *progress_user) {
+    tki_converter c = tki_converter_for(conversion, progress, progress_user);
+    c.take_text = take;
+    c.take_user = user;
+    tki_convert_files(&c, conversion->corpus);
     tki_converter_close(&c);
 }
 
@@ -28145,6 +28336,7 @@ static void tki_try_building(tki_env *env, tki_build *build, bool ignores_lock) 
 /* Whether the shard is kept in memory and not in the cache. A packed file may unpack to any size. */
 static bool tki_fits_memory(const tki_conversion *c) {
     if (c->source->read) return !c->source->version;
+    if (c->source->read_line && !c->source->version) return !c->desc->cache;
     int64_t size = 0;
     for (int64_t i = 0; i < c->corpus->count; i++) {
         const tki_part *part = &c->corpus->parts[i];
@@ -28672,7 +28864,6 @@ tki_turn *tki_blend(tki_env *env, const tk_dataset *datasets, int64_t count) {
 
 #include <string.h>
 
-#define TKI_MOST_VOCAB ((int64_t)1 << 31)
 enum { TKI_CHECKED_IDS = 1 << 22 };  /* tk_load reads this many, over all datasets */
 enum { TKI_LEAST_SAMPLE_COST = 64 }; /* a shorter sample counts as this many of those ids */
 enum { TKI_NO_POSITION = -1 };
@@ -28931,11 +29122,7 @@ static bool tki_check_loader_desc(tki_env *env, tk_loader_desc desc) {
         return tki_fail(env, "tk_load: from and to must satisfy 0 <= from < to <= 1");
     if (!desc.datasets || desc.dataset_count < 1 || desc.path)
         return tki_fail(env, "tk_load: needs either a path, or datasets and their count");
-    for (int64_t i = 0; i < desc.decoder_count; i++) {
-        const tk_decoder *d = desc.decoders ? &desc.decoders[i] : NULL;
-        if (!d || !d->name || !d->takes || !d->open || !d->read || !d->close)
-            return tki_fail(env, "tk_load: decoder %lld lacks its name or one of its functions", (long long)i);
-    }
+    if (!tki_check_decoders(env, "tk_load", &desc)) return false;
     for (const tk_dataset *source = desc.datasets; source < desc.datasets + desc.dataset_count; source++) {
         if (!tki_is_finite(source->weight * TKI_BLEND_PERIOD) || source->weight < 0)
             return tki_fail(env, "tk_load: a weight must be finite and not negative");
@@ -29146,6 +29333,72 @@ void tk_set_batch(tk_loader *loader, int64_t samples) {
 }
 
 void tk_loader_free(tk_loader *loader) { tki_object_free((tki_object *)loader); }
+
+/* ======== data/texts ============================================================================================== */
+
+/* The texts of a dataset, for a program that needs them unencoded, such as one that trains a tokenizer. */
+
+/* Opens a corpus as the loader does, and runs its conversion with the caller's function in place of a shard. */
+
+#define TKI_SECONDS_BETWEEN_REPORTS 0.2
+
+typedef struct tki_texts_progress {
+    const tk_loader_desc *desc;
+    double next_report; /* the time from which one is due */
+} tki_texts_progress;
+
+/* A tki_conversion_progress. It is called for each line, which is too often for the caller's function. */
+static void tki_report_texts_progress(void *user, double share) {
+    tki_texts_progress *progress = (tki_texts_progress *)user;
+    const tk_loader_desc *desc = progress->desc;
+    if (!desc->progress) return;
+    const double now = tki_seconds();
+    if (now < progress->next_report) return;
+    progress->next_report = now + TKI_SECONDS_BETWEEN_REPORTS;
+    desc->progress(desc->progress_user, desc->path, share);
+}
+
+static bool tki_is_format_of_text(tk_data_format format) { return format == TK_DATA_TEXT || format == TK_DATA_JSONL; }
+
+static bool tki_check_texts_desc(tki_env *env, const tk_loader_desc *desc, tk_text_fn take) {
+    if (!take) return tki_fail(env, "tk_read_texts: needs a function that takes the texts");
+    if (!desc->path || !*desc->path || desc->datasets || desc->held_out)
+        return tki_fail(env, "tk_read_texts: needs a path, and takes neither datasets nor held_out");
+    if (desc->format != TK_DATA_AUTO && !tki_is_format_of_text(desc->format))
+        return tki_fail(env, "tk_read_texts: the format must be TK_DATA_AUTO, TK_DATA_TEXT or TK_DATA_JSONL");
+    return tki_check_decoders(env, "tk_read_texts", desc);
+}
+
+tk_loader_info tk_read_texts(tk_context *tk, tk_loader_desc desc, tk_text_fn take, void *user) {
+    tk_loader_info info = TK_ZERO;
+    if (!tk_ok(tk) || !tki_check_texts_desc(&tk->env, &desc, take)) return info;
+    tki_env *env = &tk->env;
+    desc.vocab = TKI_MOST_VOCAB; /* so that a row of ids is refused for being one, whatever its ids are */
+    desc.group = 1;
+
+    tk_dataset source = TK_ZERO;
+    source.path = desc.path;
+    source.format = desc.format;
+    source.text_column = desc.text_column;
+    const tki_exclusions exclusions = {NULL, desc.ignored};
+    tki_corpus corpus;
+    if (tki_corpus_open(env, &corpus, &source, &desc, exclusions) && !tki_is_format_of_text(corpus.format))
+        tki_fail_as(env, TK_ERROR_DATA_FORMAT,
+                    "%s: holds token ids, not text; name the texts, as by a pattern such as /*.txt",
+                    corpus.parts[0].file.path);
+
+    const tki_conversion conversion = {tk, &desc, &source, &corpus};
+    tki_texts_progress progress = {&desc, 0};
+    if (tk_ok(tk)) tki_pass_texts(&conversion, take, user, tki_report_texts_progress, &progress);
+    if (tk_ok(tk)) {
+        if (desc.progress) desc.progress(desc.progress_user, desc.path, 1);
+        info.format = corpus.format;
+        info.files = corpus.count;
+        info.files_left_out = corpus.files_left_out;
+    }
+    tki_corpus_close(env, &corpus);
+    return info;
+}
 #endif /* TRAINKIT_NO_IO */
 
 /* ======== params/scaler =========================================================================================== */
