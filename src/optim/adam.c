@@ -166,7 +166,7 @@ void tk_set_rule(tk_optimizer *optimizer, const char *pattern, tk_rule rule) {
 
 static bool tki_is_chosen_for_muon(const tki_param *param, const char *pattern) {
     if (pattern) return tki_matches(pattern, param->info.name);
-    return param->in_product && !param->adapter && !param->vocabulary && !param->info.frozen;
+    return param->in_product && !param->info.frozen && !tki_matrix_problem(param);
 }
 
 static bool tki_check_muon_params(const tk_params *params, const char *pattern) {

@@ -23,7 +23,8 @@ static void run_muon(tk_context *tk, muon_run *run) {
         batch.micro_batch = 2;
         tk_forward_backward(model, batch);
         const double before = tk_work_of(tk).flops;
-        tk_step(optimizer, (tk_step_desc){.lr = 0.05, .clip = 0.3});
+        CHECK(!tk_step(optimizer, (tk_step_desc){.lr = 0.05, .clip = 0.3}).skipped);
+        if (!CHECK_OK(tk)) return;
         run->flops = tk_work_of(tk).flops - before;
         CHECK(tk_measure_gradients(params, 2).norm == 0);
     }
