@@ -49,7 +49,8 @@ PROGRAM_TESTS = BUILD="$(BUILD)" CC="$(CC)" CFLAGS="$(CFLAGS)" sh tests/programs
 all: $(BUILD)/train $(APPS) $(EXAMPLES)
 
 run: $(BUILD)/train
-	$(BUILD)/train --training_dir "$(DATA)" --max_steps 2000 --lr 2e-3 --logging_freq 100 --sample_tokens 400
+	$(BUILD)/train --training_dir "$(DATA)" --model_type nanochat --optimizer muon \
+		--num_layers 2 --hidden_width 64 --num_heads 2 --max_steps 1500 --logging_freq 100 --sample_tokens 400
 
 test: $(BUILD)/unit_tests $(BUILD)/train $(APPS) $(EXAMPLES)
 	@{ $(UNIT_TESTS); echo "suite ended with $$?"; $(PROGRAM_TESTS); echo "suite ended with $$?"; \

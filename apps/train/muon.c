@@ -6,8 +6,7 @@
 
 #define GIVEN(name) flag_given(o->table, &o->name)
 
-/* These are near those of nanochat and modded-nanogpt, and were chosen on small models. docs/pretraining.md has the
- * runs. */
+/* These are near those of nanochat and modded-nanogpt, and were chosen on small models. */
 static void offer_pretraining_defaults(options *o) {
     const char *const origin = "the default for Muon";
     offer_flag(o->table, "lr", "0.03", origin);
