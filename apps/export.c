@@ -105,7 +105,7 @@ static tk_hf_desc export_desc_of(tk_context *tk, const stored_model *stored) {
     tk_hf_desc desc = stored_as_asked();
     desc.label = stored->checkpoint ? formatted("step %lld", (long long)info.step) : "the adapter";
     desc.end_token = setting_named(info.settings, "end_token");
-    tk_companions *companions = tk_companions_read(tk, stored->base, tokenizer);
+    tk_companions *companions = tk_companions_load(tk, stored->base, tokenizer);
     if (tokenizer_path && !replace_tokenizer) keep_chat_template(stored, companions);
     desc.companions = companions;
     return desc;
@@ -126,12 +126,12 @@ static void convert(tk_context *tk) {
     tk_hf_desc for_model = export_desc_of(tk, &stored);
     tk_hf_desc for_adapter = for_model;
     const tk_hf_claim_desc claim = claim_for(tk, &stored);
-    if (model_dir) for_model.claim = tk_hf_claim(tk, model_dir, claim);
+    if (model_dir) for_model.claim = tk_hf_claim_open(tk, model_dir, claim);
     if (is_same_folder(model_dir, adapter_dir)) tk_fail(tk, "--adapter_dir has to be another folder than --model_dir");
     if (adapter_dir && tk_ok(tk)) {
         fetch_base(&stored.pretrained);
         for_adapter.base = base_to_compare(&stored.pretrained);
-        for_adapter.claim = tk_hf_claim(tk, adapter_dir, claim);
+        for_adapter.claim = tk_hf_claim_open(tk, adapter_dir, claim);
     }
 
     tk_model *model = load_stored_model(tk, &stored);
@@ -166,7 +166,7 @@ static void copy_with_new_tokens(tk_context *tk) {
     /* The copy may lack something of the original, such as a vision tower. */
     if (is_same_folder(folder, model_dir)) tk_fail(tk, "--model_dir has to be another folder than --model_id");
     tk_gpt_desc gpt = tk_hf_config(tk, folder);
-    tk_companions *companions = tk_companions_read(tk, folder, folder);
+    tk_companions *companions = tk_companions_load(tk, folder, folder);
     const char **texts;
     const int64_t count = list_new_tokens(&texts);
     const tk_range ids = tk_companions_add_tokens(companions, tk_tokenizer_load(tk, folder), texts, count);
@@ -180,7 +180,7 @@ static void copy_with_new_tokens(tk_context *tk) {
     const char *owner = formatted("%llx with %s", (unsigned long long)tk_hf_fingerprint(tk, folder), add_tokens);
     tk_hf_desc desc = stored_as_asked();
     desc.companions = companions;
-    desc.claim = tk_hf_claim(tk, model_dir, (tk_hf_claim_desc){owner, overwrite});
+    desc.claim = tk_hf_claim_open(tk, model_dir, (tk_hf_claim_desc){owner, overwrite});
     tk_model *model = tk_gpt(tk, gpt);
     tk_hf_load_adding_tokens(model, folder, rows);
     tk_hf_save(model, model_dir, desc);

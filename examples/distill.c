@@ -25,7 +25,7 @@ static uint64_t tokenizer_of(tk_context *tk, const char *folder) {
 }
 
 static void train(tk_context *tk, const options *o) {
-    tk_hf_folder *claim = claim_output(tk, o);
+    tk_hf_claim *claim = claim_output(tk, o);
     if (tokenizer_of(tk, o->model) != tokenizer_of(tk, o->teacher))
         tk_fail(tk, "the student and the teacher have different tokenizers");
     tk_model *teacher = load_frozen(tk, o->teacher);

@@ -34,7 +34,7 @@ static double mean_margin(const float *rewards, int rows) {
 }
 
 static void train(tk_context *tk, const options *o) {
-    tk_hf_folder *claim = claim_output(tk, o);
+    tk_hf_claim *claim = claim_output(tk, o);
     tk_model *reference = load_frozen(tk, o->model);
 
     tk_gpt_desc gpt = config_of(tk, o->model);

@@ -107,7 +107,7 @@ static double standardize(const float *rewards, float *advantages) {
 
 static void train(tk_context *tk, const options *o) {
     if (o->batch % GROUP || o->batch > MOST_ROWS) tk_fail(tk, "--batch has to be a multiple of 8, and at most 256");
-    tk_hf_folder *claim = claim_output(tk, o);
+    tk_hf_claim *claim = claim_output(tk, o);
     tk_tokenizer *tokenizer = tk_tokenizer_load(tk, o->model);
     tk_model *reference = load_frozen(tk, o->model);
 

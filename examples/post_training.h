@@ -111,10 +111,10 @@ static inline int run_example(example e, int argc, char **argv) {
 }
 
 /* Locks --output before any work is done. No earlier model is ever replaced, since no run has another's owner. */
-static inline tk_hf_folder *claim_output(tk_context *tk, const options *o) {
+static inline tk_hf_claim *claim_output(tk_context *tk, const options *o) {
     char owner[64];
     snprintf(owner, sizeof owner, "%lld steps from %lld", (long long)o->steps, (long long)o->started);
-    return tk_hf_claim(tk, o->output, (tk_hf_claim_desc){.owner = owner});
+    return tk_hf_claim_open(tk, o->output, (tk_hf_claim_desc){.owner = owner});
 }
 
 /* A folder's model. It has no dropout, which would make a model differ from its own reference. */

@@ -34,7 +34,7 @@ static double accuracy_of(const float *scores, int rows) {
 static void train(tk_context *tk, const options *o) {
     if (tk_latest_step(tk, o->output) >= 0) tk_fail_as(tk, TK_ERROR_EXISTS, "the folder has a checkpoint already");
     tk_saver *saver = tk_saver_open(tk, (tk_saver_desc){.folder = o->output});
-    const tk_companions *tokenizer_files = tk_companions_read(tk, o->model, o->model);
+    const tk_companions *tokenizer_files = tk_companions_load(tk, o->model, o->model);
 
     tk_gpt_desc gpt = config_of(tk, o->model);
     gpt.head = score_head;

@@ -29,15 +29,15 @@ static bool find_end(csv_pieces *p, int64_t size) {
     return false;
 }
 
-tk_decoded next_csv_piece(csv_pieces *p) {
-    const tk_decoded unwritable = {.error = "cannot write a piece of it to a temporary file", .code = TK_ERROR_FILE};
+tk_file_chunk next_csv_piece(csv_pieces *p) {
+    const tk_file_chunk unwritable = {.error = "cannot write a piece of it to a temporary file", .code = TK_ERROR_FILE};
     if (p->file) fclose(p->file);
     p->file = tmpfile();
     if (!p->file) return unwritable;
     int64_t size = 0;
     for (bool has_ended = false; !has_ended;) {
         if (p->used == p->count) {
-            const tk_decoded block = unpack_next(p->source, p->block, sizeof p->block);
+            const tk_file_chunk block = unpack_next(p->source, p->block, sizeof p->block);
             if (block.error) return block;
             p->used = 0;
             p->count = block.bytes;
@@ -47,12 +47,12 @@ tk_decoded next_csv_piece(csv_pieces *p) {
         has_ended = !p->count || find_end(p, size);
         size += (int64_t)fwrite(p->block + first, 1, (size_t)(p->used - first), p->file);
         if (size > PIECE_BYTES + LONGEST_CSV_ROW)
-            return (tk_decoded){.error = "has a row of more than 16 MiB, or a quote that is never closed"};
+            return (tk_file_chunk){.error = "has a row of more than 16 MiB, or a quote that is never closed"};
     }
-    if (p->in_quotes) return (tk_decoded){.error = "has a quote that is never closed"};
+    if (p->in_quotes) return (tk_file_chunk){.error = "has a quote that is never closed"};
     if (fflush(p->file) != 0 || ferror(p->file)) return unwritable;
     rewind(p->file);
-    return (tk_decoded){.bytes = size};
+    return (tk_file_chunk){.bytes = size};
 }
 
 void close_csv_pieces(csv_pieces *p) {

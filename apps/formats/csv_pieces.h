@@ -22,6 +22,6 @@ typedef struct csv_pieces {
 } csv_pieces;
 
 /* Replaces the piece by the next one, and returns its size or an error. The size is 0 at the source's end. */
-tk_decoded next_csv_piece(csv_pieces *p);
+tk_file_chunk next_csv_piece(csv_pieces *p);
 /* It closes the source too. */
 void close_csv_pieces(csv_pieces *p);

@@ -12,7 +12,7 @@ enum { PEEKED_BYTES = 256, PIECE_BYTES = 1 << 16 };
 typedef struct array_file {
     unpacker *source;
     char piece[PIECE_BYTES];
-    tk_decoded read; /* what the source gave for that piece */
+    tk_file_chunk read; /* what the source gave for that piece */
     int64_t used;
     long long line;  /* line breaks so far */
     long long depth; /* of brackets within the current row; 0 between rows */
@@ -88,7 +88,7 @@ static bool follow(array_file *f, char c) {
     return f->depth || f->owes_newline;
 }
 
-static tk_decoded read_json_array(void *file, char *to, int64_t room) {
+static tk_file_chunk read_json_array(void *file, char *to, int64_t room) {
     array_file *f = file;
     int64_t written = 0;
     while (written < room && !*f->error) {
@@ -107,7 +107,7 @@ static tk_decoded read_json_array(void *file, char *to, int64_t room) {
             break;
         }
     }
-    return (tk_decoded){.bytes = written, .share = f->read.share, .error = *f->error ? f->error : NULL};
+    return (tk_file_chunk){.bytes = written, .share = f->read.share, .error = *f->error ? f->error : NULL};
 }
 
 static void close_json_array(void *file) {
@@ -115,11 +115,11 @@ static void close_json_array(void *file) {
     free(file);
 }
 
-tk_decoder json_array_decoder(void) {
-    return (tk_decoder){.name = "a JSON array",
-                        .gives_rows = true,
-                        .takes = is_json_array,
-                        .open = open_json_array,
-                        .read = read_json_array,
-                        .close = close_json_array};
+tk_file_decoder json_array_decoder(void) {
+    return (tk_file_decoder){.name = "a JSON array",
+                             .gives_rows = true,
+                             .takes = is_json_array,
+                             .open = open_json_array,
+                             .read = read_json_array,
+                             .close = close_json_array};
 }

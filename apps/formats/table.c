@@ -126,7 +126,7 @@ static void start_parquet(table *t, const char *path) {
  * lacks, and not an empty one. */
 static bool query_next_piece(table *t) {
     const bool is_first = !t->pieces.file;
-    const tk_decoded piece = next_csv_piece(&t->pieces);
+    const tk_file_chunk piece = next_csv_piece(&t->pieces);
     if (piece.error) refuse(t, piece.code, piece.error);
     if (!piece.bytes) return false;
     t->rows_before_piece = t->rows_done;
@@ -287,17 +287,17 @@ static table *open_table(const char *path, bool is_csv) {
     return t;
 }
 
-static tk_decoded read_table(void *file, char *to, int64_t room) {
+static tk_file_chunk read_table(void *file, char *to, int64_t room) {
     table *t = file;
     if (t->used == t->line.count) {
-        if (t->error || !next_line(t)) return (tk_decoded){.share = 1, .error = t->error, .code = t->code};
+        if (t->error || !next_line(t)) return (tk_file_chunk){.share = 1, .error = t->error, .code = t->code};
         t->used = 0;
         t->rows_done++;
     }
     const int64_t size = t->line.count - t->used < room ? t->line.count - t->used : room;
     memcpy(to, t->line.bytes + t->used, (size_t)size);
     t->used += size;
-    return (tk_decoded){.bytes = size, .share = t->share};
+    return (tk_file_chunk){.bytes = size, .share = t->share};
 }
 
 static void close_table(void *file) {
@@ -337,10 +337,10 @@ static void *open_csv(void *user, const char *path) {
     return open_table(path, true);
 }
 
-tk_decoder parquet_decoder(void) {
-    return (tk_decoder){"Parquet", true, is_parquet, open_parquet, read_table, close_table, NULL};
+tk_file_decoder parquet_decoder(void) {
+    return (tk_file_decoder){"Parquet", true, is_parquet, open_parquet, read_table, close_table, NULL};
 }
 
-tk_decoder csv_decoder(void) {
-    return (tk_decoder){"CSV or TSV", true, is_csv, open_csv, read_table, close_table, NULL};
+tk_file_decoder csv_decoder(void) {
+    return (tk_file_decoder){"CSV or TSV", true, is_csv, open_csv, read_table, close_table, NULL};
 }

@@ -57,14 +57,14 @@ static void start_gzip(unpacker *u, const char *path) {
     if (!u->stream) refuse(u, TK_ERROR_FILE, "cannot open it", strerror(errno));
 }
 
-static tk_decoded next_of_gzip(unpacker *u, char *to, int64_t room) {
+static tk_file_chunk next_of_gzip(unpacker *u, char *to, int64_t room) {
     const int size = gzread(u->stream, to, room < INT_MAX ? (unsigned)room : INT_MAX);
     int status;
     gzerror(u->stream, &status);
     if (status != Z_OK)
         refuse(u, TK_ERROR_CONTENT, "the gzip data is damaged",
                status == Z_BUF_ERROR ? "it ends early" : zError(status));
-    return (tk_decoded){.bytes = size, .share = (double)gzoffset(u->stream) / u->size};
+    return (tk_file_chunk){.bytes = size, .share = (double)gzoffset(u->stream) / u->size};
 }
 #else
 static void start_gzip(unpacker *u, const char *path) {
@@ -83,7 +83,7 @@ static void start_zstd(unpacker *u) {
 }
 
 /* NOLINTNEXTLINE(readability-non-const-parameter): libzstd writes to it */
-static tk_decoded next_of_zstd(unpacker *u, char *to, int64_t room) {
+static tk_file_chunk next_of_zstd(unpacker *u, char *to, int64_t room) {
     ZSTD_outBuffer out = {to, (size_t)room, 0};
     while (!out.pos && !u->code) {
         if (u->used == u->count) {
@@ -98,7 +98,7 @@ static tk_decoded next_of_zstd(unpacker *u, char *to, int64_t room) {
         if (ZSTD_isError(status)) refuse(u, TK_ERROR_CONTENT, "the zstd data is damaged", ZSTD_getErrorName(status));
         if (!u->count && !out.pos) refuse(u, TK_ERROR_CONTENT, "the zstd data is damaged", "it ends early");
     }
-    return (tk_decoded){.bytes = (int64_t)out.pos, .share = (double)ftell(u->file) / u->size};
+    return (tk_file_chunk){.bytes = (int64_t)out.pos, .share = (double)ftell(u->file) / u->size};
 }
 #else
 static void start_zstd(unpacker *u) {
@@ -125,7 +125,7 @@ unpacker *open_unpacker(const char *path) {
     return u;
 }
 
-static tk_decoded next_bytes(unpacker *u, char *to, int64_t room) {
+static tk_file_chunk next_bytes(unpacker *u, char *to, int64_t room) {
 #ifdef TRAINKIT_ZLIB
     if (u->packed_with == GZIP) return next_of_gzip(u, to, room);
 #endif
@@ -133,12 +133,12 @@ static tk_decoded next_bytes(unpacker *u, char *to, int64_t room) {
     if (u->packed_with == ZSTD) return next_of_zstd(u, to, room);
 #endif
     const size_t size = read_file(u, to, (size_t)room);
-    return (tk_decoded){.bytes = (int64_t)size, .share = (double)ftell(u->file) / u->size};
+    return (tk_file_chunk){.bytes = (int64_t)size, .share = (double)ftell(u->file) / u->size};
 }
 
-tk_decoded unpack_next(unpacker *u, char *to, int64_t room) {
-    const tk_decoded piece = u->code ? (tk_decoded){0} : next_bytes(u, to, room);
-    return u->code ? (tk_decoded){.error = u->error, .code = u->code} : piece;
+tk_file_chunk unpack_next(unpacker *u, char *to, int64_t room) {
+    const tk_file_chunk piece = u->code ? (tk_file_chunk){0} : next_bytes(u, to, room);
+    return u->code ? (tk_file_chunk){.error = u->error, .code = u->code} : piece;
 }
 
 void close_unpacker(unpacker *u) {
@@ -193,10 +193,11 @@ static void *open_zstd(void *user, const char *path) {
     return open_unpacker(path);
 }
 
-static tk_decoded read_zstd(void *file, char *to, int64_t room) { return unpack_next(file, to, room); }
+static tk_file_chunk read_zstd(void *file, char *to, int64_t room) { return unpack_next(file, to, room); }
 
 static void close_zstd(void *file) { close_unpacker(file); }
 
-tk_decoder zstd_decoder(void) {
-    return (tk_decoder){.name = "zstd", .takes = is_zstd, .open = open_zstd, .read = read_zstd, .close = close_zstd};
+tk_file_decoder zstd_decoder(void) {
+    return (tk_file_decoder){
+        .name = "zstd", .takes = is_zstd, .open = open_zstd, .read = read_zstd, .close = close_zstd};
 }

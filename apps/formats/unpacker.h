@@ -9,9 +9,9 @@ compression compression_of(const char *bytes, int64_t size);
 
 typedef struct unpacker unpacker;
 
-/* These three are as in tk_decoder. */
+/* These three are as in tk_file_decoder. */
 unpacker *open_unpacker(const char *path);
-tk_decoded unpack_next(unpacker *u, char *to, int64_t room);
+tk_file_chunk unpack_next(unpacker *u, char *to, int64_t room);
 void close_unpacker(unpacker *u);
 
 /* Writes the first `room` bytes of a file's text, without a byte order mark, and a NUL after them. The text is empty

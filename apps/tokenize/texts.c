@@ -74,7 +74,7 @@ static void read_path(const text_reader *reader, const char *given) {
     const char *name = name_of(given);
     const bool needs_copy = is_standard_input(given) || is_pipe(given);
     const char *path = needs_copy ? copy_to_file(given, reader->scratch_beside) : given;
-    const tk_decoder decoders[] = {parquet_decoder(), csv_decoder(), json_array_decoder(), zstd_decoder()};
+    const tk_file_decoder decoders[] = {parquet_decoder(), csv_decoder(), json_array_decoder(), zstd_decoder()};
     const char *const outputs[] = {chosen->output, "/dev/stdout", "/dev/stderr", NULL};
     const tk_loader_desc desc = {.path = path,
                                  .format = (tk_data_format)chosen->dataset_type,

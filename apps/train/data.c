@@ -265,7 +265,7 @@ feeds open_feeds(const options *o, tk_context *tk, const tk_gpt_desc *gpt) {
     meter m = {0};
     feeds f = {.tokenizer = o->tokenizer_problem ? NULL : tk_tokenizer_load(tk, o->tokenizer)};
     f.chats = (chats){.o = o, .tokenizer = f.tokenizer};
-    const tk_decoder decoders[] = {parquet_decoder(), csv_decoder(), json_array_decoder(), zstd_decoder()};
+    const tk_file_decoder decoders[] = {parquet_decoder(), csv_decoder(), json_array_decoder(), zstd_decoder()};
     const tk_loader_desc common = {.length = longest_row(o, gpt),
                                    .window = stream_window(o, gpt),
                                    .vocab = gpt->vocab,

@@ -130,9 +130,9 @@ void claim_destination(destination *d, const options *o, tk_context *tk, const c
         fail(tk,
              "--adapter_dir has to be another folder than --model_dir, or transformers would load only the adapter");
     d->exports = d->of_adapter || !o->export_problem;
-    d->claim = tk_hf_claim(tk, d->model_dir, (tk_hf_claim_desc){.owner = run_id, .overwrite = o->overwrite});
+    d->claim = tk_hf_claim_open(tk, d->model_dir, (tk_hf_claim_desc){.owner = run_id, .overwrite = o->overwrite});
     d->label = formatted("%s in type %d and shards of %g GB", result_id, o->save_dtype, o->max_shard_size_gb);
-    const char *present = tk_hf_claimed_label(d->claim);
+    const char *present = tk_hf_label_of(d->claim);
     if (!present || o->overwrite) return;
     d->has_result = strcmp(present, d->label) == 0;
     /* Runs that begin alike have one id, but only the run that has the checkpoints may replace its model. */
@@ -168,6 +168,6 @@ void export_model(destination *d, const options *o, tk_model *model, const tk_co
 }
 
 void release_destination(destination *d, const tk_context *tk) {
-    tk_hf_folder_free(d->claim);
+    tk_hf_claim_free(d->claim);
     if (d->made && tk_world_of(tk).rank == 0) rmdir(d->model_dir); /* This fails unless nothing was saved. */
 }

@@ -17,7 +17,7 @@ typedef struct destination {
     bool of_adapter;
     bool made;    /* The flags named no place, so the folder is a new one. */
     bool exports; /* Otherwise the folder gets only checkpoints, since transformers has no such model. */
-    tk_hf_folder *claim;
+    tk_hf_claim *claim;
     const char *label; /* that tells this run's finished model from any other */
     bool has_result;   /* The folder holds a model with that label already. */
 } destination;

@@ -62,7 +62,7 @@ static int64_t room_of(const options *o, tk_context *tk) {
     if (!GIVEN(memory_limit_gib)) return tk_memory_available(tk) / (o->backend ? 1 : o->world.local_size);
     const int64_t limit = (int64_t)(o->memory_limit_gib * (1 << 30));
     if (limit == 0) return 0;
-    const int64_t room = limit - tk_nccl_reserve(tk);
+    const int64_t room = limit - tk_nccl_reserve_of(tk);
     return room > 0 ? room : 1;
 }
 
@@ -106,7 +106,7 @@ static const char *what_limits(const options *o) {
 }
 
 static const char *what_nccl_takes(const tk_context *tk) {
-    const int64_t reserve = tk_nccl_reserve(tk);
+    const int64_t reserve = tk_nccl_reserve_of(tk);
     return reserve ? formatted(" once %s is left for NCCL", size_text(reserve).text) : "";
 }
 

@@ -132,16 +132,17 @@ static void set_layer_set(const options *o, const char *const *pattern, const tk
     if (!*pattern) return;
     const char *label = flag_label(o->table, pattern);
     const size_t length = strlen(*pattern);
-    if (!length || length > TK_MAX_LAYER_MARKS || strspn(*pattern, "01") != length)
+    if (!length || length > TK_MAX_LAYER_PATTERN || strspn(*pattern, "01") != length)
         usage_error("%s takes up to %d zeros and ones, a digit for each layer, which repeat", label,
-                    TK_MAX_LAYER_MARKS);
+                    TK_MAX_LAYER_PATTERN);
     tk_layer_set asked = {{0}};
-    if (strchr(*pattern, '1')) memcpy(asked.marks, *pattern, length);
+    if (strchr(*pattern, '1')) memcpy(asked.pattern, *pattern, length);
     if (!fixed || !is_pretrained(o)) {
         *set = asked;
         return;
     }
-    const int64_t common_period = (int64_t)TK_MAX_LAYER_MARKS * TK_MAX_LAYER_MARKS; /* Both have repeated by then. */
+    const int64_t common_period =
+        (int64_t)TK_MAX_LAYER_PATTERN * TK_MAX_LAYER_PATTERN; /* Both have repeated by then. */
     for (int64_t i = 0; i < gpt->layers && i < common_period; i++)
         if (tk_has_layer(&asked, i) != tk_has_layer(set, i))
             usage_error("%s differs from the pretrained model in layer %lld", label, (long long)i);
@@ -150,14 +151,14 @@ static void set_layer_set(const options *o, const char *const *pattern, const tk
 /* QK-norm, the placement of norms, the multipliers and the layers with a window. */
 static void set_variations(const options *o, tk_gpt_desc *gpt) {
     gpt->qk_norm = AGREED(qk_norm, gpt->qk_norm);
-    gpt->no_gains = !AGREED(norm_gains, !gpt->no_gains);
+    gpt->no_gain = !AGREED(norm_gains, !gpt->no_gain);
     gpt->embedding_norm = AGREED(embedding_norm, gpt->embedding_norm);
     if (GIVEN(norm_placement) && is_pretrained(o) && o->norm_placement != (int)gpt->norm_placement)
         usage_error("--norm_placement needs other weights than the pretrained model has");
     if (GIVEN(norm_placement)) gpt->norm_placement = (tk_norm_placement)o->norm_placement;
     if (GIVEN(embedding_multiplier)) {
         gpt->embedding_scale = o->embedding_multiplier;
-        gpt->root_width_embedding = false;
+        gpt->embedding_sqrt_width = false;
     }
     if (GIVEN(attention_multiplier)) gpt->attention_scale = o->attention_multiplier;
     if (GIVEN(residual_multiplier)) gpt->residual_scale = o->residual_multiplier;
@@ -197,7 +198,7 @@ static void set_rope_scaling(const options *o, tk_rope_desc *rope, int64_t pretr
 
 /* Whether rope_local_base_freq takes the place of the other flags of RoPE in every layer. */
 static bool has_only_local_rope(const tk_gpt_desc *gpt) {
-    for (int64_t i = 0; i < gpt->layers && i < TK_MAX_LAYER_MARKS; i++)
+    for (int64_t i = 0; i < gpt->layers && i < TK_MAX_LAYER_PATTERN; i++)
         if (tk_has_layer(&gpt->full_layers, i)) return false;
     return gpt->window && gpt->window_rope_base > 0;
 }

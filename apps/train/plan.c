@@ -82,7 +82,7 @@ plan make_plan(const options *o, tk_context *tk, tk_gpt_desc gpt, int stage) {
     if (tk_ok(l.tk)) p.work = rehearse(o, l, o->longest_sample);
     p.parameters = tk_weight_count(tk_params_of(l.model));
     p.trained = trained_count(l);
-    if (o->device == DEVICE_CUDA) p.nccl = tk_nccl_reserve(l.tk);
+    if (o->device == DEVICE_CUDA) p.nccl = tk_nccl_reserve_of(l.tk);
     for (int kind = 0; kind <= TK_MEMORY_HOST; kind++) p.peaks[kind] = tk_memory_of(l.tk, (tk_memory_kind)kind).peak;
     if (!tk_ok(l.tk)) tk_fail_as(tk, tk_error_code(l.tk), tk_error(l.tk));
     close_learner(l);

@@ -160,7 +160,7 @@ static bool read_line(void *user, tk_bytes line, tk_data_record *record) {
 static question_set read_file(const options *o, tk_context *tk, int64_t vocab) {
     tk_context *own = tk_open((tk_context_desc){.backend = tk_shapes_only(), .threads = 1, .ranks.count = 1});
     reader r = {.tokenizer = tk_tokenizer_load(own, o->tokenizer), .vocab = vocab};
-    const tk_decoder decoders[] = {parquet_decoder(), json_array_decoder(), zstd_decoder()};
+    const tk_file_decoder decoders[] = {parquet_decoder(), json_array_decoder(), zstd_decoder()};
     /* With no version and no cache, the loader offers every line every time, and writes nothing. */
     const tk_dataset file = {
         .path = o->multiple_choice_file, .format = TK_DATA_JSONL, .user = &r, .read_line = read_line};

@@ -325,7 +325,7 @@ static bool begin(trainer *t, tk_gpt_desc gpt) {
     tk_context *tk = t->tk;
     t->saves = open_checkpoints(o, tk);
     if (o->save_final_model || o->checkpoint_dir || o->adapter_dir)
-        t->companions = tk_companions_read(tk, o->pretrained.config, o->tokenizer);
+        t->companions = tk_companions_load(tk, o->pretrained.config, o->tokenizer);
     t->validator.questions.set = read_questions(o, tk, gpt.vocab); /* before the data, which may take long */
     t->feeds = open_feeds(o, tk, &gpt);
     carry_chat_template(o, &t->feeds, t->companions);

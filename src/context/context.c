@@ -192,7 +192,7 @@ tk_work tk_work_of(const tk_context *tk) {
 /* NCCL's buffers take about 10 MiB for each connection, and a ring or a tree has a few on each of up to 32 channels. */
 enum { TKI_COMMUNICATOR_BYTES = 768 << 20 };
 
-int64_t tk_nccl_reserve(const tk_context *tk) {
+int64_t tk_nccl_reserve_of(const tk_context *tk) {
     if (!tk) return 0;
     const tk_backend *backend = tk->own_device.backend;
     const bool dry_run = backend == tk_shapes_only();
@@ -209,7 +209,7 @@ int64_t tk_memory_available(tk_context *tk) {
     if (!tk_ok(tk)) return 0;
     const int64_t free_bytes = tk->device->backend->available(tk->device);
     if (free_bytes == 0) return 0;
-    return tki_max(free_bytes - tk_nccl_reserve(tk), 1);
+    return tki_max(free_bytes - tk_nccl_reserve_of(tk), 1);
 }
 
 /* ---- Objects ---- */

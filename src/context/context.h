@@ -79,8 +79,8 @@ TK_API tk_work tk_work_of(const tk_context *tk);
 /* The bytes to leave free for NCCL, which allocates a communicator's buffers only once exchanges need them. This is an
  * allowance of 768 MiB for each different group of several ranks, and 0 if the ranks do not exchange over NCCL. On
  * tk_shapes_only it is what the layout would need over NCCL. */
-TK_API int64_t tk_nccl_reserve(const tk_context *tk);
-/* The bytes that the device has left beyond tk_nccl_reserve, or 0 if it cannot tell. If it can, they are at least 1. */
+TK_API int64_t tk_nccl_reserve_of(const tk_context *tk);
+/* The bytes that the device has left beyond that reserve, or 0 if it cannot tell. If it can, they are at least 1. */
 TK_API int64_t tk_memory_available(tk_context *tk);
 /* END PUBLIC */
 

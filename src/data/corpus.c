@@ -222,7 +222,7 @@ static tki_packing tki_packing_of(const tki_gathering *gathering, const tki_file
     const bool may_be_packed = named != TK_DATA_TEXT || tki_matches("*.gz|*.zst|*.zstd", file->path);
     tki_packing packing = TK_ZERO;
     for (int64_t i = 0; may_be_packed && i < gathering->desc->decoder_count && !packing.decoder; i++) {
-        const tk_decoder *decoder = &gathering->desc->decoders[i];
+        const tk_file_decoder *decoder = &gathering->desc->decoders[i];
         if (decoder->gives_rows && named == TK_DATA_TEXT) continue;
         if (decoder->takes(decoder->user, file->path, file->bytes, file->size)) packing.decoder = decoder;
     }

@@ -24,7 +24,7 @@ typedef struct tki_part {
 } tki_part;
 
 /* The decoder that makes rows of the part's file, or NULL if the file is not such a table. */
-static inline const tk_decoder *tki_table_decoder(const tki_part *part) {
+static inline const tk_file_decoder *tki_table_decoder(const tki_part *part) {
     return part->packing.decoder && part->packing.decoder->gives_rows ? part->packing.decoder : NULL;
 }
 

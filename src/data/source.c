@@ -35,7 +35,7 @@ const char *tki_record_problem(tk_data_record record, tk_data_record first) {
 
 bool tki_check_decoders(tki_env *env, const char *call, const tk_loader_desc *desc) {
     for (int64_t i = 0; i < desc->decoder_count; i++) {
-        const tk_decoder *d = desc->decoders ? &desc->decoders[i] : NULL;
+        const tk_file_decoder *d = desc->decoders ? &desc->decoders[i] : NULL;
         if (!d || !d->name || !d->takes || !d->open || !d->read || !d->close)
             return tki_fail(env, "%s: decoder %lld lacks its name or one of its functions", call, (long long)i);
     }

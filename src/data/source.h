@@ -115,7 +115,7 @@ typedef struct tk_loader_desc {
     int64_t group;
     /* Optional: further formats of files. Each file goes to the first decoder that takes it. In a folder, tables are
      * left out beside shards, and beside more JSONL than they are. */
-    const tk_decoder *decoders;
+    const tk_file_decoder *decoders;
     int64_t decoder_count;
 } tk_loader_desc;
 /* END PUBLIC */

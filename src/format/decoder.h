@@ -3,15 +3,15 @@
 #include "base/env.h"
 
 /* BEGIN PUBLIC */
-typedef struct tk_decoded {
+typedef struct tk_file_chunk {
     int64_t bytes;      /* that were written; 0 at the file's end */
     double share;       /* of the file that has been read so far, from 0 to 1 */
     const char *error;  /* if set, why the file cannot be read; it has to last until the file is closed */
     tk_error_kind code; /* of that error; default TK_ERROR_CONTENT */
-} tk_decoded;
+} tk_file_chunk;
 
 /* Turns the files of another format into text or JSONL, which the loader then reads as if the file held that. */
-typedef struct tk_decoder {
+typedef struct tk_file_decoder {
     const char *name; /* of the format, for messages */
     /* The format is a table, which becomes one line of JSON for each row. Otherwise it is a compression, and the loader
      * tells text from JSONL as usual. */
@@ -21,8 +21,8 @@ typedef struct tk_decoder {
     /* Returns a handle for the other two, or NULL if memory runs out. Other errors are for `read` to report. */
     void *(*open)(void *user, const char *path);
     /* Writes the next bytes: at least 1 unless the file has ended, and at most `room`. */
-    tk_decoded (*read)(void *file, char *to, int64_t room);
+    tk_file_chunk (*read)(void *file, char *to, int64_t room);
     void (*close)(void *file);
     void *user;
-} tk_decoder;
+} tk_file_decoder;
 /* END PUBLIC */

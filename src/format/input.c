@@ -78,7 +78,7 @@ static void tki_start_inflating(tki_env *env, tki_input *input) {
 }
 #endif
 
-static void tki_start_decoding(tki_env *env, tki_input *input, const tk_decoder *decoder) {
+static void tki_start_decoding(tki_env *env, tki_input *input, const tk_file_decoder *decoder) {
     input->decoder = decoder;
     input->stream = decoder->open(decoder->user, input->file->path);
     if (!input->stream) tki_fail_as(env, TK_ERROR_MEMORY, "out of memory: could not open %s", input->file->path);
@@ -88,7 +88,7 @@ static void tki_start_decoding(tki_env *env, tki_input *input, const tk_decoder 
 static int64_t tki_decode_into(tki_env *env, tki_input *input, char *to, int64_t room) {
     int64_t size = 0;
     while (size < room && !input->finished) {
-        const tk_decoded piece = input->decoder->read(input->stream, to + size, room - size);
+        const tk_file_chunk piece = input->decoder->read(input->stream, to + size, room - size);
         if (piece.error) {
             tki_fail_as(env, piece.code ? piece.code : TK_ERROR_CONTENT, "%s: %s", input->file->path, piece.error);
             return 0;

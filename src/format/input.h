@@ -10,7 +10,7 @@
 /* How a file holds its text. All zero is a plain file, and at most one of the two is set. */
 typedef struct tki_packing {
     bool gzip;
-    const tk_decoder *decoder;
+    const tk_file_decoder *decoder;
 } tki_packing;
 
 static inline bool tki_is_packed(tki_packing packing) { return packing.gzip || packing.decoder; }
@@ -20,7 +20,7 @@ typedef struct tki_input {
     const tki_file *file;
     tki_file visit; /* the same file, open */
     int64_t taken;  /* the bytes of the file that have been read */
-    const tk_decoder *decoder;
+    const tk_file_decoder *decoder;
     void *stream;     /* zlib's or the decoder's; NULL for a plain file */
     char *compressed; /* the piece of the file that zlib is working on */
     bool finished;    /* nothing comes after `end` */

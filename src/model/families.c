@@ -423,7 +423,7 @@ static tki_family tki_gemma3_family(void) {
     family.preset.norm_epsilon = 1e-6;
     family.preset.norm_placement = TK_NORM_AROUND;
     family.preset.qk_norm = true;
-    family.preset.root_width_embedding = true;
+    family.preset.embedding_sqrt_width = true;
     family.preset.tied = true;
     family.hidden_numerator = 4;
     family.hidden_denominator = 1;
@@ -576,7 +576,7 @@ static tki_family tki_nanochat_family(void) {
     family.preset.activation = TK_RELU2;
     family.preset.gated = false;
     family.preset.norm_epsilon = 1e-6;
-    family.preset.no_gains = true;
+    family.preset.no_gain = true;
     family.preset.embedding_norm = true;
     family.preset.qk_norm = true;
     family.preset.logit_cap = 15;
@@ -610,7 +610,7 @@ static const tki_family_fn tki_families[] = {
 
 /* ---- Looking things up ---- */
 
-bool tki_family_row(int index, tki_family *family) {
+bool tki_family_row(int64_t index, tki_family *family) {
     if (index < 0 || index >= TKI_COUNT(tki_families)) return false;
     *family = tki_families[index]();
     return true;
@@ -625,7 +625,7 @@ tki_family tki_family_of(tk_family id) {
 
 bool tki_is_family(tk_family id) { return tki_family_of(id).id == id; }
 
-tk_family_info tk_family_at(int index) {
+tk_family_info tk_family_at(int64_t index) {
     tk_family_info info = TK_ZERO;
     tki_family family;
     if (!tki_family_row(index, &family)) return info;

@@ -17,7 +17,7 @@ typedef struct tk_family_info {
 } tk_family_info;
 
 /* Lists the families, from index 0 on. Past the last one, the name is NULL. */
-TK_API tk_family_info tk_family_at(int index);
+TK_API tk_family_info tk_family_at(int64_t index);
 /* END PUBLIC */
 
 typedef enum tki_key_use {
@@ -107,7 +107,7 @@ typedef struct tki_family {
 } tki_family;
 
 /* Walks the table. Returns false past the last row. */
-TKI_API bool tki_family_row(int index, tki_family *family);
+TKI_API bool tki_family_row(int64_t index, tki_family *family);
 TKI_API bool tki_is_family(tk_family id);
 /* The row of that family, or the first row if there is no such family. */
 TKI_API tki_family tki_family_of(tk_family id);

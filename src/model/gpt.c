@@ -11,7 +11,7 @@ enum { TKI_MAX_WIDTH = TKI_MAX_NORM_WIDTH };
 /* ---- One layer ---- */
 
 static tk_tensor tki_gpt_norm(tk_context *tk, const char *name, tk_tensor x, const tk_layer *layer) {
-    const tk_norm_desc desc = {layer->rms, layer->no_gains};
+    const tk_norm_desc desc = {layer->rms, layer->no_gain};
     return tk_norm(tk, name, x, desc);
 }
 
@@ -89,12 +89,12 @@ static tk_qkv tki_gpt_qk_norm(tk_context *tk, tk_qkv qkv, const tk_layer *layer)
 /* The heads' results, before the linear that joins them. */
 static tk_tensor tki_gpt_attention(tk_context *tk, tk_tensor x, const tk_layer *layer) {
     tk_qkv qkv = tk_qkv_project(tk, "qkv", x, layer);
-    if (layer->qk_norm && !layer->no_gains) qkv = tki_gpt_qk_norm(tk, qkv, layer);
+    if (layer->qk_norm && !layer->no_gain) qkv = tki_gpt_qk_norm(tk, qkv, layer);
     if (layer->rotary) {
         qkv.q = tk_rope(tk, qkv.q, layer);
         qkv.k = tk_rope(tk, qkv.k, layer);
     }
-    if (layer->qk_norm && layer->no_gains) qkv = tki_gpt_qk_norm(tk, qkv, layer);
+    if (layer->qk_norm && layer->no_gain) qkv = tki_gpt_qk_norm(tk, qkv, layer);
     return tk_attention(tk, "attn", qkv, layer);
 }
 
@@ -116,7 +116,7 @@ tk_tensor tk_gpt_block(tk_context *tk, tk_tensor x, const tk_layer *layer) {
     if (tki_fuses_residual(layer) && !layer->parallel_residual) { /* The second norm reads this linear's result. */
         out.norm = "norm2";
         out.rms = layer->rms;
-        out.no_gain = layer->no_gains;
+        out.no_gain = layer->no_gain;
         out.normed = &mlp_input;
     }
     tk_tensor attended = tk_linear(tk, "out", heads, out);
@@ -193,7 +193,7 @@ tk_layer tki_gpt_layer_of(const tk_gpt_desc *gpt, int64_t index) {
     layer.norm_placement = gpt->norm_placement;
     layer.residual_scale = gpt->residual_scale;
     layer.rms = gpt->rms;
-    layer.no_gains = gpt->no_gains;
+    layer.no_gain = gpt->no_gain;
     layer.parallel_residual = gpt->parallel_residual;
     layer.no_bias = gpt->no_bias;
     layer.no_out_bias = gpt->no_out_bias;
@@ -243,7 +243,7 @@ static tk_tensor tki_replace(tk_context *tk, tk_tensor x, tk_tensor next) {
 /* transformers rounds Gemma's sqrt(width) to the type of its weights, as Gemma did in training. */
 static double tki_embedding_multiplier(const tk_context *tk, const tk_gpt_desc *gpt) {
     const double multiplier = gpt->embedding_scale > 0 ? gpt->embedding_scale : 1;
-    if (!gpt->root_width_embedding) return multiplier;
+    if (!gpt->embedding_sqrt_width) return multiplier;
     float root = (float)sqrt((double)gpt->width);
     float narrowed;
     tki_narrow(&narrowed, tk->precision, &root, 1);
@@ -253,7 +253,7 @@ static double tki_embedding_multiplier(const tk_context *tk, const tk_gpt_desc *
 
 static tk_tensor tki_gpt_forward(tk_context *tk, tk_inputs inputs, const void *args) {
     const tk_gpt_desc *gpt = (const tk_gpt_desc *)args;
-    const tk_norm_desc norm = {gpt->rms, gpt->no_gains};
+    const tk_norm_desc norm = {gpt->rms, gpt->no_gain};
     tk_embedding_desc tokens = TK_ZERO;
     tokens.width = gpt->width;
     tokens.init = tki_embedding_init(gpt);
@@ -307,7 +307,7 @@ static bool tki_check_gpt_variations(tki_env *env, const tk_gpt_desc *gpt) {
         return tki_fail(env, "no placement of norms is numbered %d", gpt->norm_placement);
     if (!tki_is_layer_set(&gpt->full_layers) || !tki_is_layer_set(&gpt->unrotated_layers) ||
         !tki_is_layer_set(&gpt->dense_layers))
-        return tki_fail(env, "a set of layers is a string of up to %d zeros and ones", TK_MAX_LAYER_MARKS);
+        return tki_fail(env, "a set of layers is a string of up to %d zeros and ones", TK_MAX_LAYER_PATTERN);
     const double largest = 1e30; /* well within a float's range, as its inverse is */
     const double multipliers[] = {gpt->embedding_scale, gpt->attention_scale, gpt->residual_scale, gpt->logit_divisor,
                                   gpt->window_rope_base};

@@ -69,7 +69,7 @@ static const tki_gpt_option tki_gpt_options[] = {
     TKI_OPTION_OF_VERSION_2(dense_layers, LAYERS, TKI_FIXED, NULL, NULL),
     TKI_OPTION_OF_VERSION_2(unrotated_layers, LAYERS, TKI_FIXED, NULL, NULL),
     TKI_OPTION_OF_VERSION_2(expert_hidden, SIZE, TKI_FIXED, "moe_intermediate_size", NULL),
-    TKI_OPTION_OF_VERSION_2(root_width_embedding, BOOL, TKI_FIXED, NULL, NULL),
+    TKI_OPTION_OF_VERSION_2(embedding_sqrt_width, BOOL, TKI_FIXED, NULL, NULL),
     TKI_OPTION_OF_VERSION_2(embedding_scale, POSITIVE, TKI_FIXED, "embedding_multiplier", NULL),
     TKI_OPTION_OF_VERSION_2(attention_scale, POSITIVE, TKI_FIXED, "attention_multiplier", NULL),
     TKI_OPTION_OF_VERSION_2(residual_scale, POSITIVE, TKI_FIXED, "residual_multiplier", NULL),
@@ -82,7 +82,7 @@ static const tki_gpt_option tki_gpt_options[] = {
     TKI_OPTION_OF_VERSION_2(rope.short_factors, FACTORS, TKI_MAY_CHANGE, NULL, NULL),
     TKI_OPTION_OF_VERSION_2(rope.long_factors, FACTORS, TKI_MAY_CHANGE, NULL, NULL),
     TKI_OPTION_OF_VERSION_2(lora.separate_a, BOOL, TKI_FIXED, NULL, NULL),
-    TKI_OPTION_OF_VERSION_2(no_gains, BOOL, TKI_FIXED, NULL, NULL),
+    TKI_OPTION_OF_VERSION_2(no_gain, BOOL, TKI_FIXED, NULL, NULL),
     TKI_OPTION_OF_VERSION_2(embedding_norm, BOOL, TKI_FIXED, NULL, NULL),
     TKI_OPTION_OF_VERSION_2(rope.reversed, BOOL, TKI_FIXED, NULL, NULL),
 };

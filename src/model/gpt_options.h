@@ -109,14 +109,14 @@ typedef struct tk_gpt_desc {
     int64_t expert_hidden;         /* the channels inside an expert; default: hidden */
 
     /* Multipliers, for each of which 0 means none. */
-    bool root_width_embedding; /* The embedding is multiplied by sqrt(width), rounded to the context's precision. */
+    bool embedding_sqrt_width; /* The embedding is multiplied by sqrt(width), rounded to the context's precision. */
     double embedding_scale;
     double attention_scale; /* in place of 1 / sqrt(head_size) */
     double residual_scale;  /* on the results of attention and of the MLP */
     double logit_divisor;   /* It is applied to the last norm's result, so a head of yours gets that divided too. */
     double logit_cap;       /* as in tk_head_desc */
 
-    bool no_gains;       /* No norm has parameters. QK-norm then comes after RoPE, as in nanochat. */
+    bool no_gain;        /* No norm has parameters. QK-norm then comes after RoPE, as in nanochat. */
     bool embedding_norm; /* a norm in front of the first block */
 } tk_gpt_desc;
 /* END PUBLIC */

@@ -3,26 +3,26 @@
 
 #include <string.h>
 
-static int64_t tki_mark_count(const tk_layer_set *set) {
+static int64_t tki_layer_pattern_length(const tk_layer_set *set) {
     int64_t count = 0;
-    while (count < TK_MAX_LAYER_MARKS && set->marks[count]) count++;
+    while (count < TK_MAX_LAYER_PATTERN && set->pattern[count]) count++;
     return count;
 }
 
 bool tk_has_layer(const tk_layer_set *set, int64_t layer) {
-    if (!set || layer < 0 || !set->marks[0]) return false;
-    return set->marks[layer % tki_mark_count(set)] == '1';
+    if (!set || layer < 0 || !set->pattern[0]) return false;
+    return set->pattern[layer % tki_layer_pattern_length(set)] == '1';
 }
 
 bool tki_is_layer_set(const tk_layer_set *set) {
-    const int64_t count = tki_mark_count(set);
-    return set->marks[count] == '\0' && (int64_t)strspn(set->marks, "01") == count;
+    const int64_t count = tki_layer_pattern_length(set);
+    return set->pattern[count] == '\0' && (int64_t)strspn(set->pattern, "01") == count;
 }
 
 tk_layer_set tki_every_nth_layer(int64_t period) {
     tk_layer_set set = TK_ZERO;
-    memset(set.marks, '0', (size_t)period);
-    set.marks[period - 1] = '1';
+    memset(set.pattern, '0', (size_t)period);
+    set.pattern[period - 1] = '1';
     return set;
 }
 
@@ -34,10 +34,10 @@ static bool tki_repeats_after(const bool *members, int64_t layers, int64_t perio
 
 bool tki_layer_set_of(const bool *members, int64_t layers, tk_layer_set *set) {
     memset(set, 0, sizeof *set);
-    for (int64_t period = 1; period <= tki_min(layers, TK_MAX_LAYER_MARKS); period++) {
+    for (int64_t period = 1; period <= tki_min(layers, TK_MAX_LAYER_PATTERN); period++) {
         if (!tki_repeats_after(members, layers, period)) continue;
         if (period == 1 && !members[0]) return true;
-        for (int64_t i = 0; i < period; i++) set->marks[i] = members[i] ? '1' : '0';
+        for (int64_t i = 0; i < period; i++) set->pattern[i] = members[i] ? '1' : '0';
         return true;
     }
     return false;

@@ -105,7 +105,7 @@ typedef struct tk_layer {
     bool qk_norm, no_out_bias;
     tk_norm_placement norm_placement;
     double residual_scale;
-    bool no_gains;
+    bool no_gain;
 } tk_layer;
 
 /* Each is [sample, position, heads, head_size], or has those two as one axis. */

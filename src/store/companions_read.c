@@ -146,7 +146,7 @@ static void tki_companions_destroy(tki_object *object) {
     tki_companions_close(&object->tk->env, (tk_companions *)object);
 }
 
-tk_companions *tk_companions_read(tk_context *tk, const char *base, const char *tokenizer) {
+tk_companions *tk_companions_load(tk_context *tk, const char *base, const char *tokenizer) {
     tk_companions *companions =
         (tk_companions *)tki_object_new(tk, sizeof *companions, tki_companions_destroy, "a model's files");
     if (!tk || !companions) return NULL;

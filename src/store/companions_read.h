@@ -7,14 +7,14 @@
  * gives config.json and generation_config.json. `tokenizer` is a path as for tk_tokenizer_load, which gives the
  * tokenizer's files and its chat template. Either may be NULL. One folder may be both, and then it need not hold a
  * tokenizer. Returns NULL on failure. */
-TK_API tk_companions *tk_companions_read(tk_context *tk, const char *base, const char *tokenizer);
+TK_API tk_companions *tk_companions_load(tk_context *tk, const char *base, const char *tokenizer);
 /* Gives the tokenizer this chat template, which is Jinja source, in place of any that it has. */
 TK_API void tk_companions_set_chat_template(tk_companions *companions, const char *source);
 /* Optional: tk_close frees them too. It accepts NULL. */
 TK_API void tk_companions_free(tk_companions *companions);
 /* END PUBLIC */
 
-/* The two halves of tk_companions_read, for a struct that no context owns. */
+/* The two halves of tk_companions_load, for a struct that no context owns. */
 TKI_API void tki_companions_read_base(tki_env *env, tk_companions *companions, const char *base);
 /* `base` may be NULL. */
 TKI_API void tki_companions_read_tokenizer(tki_env *env, tk_companions *companions, const char *tokenizer,

@@ -50,7 +50,7 @@ typedef struct tki_hf_contents {
     bool *own;
 } tki_hf_contents;
 
-static void tki_hf_contents_read(tki_env *env, const tk_hf_folder *claim, tki_hf_contents *contents) {
+static void tki_hf_contents_read(tki_env *env, const tk_hf_claim *claim, tki_hf_contents *contents) {
     tki_hf_record_read(env, &contents->record, claim->path);
     if (!*claim->owner.text || strcmp(contents->record.owner.text, claim->owner.text) != 0)
         tki_hf_record_close(env, &contents->record);
@@ -103,7 +103,7 @@ static bool tki_hf_is_models_config(tki_env *env, const char *path, const tki_li
 }
 
 /* Sets an error unless the claim has the right to replace each of the files, and the system would let it. */
-static bool tki_hf_check_contents(tki_env *env, const tk_hf_folder *claim, const tki_hf_contents *contents) {
+static bool tki_hf_check_contents(tki_env *env, const tk_hf_claim *claim, const tki_hf_contents *contents) {
     for (int64_t i = 0; i < contents->files.count && !env->failed; i++) {
         const char *name = contents->files.names[i];
         const tki_hf_path path = tki_hf_path_in(claim->path, name);
@@ -125,14 +125,14 @@ static bool tki_hf_check_contents(tki_env *env, const tk_hf_folder *claim, const
 
 /* ---- Claiming ---- */
 
-static bool tki_hf_lock(tk_hf_folder *claim) {
+static bool tki_hf_lock(tk_hf_claim *claim) {
     tki_env *env = &claim->object.tk->env;
     if (tki_lock_folder(env, &claim->lock, claim->path, TKI_HF_LOCK)) return true;
     return tki_fail_as(env, TK_ERROR_BUSY, "%s: another run is going to save its model there", claim->path);
 }
 
 /* Does on a small scale what an export does: it writes a file in a hidden folder, and moves it out. */
-static void tki_hf_try_writing(tki_env *env, const tk_hf_folder *claim) {
+static void tki_hf_try_writing(tki_env *env, const tk_hf_claim *claim) {
     static const char content[4096] = "";
     const tki_hf_path folder = tki_hf_path_in(claim->path, ".trainkit-trial");
     const tki_hf_path written = tki_hf_path_in(folder.text, "file");
@@ -144,8 +144,8 @@ static void tki_hf_try_writing(tki_env *env, const tk_hf_folder *claim) {
     tki_remove_folder(folder.text);
 }
 
-/* Rank 0's part of tk_hf_claim. */
-static void tki_hf_inspect(tk_hf_folder *claim) {
+/* Rank 0's part of tk_hf_claim_open. */
+static void tki_hf_inspect(tk_hf_claim *claim) {
     tki_env *env = &claim->object.tk->env;
     tki_hf_contents contents = TK_ZERO;
     tki_hf_contents_read(env, claim, &contents);
@@ -156,7 +156,7 @@ static void tki_hf_inspect(tk_hf_folder *claim) {
 }
 
 /* Gives every rank the label that rank 0 found. */
-static void tki_hf_share_label(tk_hf_folder *claim) {
+static void tki_hf_share_label(tk_hf_claim *claim) {
     tk_context *tk = claim->object.tk;
     const int64_t own_size = claim->label ? (int64_t)strlen(claim->label) + 1 : 0;
     const int64_t *sizes = (const int64_t *)tki_gather_over(tk, TK_GROUP_WORLD, &own_size, sizeof own_size);
@@ -169,8 +169,8 @@ static void tki_hf_share_label(tk_hf_folder *claim) {
     tki_free(&tk->env, own);
 }
 
-static void tki_hf_folder_destroy(tki_object *object) {
-    tk_hf_folder *claim = (tk_hf_folder *)object;
+static void tki_hf_claim_destroy(tki_object *object) {
+    tk_hf_claim *claim = (tk_hf_claim *)object;
     tki_env *env = &object->tk->env;
     tki_unlock_folder(env, &claim->lock);
     tki_free(env, claim->label);
@@ -178,8 +178,8 @@ static void tki_hf_folder_destroy(tki_object *object) {
     tki_free(env, claim->path);
 }
 
-tk_hf_folder *tki_hf_claim_briefly(tk_context *tk, const char *folder) {
-    tk_hf_folder *claim = (tk_hf_folder *)tki_object_new(tk, sizeof *claim, tki_hf_folder_destroy, "a folder's claim");
+tk_hf_claim *tki_hf_claim_briefly(tk_context *tk, const char *folder) {
+    tk_hf_claim *claim = (tk_hf_claim *)tki_object_new(tk, sizeof *claim, tki_hf_claim_destroy, "a folder's claim");
     if (!claim) return NULL;
     if (strlen(folder) > TKI_HF_LONGEST_FOLDER)
         tki_fail_as(&tk->env, TK_ERROR_FILE, "the path of the model's folder is longer than %d bytes",
@@ -191,26 +191,26 @@ tk_hf_folder *tki_hf_claim_briefly(tk_context *tk, const char *folder) {
     return claim;
 }
 
-tk_hf_folder *tk_hf_claim(tk_context *tk, const char *folder, tk_hf_claim_desc desc) {
+tk_hf_claim *tk_hf_claim_open(tk_context *tk, const char *folder, tk_hf_claim_desc desc) {
     if (!tk_ok(tk)) return NULL;
     if (!folder || !*folder || !desc.owner || !*desc.owner) {
-        tki_fail(&tk->env, "tk_hf_claim: needs a folder and an owner");
+        tki_fail(&tk->env, "tk_hf_claim_open: needs a folder and an owner");
         return NULL;
     }
-    tk_hf_folder *claim = tki_hf_claim_briefly(tk, folder);
+    tk_hf_claim *claim = tki_hf_claim_briefly(tk, folder);
     if (!claim) return NULL;
     claim->owner = tki_digest_of_bytes(desc.owner, (int64_t)strlen(desc.owner));
     claim->rights = desc.overwrite ? TKI_HF_ANYTHING : TKI_HF_OWN_FILES;
     if (tk_ok(tk) && tk->mesh.world.rank == 0) tki_hf_inspect(claim);
     tki_hf_share_label(claim);
     if (tk_ok(tk)) return claim;
-    tk_hf_folder_free(claim);
+    tk_hf_claim_free(claim);
     return NULL;
 }
 
-const char *tk_hf_claimed_label(const tk_hf_folder *claim) { return claim ? claim->label : NULL; }
+const char *tk_hf_label_of(const tk_hf_claim *claim) { return claim ? claim->label : NULL; }
 
-void tk_hf_folder_free(tk_hf_folder *claim) { tki_object_free((tki_object *)claim); }
+void tk_hf_claim_free(tk_hf_claim *claim) { tki_object_free((tki_object *)claim); }
 
 /* ---- Moving an export in ---- */
 
@@ -225,13 +225,13 @@ static tki_hf_path tki_hf_unused_path(const char *folder, const char *name, cons
 }
 
 /* Gives the stage a visible name that no export touches. */
-static bool tki_hf_keep_stage(tki_env *env, const tk_hf_folder *claim, tki_hf_path *kept) {
+static bool tki_hf_keep_stage(tki_env *env, const tk_hf_claim *claim, tki_hf_path *kept) {
     *kept = tki_hf_unused_path(claim->path, "rescued-model", "");
     return tki_rename(env, claim->stage, kept->text);
 }
 
 /* An earlier export may have left its stage behind. One that holds a whole model is kept, and any other is removed. */
-bool tki_hf_open_stage(tk_hf_folder *claim) {
+bool tki_hf_open_stage(tk_hf_claim *claim) {
     tki_env *env = &claim->object.tk->env;
     if (env->failed || !tki_hf_lock(claim)) return false;
     tki_hf_record left = TK_ZERO;
@@ -251,7 +251,7 @@ static bool tki_hf_move_file(tki_env *env, const char *name, const char *from_fo
 }
 
 /* Records both the outgoing and the incoming files as the owner's, so that it may finish a move that was cut short. */
-static void tki_hf_announce_move(tki_env *env, const tk_hf_folder *claim, const tki_hf_record *outgoing,
+static void tki_hf_announce_move(tki_env *env, const tk_hf_claim *claim, const tki_hf_record *outgoing,
                                  const tki_hf_record *staged) {
     tki_hf_record both = TK_ZERO;
     both.owner = claim->owner;
@@ -263,7 +263,7 @@ static void tki_hf_announce_move(tki_env *env, const tk_hf_folder *claim, const 
 
 /* Clears away the files of the earlier model that the new one does not replace, since a reader would mix the two.
  * The config goes first, so that the folder is no model or adapter at all until the move has ended. */
-static void tki_hf_displace(tki_env *env, const tk_hf_folder *claim, const tki_hf_contents *contents,
+static void tki_hf_displace(tki_env *env, const tk_hf_claim *claim, const tki_hf_contents *contents,
                             const tki_hf_record *staged, bool keep_tokenizer) {
     const tki_hf_path config = tki_hf_path_in(claim->path, "config.json");
     const tki_hf_path adapter_config = tki_hf_path_in(claim->path, "adapter_config.json");
@@ -284,7 +284,7 @@ static void tki_hf_displace(tki_env *env, const tk_hf_folder *claim, const tki_h
 
 /* Moves the files in the record's order, in which the config is the last. After a failure it moves them back, so that
  * the stage holds the whole model again. */
-static void tki_hf_move_staged(tki_env *env, const tk_hf_folder *claim, const tki_hf_record *staged) {
+static void tki_hf_move_staged(tki_env *env, const tk_hf_claim *claim, const tki_hf_record *staged) {
     int64_t moved = 0;
     while (moved < staged->count && tki_hf_move_file(env, staged->entries[moved].name, claim->stage, claim->path))
         moved++;
@@ -295,7 +295,7 @@ static void tki_hf_move_staged(tki_env *env, const tk_hf_folder *claim, const tk
 }
 
 /* Fails with the error of the move, and says where the model is instead. */
-static void tki_hf_rescue(tk_hf_folder *claim, const tki_env *move) {
+static void tki_hf_rescue(tk_hf_claim *claim, const tki_env *move) {
     tki_env *env = &claim->object.tk->env;
     tki_env rescue;
     tki_env_init(&rescue, env->allocator);
@@ -304,7 +304,7 @@ static void tki_hf_rescue(tk_hf_folder *claim, const tki_env *move) {
     tki_fail_as(env, move->code, "%s; the new model is in %s instead", move->message, place);
 }
 
-void tki_hf_move_in(tk_hf_folder *claim, tki_hf_record *staged, bool keep_tokenizer) {
+void tki_hf_move_in(tk_hf_claim *claim, tki_hf_record *staged, bool keep_tokenizer) {
     tki_env *env = &claim->object.tk->env;
     tki_env move; /* its error becomes the context's only once the model is safe */
     tki_env_init(&move, env->allocator);

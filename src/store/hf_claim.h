@@ -7,7 +7,7 @@
 #include "store/hf_record.h"
 
 /* BEGIN PUBLIC */
-typedef struct tk_hf_folder tk_hf_folder;
+typedef struct tk_hf_claim tk_hf_claim;
 
 typedef struct tk_hf_claim_desc {
     const char *owner; /* names the run: an export may replace what an export of the same owner wrote */
@@ -19,12 +19,12 @@ typedef struct tk_hf_claim_desc {
  * the folder, and TK_ERROR_EXISTS if it has a file of a model, such as config.json, weights or a tokenizer, that no
  * export of this owner wrote or that was edited since. Any other files may be there, checkpoints too. Returns NULL on
  * failure. */
-TK_API tk_hf_folder *tk_hf_claim(tk_context *tk, const char *folder, tk_hf_claim_desc desc);
+TK_API tk_hf_claim *tk_hf_claim_open(tk_context *tk, const char *folder, tk_hf_claim_desc desc);
 /* The label of the export in the folder, if that is this owner's and is whole; otherwise NULL. It is the same on all
  * ranks, and lasts until the next export. */
-TK_API const char *tk_hf_claimed_label(const tk_hf_folder *claim);
+TK_API const char *tk_hf_label_of(const tk_hf_claim *claim);
 /* Gives the folder up before tk_close would. With no export, nothing of the claim is left. It accepts NULL. */
-TK_API void tk_hf_folder_free(tk_hf_folder *claim);
+TK_API void tk_hf_claim_free(tk_hf_claim *claim);
 /* END PUBLIC */
 
 /* What an export may replace. */
@@ -34,7 +34,7 @@ typedef enum tki_hf_rights {
     TKI_HF_ANYTHING
 } tki_hf_rights;
 
-struct tk_hf_folder {
+struct tk_hf_claim {
     tki_object object;
     char *path;
     char *stage; /* the hidden folder inside it in which an export's files are made */
@@ -45,9 +45,9 @@ struct tk_hf_folder {
 };
 
 /* The claim of a tk_hf_save that was given none. It has no owner, and may replace a model. */
-TKI_API tk_hf_folder *tki_hf_claim_briefly(tk_context *tk, const char *folder);
+TKI_API tk_hf_claim *tki_hf_claim_briefly(tk_context *tk, const char *folder);
 /* Gives rank 0 an empty stage. */
-TKI_API bool tki_hf_open_stage(tk_hf_folder *claim);
+TKI_API bool tki_hf_open_stage(tk_hf_claim *claim);
 /* Moves the staged files, which `staged` lists, into the folder. If they cannot go there, they stay in a folder of
  * their own that the error names. The folder's tokenizer stays if `keep_tokenizer` is set. */
-TKI_API void tki_hf_move_in(tk_hf_folder *claim, tki_hf_record *staged, bool keep_tokenizer);
+TKI_API void tki_hf_move_in(tk_hf_claim *claim, tki_hf_record *staged, bool keep_tokenizer);

@@ -290,7 +290,7 @@ static const char *tki_hf_layer_difference(const tk_layer *ours, const tk_layer 
 }
 
 static const char *tki_hf_multiplier_difference(const tk_gpt_desc *ours, const tk_gpt_desc *theirs) {
-    if (ours->root_width_embedding != theirs->root_width_embedding || ours->embedding_scale != theirs->embedding_scale)
+    if (ours->embedding_sqrt_width != theirs->embedding_sqrt_width || ours->embedding_scale != theirs->embedding_scale)
         return "its multiplier of the embedding";
     if (ours->attention_scale != theirs->attention_scale) return "its scale of attention";
     if (ours->residual_scale != theirs->residual_scale) return "a multiplier of the residual branches";
@@ -307,7 +307,7 @@ static const char *tki_hf_difference(const tki_hf_family *family, const tk_gpt_d
     if (ours->head_size != theirs->head_size) return "its head size";
     if (ours->width % ours->heads != 0 && !family->any_head_count) return "its head size";
     if (ours->rms != theirs->rms) return "its kind of norm";
-    if (ours->no_gains != theirs->no_gains) return ours->no_gains ? "norms without gains" : "norms with gains";
+    if (ours->no_gain != theirs->no_gain) return ours->no_gain ? "norms without gains" : "norms with gains";
     if (ours->embedding_norm != theirs->embedding_norm) return "its choice of a norm on the embedding";
     if (ours->qk_norm != theirs->qk_norm) return ours->qk_norm ? "QK-norm" : "attention without QK-norm";
     if (ours->norm_placement != theirs->norm_placement) return "its placement of norms";

@@ -19,7 +19,7 @@ typedef struct tki_hf_export {
     tk_model *model;
     tk_hf_desc desc;
     const tki_hf_adapter *adapter; /* NULL if the whole model is written */
-    tk_hf_folder *claim;
+    tk_hf_claim *claim;
     bool writes; /* the other ranks only help to join the tensors */
     float *buffer;
     tki_text index; /* its entries */
@@ -358,7 +358,7 @@ void tki_hf_export_folder(tk_model *model, const char *folder, tk_hf_desc desc, 
     job.claim = desc.claim ? desc.claim : tki_hf_claim_briefly(tk, folder);
     if (!job.claim) return;
     tki_hf_write_folder(&job);
-    if (!desc.claim) tk_hf_folder_free(job.claim);
+    if (!desc.claim) tk_hf_claim_free(job.claim);
     tki_agree(&tk->mesh, 0, "saving"); /* no rank goes on before the folder is whole */
     if (desc.claim && tk_ok(tk)) desc.claim->label = tki_copy_string(env, desc.label ? desc.label : "");
     tki_free(env, job.buffer);

@@ -9,11 +9,11 @@
 typedef struct tk_hf_desc {
     tk_type type;                 /* of the stored weights, which are rounded from the masters */
     int64_t shard_bytes;          /* the most in one file, unless a single tensor has more; default 5e9 */
-    const char *tokenizer, *base; /* optional: without `companions`, these are read as by tk_companions_read */
+    const char *tokenizer, *base; /* optional: without `companions`, these are read as by tk_companions_load */
     /* Optional: the tokenizer's files and the base model's configs. The export keeps all of them that still apply. */
     const tk_companions *companions;
-    tk_hf_folder *claim; /* optional: the claim on the folder, from tk_hf_claim */
-    const char *label;   /* optional: says which model this is, for tk_hf_claimed_label */
+    tk_hf_claim *claim; /* optional: the claim on the folder */
+    const char *label;  /* optional: says which model this is, for tk_hf_label_of */
     /* Optional: the text of the token that followed the documents, as in tk_loader_desc. If it is one of the
      * tokenizer's added tokens, it becomes the eos_token and the first of the model's end tokens. Without it, the
      * tokenizer keeps the eos_token that its files name, or else gets the first of the model's. */

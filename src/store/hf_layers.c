@@ -15,7 +15,7 @@ typedef struct tki_layer_flags {
 static void tki_hf_make_layer_set(tki_json config, const char *key, const tki_layer_flags *flags, tk_layer_set *set) {
     if (!tki_layer_set_of(flags->of, flags->count, set))
         tki_json_fail_as(config, TK_ERROR_UNSUPPORTED, "%s does not repeat within %d layers, which is not supported",
-                         key, TK_MAX_LAYER_MARKS);
+                         key, TK_MAX_LAYER_PATTERN);
 }
 
 /* The first item of a list that has to have one for each layer. */

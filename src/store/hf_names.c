@@ -206,7 +206,8 @@ static tki_hf_param tki_hf_param_of(const tk_model *model, const tki_hf_layout *
     const tk_gpt_desc *gpt = tki_gpt_desc_of(model);
     if (!tki_hf_find_own_name(model->hf_names, &param) && gpt) tki_hf_find_family_name(gpt, layout, &param);
     const bool has_own_offset = param.own && param.own->gain_offset != 0;
-    if (param.info.role == TK_ROLE_GAIN) param.offset = has_own_offset ? param.own->gain_offset : layout->gain_offset;
+    if (param.info.role == TK_ROLE_GAIN)
+        param.offset = has_own_offset ? (float)param.own->gain_offset : layout->gain_offset;
     return param;
 }
 

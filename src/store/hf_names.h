@@ -17,8 +17,8 @@ typedef struct tk_hf_name {
     const char *theirs[3];
     int64_t rows[3]; /* of each of those; default: equal shares */
     bool transposed; /* The folder has its matrices as [in, out]. */
-    float
-        gain_offset; /* A norm's gain is this plus what the folder has; default: the family's, which is 1 for Gemma. */
+    /* A norm's gain is this plus what the folder has. The default is the family's, which is 1 for Gemma. */
+    double gain_offset;
 } tk_hf_name;
 
 typedef struct tk_hf_names {

@@ -162,7 +162,7 @@ static void tki_write_field(tki_env *env, tki_text *text, const tki_manifest_key
     case TKI_FIELD_BOOL:
     case TKI_FIELD_NEGATED: tki_text_add(env, text, *(const bool *)value ? "true" : "false"); break;
     case TKI_FIELD_TEXT: tki_write_text_field(env, text, *(const char *const *)value); break;
-    case TKI_FIELD_LAYERS: tki_text_string(env, text, ((const tk_layer_set *)value)->marks); break;
+    case TKI_FIELD_LAYERS: tki_text_string(env, text, ((const tk_layer_set *)value)->pattern); break;
     case TKI_FIELD_FACTORS: tki_write_rope_factors(env, text, (const float *)value); break;
     case TKI_FIELD_ENUM:
     case TKI_FIELD_ACTIVATION:
@@ -171,10 +171,10 @@ static void tki_write_field(tki_env *env, tki_text *text, const tki_manifest_key
 }
 
 static void tki_read_layer_set(tki_json json, tk_layer_set *set) {
-    char *marks = tki_json_string(json);
-    if (marks && strlen(marks) > TK_MAX_LAYER_MARKS) tki_json_fail(json, "this pattern of layers is too long");
-    if (marks) snprintf(set->marks, sizeof set->marks, "%s", marks);
-    tki_free(json.env, marks);
+    char *pattern = tki_json_string(json);
+    if (pattern && strlen(pattern) > TK_MAX_LAYER_PATTERN) tki_json_fail(json, "this pattern of layers is too long");
+    if (pattern) snprintf(set->pattern, sizeof set->pattern, "%s", pattern);
+    tki_free(json.env, pattern);
 }
 
 /* Whether two runs have the same value for a key. */

@@ -637,12 +637,12 @@ static void measure_the_reserve(fixture *s, tk_context *tk, int rank) {
     const int64_t wanted = strcmp(tk_world_of(tk).transport, "NCCL") == 0 ? 3 * (768LL << 20) : 0;
     size_t free_bytes = 0;
     size_t total = 0;
-    CHECK(cudaMemGetInfo(&free_bytes, &total) == cudaSuccess && tk_nccl_reserve(tk) == wanted);
+    CHECK(cudaMemGetInfo(&free_bytes, &total) == cudaSuccess && tk_nccl_reserve_of(tk) == wanted);
     if (!wanted) return;
     CHECK(tk_memory_available(tk) == (int64_t)free_bytes - wanted);
     tk_context *plan =
         tk_open((tk_context_desc){.backend = tk_shapes_only(), .ranks.count = 4, .layout = s->desc.layout});
-    CHECK(tk_nccl_reserve(plan) == wanted && tk_memory_available(plan) == 0);
+    CHECK(tk_nccl_reserve_of(plan) == wanted && tk_memory_available(plan) == 0);
     tk_close(plan);
 }
 

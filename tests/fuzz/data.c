@@ -8,7 +8,7 @@
 
 enum { VOCAB = 1000 };
 
-void read_decoded_batches(tk_context *tk, const tk_dataset *dataset, const tk_decoder *decoder) {
+void read_decoded_batches(tk_context *tk, const tk_dataset *dataset, const tk_file_decoder *decoder) {
     const tk_loader_desc desc = {.datasets = dataset,
                                  .dataset_count = 1,
                                  .batch = 3,

@@ -18,4 +18,4 @@ fuzz_target fuzz_json, fuzz_safetensors, fuzz_data, fuzz_cache, fuzz_tokenizer, 
 
 /* Loads the dataset and checks its first batches. */
 void read_batches(tk_context *tk, const tk_dataset *dataset);
-void read_decoded_batches(tk_context *tk, const tk_dataset *dataset, const tk_decoder *decoder);
+void read_decoded_batches(tk_context *tk, const tk_dataset *dataset, const tk_file_decoder *decoder);

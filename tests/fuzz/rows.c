@@ -38,7 +38,7 @@ void fuzz_rows(tk_context *tk, tk_bytes input) {
     found.origin = "the fuzzer";
     row_reader reader = {.encoder = open_chat_encoder(&memory, &found, bytes)};
     REQUIRE(!reader.encoder.error && !reader.encoder.untrainable);
-    const tk_decoder decoder = json_array_decoder();
+    const tk_file_decoder decoder = json_array_decoder();
     read_decoded_batches(tk, &(tk_dataset){.path = ".", .user = &reader, .read_line = read_row}, &decoder);
     arena_clear(&reader.memory);
     arena_clear(&memory);

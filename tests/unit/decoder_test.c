@@ -18,16 +18,16 @@ static void *open_lettered(void *letter, const char *path) {
     return file;
 }
 
-static tk_decoded read_lettered(void *file, char *to, int64_t room) {
+static tk_file_chunk read_lettered(void *file, char *to, int64_t room) {
     const int c = fgetc(file);
-    if (c == '!' || room < 1) return (tk_decoded){.error = "is damaged"};
+    if (c == '!' || room < 1) return (tk_file_chunk){.error = "is damaged"};
     *to = (char)(c == '\'' ? '"' : c);
-    return (tk_decoded){.bytes = c != EOF};
+    return (tk_file_chunk){.bytes = c != EOF};
 }
 
 static void close_lettered(void *file) { fclose(file); }
 
-static const tk_decoder decoders[] = {
+static const tk_file_decoder decoders[] = {
     {"a T table", true, starts_with_its_letter, open_lettered, read_lettered, close_lettered, "T"},
     {"a U table", true, starts_with_its_letter, open_lettered, read_lettered, close_lettered, "U"},
     {"Z", false, starts_with_its_letter, open_lettered, read_lettered, close_lettered, "Z"}};
@@ -64,8 +64,8 @@ TEST(an_error_in_a_decoded_file_names_the_file_and_the_row) {
     load_file(tk, "Zabc!");
     CHECK(tk_error_code(tk) == TK_ERROR_CONTENT);
     CHECK_ERROR(tk, "file: is damaged");
-    tk_load(tk,
-            (tk_loader_desc){.path = "a", .batch = 1, .length = 1, .decoders = &(tk_decoder){0}, .decoder_count = 1});
+    tk_load(tk, (tk_loader_desc){
+                    .path = "a", .batch = 1, .length = 1, .decoders = &(tk_file_decoder){0}, .decoder_count = 1});
     CHECK_ERROR(tk, "decoder 0 lacks");
     CHECK(tk_close(tk) == 0);
 }

@@ -35,14 +35,14 @@ static const char *names_in(tk_context *tk, const char *folder) {
 
 #define CHECK_NAMES(tk, folder, want) CHECKF(strcmp(names_in(tk, folder), want) == 0, "%s", names_in(tk, folder))
 
-static tk_hf_folder *claim_out(tk_context *tk, const char *owner, bool overwrite) {
-    return tk_hf_claim(tk, test_path("out"), (tk_hf_claim_desc){owner, overwrite});
+static tk_hf_claim *claim_out(tk_context *tk, const char *owner, bool overwrite) {
+    return tk_hf_claim_open(tk, test_path("out"), (tk_hf_claim_desc){owner, overwrite});
 }
 
 static void export_as(tk_context *tk, tk_model *model, const char *owner, tk_hf_desc desc) {
     desc.claim = claim_out(tk, owner, false);
     tk_hf_save(model, test_path("out"), desc);
-    tk_hf_folder_free(desc.claim);
+    tk_hf_claim_free(desc.claim);
 }
 
 static bool holds(tk_context *tk, const char *folder, tk_model *model) {
@@ -56,8 +56,8 @@ TEST(a_claim_locks_its_folder_and_leaves_nothing_behind) {
     tk_context *tk = tiny_open(TK_F32), *other = tiny_open(TK_F32);
     const char *folder = test_path("a/b/out/");
     test_text("a/notes", "");
-    CHECK(tk_hf_claim(tk, folder, (tk_hf_claim_desc){.owner = "run"}));
-    CHECK(!tk_hf_claim(other, folder, (tk_hf_claim_desc){"run", true}));
+    CHECK(tk_hf_claim_open(tk, folder, (tk_hf_claim_desc){.owner = "run"}));
+    CHECK(!tk_hf_claim_open(other, folder, (tk_hf_claim_desc){"run", true}));
     CHECK_FAILS(other, TK_ERROR_BUSY, "another run");
     tk_hf_save(tk_gpt(other, tiny_gpt(1)), folder, (tk_hf_desc){0});
     CHECK_FAILS(other, TK_ERROR_BUSY, "another run");
@@ -91,14 +91,14 @@ TEST(a_claim_refuses_files_that_its_owner_did_not_export) {
     test_text("out/config.json", edited);
     CHECK(!claim_out(tk, "run", false));
     CHECK_FAILS(tk, TK_ERROR_EXISTS, "config.json", "edited");
-    tk_hf_folder *claim = claim_out(tk, "run", true);
-    CHECK(claim && !tk_hf_claimed_label(claim));
+    tk_hf_claim *claim = claim_out(tk, "run", true);
+    CHECK(claim && !tk_hf_label_of(claim));
     tk_hf_save(model, test_path("out"), (tk_hf_desc){.claim = claim});
     CHECK(holds(tk, "out", model) && tk_close(tk) == 0);
 }
 
 static void read_label(tk_context *tk, void *folder) {
-    const char *label = tk_hf_claimed_label(tk_hf_claim(tk, folder, (tk_hf_claim_desc){.owner = "run"}));
+    const char *label = tk_hf_label_of(tk_hf_claim_open(tk, folder, (tk_hf_claim_desc){.owner = "run"}));
     if (!label || strcmp(label, "step 7") != 0) tk_fail(tk, "wrong label");
     double ranks = 1; /* no rank leaves before all have their label */
     tk_sum_over(tk, TK_GROUP_WORLD, &ranks, 1);
@@ -108,12 +108,12 @@ TEST(a_claim_gives_the_label_of_its_owners_whole_model_on_every_rank) {
     tk_context *tk = tiny_open(TK_F32);
     export_as(tk, tk_gpt(tk, tiny_gpt(1)), "run", (tk_hf_desc){.label = "step 7"});
     CHECK(tk_run_ranks((tk_context_desc){.threads = 1, .ranks.count = 3}, read_label, (void *)test_path("out")) == 0);
-    tk_hf_folder *claim = claim_out(tk, "another run", true);
-    CHECK(claim && !tk_hf_claimed_label(claim));
-    tk_hf_folder_free(claim);
+    tk_hf_claim *claim = claim_out(tk, "another run", true);
+    CHECK(claim && !tk_hf_label_of(claim));
+    tk_hf_claim_free(claim);
     remove(test_path("out/model.safetensors"));
     claim = claim_out(tk, "run", false);
-    CHECK(claim && !tk_hf_claimed_label(claim) && tk_close(tk) == 0);
+    CHECK(claim && !tk_hf_label_of(claim) && tk_close(tk) == 0);
 }
 
 TEST(a_claim_finds_a_dangling_link) {
@@ -205,7 +205,7 @@ TEST(an_export_keeps_what_still_applies_of_its_base) {
               "{\"added_tokens\": [{\"id\": 1, \"content\": \"<a>\"}, {\"id\": 2, \"content\": \"<b>\"}]}");
     tk_gpt_desc gpt = tk_hf_config(tk, test_path("base"));
     gpt.rope.base = 7;
-    const tk_companions *companions = tk_companions_read(tk, test_path("base"), test_path("base"));
+    const tk_companions *companions = tk_companions_load(tk, test_path("base"), test_path("base"));
     tki_remove_folder(test_path("base"));
     tk_hf_save(tk_gpt(tk, gpt), test_path("out"), (tk_hf_desc){.companions = companions, .end_token = "<b>"});
     const char *config = text_of("out/config.json");
@@ -249,7 +249,7 @@ TEST(the_fingerprint_of_a_model_is_pinned_and_follows_its_content) {
 static void claim_and_export(tk_context *tk) {
     tk_hf_fingerprint(tk, "tests/fixtures/gpt2_tied");
     tk_hf_desc desc = {.claim = claim_out(tk, "run", false), .label = "label"};
-    desc.companions = tk_companions_read(tk, "tests/fixtures/gpt2_tied", NULL);
+    desc.companions = tk_companions_load(tk, "tests/fixtures/gpt2_tied", NULL);
     tk_hf_save(tk_gpt(tk, tk_gpt_preset(TK_GPT2, 1, 8, 2, 256)), test_path("out"), desc);
     tki_remove_folder(test_path("out/rescued-model")); /* or each run would have one more name to list */
 }

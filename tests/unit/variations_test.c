@@ -18,11 +18,11 @@ static bool compute_alike(tk_context *tk, tk_model *a, tk_model *b) {
 TEST(a_set_of_layers_repeats_its_shortest_pattern) {
     const bool members[7] = {0, 0, 1, 0, 0, 1, 0};
     tk_layer_set set;
-    CHECK(tki_layer_set_of(members, 7, &set) && strcmp(set.marks, "001") == 0);
+    CHECK(tki_layer_set_of(members, 7, &set) && strcmp(set.pattern, "001") == 0);
     CHECK(tk_has_layer(&set, 8) && !tk_has_layer(&set, 9) && !tk_has_layer(&set, -1) && !tk_has_layer(NULL, 0));
-    CHECK(tki_layer_set_of(members, 2, &set) && !set.marks[0]);
-    bool only_the_last[TK_MAX_LAYER_MARKS + 1] = {0};
-    only_the_last[TK_MAX_LAYER_MARKS] = true;
+    CHECK(tki_layer_set_of(members, 2, &set) && !set.pattern[0]);
+    bool only_the_last[TK_MAX_LAYER_PATTERN + 1] = {0};
+    only_the_last[TK_MAX_LAYER_PATTERN] = true;
     CHECK(!tki_layer_set_of(only_the_last, TKI_COUNT(only_the_last), &set));
 }
 
@@ -79,7 +79,7 @@ TEST(an_option_that_the_family_lacks_is_not_exported) {
     gpt[4].dense_layers = first;
     gpt[5].expert_hidden = 8;
     gpt[6].mixture.router = TK_ROUTER_TOP_UNNORMALIZED;
-    gpt[7].root_width_embedding = true;
+    gpt[7].embedding_sqrt_width = true;
     gpt[8].attention_scale = 0.3;
     gpt[9].residual_scale = 0.3;
     gpt[10].logit_divisor = 3;
