@@ -39,6 +39,7 @@ typedef struct tk_batch {
     bool document_mask;
     int32_t end_token;
 
+    /* Optional: the arrays that the model reads by tk_input, and those that it fills by tk_output. */
     const tk_batch_input *inputs;
     int64_t input_count;
     const tk_batch_output *outputs;

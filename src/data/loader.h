@@ -18,9 +18,9 @@ typedef struct tk_loader_info {
     const char *left_out;    /* the path of one of those, the largest of its folder; it lasts as long as the loader */
     bool has_text;           /* whether any samples depend on the tokenizer */
     int32_t end_token;       /* the id that follows each document and completion; -1 if none is added or masked at */
-    /* A hash of the data's content. It does not depend on paths, dates, the tokenizer
-     * or the other options. It covers every byte of data that is converted. Other data is covered in full up to 512
-     * MiB, and by evenly spaced pieces beyond that. */
+    /* A hash of the data's content. It does not depend on paths, dates, the tokenizer or the other options. It covers
+     * every byte of data that is converted. Other data is covered in full up to 512 MiB, and by evenly spaced pieces
+     * beyond that. */
     uint64_t fingerprint;
     int64_t longest;          /* the positions of the longest sample; only an upper bound if there are very many rows */
     int64_t tokens;           /* tokens in an epoch, after truncation; -1 if there are too many rows to count them */

@@ -3,6 +3,7 @@
 #include "base/env.h"
 
 /* BEGIN PUBLIC */
+/* What one call of a decoder's `read` has done. */
 typedef struct tk_file_chunk {
     int64_t bytes;      /* that were written; 0 at the file's end */
     double share;       /* of the file that has been read so far, from 0 to 1 */

@@ -8,6 +8,7 @@
 #include "model/model.h"
 
 /* BEGIN PUBLIC */
+/* The tensor that tk_input makes of one of the batch's inputs. */
 typedef enum tk_input_kind {
     TK_INPUT_VALUES, /* a wide [sample, position, width]; padding is 0 in a model that mixes positions */
     TK_INPUT_IDS,    /* ids [sample, position], with 0 for padding */

@@ -4,8 +4,8 @@
 
 /* BEGIN PUBLIC */
 /* Builds the model. Its layers are named tokens, positions (if they are learned), block.N.{norm1, qkv, out, norm2},
- * block.N.{up, down} or block.N.experts, norm, and head (if it is not tied). Options add block.N.{q_norm, k_norm}, and
- * block.N.{out_norm, down_norm} for the norms of results. */
+ * block.N.{up, down} or block.N.experts, norm, and head (if it is not tied). Options add block.N.{q_norm, k_norm},
+ * block.N.{out_norm, down_norm} for the norms of results, and embedding_norm. Returns NULL on failure. */
 TK_API tk_model *tk_gpt(tk_context *tk, tk_gpt_desc desc);
 /* The standard layer, which a block of yours may call. */
 TK_API tk_tensor tk_gpt_block(tk_context *tk, tk_tensor x, const tk_layer *layer);

@@ -91,7 +91,7 @@ typedef struct tk_gpt_desc {
 
     tk_layer_fn block; /* default: tk_gpt_block */
     const void *user;  /* for a block of yours, as layer->user, and for a head; it has to outlive the model */
-    tk_head_fn head;   /* optional */
+    tk_head_fn head;   /* default: the standard head */
 
     /* These two are as in tk_model_desc. */
     int64_t group;

@@ -10,7 +10,7 @@ typedef struct tk_kv_cache tk_kv_cache;
 
 /* An empty cache, which grows with the text. Returns NULL on failure. */
 TK_API tk_kv_cache *tk_kv_cache_new(tk_model *model);
-/* Optional, unless the model is to be freed: tk_close frees it too. */
+/* Frees a cache before tk_close would. Its model cannot be freed until then. It accepts NULL. */
 TK_API void tk_kv_cache_free(tk_kv_cache *cache);
 /* END PUBLIC */
 

@@ -3,6 +3,7 @@
 #include "base/env.h"
 
 /* BEGIN PUBLIC */
+/* The most digits in a set's pattern. */
 #define TK_MAX_LAYER_PATTERN 255
 
 /* A pattern with a 1 for each layer that is in the set, and a 0 for each that is not. It repeats as often as the model

@@ -17,6 +17,7 @@ typedef enum tk_rope_scaling {
     TK_ROPE_LONGROPE
 } tk_rope_scaling;
 
+/* The most pairs of rotated channels that a head can have under LongRoPE. */
 #define TK_MAX_ROPE_FACTORS 64
 
 /* Pair i of a head's r rotated channels is rotated by position x base^(-2 i / r). */

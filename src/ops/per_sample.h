@@ -5,6 +5,7 @@
 #include "ops/strided.h"
 
 /* BEGIN PUBLIC */
+/* The sum over a sample's positions, their mean, or the value at its last one. */
 typedef enum tk_sample_reduction { TK_SAMPLE_SUM, TK_SAMPLE_MEAN, TK_SAMPLE_LAST } tk_sample_reduction;
 
 /* Reduces x[sample, position, width] over each sample's own positions, never its padding, to a wide [samples, width].

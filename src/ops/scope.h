@@ -21,6 +21,7 @@ typedef struct tk_scope {
     uint64_t id;
 } tk_scope;
 
+/* Begins a scope. After an error its id is 0. */
 TK_API tk_scope tk_scope_begin(tk_context *tk);
 /* Ends every handle that was made since the scope began, as tk_drop does, so a tape keeps what it needs. Returns a new
  * handle to `kept`, which may be no tensor. After an error it still frees them all, and returns no tensor. */

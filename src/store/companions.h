@@ -6,6 +6,8 @@
 #include "format/json.h"
 
 /* BEGIN PUBLIC */
+/* The small files that go with a model's weights, such as config.json and the tokenizer's, held in memory. Give them to
+ * tk_save, tk_hf_save or tk_peft_save, which store copies. */
 typedef struct tk_companions tk_companions;
 
 /* END PUBLIC */

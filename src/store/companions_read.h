@@ -3,7 +3,7 @@
 #include "store/companions.h"
 
 /* BEGIN PUBLIC */
-/* Reads the files that go with a model's weights. `base` is the Hugging Face folder that the model came from, which
+/* Reads a model's companions from the disk. `base` is the Hugging Face folder that the model came from, which
  * gives config.json and generation_config.json. `tokenizer` is a path as for tk_tokenizer_load, which gives the
  * tokenizer's files and its chat template. Either may be NULL. One folder may be both, and then it need not hold a
  * tokenizer. Returns NULL on failure. */

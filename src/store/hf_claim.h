@@ -7,6 +7,7 @@
 #include "store/hf_record.h"
 
 /* BEGIN PUBLIC */
+/* A lock on the folder that an export will go into, with the right to replace some of its files. */
 typedef struct tk_hf_claim tk_hf_claim;
 
 typedef struct tk_hf_claim_desc {
