@@ -8,8 +8,8 @@
 
 /* A program that builds with one release builds and works with every later one, and so do its stored files. Only a
  * wrong result or an unsafe default may change, and CHANGELOG.md then gives the upgrade step. */
-#define TK_VERSION "1.0.0"
-#define TK_VERSION_NUMBER 10000 /* 10000 * major + 100 * minor + patch */
+#define TK_VERSION "2.0.0"
+#define TK_VERSION_NUMBER 20000 /* 10000 * major + 100 * minor + patch */
 
 /* The linkage of every public function. */
 #if defined(TRAINKIT_STATIC)
