@@ -141,8 +141,8 @@ static void set_layer_set(const options *o, const char *const *pattern, const tk
         *set = asked;
         return;
     }
-    const int64_t common_period =
-        (int64_t)TK_MAX_LAYER_PATTERN * TK_MAX_LAYER_PATTERN; /* Both have repeated by then. */
+    /* Both patterns have repeated by then. */
+    const int64_t common_period = (int64_t)TK_MAX_LAYER_PATTERN * TK_MAX_LAYER_PATTERN;
     for (int64_t i = 0; i < gpt->layers && i < common_period; i++)
         if (tk_has_layer(&asked, i) != tk_has_layer(set, i))
             usage_error("%s differs from the pretrained model in layer %lld", label, (long long)i);

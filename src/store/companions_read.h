@@ -3,10 +3,10 @@
 #include "store/companions.h"
 
 /* BEGIN PUBLIC */
-/* Reads a model's companions from the disk. `base` is the Hugging Face folder that the model came from, which
- * gives config.json and generation_config.json. `tokenizer` is a path as for tk_tokenizer_load, which gives the
- * tokenizer's files and its chat template. Either may be NULL. One folder may be both, and then it need not hold a
- * tokenizer. Returns NULL on failure. */
+/* Reads a model's companions from the disk. `base` is the Hugging Face folder that the model came from, which gives
+ * config.json and generation_config.json. `tokenizer` is a path as for tk_tokenizer_load, which gives the tokenizer's
+ * files and its chat template. Either may be NULL. One folder may be both, and then it need not hold a tokenizer.
+ * Returns NULL on failure. */
 TK_API tk_companions *tk_companions_load(tk_context *tk, const char *base, const char *tokenizer);
 /* Gives the tokenizer this chat template, which is Jinja source, in place of any that it has. */
 TK_API void tk_companions_set_chat_template(tk_companions *companions, const char *source);
