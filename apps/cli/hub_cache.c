@@ -1,6 +1,7 @@
 /* Other processes, Python's among them, read the cache without a lock. So whatever they could read appears in one step,
  * by rename or by symlink. */
 #define _POSIX_C_SOURCE 200809L
+#define _DARWIN_C_SOURCE /* Without this, macOS hides flock and O_NOFOLLOW. */
 #include "hub_cache.h"
 
 #include "hub_name.h"

@@ -1,6 +1,7 @@
 /* A download holds its blob's lock throughout. It adds to the blob's incomplete file, which outlives a failure or a
  * killed process, so that the next one resumes it. That file gets the blob's name only when its hash is the ETag. */
 #define _POSIX_C_SOURCE 200809L
+#define _DARWIN_C_SOURCE /* Without this, macOS hides O_NOFOLLOW. */
 #include "hub_download.h"
 
 #ifdef TRAINKIT_CURL

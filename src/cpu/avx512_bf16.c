@@ -7,7 +7,7 @@
 #if defined(__x86_64__) && TKI_HAS_ENGINES
 #include <immintrin.h>
 
-#define TKI_DOT_TARGET __attribute__((target("avx512f,avx512bf16")))
+#define TKI_DOT_TARGET __attribute__((target(TKI_AVX512 ",avx512bf16")))
 
 enum { TKI_DOT_ROWS = 8, TKI_DOT_LANES = 16 };
 

@@ -35,6 +35,14 @@ enum {
 #define TKI_HAS_ENGINES (__GNUC__ >= 11)
 #endif
 
+/* AVX-512, for a target attribute. These versions of clang have a separate feature for its full width, which they turn
+ * off if they are given a complete list of a lesser processor's features, as zig cc does. */
+#if defined(__clang__) && !defined(__apple_build_version__) && __clang_major__ >= 18 && __clang_major__ <= 20
+#define TKI_AVX512 "avx512f,evex512"
+#else
+#define TKI_AVX512 "avx512f"
+#endif
+
 /* Pairs lie among floats in scratch memory, so this type only measures addresses, and is never dereferenced. */
 typedef uint32_t tki_bf16_pair;
 

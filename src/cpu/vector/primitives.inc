@@ -9,7 +9,7 @@
 #ifdef TKI_SIMULATED_AVX512
 #define TKV_TARGET
 #else
-#define TKV_TARGET __attribute__((target("avx512f,fma,prfchw")))
+#define TKV_TARGET __attribute__((target(TKI_AVX512 ",fma,prfchw")))
 #endif
 #define TKV_LANES 16
 #define TKV_TILE_ROWS 6
