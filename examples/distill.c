@@ -43,7 +43,7 @@ static void train(tk_context *tk, const options *o) {
         update(adamw, o, o->steps);
         if (tk_ok(tk) && is_first_rank(tk)) printf("step %d loss %.4f\n", step, loss);
     }
-    tk_hf_save(student, o->output, (tk_hf_desc){.base = o->model, .tokenizer = o->model, .claim = claim});
+    tk_hf_save(student, o->output, (tk_hf_desc){.tokenizer = o->model, .base = o->model, .claim = claim});
 }
 
 int main(int argc, char **argv) {
@@ -51,8 +51,8 @@ int main(int argc, char **argv) {
                               .teacher = REQUIRED,
                               .data = REQUIRED,
                               .output = REQUIRED,
-                              .steps = 100,
                               .lr = 5e-5,
+                              .steps = 100,
                               .batch = 8,
                               .micro_batch = 4,
                               .length = 256};

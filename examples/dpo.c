@@ -46,7 +46,7 @@ static void train(tk_context *tk, const options *o) {
     tk_optimizer *adamw = tk_adam(tk_params_of(policy), tk_adamw_defaults());
     tk_loader *data = load_data(tk, o, gpt, gpt.group);
 
-    float *rewards = calloc((size_t)o->batch, sizeof *rewards);
+    float *rewards = (float *)calloc((size_t)o->batch, sizeof *rewards);
     const tk_batch_output output = {.name = "rewards", .values = rewards, .per_sample = true};
     for (int step = 1; step <= o->steps && tk_ok(tk); step++) {
         tk_batch batch = tk_next(data);
@@ -58,15 +58,15 @@ static void train(tk_context *tk, const options *o) {
             printf("step %d loss %.4f margin %.4f\n", step, loss, mean_margin(rewards, o->batch));
     }
     free(rewards);
-    tk_hf_save(policy, o->output, (tk_hf_desc){.base = o->model, .tokenizer = o->model, .claim = claim});
+    tk_hf_save(policy, o->output, (tk_hf_desc){.tokenizer = o->model, .base = o->model, .claim = claim});
 }
 
 int main(int argc, char **argv) {
     const options defaults = {.model = REQUIRED,
                               .data = REQUIRED,
                               .output = REQUIRED,
-                              .steps = 100,
                               .lr = 5e-6,
+                              .steps = 100,
                               .batch = 16,
                               .micro_batch = 4,
                               .length = 1024};

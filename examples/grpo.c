@@ -41,8 +41,8 @@ static tk_tensor grpo_head(tk_context *tk, tk_tensor x, tk_inputs inputs, tk_hea
     const tk_tensor kl = tk_subtract(tk, tk_apply(tk, d, TK_EXP), tk_add(tk, d, tk_constant(tk, 1)));
     tk_add_loss(tk, "kl", tk_scale(tk, kl, KL_WEIGHT));
 
-    const tk_tensor advantages = tk_input(tk, "advantages", (tk_input_desc){0});
-    const tk_tensor old_log_probs = tk_input(tk, "old_log_probs", (tk_input_desc){0});
+    const tk_tensor advantages = tk_input(tk, "advantages", (tk_input_desc){.width = 1});
+    const tk_tensor old_log_probs = tk_input(tk, "old_log_probs", (tk_input_desc){.width = 1});
     const tk_tensor ratios = tk_apply(tk, tk_subtract(tk, log_probs, old_log_probs), TK_EXP);
     const tk_tensor gains = tk_multiply(tk, ratios, advantages);
     const tk_tensor clipped_gains = tk_multiply(tk, tk_clamp(tk, ratios, 1 - CLIP, 1 + CLIP), advantages);
@@ -137,10 +137,10 @@ static void train(tk_context *tk, const options *o) {
         if (tk_ok(tk) && is_first_rank(tk))
             printf("step %d reward %.3f kl %.4f\n", step, reward, tk_loss_term_at(policy, 0).value / KL_WEIGHT);
     }
-    tk_hf_save(policy, o->output, (tk_hf_desc){.base = o->model, .tokenizer = o->model, .claim = claim});
+    tk_hf_save(policy, o->output, (tk_hf_desc){.tokenizer = o->model, .base = o->model, .claim = claim});
 }
 
 int main(int argc, char **argv) {
-    const options defaults = {.model = REQUIRED, .output = REQUIRED, .steps = 40, .lr = 1e-5, .batch = 64};
+    const options defaults = {.model = REQUIRED, .output = REQUIRED, .lr = 1e-5, .steps = 40, .batch = 64};
     return run_example((example){"grpo --model FOLDER --output FOLDER", train, defaults}, argc, argv);
 }

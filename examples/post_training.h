@@ -78,20 +78,20 @@ static inline bool is_first_rank(const tk_context *tk) { return tk_world_of(tk).
 typedef struct example {
     const char *usage; /* its required flags */
     void (*train)(tk_context *tk, const options *o);
-    options options; /* its defaults */
+    options settings; /* its defaults, until the flags are read */
 } example;
 
 static inline void run_rank(tk_context *tk, void *user) {
     const example *e = (const example *)user;
-    e->train(tk, &e->options);
+    e->train(tk, &e->settings);
     const char *hint = tk_error_code(tk) == TK_ERROR_EXISTS ? "; choose another --output" : "";
     if (!tk_ok(tk) && is_first_rank(tk)) fprintf(stderr, "%s%s\n", tk_error(tk), hint);
 }
 
 /* The whole of an example's main. */
 static inline int run_example(example e, int argc, char **argv) {
-    const options defaults = e.options;
-    options *o = &e.options;
+    const options defaults = e.settings;
+    options *o = &e.settings;
     if (!read_flags(o, argc, argv)) {
         fprintf(stderr, "usage: %s\n", e.usage);
         fprintf(stderr, "  [--steps %d] [--lr %g] [--batch %d] [--micro_batch %d]", defaults.steps, defaults.lr,
@@ -106,7 +106,7 @@ static inline int run_example(example e, int argc, char **argv) {
                                   .precision = o->bf16 ? TK_BF16 : TK_F32,
                                   .threads = o->threads,
                                   .ranks = {.count = o->nproc},
-                                  .layout = {.tensor = o->tensor, .pipeline = o->pipeline, .context = o->context}};
+                                  .layout = {.tensor = o->tensor, .context = o->context, .pipeline = o->pipeline}};
     return tk_run_ranks(desc, run_rank, &e);
 }
 
@@ -139,11 +139,11 @@ static inline tk_model *load_frozen(tk_context *tk, const char *folder) {
 static inline tk_loader *load_data(tk_context *tk, const options *o, tk_gpt_desc gpt, int64_t group) {
     const int64_t length = o->length < gpt.context ? o->length : gpt.context;
     tk_loader *data = tk_load(tk, (tk_loader_desc){.path = o->data,
-                                                   .tokenizer = tk_tokenizer_load(tk, o->model),
-                                                   .vocab = gpt.vocab,
                                                    .batch = o->batch,
-                                                   .micro_batch = o->micro_batch,
                                                    .length = length,
+                                                   .micro_batch = o->micro_batch,
+                                                   .vocab = gpt.vocab,
+                                                   .tokenizer = tk_tokenizer_load(tk, o->model),
                                                    .group = group});
     const tk_loader_info info = tk_loader_info_of(data);
     if (info.truncated > 0 && is_first_rank(tk))

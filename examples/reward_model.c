@@ -44,7 +44,7 @@ static void train(tk_context *tk, const options *o) {
     tk_optimizer *adamw = tk_adam(tk_params_of(model), tk_adamw_defaults());
     tk_loader *data = load_data(tk, o, gpt, gpt.group);
 
-    float *scores = calloc((size_t)o->batch, sizeof *scores);
+    float *scores = (float *)calloc((size_t)o->batch, sizeof *scores);
     const tk_batch_output output = {.name = "scores", .values = scores, .per_sample = true};
     for (int step = 1; step <= o->steps && tk_ok(tk); step++) {
         tk_batch batch = tk_next(data);
@@ -63,8 +63,8 @@ int main(int argc, char **argv) {
     const options defaults = {.model = REQUIRED,
                               .data = REQUIRED,
                               .output = REQUIRED,
-                              .steps = 100,
                               .lr = 2e-5,
+                              .steps = 100,
                               .batch = 16,
                               .micro_batch = 4,
                               .length = 1024};

@@ -9,6 +9,18 @@ samples() {
         to { print >to }' "$root/README.md" "$root/CHANGELOG.md" "$root"/docs/*.md
 }
 
+# Those in C, and the one at the top of the header.
+c_samples() {
+    samples c
+    sed -n '/^    tk_context \*tk = /,/^    return tk_close/p' "$root/trainkit.h" | sed '/return tk_close/q' >samples/top.c
+}
+
+# split_for_frame SAMPLE: writes the two files that tests/manual/frame.c includes.
+split_for_frame() {
+    : >functions.inc && : >statements.inc
+    awk '/^static/ { inside = 1 } { print >(inside ? "functions.inc" : "statements.inc") } /^(static.*)?}$/ { inside = 0 }' "$1"
+}
+
 # stand_in NAME BODY
 stand_in() { printf '#!/bin/sh\n%s\n' "$2" >"$1" && chmod +x "$1"; }
 
@@ -21,8 +33,7 @@ make_files() {
 
 test_the_c_samples_build_and_run() {
     make_files
-    samples c
-    sed -n '/^    tk_context \*tk = /,/^    return tk_close/p' "$root/trainkit.h" | sed '/return tk_close/q' >samples/top.c
+    c_samples
     for sample in samples/*.c; do
         # A small model, few steps, and no measuring of the machine.
         sed 's/ 128, / 8, /; s/batch = [0-9]*, .length = 64/batch = 1, .length = 8/; s/steps = 2000/steps = 2/' "$sample" >small.c
@@ -32,13 +43,36 @@ test_the_c_samples_build_and_run() {
         elif grep -q '^int main' small.c; then
             link_program small.c -include trainkit.h
         else
-            : >functions.inc && : >statements.inc
-            awk '/^static/ { inside = 1 } { print >(inside ? "functions.inc" : "statements.inc") } /^(static.*)?}$/ { inside = 0 }' small.c
+            split_for_frame small.c
             link_program "$root/tests/manual/frame.c" -I. -Wno-unused
         fi
         run 0 ./program
         case $sample in *README*) holds "$(tail -n 1 out | cut -d ' ' -f 2) < $(head -n 1 out | cut -d ' ' -f 2) - 0.5" ;; esac
     done
+}
+
+# as_cpp NAME SOURCE: checks the source against the headers' declarations, and adds its errors to the file `errors`.
+as_cpp() {
+    g++ -std=c++17 -x c++ -fsyntax-only -I"$root" -I. -include trainkit_cuda.cuh "$2" 2>err ||
+        { echo "$1:" && grep error: err; } >>errors
+}
+
+test_the_c_samples_and_the_examples_compile_as_cpp() {
+    command -v g++ >/dev/null || skip "install g++"
+    : >errors
+    c_samples
+    has samples/top.c tk_open
+    for sample in samples/*.c; do
+        sed '/^#define TRAINKIT_.*IMPLEMENTATION/d' "$sample" >declared.c
+        if grep -q '^int main' declared.c; then
+            as_cpp "$sample" declared.c
+        else
+            split_for_frame declared.c
+            as_cpp "$sample" "$root/tests/manual/frame.c"
+        fi
+    done
+    for example in "$root"/examples/*.c; do as_cpp "$example" "$example"; done
+    same "$(cat errors)" ""
 }
 
 make_stand_ins() {
