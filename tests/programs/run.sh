@@ -125,7 +125,7 @@ refused() {
 }
 
 # compile OBJECT SOURCE FLAG...: builds a file of tests/vendoring into $objects, where later tests find it.
-# -O0 is quick, and keeps unused code in the object.
+# -O0 is quick, and keeps unused code in the object. With -fPIC it can go into a shared library.
 compile() {
     objects=$work/vendored object=$1 source=$2
     shift 2
@@ -136,7 +136,7 @@ compile() {
     fi
     [ ! -e "$objects/$object" ] || return 0
     # shellcheck disable=SC2086 # CC may hold flags
-    run 0 ${CC:-cc} -std=c11 -O0 -Wall -Wextra -pedantic -pthread "$@" -c "$objects/$source" -o "$objects/$object"
+    run 0 ${CC:-cc} -std=c11 -O0 -fPIC -Wall -Wextra -pedantic -pthread "$@" -c "$objects/$source" -o "$objects/$object"
     same "$(cat err)" ""
 }
 

@@ -52,3 +52,29 @@ test_no_io_leaves_out_files() {
     same "$(exported | grep -E '^tk_(load|next|hf_)')" ""
     same "$(imported | grep -E '^(fopen|opendir|rename|mkdir|write|fsync)')" ""
 }
+
+needs_python() { command -v python3 >/dev/null || skip "install python3"; }
+
+test_the_structs_of_the_ctypes_example_are_the_headers() {
+    needs_python
+    run 0 python3 -B "$root/tests/vendoring/ctypes_layout.py" "$root/examples/optimizer_ctypes.py"
+    mv out layout.c
+    has layout.c "sizeof(tk_context_desc)" "offsetof(tk_segment, role)" TK_ROLE_BIAS
+    # shellcheck disable=SC2086
+    run 0 ${CC:-cc} -std=c11 -I"$root" -fsyntax-only layout.c
+}
+
+# The library is linked by the command in the example's docstring, from the object that the other tests have compiled.
+test_python_trains_through_a_shared_library_of_its_version() {
+    needs_python
+    example=$root/examples/optimizer_ctypes.py
+    compile library.o library.c
+    cp "$objects/library.o" .
+    run 0 sh -c "${CC:-cc} $(sed -n 's/^    cc \(.*\) -x c trainkit.h /\1 library.o /p' "$example")"
+    run 0 python3 -B "$example" ./libtrainkit.so
+    same "$(tail -n 1 out)" "y = 2.00 x0 -3.00 x1 +0.50 x2 +1.00"
+
+    sed 's/^VERSION = .*/VERSION = "0.1.0"/' "$example" >older.py
+    run 1 python3 -B older.py ./libtrainkit.so
+    has err "the structs here are those of 0.1.0"
+}
