@@ -35,3 +35,11 @@ test_a_program_of_the_first_release_builds_and_works() {
     run 0 ./program
     same "$(cat out err)" "all as promised"
 }
+
+test_a_program_of_the_second_release_builds_and_works() {
+    link_program "$root/tests/api/release_2.c" -std=c11 -Wextra -pedantic
+    cp "$work/text" input.txt
+    cp -R "$root/tests/fixtures/checkpoint-segments" segments
+    run 0 ./program
+    same "$(cat out err)" "all as promised"
+}
