@@ -1437,7 +1437,7 @@ typedef enum tk_muon_scaling {
 typedef struct tk_muon_desc {
     double momentum;
     bool nesterov;
-    int rounds; /* of the Newton-Schulz iteration. They run in fp32 in a context of fp32, and otherwise in bf16. */
+    int ns_steps; /* rounds of Newton-Schulz, which run in fp32 in a context of fp32, and otherwise in bf16 */
     tk_muon_scaling scaling;
     double lr_scale;     /* Muon's rate is tk_step's times this, and times any factor of tk_set_lr_scale. */
     double weight_decay; /* Each update multiplies the weights by 1 - that rate x this. */
@@ -1458,6 +1458,10 @@ typedef struct tk_adam_desc {
 TK_API tk_adam_desc tk_adamw_defaults(void);
 /* An optimizer of all the parameters that are not frozen. It takes 8 bytes for each element of a rank's slices. */
 TK_API tk_optimizer *tk_adam(tk_params *params, tk_adam_desc desc);
+/* An optimizer that updates the weights of all linear layers and experts within blocks by Muon, as torch.optim.Muon
+ * would. It leaves embeddings, heads, routers, adapters and vectors to Adam. Each of q, k and v, each half of a gated
+ * linear and each expert counts as a matrix of its own. Muon takes 4 bytes for each element of a rank's slices. */
+TK_API tk_optimizer *tk_muon(tk_params *params, tk_muon_desc muon, tk_adam_desc adam);
 /* Frees an optimizer before tk_close would. It accepts NULL. */
 TK_API void tk_optimizer_free(tk_optimizer *optimizer);
 
@@ -1471,10 +1475,8 @@ TK_API void tk_set_epsilon(tk_optimizer *optimizer, const char *pattern, double 
 /* As tk_set_lr_scale, but the factor multiplies the one that each parameter has. */
 TK_API void tk_multiply_lr_scale(tk_optimizer *optimizer, const char *pattern, double factor);
 
-/* Updates the matching parameters by Muon in Adam's place, as torch.optim.Muon would. A NULL pattern takes the weights
- * of all linear layers and experts within blocks, and leaves embeddings, heads, routers, adapters and vectors to Adam.
- * Each of q, k and v, each half of a gated linear and each expert counts as a matrix of its own. A segment of yours has
- * to be a whole matrix, and to give its whole_count and rows. This sets the parameters' weight decay, which
+/* Updates the matching parameters by Muon in Adam's place, if tk_muon's choice does not suit. A segment of yours has to
+ * be a whole matrix, and to give its whole_count and rows. This sets the parameters' weight decay, which
  * tk_set_weight_decay may then change. Call it before the first tk_step and before tk_resume. */
 TK_API void tk_set_muon(tk_optimizer *optimizer, const char *pattern, tk_muon_desc desc);
 
@@ -32008,12 +32010,12 @@ void tki_orthogonalize(tk_context *tk, tki_view x, int64_t rows, int64_t columns
  * A parameter is one matrix or several: q, k and v, the halves of a gated linear, or those of each expert. The ranks
  * hold a matrix on three levels, as params.h explains:
  *
- *     the tensor group    each rank has a *block* of the matrix's rows or columns, which is one range of its part
- *     the shard group     each rank has a *segment* of that block, where its slice overlaps it; this may be empty
- *     the copies          each rank has the same segment
+ *     the tensor group    each rank has a *share* of the matrix's rows or columns, which is one range of its part
+ *     the shard group     each rank has a *fragment* of that share, where its slice overlaps it; this may be empty
+ *     the copies          each rank has the same fragment
  *
- * The ranks take the matrices in *turns*, in which each owns at most one. Within the owner's copy, segments are joined
- * into blocks, and blocks into the whole. The result goes back the same way, and is then broadcast to the other copies.
+ * The ranks take the matrices in *turns*, in which each owns at most one. Within the owner's copy, fragments are joined
+ * into shares, and shares into the whole. The result goes back the same way, and is then broadcast to the other copies.
  * So no rank needs memory for more than a few matrices, however many ranks there are. */
 
 /* A rank's number on each of those levels. */
@@ -32024,19 +32026,19 @@ typedef struct tki_holder {
 typedef struct tki_param_matrix {
     const tki_param *param;
     int64_t rows, columns;
-    int64_t block_first; /* where this rank's block starts in its part */
+    int64_t share_first; /* where this rank's share starts in its part */
 
     /* These hold during the matrix's turn. */
     tki_holder owner;
-    tk_range in_slice; /* this rank's segment */
-    tki_view segment;  /* memory for that */
-    tki_view block;    /* Only ranks in the owner's copy and with its number in the shard group have this. */
-    bool sends;        /* This rank is in the owner's copy, so the owner needs its segment. */
+    tk_range in_slice; /* this rank's fragment */
+    tki_view fragment; /* memory for that */
+    tki_view share;    /* Only ranks in the owner's copy and with its number in the shard group have this. */
+    bool sends;        /* This rank is in the owner's copy, so the owner needs its fragment. */
 } tki_param_matrix;
 
 /* Whether the parameter consists of matrices that can be given to owners. If not, this says why. */
 TKI_API const char *tki_matrix_problem(const tki_param *param);
-/* Lists the matrices that this rank has a block of, and returns their number. `list` may be NULL. */
+/* Lists the matrices that this rank has a share of, and returns their number. `list` may be NULL. */
 TKI_API int64_t tki_list_matrices(const tki_param *param, tki_param_matrix *list);
 /* Puts them in the order of their turns, in which matrices of like size are together. All ranks agree on it. */
 TKI_API void tki_order_matrices(tki_param_matrix *list, int64_t count);
@@ -32049,15 +32051,15 @@ typedef struct tki_owners_turn {
     tki_holder self, sizes;          /* this rank, and the size of each level */
     tki_comm *tensor, *shard, *copy; /* the levels' communicators */
     const tki_param_matrix *owned;   /* NULL if this rank has none in this turn */
-    tki_view blocks;                 /* those of that matrix, one after the other */
-    tki_view whole;                  /* that matrix, which is the same memory unless its blocks are columns */
+    tki_view shares;                 /* those of that matrix, one after the other */
+    tki_view whole;                  /* that matrix, which is the same memory unless its shares are columns */
 } tki_owners_turn;
 
 /* Starts a turn with as many of the `left` matrices as there are ranks for. Its memory lasts until the stack is
- * unwound. The caller then fills the segment of each matrix that `sends`. Any other segment is the memory of its own
+ * unwound. The caller then fills the fragment of each matrix that `sends`. Any other fragment is the memory of its own
  * gradients, which the result overwrites. */
 TKI_API tki_owners_turn tki_begin_turn(tki_param_matrix *matrices, int64_t left, tk_type type);
-/* Moves the segments into each owner's `whole`, and back from there to all ranks' segments. */
+/* Moves the fragments into each owner's `whole`, and back from there to all ranks' fragments. */
 TKI_API void tki_send_to_owners(const tki_owners_turn *turn);
 TKI_API void tki_send_from_owners(const tki_owners_turn *turn);
 /* Matrices and their owners. See owners.h. */
@@ -32090,7 +32092,7 @@ static tk_shape tki_stack_shape(const tki_param *param) {
     return stack;
 }
 
-static int64_t tki_block_size(const tki_param_matrix *matrix) {
+static int64_t tki_share_size(const tki_param_matrix *matrix) {
     return matrix->rows * matrix->columns / tki_max(matrix->param->split.ranks, 1);
 }
 
@@ -32106,7 +32108,7 @@ int64_t tki_list_matrices(const tki_param *param, tki_param_matrix *list) {
         for (int piece = 0; piece < TKI_MOST_PIECES && rows[piece]; piece++) {
             next.rows = rows[piece];
             if (list) list[count] = next;
-            next.block_first += tki_block_size(&next);
+            next.share_first += tki_share_size(&next);
             count++;
         }
     }
@@ -32124,7 +32126,7 @@ static int tki_compare_matrices(const void *left, const void *right) {
     if (tki_kind_of_matrix(a) != tki_kind_of_matrix(b)) return tki_kind_of_matrix(a) - tki_kind_of_matrix(b);
     if (a_size != b_size) return a_size > b_size ? -1 : 1;
     if (a->param != b->param) return a->param < b->param ? -1 : 1;
-    if (a->block_first != b->block_first) return a->block_first < b->block_first ? -1 : 1;
+    if (a->share_first != b->share_first) return a->share_first < b->share_first ? -1 : 1;
     return 0;
 }
 
@@ -32132,14 +32134,14 @@ void tki_order_matrices(tki_param_matrix *list, int64_t count) {
     if (count > 1) qsort(list, (size_t)count, sizeof *list, tki_compare_matrices);
 }
 
-/* The segment of that rank of the shard group, as a range of the block. */
-static tk_range tki_segment_of(const tki_param_matrix *matrix, int shard) {
+/* The fragment of that rank of the shard group, as a range of the share. */
+static tk_range tki_fragment_of(const tki_param_matrix *matrix, int shard) {
     const int64_t slice_size = matrix->param->slice_size;
-    const int64_t first = tki_max(shard * slice_size - matrix->block_first, 0);
-    const int64_t end = tki_min((shard + 1) * slice_size - matrix->block_first, tki_block_size(matrix));
+    const int64_t first = tki_max(shard * slice_size - matrix->share_first, 0);
+    const int64_t end = tki_min((shard + 1) * slice_size - matrix->share_first, tki_share_size(matrix));
     const tk_range none = {0, 0};
-    const tk_range segment = {first, end - first};
-    return first < end ? segment : none;
+    const tk_range fragment = {first, end - first};
+    return first < end ? fragment : none;
 }
 
 /* ---- Starting a turn ---- */
@@ -32165,7 +32167,7 @@ static void tki_find_levels(tki_owners_turn *turn, const tki_param *param) {
     turn->sizes.copy = places[copy_group].size;
 }
 
-static bool tki_has_column_blocks(const tki_param_matrix *matrix) {
+static bool tki_has_column_shares(const tki_param_matrix *matrix) {
     const tki_tensor_split *split = &matrix->param->split;
     return split->ranks && split->axis == matrix->param->info.shape.rank - 1;
 }
@@ -32175,31 +32177,32 @@ static tki_view tki_turn_memory(const tki_owners_turn *turn, int64_t rows, int64
     return tki_matrix(tki_value_new(turn->tk, turn->type, tki_shape_2d(rows, columns)));
 }
 
-/* This rank's segment lies within its block if it has one, and the block within the whole if it is the owner. */
+/* This rank's fragment lies within its share if it has one, and the share within the whole if it is the owner. */
 static void tki_give_matrix_memory(tki_owners_turn *turn, tki_param_matrix *matrix) {
     const tki_param *param = matrix->param;
-    const tk_range segment = tki_segment_of(matrix, turn->self.shard);
-    matrix->in_slice.first = segment.count ? matrix->block_first + segment.first - param->first : 0;
-    matrix->in_slice.count = segment.count;
+    const tk_range fragment = tki_fragment_of(matrix, turn->self.shard);
+    matrix->in_slice.first = fragment.count ? matrix->share_first + fragment.first - param->first : 0;
+    matrix->in_slice.count = fragment.count;
     matrix->sends = matrix->owner.copy == turn->self.copy;
     if (!matrix->sends) {
-        matrix->segment = tki_view_of(param->gradients + matrix->in_slice.first, turn->type, 0);
+        /* The gradients are spent by the time that the result comes, and have room for it in any type. */
+        matrix->fragment = tki_view_of(param->gradients + matrix->in_slice.first, turn->type, 0);
         return;
     }
     if (matrix->owner.shard != turn->self.shard) {
-        matrix->segment = tki_turn_memory(turn, 1, segment.count);
+        matrix->fragment = tki_turn_memory(turn, 1, fragment.count);
         return;
     }
     if (matrix->owner.tensor != turn->self.tensor) {
-        matrix->block = tki_turn_memory(turn, 1, tki_block_size(matrix));
+        matrix->share = tki_turn_memory(turn, 1, tki_share_size(matrix));
     } else {
         turn->owned = matrix;
         turn->whole = tki_turn_memory(turn, matrix->rows, matrix->columns);
-        turn->blocks = turn->whole;
-        if (tki_has_column_blocks(matrix)) turn->blocks = tki_turn_memory(turn, matrix->rows, matrix->columns);
-        matrix->block = tki_view_at(turn->blocks, 0, turn->self.tensor * tki_block_size(matrix));
+        turn->shares = turn->whole;
+        if (tki_has_column_shares(matrix)) turn->shares = tki_turn_memory(turn, matrix->rows, matrix->columns);
+        matrix->share = tki_view_at(turn->shares, 0, turn->self.tensor * tki_share_size(matrix));
     }
-    matrix->segment = tki_view_at(matrix->block, 0, segment.first);
+    matrix->fragment = tki_view_at(matrix->share, 0, fragment.first);
 }
 
 tki_owners_turn tki_begin_turn(tki_param_matrix *matrices, int64_t left, tk_type type) {
@@ -32221,6 +32224,9 @@ tki_owners_turn tki_begin_turn(tki_param_matrix *matrices, int64_t left, tk_type
 
 /* ---- Moving the matrices ---- */
 
+/* Each step runs towards the owners if it `joins`, and otherwise away from them. A rank sends in one of those
+ * directions what it receives in the other. */
+
 static void tki_post_message(tki_comm *comm, bool sends, tki_view memory, int64_t count, int peer) {
     tk_exchange message = tki_exchange_of(TK_RECEIVE, NULL, memory.data, count, memory.type);
     if (sends) message = tki_exchange_of(TK_SEND, memory.data, NULL, count, memory.type);
@@ -32228,62 +32234,62 @@ static void tki_post_message(tki_comm *comm, bool sends, tki_view memory, int64_
     tki_post(comm, message);
 }
 
-/* Joins segments into blocks, or takes blocks apart again. */
-static void tki_exchange_segments(const tki_owners_turn *turn, bool joins) {
+/* Joins fragments into shares, or takes shares apart again. */
+static void tki_exchange_fragments(const tki_owners_turn *turn, bool joins) {
     for (const tki_param_matrix *m = turn->matrices; m < turn->matrices + turn->count; m++) {
         if (!m->sends) continue;
         if (m->owner.shard != turn->self.shard) {
-            tki_post_message(turn->shard, joins, m->segment, m->in_slice.count, m->owner.shard);
+            tki_post_message(turn->shard, joins, m->fragment, m->in_slice.count, m->owner.shard);
             continue;
         }
         for (int peer = 0; peer < turn->sizes.shard; peer++) {
             if (peer == turn->self.shard) continue;
-            const tk_range theirs = tki_segment_of(m, peer);
-            tki_post_message(turn->shard, !joins, tki_view_at(m->block, 0, theirs.first), theirs.count, peer);
+            const tk_range theirs = tki_fragment_of(m, peer);
+            tki_post_message(turn->shard, !joins, tki_view_at(m->share, 0, theirs.first), theirs.count, peer);
         }
     }
     tki_drain(turn->shard);
 }
 
-/* Brings blocks to their owners, or back. */
-static void tki_exchange_blocks(const tki_owners_turn *turn, bool joins) {
+/* Brings shares to their owners, or back. */
+static void tki_exchange_shares(const tki_owners_turn *turn, bool joins) {
     for (const tki_param_matrix *m = turn->matrices; m < turn->matrices + turn->count; m++) {
         if (!m->sends || m->owner.shard != turn->self.shard) continue;
-        const int64_t size = tki_block_size(m);
+        const int64_t size = tki_share_size(m);
         if (m != turn->owned) {
-            tki_post_message(turn->tensor, joins, m->block, size, m->owner.tensor);
+            tki_post_message(turn->tensor, joins, m->share, size, m->owner.tensor);
             continue;
         }
         for (int peer = 0; peer < turn->sizes.tensor; peer++) {
             if (peer == turn->self.tensor) continue;
-            tki_post_message(turn->tensor, !joins, tki_view_at(turn->blocks, 0, peer * size), size, peer);
+            tki_post_message(turn->tensor, !joins, tki_view_at(turn->shares, 0, peer * size), size, peer);
         }
     }
     tki_drain(turn->tensor);
 }
 
-/* Copies blocks of columns to their places in the whole, or back. Blocks of rows are in their places already. */
-static void tki_arrange_blocks(const tki_owners_turn *turn, bool joins) {
+/* Copies shares of columns to their places in the whole, or back. Shares of rows are in their places already. */
+static void tki_arrange_shares(const tki_owners_turn *turn, bool joins) {
     const tki_param_matrix *matrix = turn->owned;
-    if (!matrix || !tki_has_column_blocks(matrix)) return;
+    if (!matrix || !tki_has_column_shares(matrix)) return;
     const int64_t width = matrix->columns / turn->sizes.tensor;
     for (int rank = 0; rank < turn->sizes.tensor; rank++) {
-        tki_view block = tki_view_at(turn->blocks, 0, rank * tki_block_size(matrix));
-        block.stride = width;
+        tki_view share = tki_view_at(turn->shares, 0, rank * tki_share_size(matrix));
+        share.stride = width;
         const tki_view place = tki_view_at(turn->whole, 0, rank * width);
         if (joins) {
-            tki_copy_rows(turn->tk, place, block, matrix->rows, width);
+            tki_copy_rows(turn->tk, place, share, matrix->rows, width);
         } else {
-            tki_copy_rows(turn->tk, block, place, matrix->rows, width);
+            tki_copy_rows(turn->tk, share, place, matrix->rows, width);
         }
     }
 }
 
-static void tki_broadcast_segments(const tki_owners_turn *turn) {
+static void tki_broadcast_fragments(const tki_owners_turn *turn) {
     if (turn->sizes.copy == 1) return;
     for (const tki_param_matrix *m = turn->matrices; m < turn->matrices + turn->count; m++) {
         tk_exchange broadcast =
-            tki_exchange_of(TK_BROADCAST, m->segment.data, m->segment.data, m->in_slice.count, turn->type);
+            tki_exchange_of(TK_BROADCAST, m->fragment.data, m->fragment.data, m->in_slice.count, turn->type);
         broadcast.peer = m->owner.copy;
         tki_post(turn->copy, broadcast);
     }
@@ -32291,16 +32297,16 @@ static void tki_broadcast_segments(const tki_owners_turn *turn) {
 }
 
 void tki_send_to_owners(const tki_owners_turn *turn) {
-    tki_exchange_segments(turn, true);
-    tki_exchange_blocks(turn, true);
-    tki_arrange_blocks(turn, true);
+    tki_exchange_fragments(turn, true);
+    tki_exchange_shares(turn, true);
+    tki_arrange_shares(turn, true);
 }
 
 void tki_send_from_owners(const tki_owners_turn *turn) {
-    tki_arrange_blocks(turn, false);
-    tki_exchange_blocks(turn, false);
-    tki_exchange_segments(turn, false);
-    tki_broadcast_segments(turn);
+    tki_arrange_shares(turn, false);
+    tki_exchange_shares(turn, false);
+    tki_exchange_fragments(turn, false);
+    tki_broadcast_fragments(turn);
 }
 
 /* ======== optim/muon ============================================================================================== */
@@ -32338,7 +32344,7 @@ tk_muon_desc tk_muon_defaults(void) {
     tk_muon_desc desc = TK_ZERO;
     desc.momentum = 0.95;
     desc.nesterov = true;
-    desc.rounds = 5;
+    desc.ns_steps = 5;
     desc.lr_scale = 1;
     desc.weight_decay = 0.1;
     return desc;
@@ -32346,9 +32352,9 @@ tk_muon_desc tk_muon_defaults(void) {
 
 bool tki_check_muon(tk_context *tk, tk_muon_desc desc) {
     tki_env *env = &tk->env;
-    if (desc.rounds < 1 || desc.rounds > TKI_MOST_MUON_ROUNDS)
-        tki_fail(env, "Muon takes 1 to %d rounds, not %d; start from tk_muon_defaults()", TKI_MOST_MUON_ROUNDS,
-                 desc.rounds);
+    if (desc.ns_steps < 1 || desc.ns_steps > TKI_MOST_MUON_ROUNDS)
+        tki_fail(env, "Muon's ns_steps are 1 to %d, not %d; start from tk_muon_defaults()", TKI_MOST_MUON_ROUNDS,
+                 desc.ns_steps);
     if (!tki_is_within(desc.momentum, 0, 1) || desc.momentum == 1)
         tki_fail(env, "Muon's momentum must be at least 0 and below 1, not %g", desc.momentum);
     if ((unsigned)desc.scaling > TK_MUON_MATCH_ADAMW) tki_fail(env, "no scaling of Muon is numbered %d", desc.scaling);
@@ -32381,7 +32387,7 @@ static const tki_entry *tki_entry_of_matrix(const tki_muon_step *step, const tki
 
 static const tk_muon_desc *tki_muon_desc_of(const tki_entry *entry) { return (const tk_muon_desc *)entry->rule->args; }
 
-/* Takes the gradient of this rank's segment into its momentum, and leaves the direction for the owner. */
+/* Takes the gradient of this rank's fragment into its momentum, and leaves the direction for the owner. */
 static void tki_update_momentum(const tki_muon_step *step, const tki_param_matrix *matrix) {
     if (!matrix->in_slice.count) return;
     const tki_entry *entry = tki_entry_of_matrix(step, matrix);
@@ -32390,7 +32396,7 @@ static void tki_update_momentum(const tki_muon_step *step, const tki_param_matri
     args.count = matrix->in_slice.count;
     args.gradients = tki_view_at(tki_gradients_of(matrix->param), 0, matrix->in_slice.first);
     args.m = entry->states[0] + matrix->in_slice.first;
-    if (matrix->sends) args.direction = matrix->segment;
+    if (matrix->sends) args.direction = matrix->fragment;
     args.gradient_scale = step->gradient_scale;
     args.one_minus_momentum = (float)(1 - desc->momentum);
     args.look_ahead = desc->nesterov ? args.one_minus_momentum : 0;
@@ -32402,7 +32408,7 @@ static double tki_factor_of_shape(tk_muon_scaling scaling, double rows, double c
     return sqrt(fmax(1, rows / columns));
 }
 
-/* Moves the weights of this rank's segment along the direction that the owner has sent back. */
+/* Moves the weights of this rank's fragment along the direction that the owner has sent back. */
 static void tki_move_weights(const tki_muon_step *step, const tki_param_matrix *matrix) {
     if (!matrix->in_slice.count) return;
     tki_device *device = step->params->object.tk->device;
@@ -32412,12 +32418,12 @@ static void tki_move_weights(const tki_muon_step *step, const tki_param_matrix *
     tki_descend_args args = TK_ZERO;
     args.count = matrix->in_slice.count;
     args.weights = tki_weights_at(matrix->param->weights, matrix->in_slice.first);
-    args.direction = matrix->segment;
+    args.direction = matrix->fragment;
     args.shrink = (float)(1 - lr * entry->weight_decay);
     args.rate = (float)(lr * tki_factor_of_shape(desc->scaling, (double)matrix->rows, (double)matrix->columns));
     tki_run_descend(device, &args);
     const bool came_into_gradients = !matrix->sends;
-    if (came_into_gradients) tki_zero(device, matrix->segment.data, args.count * tki_type_size(matrix->segment.type));
+    if (came_into_gradients) tki_zero(device, matrix->fragment.data, args.count * tki_type_size(matrix->fragment.type));
 }
 
 static void tki_take_turn(const tki_muon_step *step, const tki_owners_turn *turn) {
@@ -32425,7 +32431,7 @@ static void tki_take_turn(const tki_muon_step *step, const tki_owners_turn *turn
     tki_send_to_owners(turn);
     const tki_param_matrix *owned = turn->owned;
     if (owned) {
-        const int rounds = tki_muon_desc_of(tki_entry_of_matrix(step, owned))->rounds;
+        const int rounds = tki_muon_desc_of(tki_entry_of_matrix(step, owned))->ns_steps;
         tki_orthogonalize(turn->tk, turn->whole, owned->rows, owned->columns, rounds);
     }
     tki_send_from_owners(turn);
@@ -32588,7 +32594,7 @@ static void tki_check_adam(tk_context *tk, tk_adam_desc desc) {
     tki_check_rate(tk, "the weight decay", desc.weight_decay);
 }
 
-/* Gives each parameter its entry, with the default group and Adam's moments. */
+/* Gives each parameter its entry, with the default group. */
 static void tki_make_optimizer_entries(tk_optimizer *optimizer) {
     tk_context *tk = optimizer->object.tk;
     const tk_params *params = optimizer->params;
@@ -32604,10 +32610,10 @@ static void tki_make_optimizer_entries(tk_optimizer *optimizer) {
         optimizer->entries[i].epsilon = optimizer->desc.epsilon;
     }
     if (params->count && !trained) tki_fail(&tk->env, "tk_adam: every parameter is frozen");
-    if (tk_ok(tk)) tki_allocate_states(optimizer);
 }
 
-tk_optimizer *tk_adam(tk_params *params, tk_adam_desc desc) {
+/* An optimizer that has no states yet. It may be returned although an error is set. */
+static tk_optimizer *tki_begin_optimizer(tk_params *params, tk_adam_desc desc) {
     tk_context *tk = tki_params_context(params);
     if (tk) tki_check_adam(tk, desc);
     tk_optimizer *optimizer = (tk_optimizer *)tki_object_new(tk, sizeof *optimizer, tki_adam_destroy, "the optimizer");
@@ -32617,9 +32623,21 @@ tk_optimizer *tk_adam(tk_params *params, tk_adam_desc desc) {
     params->users++;
     tki_params_need_gradients(params);
     tki_make_optimizer_entries(optimizer);
+    return optimizer;
+}
+
+/* Returns the optimizer with its states, or frees it after an error. */
+static tk_optimizer *tki_finish_optimizer(tk_optimizer *optimizer) {
+    if (!optimizer) return NULL;
+    tk_context *tk = optimizer->object.tk;
+    if (tk_ok(tk)) tki_allocate_states(optimizer);
     if (tk_ok(tk)) return optimizer;
     tk_optimizer_free(optimizer);
     return NULL;
+}
+
+tk_optimizer *tk_adam(tk_params *params, tk_adam_desc desc) {
+    return tki_finish_optimizer(tki_begin_optimizer(params, desc));
 }
 
 void tk_optimizer_free(tk_optimizer *optimizer) { tki_object_free((tki_object *)optimizer); }
@@ -32658,36 +32676,42 @@ void tk_set_rule(tk_optimizer *optimizer, const char *pattern, tk_rule rule) {
     tki_allocate_states(optimizer);
 }
 
+/* With no pattern, Muon takes the blocks' matrices. */
 static bool tki_is_chosen_for_muon(const tki_param *param, const char *pattern) {
     if (pattern) return tki_matches(pattern, param->info.name);
     return param->in_product && !param->info.frozen && !tki_matrix_problem(param);
 }
 
-static bool tki_check_muon_params(const tk_params *params, const char *pattern) {
-    tki_env *env = &params->object.tk->env;
-    if (pattern && !tki_params_match(params, "tk_set_muon", pattern)) return false;
-    bool has_any = false;
-    for (const tki_param *param = params->list; param < params->list + params->count; param++) {
-        if (!tki_is_chosen_for_muon(param, pattern)) continue;
-        const char *problem = tki_matrix_problem(param);
-        if (problem) return tki_fail(env, "tk_set_muon: %s %s", param->info.name, problem);
-        has_any = true;
-    }
-    if (has_any) return true;
-    return tki_fail_as(env, TK_ERROR_NO_MATCH, "tk_set_muon: no block has a linear layer that is trained");
-}
-
-void tk_set_muon(tk_optimizer *optimizer, const char *pattern, tk_muon_desc desc) {
-    if (!optimizer || !tki_may_change_rules(optimizer, "tk_set_muon")) return;
-    if (!tki_check_muon(optimizer->object.tk, desc) || !tki_check_muon_params(optimizer->params, pattern)) return;
+/* Gives Muon to the entries of the chosen parameters, whose states then have to be allocated. Returns their number. */
+static int64_t tki_assign_muon(tk_optimizer *optimizer, const char *pattern, tk_muon_desc desc) {
+    if (!tki_check_muon(optimizer->object.tk, desc)) return 0;
     const tk_rule *kept = tki_keep_rule(optimizer, tki_muon_rule(&desc));
-    if (!kept) return;
-    for (int64_t i = 0; i < optimizer->params->count; i++) {
+    int64_t chosen = 0;
+    for (int64_t i = 0; kept && i < optimizer->params->count; i++) {
         if (!tki_is_chosen_for_muon(&optimizer->params->list[i], pattern)) continue;
         optimizer->entries[i].rule = kept;
         optimizer->entries[i].weight_decay = desc.weight_decay;
+        chosen++;
     }
-    tki_allocate_states(optimizer);
+    return chosen;
+}
+
+tk_optimizer *tk_muon(tk_params *params, tk_muon_desc muon, tk_adam_desc adam) {
+    tk_optimizer *optimizer = tki_begin_optimizer(params, adam);
+    if (optimizer && !tki_assign_muon(optimizer, NULL, muon))
+        tki_fail_as(&params->object.tk->env, TK_ERROR_NO_MATCH, "tk_muon: no block has a linear layer that is trained");
+    return tki_finish_optimizer(optimizer);
+}
+
+void tk_set_muon(tk_optimizer *optimizer, const char *pattern, tk_muon_desc desc) {
+    if (!optimizer || !tki_params_match(optimizer->params, "tk_set_muon", pattern)) return;
+    if (!tki_may_change_rules(optimizer, "tk_set_muon")) return;
+    const tk_params *params = optimizer->params;
+    for (const tki_param *param = params->list; param < params->list + params->count; param++) {
+        const char *problem = tki_matches(pattern, param->info.name) ? tki_matrix_problem(param) : NULL;
+        if (problem) tki_fail(&params->object.tk->env, "tk_set_muon: %s %s", param->info.name, problem);
+    }
+    if (tki_assign_muon(optimizer, pattern, desc)) tki_allocate_states(optimizer);
 }
 
 void tk_set_lr_scale(tk_optimizer *optimizer, const char *pattern, double scale) {
@@ -35620,6 +35644,7 @@ static tk_qkv tki_gpt_qk_norm(tk_context *tk, tk_qkv qkv, const tk_layer *layer)
 /* The heads' results, before the linear that joins them. */
 static tk_tensor tki_gpt_attention(tk_context *tk, tk_tensor x, const tk_layer *layer) {
     tk_qkv qkv = tk_qkv_project(tk, "qkv", x, layer);
+    /* A gain has to come before RoPE, which mixes channels. Without one, the norm comes after it, as in nanochat. */
     if (layer->qk_norm && !layer->no_gains) qkv = tki_gpt_qk_norm(tk, qkv, layer);
     if (layer->rotary) {
         qkv.q = tk_rope(tk, qkv.q, layer);
@@ -44248,10 +44273,11 @@ static void tki_visit_files(const tk_checkpoint *checkpoint, tki_slice_request r
                 tki_fail_as(env, TK_ERROR_CONTENT, "%s: its files do not hold all of %s", checkpoint->folder,
                             param->info.name);
             } else {
-                tki_fail_as(env, TK_ERROR_MISMATCH,
-                            "%s: has no optimizer state for %s, which was frozen or had another rule; load the "
-                            "weights alone",
-                            checkpoint->folder, param->info.name);
+                tki_fail_as(
+                    env, TK_ERROR_MISMATCH,
+                    "%s: has no optimizer state for %s, which was frozen or had another rule or optimizer; load the "
+                    "weights alone",
+                    checkpoint->folder, param->info.name);
             }
         }
     }

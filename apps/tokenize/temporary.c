@@ -1,4 +1,4 @@
-/* The paths are kept in a fixed table, which a signal's handler can read at any moment. */
+/* The paths are kept in a list that only grows, which a signal's handler can read at any moment. */
 #define _POSIX_C_SOURCE 200809L
 #include "temporary.h"
 
@@ -12,13 +12,15 @@
 #include <string.h>
 #include <unistd.h>
 
-enum { MOST_FILES = 4 };
+typedef struct listed_path {
+    const char *path;
+    const struct listed_path *older;
+} listed_path;
 
-static const char *paths[MOST_FILES];
-static atomic_int path_count;
+static const listed_path *_Atomic newest;
 
 static void remove_all(void) {
-    for (int i = 0; i < path_count; i++) unlink(paths[i]);
+    for (const listed_path *item = newest; item; item = item->older) unlink(item->path);
 }
 
 static void on_signal(int number) {
@@ -39,14 +41,14 @@ static void arrange_removal(void) {
 }
 
 temporary create_temporary_beside(const char *path) {
-    if (path_count == 0) arrange_removal();
-    if (path_count == MOST_FILES) fail("%s: cannot create: there are too many temporary files", path);
+    if (!newest) arrange_removal();
+    listed_path *item = kept_memory(sizeof *item);
     const char *slash = strrchr(path, '/');
     const int folder_size = slash ? (int)(slash - path) + 1 : 0;
     char *name = formatted("%.*s.tokenize-XXXXXX", folder_size, path);
     const int descriptor = mkstemp(name);
     if (descriptor < 0) fail("%s: cannot create: %s", path, strerror(errno));
-    paths[path_count] = name;
-    path_count++;
+    *item = (listed_path){name, newest};
+    newest = item;
     return (temporary){.file = needed(fdopen(descriptor, "wb")), .path = name};
 }

@@ -85,20 +85,32 @@ static void freeze_parameters(const options *o, learner l) {
     if (tk_ok(l.tk) && !trained_count(l)) tk_fail(l.tk, "every parameter is frozen (see --freeze)");
 }
 
-static void add_optimizer(const options *o, learner *l, const tk_gpt_desc *gpt) {
+static tk_optimizer *new_optimizer(const options *o, learner l, const tk_gpt_desc *gpt) {
     const tk_adam_desc adam = {.beta1 = o->beta1,
                                .beta2 = o->beta2,
                                .epsilon = o->adam_epsilon,
-                               .weight_decay = o->optimizer == OPTIMIZER_MUON ? 0 : o->weight_decay,
+                               .weight_decay = o->weight_decay,
                                .l2 = !o->use_adamw};
-    l->optimizer = tk_adam(tk_params_of(l->model), adam);
-    if (o->optimizer == OPTIMIZER_ONEBIT_ADAM) use_onebit_adam(l->optimizer, adam, o->freeze_step);
+    tk_params *params = tk_params_of(l.model);
+    if (o->optimizer == OPTIMIZER_MUON) {
+        tk_optimizer *muon = new_muon(o, params, adam, adam_rates_of(o, gpt));
+        if (tk_error_code(l.tk) == TK_ERROR_NO_MATCH)
+            usage_error("--optimizer muon has nothing to train, as --freeze covers all of the blocks' matrices");
+        return muon;
+    }
+    tk_optimizer *optimizer = tk_adam(params, adam);
+    if (o->optimizer == OPTIMIZER_ONEBIT_ADAM) use_onebit_adam(optimizer, adam, o->freeze_step);
+    return optimizer;
+}
+
+static void add_optimizer(const options *o, learner *l, const tk_gpt_desc *gpt) {
+    l->optimizer = new_optimizer(o, *l, gpt);
     item next;
     for (const char *list = o->lr_scales; next_item(&list, "lr_scales", true, &next);) {
         tk_set_lr_scale(l->optimizer, next.text, next.number);
         check_matched(*l, "lr_scales", next.text);
     }
-    if (o->optimizer == OPTIMIZER_MUON) use_muon(o, l->tk, l->optimizer, gpt);
+    if (o->optimizer == OPTIMIZER_MUON) apply_adam_rates(l->optimizer, adam_rates_of(o, gpt));
     for (const char *list = o->weight_decays; next_item(&list, "weight_decays", true, &next);) {
         tk_set_weight_decay(l->optimizer, next.text, next.number);
         check_matched(*l, "weight_decays", next.text);

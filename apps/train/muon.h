@@ -4,6 +4,8 @@
 
 /* Gives the flags that were left out the values that suit Muon, and checks Muon's own. */
 void settle_muon_flags(options *o);
+/* The steps at the peak rate where --plateau is not given, for a run of `steps` with that many of warm-up. */
+double default_plateau(const options *o, double steps, double warmup);
 
 /* The peak rates beside Muon's, as factors on --lr. */
 typedef struct adam_rates {
@@ -11,5 +13,7 @@ typedef struct adam_rates {
 } adam_rates;
 
 adam_rates adam_rates_of(const options *o, const tk_gpt_desc *gpt);
-/* Hands the blocks' matrices to Muon. The factors of --lr_scales have to be set already, and stay in effect. */
-void use_muon(const options *o, tk_context *tk, tk_optimizer *optimizer, const tk_gpt_desc *gpt);
+/* Muon for the blocks' matrices, and this Adam for the rest. */
+tk_optimizer *new_muon(const options *o, tk_params *params, tk_adam_desc adam, adam_rates rates);
+/* Completes that optimizer. It multiplies the factors of --lr_scales, so those have to be set first. */
+void apply_adam_rates(tk_optimizer *optimizer, adam_rates rates);

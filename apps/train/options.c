@@ -158,6 +158,8 @@ options *read_options(int argc, char **argv) {
     return o;
 }
 
+double least_state_bytes(const options *o) { return o->optimizer == OPTIMIZER_MUON ? 4 : 8; }
+
 tk_context_desc context_of(const options *o) {
     static const tk_type types[] = {[PRECISION_FP32] = TK_F32, [PRECISION_BF16] = TK_BF16, [PRECISION_FP16] = TK_F16};
     return (tk_context_desc){.seed = (uint64_t)o->seed,
@@ -202,6 +204,7 @@ tk_schedule schedule_of(const options *o, int64_t steps) {
     const int64_t share_of_run = (int64_t)fmax(1, floor((double)steps * o->lr_decay_fraction));
     const int64_t end = o->lr_decay_iters ? o->lr_decay_iters : share_of_run;
     const double warmup = GIVEN(warmup_steps) ? (double)o->warmup_steps : o->warmup * (double)end;
+    const double hold = GIVEN(plateau) ? o->plateau * (double)end : default_plateau(o, (double)end, warmup);
     /* transformers turns a share into whole steps by rounding up */
     return (tk_schedule){.style = (tk_decay_style)o->lr_decay_style,
                          .peak = o->lr,
@@ -209,6 +212,6 @@ tk_schedule schedule_of(const options *o, int64_t steps) {
                          .warmup = o->lr_compat == TK_LR_TRANSFORMERS ? ceil(warmup) : warmup,
                          .steps = end,
                          .formulas = (tk_formulas)o->lr_compat,
-                         .hold = o->plateau * (double)end,
+                         .hold = hold,
                          .power = o->lr_power};
 }

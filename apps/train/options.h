@@ -187,6 +187,9 @@ options *read_options(int argc, char **argv);
 /* Whether the run starts from trained weights, with a new optimizer and schedule. */
 bool is_fine_tuning(const options *o);
 
+/* The fewest bytes of optimizer state that a trained weight has: Muon's one fp32 state, or Adam's two. */
+double least_state_bytes(const options *o);
+
 /* The options as the library takes them. */
 tk_context_desc context_of(const options *o);
 tk_scaler scaler_of(const options *o);

@@ -72,7 +72,7 @@ static double least_state(const search *s, const options *o) {
     const double weight_bytes = o->precision == PRECISION_FP32 ? 4 : 2;
     double bytes_each = 4 / (l->zero_stage >= 2 ? shards : l->expert); /* the gradient */
     if (!l->offload_weights) bytes_each += weight_bytes / (l->zero_stage >= 3 ? shards : l->expert);
-    if (!l->offload_optimizer) bytes_each += 8 / shards;
+    if (!l->offload_optimizer) bytes_each += least_state_bytes(o) / shards;
     return bytes_each * (double)s->trained / l->tensor / l->pipeline;
 }
 

@@ -302,7 +302,8 @@ static void check_room(const trainer *t, tk_gpt_desc gpt) {
     const int64_t saved = leave_out_base(&t->saves) ? size.trained : size.parameters;
     const double copies = t->o->load_best_model_at_end ? 2 : 1;
     const double exported_bytes = t->o->save_dtype == TK_F32 ? 4 : 2;
-    check_disk_space(t->tk, t->saves.folder, copies * (4 * (double)saved + 8 * (double)size.trained));
+    check_disk_space(t->tk, t->saves.folder,
+                     copies * (4 * (double)saved + least_state_bytes(t->o) * (double)size.trained));
     if (t->result.exports) check_disk_space(t->tk, t->result.model_dir, exported_bytes * (double)size.parameters);
     if (t->adapter.exports) check_disk_space(t->tk, t->adapter.model_dir, exported_bytes * (double)size.trained);
 }

@@ -121,7 +121,7 @@ void print_places(report *r, const checkpoints *saves, const destination *result
     } else if (!o->adapter_dir) {
         report_line(r, "result: nothing is saved");
     }
-    if (o->export_problem && o->model_dir) notice("the result is a checkpoint, since %s", o->export_problem);
+    if (o->export_problem && o->model_dir) notice("the result is a checkpoint: %s", o->export_problem);
 }
 
 /* Ids that the tokenizer cannot spell are shown as numbers. */

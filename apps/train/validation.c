@@ -83,7 +83,7 @@ static bool measure_held_out(validator *v, stop_check check, validation *result)
     return true;
 }
 
-/* Likewise. */
+/* Scores the multiple-choice questions. Returns false if the run was told to stop first. */
 static bool answer_questions(validator *v, stop_check check, validation *result) {
     multiple_choice *questions = &v->questions;
     for (int64_t next = 0; next < questions->window_count && tk_ok(v->l.tk);) {

@@ -89,6 +89,7 @@ static tk_qkv tki_gpt_qk_norm(tk_context *tk, tk_qkv qkv, const tk_layer *layer)
 /* The heads' results, before the linear that joins them. */
 static tk_tensor tki_gpt_attention(tk_context *tk, tk_tensor x, const tk_layer *layer) {
     tk_qkv qkv = tk_qkv_project(tk, "qkv", x, layer);
+    /* A gain has to come before RoPE, which mixes channels. Without one, the norm comes after it, as in nanochat. */
     if (layer->qk_norm && !layer->no_gains) qkv = tki_gpt_qk_norm(tk, qkv, layer);
     if (layer->rotary) {
         qkv.q = tk_rope(tk, qkv.q, layer);

@@ -94,7 +94,7 @@ static void tki_check_adam(tk_context *tk, tk_adam_desc desc) {
     tki_check_rate(tk, "the weight decay", desc.weight_decay);
 }
 
-/* Gives each parameter its entry, with the default group and Adam's moments. */
+/* Gives each parameter its entry, with the default group. */
 static void tki_make_optimizer_entries(tk_optimizer *optimizer) {
     tk_context *tk = optimizer->object.tk;
     const tk_params *params = optimizer->params;
@@ -110,10 +110,10 @@ static void tki_make_optimizer_entries(tk_optimizer *optimizer) {
         optimizer->entries[i].epsilon = optimizer->desc.epsilon;
     }
     if (params->count && !trained) tki_fail(&tk->env, "tk_adam: every parameter is frozen");
-    if (tk_ok(tk)) tki_allocate_states(optimizer);
 }
 
-tk_optimizer *tk_adam(tk_params *params, tk_adam_desc desc) {
+/* An optimizer that has no states yet. It may be returned although an error is set. */
+static tk_optimizer *tki_begin_optimizer(tk_params *params, tk_adam_desc desc) {
     tk_context *tk = tki_params_context(params);
     if (tk) tki_check_adam(tk, desc);
     tk_optimizer *optimizer = (tk_optimizer *)tki_object_new(tk, sizeof *optimizer, tki_adam_destroy, "the optimizer");
@@ -123,9 +123,21 @@ tk_optimizer *tk_adam(tk_params *params, tk_adam_desc desc) {
     params->users++;
     tki_params_need_gradients(params);
     tki_make_optimizer_entries(optimizer);
+    return optimizer;
+}
+
+/* Returns the optimizer with its states, or frees it after an error. */
+static tk_optimizer *tki_finish_optimizer(tk_optimizer *optimizer) {
+    if (!optimizer) return NULL;
+    tk_context *tk = optimizer->object.tk;
+    if (tk_ok(tk)) tki_allocate_states(optimizer);
     if (tk_ok(tk)) return optimizer;
     tk_optimizer_free(optimizer);
     return NULL;
+}
+
+tk_optimizer *tk_adam(tk_params *params, tk_adam_desc desc) {
+    return tki_finish_optimizer(tki_begin_optimizer(params, desc));
 }
 
 void tk_optimizer_free(tk_optimizer *optimizer) { tki_object_free((tki_object *)optimizer); }
@@ -164,36 +176,42 @@ void tk_set_rule(tk_optimizer *optimizer, const char *pattern, tk_rule rule) {
     tki_allocate_states(optimizer);
 }
 
+/* With no pattern, Muon takes the blocks' matrices. */
 static bool tki_is_chosen_for_muon(const tki_param *param, const char *pattern) {
     if (pattern) return tki_matches(pattern, param->info.name);
     return param->in_product && !param->info.frozen && !tki_matrix_problem(param);
 }
 
-static bool tki_check_muon_params(const tk_params *params, const char *pattern) {
-    tki_env *env = &params->object.tk->env;
-    if (pattern && !tki_params_match(params, "tk_set_muon", pattern)) return false;
-    bool has_any = false;
-    for (const tki_param *param = params->list; param < params->list + params->count; param++) {
-        if (!tki_is_chosen_for_muon(param, pattern)) continue;
-        const char *problem = tki_matrix_problem(param);
-        if (problem) return tki_fail(env, "tk_set_muon: %s %s", param->info.name, problem);
-        has_any = true;
-    }
-    if (has_any) return true;
-    return tki_fail_as(env, TK_ERROR_NO_MATCH, "tk_set_muon: no block has a linear layer that is trained");
-}
-
-void tk_set_muon(tk_optimizer *optimizer, const char *pattern, tk_muon_desc desc) {
-    if (!optimizer || !tki_may_change_rules(optimizer, "tk_set_muon")) return;
-    if (!tki_check_muon(optimizer->object.tk, desc) || !tki_check_muon_params(optimizer->params, pattern)) return;
+/* Gives Muon to the entries of the chosen parameters, whose states then have to be allocated. Returns their number. */
+static int64_t tki_assign_muon(tk_optimizer *optimizer, const char *pattern, tk_muon_desc desc) {
+    if (!tki_check_muon(optimizer->object.tk, desc)) return 0;
     const tk_rule *kept = tki_keep_rule(optimizer, tki_muon_rule(&desc));
-    if (!kept) return;
-    for (int64_t i = 0; i < optimizer->params->count; i++) {
+    int64_t chosen = 0;
+    for (int64_t i = 0; kept && i < optimizer->params->count; i++) {
         if (!tki_is_chosen_for_muon(&optimizer->params->list[i], pattern)) continue;
         optimizer->entries[i].rule = kept;
         optimizer->entries[i].weight_decay = desc.weight_decay;
+        chosen++;
     }
-    tki_allocate_states(optimizer);
+    return chosen;
+}
+
+tk_optimizer *tk_muon(tk_params *params, tk_muon_desc muon, tk_adam_desc adam) {
+    tk_optimizer *optimizer = tki_begin_optimizer(params, adam);
+    if (optimizer && !tki_assign_muon(optimizer, NULL, muon))
+        tki_fail_as(&params->object.tk->env, TK_ERROR_NO_MATCH, "tk_muon: no block has a linear layer that is trained");
+    return tki_finish_optimizer(optimizer);
+}
+
+void tk_set_muon(tk_optimizer *optimizer, const char *pattern, tk_muon_desc desc) {
+    if (!optimizer || !tki_params_match(optimizer->params, "tk_set_muon", pattern)) return;
+    if (!tki_may_change_rules(optimizer, "tk_set_muon")) return;
+    const tk_params *params = optimizer->params;
+    for (const tki_param *param = params->list; param < params->list + params->count; param++) {
+        const char *problem = tki_matches(pattern, param->info.name) ? tki_matrix_problem(param) : NULL;
+        if (problem) tki_fail(&params->object.tk->env, "tk_set_muon: %s %s", param->info.name, problem);
+    }
+    if (tki_assign_muon(optimizer, pattern, desc)) tki_allocate_states(optimizer);
 }
 
 void tk_set_lr_scale(tk_optimizer *optimizer, const char *pattern, double scale) {

@@ -20,6 +20,10 @@ typedef struct tk_adam_desc {
 TK_API tk_adam_desc tk_adamw_defaults(void);
 /* An optimizer of all the parameters that are not frozen. It takes 8 bytes for each element of a rank's slices. */
 TK_API tk_optimizer *tk_adam(tk_params *params, tk_adam_desc desc);
+/* An optimizer that updates the weights of all linear layers and experts within blocks by Muon, as torch.optim.Muon
+ * would. It leaves embeddings, heads, routers, adapters and vectors to Adam. Each of q, k and v, each half of a gated
+ * linear and each expert counts as a matrix of its own. Muon takes 4 bytes for each element of a rank's slices. */
+TK_API tk_optimizer *tk_muon(tk_params *params, tk_muon_desc muon, tk_adam_desc adam);
 /* Frees an optimizer before tk_close would. It accepts NULL. */
 TK_API void tk_optimizer_free(tk_optimizer *optimizer);
 
@@ -33,10 +37,8 @@ TK_API void tk_set_epsilon(tk_optimizer *optimizer, const char *pattern, double 
 /* As tk_set_lr_scale, but the factor multiplies the one that each parameter has. */
 TK_API void tk_multiply_lr_scale(tk_optimizer *optimizer, const char *pattern, double factor);
 
-/* Updates the matching parameters by Muon in Adam's place, as torch.optim.Muon would. A NULL pattern takes the weights
- * of all linear layers and experts within blocks, and leaves embeddings, heads, routers, adapters and vectors to Adam.
- * Each of q, k and v, each half of a gated linear and each expert counts as a matrix of its own. A segment of yours has
- * to be a whole matrix, and to give its whole_count and rows. This sets the parameters' weight decay, which
+/* Updates the matching parameters by Muon in Adam's place, if tk_muon's choice does not suit. A segment of yours has to
+ * be a whole matrix, and to give its whole_count and rows. This sets the parameters' weight decay, which
  * tk_set_weight_decay may then change. Call it before the first tk_step and before tk_resume. */
 TK_API void tk_set_muon(tk_optimizer *optimizer, const char *pattern, tk_muon_desc desc);
 

@@ -12,7 +12,7 @@ tk_muon_desc tk_muon_defaults(void) {
     tk_muon_desc desc = TK_ZERO;
     desc.momentum = 0.95;
     desc.nesterov = true;
-    desc.rounds = 5;
+    desc.ns_steps = 5;
     desc.lr_scale = 1;
     desc.weight_decay = 0.1;
     return desc;
@@ -20,9 +20,9 @@ tk_muon_desc tk_muon_defaults(void) {
 
 bool tki_check_muon(tk_context *tk, tk_muon_desc desc) {
     tki_env *env = &tk->env;
-    if (desc.rounds < 1 || desc.rounds > TKI_MOST_MUON_ROUNDS)
-        tki_fail(env, "Muon takes 1 to %d rounds, not %d; start from tk_muon_defaults()", TKI_MOST_MUON_ROUNDS,
-                 desc.rounds);
+    if (desc.ns_steps < 1 || desc.ns_steps > TKI_MOST_MUON_ROUNDS)
+        tki_fail(env, "Muon's ns_steps are 1 to %d, not %d; start from tk_muon_defaults()", TKI_MOST_MUON_ROUNDS,
+                 desc.ns_steps);
     if (!tki_is_within(desc.momentum, 0, 1) || desc.momentum == 1)
         tki_fail(env, "Muon's momentum must be at least 0 and below 1, not %g", desc.momentum);
     if ((unsigned)desc.scaling > TK_MUON_MATCH_ADAMW) tki_fail(env, "no scaling of Muon is numbered %d", desc.scaling);
@@ -55,7 +55,7 @@ static const tki_entry *tki_entry_of_matrix(const tki_muon_step *step, const tki
 
 static const tk_muon_desc *tki_muon_desc_of(const tki_entry *entry) { return (const tk_muon_desc *)entry->rule->args; }
 
-/* Takes the gradient of this rank's segment into its momentum, and leaves the direction for the owner. */
+/* Takes the gradient of this rank's fragment into its momentum, and leaves the direction for the owner. */
 static void tki_update_momentum(const tki_muon_step *step, const tki_param_matrix *matrix) {
     if (!matrix->in_slice.count) return;
     const tki_entry *entry = tki_entry_of_matrix(step, matrix);
@@ -64,7 +64,7 @@ static void tki_update_momentum(const tki_muon_step *step, const tki_param_matri
     args.count = matrix->in_slice.count;
     args.gradients = tki_view_at(tki_gradients_of(matrix->param), 0, matrix->in_slice.first);
     args.m = entry->states[0] + matrix->in_slice.first;
-    if (matrix->sends) args.direction = matrix->segment;
+    if (matrix->sends) args.direction = matrix->fragment;
     args.gradient_scale = step->gradient_scale;
     args.one_minus_momentum = (float)(1 - desc->momentum);
     args.look_ahead = desc->nesterov ? args.one_minus_momentum : 0;
@@ -76,7 +76,7 @@ static double tki_factor_of_shape(tk_muon_scaling scaling, double rows, double c
     return sqrt(fmax(1, rows / columns));
 }
 
-/* Moves the weights of this rank's segment along the direction that the owner has sent back. */
+/* Moves the weights of this rank's fragment along the direction that the owner has sent back. */
 static void tki_move_weights(const tki_muon_step *step, const tki_param_matrix *matrix) {
     if (!matrix->in_slice.count) return;
     tki_device *device = step->params->object.tk->device;
@@ -86,12 +86,12 @@ static void tki_move_weights(const tki_muon_step *step, const tki_param_matrix *
     tki_descend_args args = TK_ZERO;
     args.count = matrix->in_slice.count;
     args.weights = tki_weights_at(matrix->param->weights, matrix->in_slice.first);
-    args.direction = matrix->segment;
+    args.direction = matrix->fragment;
     args.shrink = (float)(1 - lr * entry->weight_decay);
     args.rate = (float)(lr * tki_factor_of_shape(desc->scaling, (double)matrix->rows, (double)matrix->columns));
     tki_run_descend(device, &args);
     const bool came_into_gradients = !matrix->sends;
-    if (came_into_gradients) tki_zero(device, matrix->segment.data, args.count * tki_type_size(matrix->segment.type));
+    if (came_into_gradients) tki_zero(device, matrix->fragment.data, args.count * tki_type_size(matrix->fragment.type));
 }
 
 static void tki_take_turn(const tki_muon_step *step, const tki_owners_turn *turn) {
@@ -99,7 +99,7 @@ static void tki_take_turn(const tki_muon_step *step, const tki_owners_turn *turn
     tki_send_to_owners(turn);
     const tki_param_matrix *owned = turn->owned;
     if (owned) {
-        const int rounds = tki_muon_desc_of(tki_entry_of_matrix(step, owned))->rounds;
+        const int rounds = tki_muon_desc_of(tki_entry_of_matrix(step, owned))->ns_steps;
         tki_orthogonalize(turn->tk, turn->whole, owned->rows, owned->columns, rounds);
     }
     tki_send_from_owners(turn);

@@ -16,7 +16,7 @@ typedef enum tk_muon_scaling {
 typedef struct tk_muon_desc {
     double momentum;
     bool nesterov;
-    int rounds; /* of the Newton-Schulz iteration. They run in fp32 in a context of fp32, and otherwise in bf16. */
+    int ns_steps; /* rounds of Newton-Schulz, which run in fp32 in a context of fp32, and otherwise in bf16 */
     tk_muon_scaling scaling;
     double lr_scale;     /* Muon's rate is tk_step's times this, and times any factor of tk_set_lr_scale. */
     double weight_decay; /* Each update multiplies the weights by 1 - that rate x this. */

@@ -29,7 +29,7 @@ static tk_shape tki_stack_shape(const tki_param *param) {
     return stack;
 }
 
-static int64_t tki_block_size(const tki_param_matrix *matrix) {
+static int64_t tki_share_size(const tki_param_matrix *matrix) {
     return matrix->rows * matrix->columns / tki_max(matrix->param->split.ranks, 1);
 }
 
@@ -45,7 +45,7 @@ int64_t tki_list_matrices(const tki_param *param, tki_param_matrix *list) {
         for (int piece = 0; piece < TKI_MOST_PIECES && rows[piece]; piece++) {
             next.rows = rows[piece];
             if (list) list[count] = next;
-            next.block_first += tki_block_size(&next);
+            next.share_first += tki_share_size(&next);
             count++;
         }
     }
@@ -63,7 +63,7 @@ static int tki_compare_matrices(const void *left, const void *right) {
     if (tki_kind_of_matrix(a) != tki_kind_of_matrix(b)) return tki_kind_of_matrix(a) - tki_kind_of_matrix(b);
     if (a_size != b_size) return a_size > b_size ? -1 : 1;
     if (a->param != b->param) return a->param < b->param ? -1 : 1;
-    if (a->block_first != b->block_first) return a->block_first < b->block_first ? -1 : 1;
+    if (a->share_first != b->share_first) return a->share_first < b->share_first ? -1 : 1;
     return 0;
 }
 
@@ -71,14 +71,14 @@ void tki_order_matrices(tki_param_matrix *list, int64_t count) {
     if (count > 1) qsort(list, (size_t)count, sizeof *list, tki_compare_matrices);
 }
 
-/* The segment of that rank of the shard group, as a range of the block. */
-static tk_range tki_segment_of(const tki_param_matrix *matrix, int shard) {
+/* The fragment of that rank of the shard group, as a range of the share. */
+static tk_range tki_fragment_of(const tki_param_matrix *matrix, int shard) {
     const int64_t slice_size = matrix->param->slice_size;
-    const int64_t first = tki_max(shard * slice_size - matrix->block_first, 0);
-    const int64_t end = tki_min((shard + 1) * slice_size - matrix->block_first, tki_block_size(matrix));
+    const int64_t first = tki_max(shard * slice_size - matrix->share_first, 0);
+    const int64_t end = tki_min((shard + 1) * slice_size - matrix->share_first, tki_share_size(matrix));
     const tk_range none = {0, 0};
-    const tk_range segment = {first, end - first};
-    return first < end ? segment : none;
+    const tk_range fragment = {first, end - first};
+    return first < end ? fragment : none;
 }
 
 /* ---- Starting a turn ---- */
@@ -104,7 +104,7 @@ static void tki_find_levels(tki_owners_turn *turn, const tki_param *param) {
     turn->sizes.copy = places[copy_group].size;
 }
 
-static bool tki_has_column_blocks(const tki_param_matrix *matrix) {
+static bool tki_has_column_shares(const tki_param_matrix *matrix) {
     const tki_tensor_split *split = &matrix->param->split;
     return split->ranks && split->axis == matrix->param->info.shape.rank - 1;
 }
@@ -114,31 +114,32 @@ static tki_view tki_turn_memory(const tki_owners_turn *turn, int64_t rows, int64
     return tki_matrix(tki_value_new(turn->tk, turn->type, tki_shape_2d(rows, columns)));
 }
 
-/* This rank's segment lies within its block if it has one, and the block within the whole if it is the owner. */
+/* This rank's fragment lies within its share if it has one, and the share within the whole if it is the owner. */
 static void tki_give_matrix_memory(tki_owners_turn *turn, tki_param_matrix *matrix) {
     const tki_param *param = matrix->param;
-    const tk_range segment = tki_segment_of(matrix, turn->self.shard);
-    matrix->in_slice.first = segment.count ? matrix->block_first + segment.first - param->first : 0;
-    matrix->in_slice.count = segment.count;
+    const tk_range fragment = tki_fragment_of(matrix, turn->self.shard);
+    matrix->in_slice.first = fragment.count ? matrix->share_first + fragment.first - param->first : 0;
+    matrix->in_slice.count = fragment.count;
     matrix->sends = matrix->owner.copy == turn->self.copy;
     if (!matrix->sends) {
-        matrix->segment = tki_view_of(param->gradients + matrix->in_slice.first, turn->type, 0);
+        /* The gradients are spent by the time that the result comes, and have room for it in any type. */
+        matrix->fragment = tki_view_of(param->gradients + matrix->in_slice.first, turn->type, 0);
         return;
     }
     if (matrix->owner.shard != turn->self.shard) {
-        matrix->segment = tki_turn_memory(turn, 1, segment.count);
+        matrix->fragment = tki_turn_memory(turn, 1, fragment.count);
         return;
     }
     if (matrix->owner.tensor != turn->self.tensor) {
-        matrix->block = tki_turn_memory(turn, 1, tki_block_size(matrix));
+        matrix->share = tki_turn_memory(turn, 1, tki_share_size(matrix));
     } else {
         turn->owned = matrix;
         turn->whole = tki_turn_memory(turn, matrix->rows, matrix->columns);
-        turn->blocks = turn->whole;
-        if (tki_has_column_blocks(matrix)) turn->blocks = tki_turn_memory(turn, matrix->rows, matrix->columns);
-        matrix->block = tki_view_at(turn->blocks, 0, turn->self.tensor * tki_block_size(matrix));
+        turn->shares = turn->whole;
+        if (tki_has_column_shares(matrix)) turn->shares = tki_turn_memory(turn, matrix->rows, matrix->columns);
+        matrix->share = tki_view_at(turn->shares, 0, turn->self.tensor * tki_share_size(matrix));
     }
-    matrix->segment = tki_view_at(matrix->block, 0, segment.first);
+    matrix->fragment = tki_view_at(matrix->share, 0, fragment.first);
 }
 
 tki_owners_turn tki_begin_turn(tki_param_matrix *matrices, int64_t left, tk_type type) {
@@ -160,6 +161,9 @@ tki_owners_turn tki_begin_turn(tki_param_matrix *matrices, int64_t left, tk_type
 
 /* ---- Moving the matrices ---- */
 
+/* Each step runs towards the owners if it `joins`, and otherwise away from them. A rank sends in one of those
+ * directions what it receives in the other. */
+
 static void tki_post_message(tki_comm *comm, bool sends, tki_view memory, int64_t count, int peer) {
     tk_exchange message = tki_exchange_of(TK_RECEIVE, NULL, memory.data, count, memory.type);
     if (sends) message = tki_exchange_of(TK_SEND, memory.data, NULL, count, memory.type);
@@ -167,62 +171,62 @@ static void tki_post_message(tki_comm *comm, bool sends, tki_view memory, int64_
     tki_post(comm, message);
 }
 
-/* Joins segments into blocks, or takes blocks apart again. */
-static void tki_exchange_segments(const tki_owners_turn *turn, bool joins) {
+/* Joins fragments into shares, or takes shares apart again. */
+static void tki_exchange_fragments(const tki_owners_turn *turn, bool joins) {
     for (const tki_param_matrix *m = turn->matrices; m < turn->matrices + turn->count; m++) {
         if (!m->sends) continue;
         if (m->owner.shard != turn->self.shard) {
-            tki_post_message(turn->shard, joins, m->segment, m->in_slice.count, m->owner.shard);
+            tki_post_message(turn->shard, joins, m->fragment, m->in_slice.count, m->owner.shard);
             continue;
         }
         for (int peer = 0; peer < turn->sizes.shard; peer++) {
             if (peer == turn->self.shard) continue;
-            const tk_range theirs = tki_segment_of(m, peer);
-            tki_post_message(turn->shard, !joins, tki_view_at(m->block, 0, theirs.first), theirs.count, peer);
+            const tk_range theirs = tki_fragment_of(m, peer);
+            tki_post_message(turn->shard, !joins, tki_view_at(m->share, 0, theirs.first), theirs.count, peer);
         }
     }
     tki_drain(turn->shard);
 }
 
-/* Brings blocks to their owners, or back. */
-static void tki_exchange_blocks(const tki_owners_turn *turn, bool joins) {
+/* Brings shares to their owners, or back. */
+static void tki_exchange_shares(const tki_owners_turn *turn, bool joins) {
     for (const tki_param_matrix *m = turn->matrices; m < turn->matrices + turn->count; m++) {
         if (!m->sends || m->owner.shard != turn->self.shard) continue;
-        const int64_t size = tki_block_size(m);
+        const int64_t size = tki_share_size(m);
         if (m != turn->owned) {
-            tki_post_message(turn->tensor, joins, m->block, size, m->owner.tensor);
+            tki_post_message(turn->tensor, joins, m->share, size, m->owner.tensor);
             continue;
         }
         for (int peer = 0; peer < turn->sizes.tensor; peer++) {
             if (peer == turn->self.tensor) continue;
-            tki_post_message(turn->tensor, !joins, tki_view_at(turn->blocks, 0, peer * size), size, peer);
+            tki_post_message(turn->tensor, !joins, tki_view_at(turn->shares, 0, peer * size), size, peer);
         }
     }
     tki_drain(turn->tensor);
 }
 
-/* Copies blocks of columns to their places in the whole, or back. Blocks of rows are in their places already. */
-static void tki_arrange_blocks(const tki_owners_turn *turn, bool joins) {
+/* Copies shares of columns to their places in the whole, or back. Shares of rows are in their places already. */
+static void tki_arrange_shares(const tki_owners_turn *turn, bool joins) {
     const tki_param_matrix *matrix = turn->owned;
-    if (!matrix || !tki_has_column_blocks(matrix)) return;
+    if (!matrix || !tki_has_column_shares(matrix)) return;
     const int64_t width = matrix->columns / turn->sizes.tensor;
     for (int rank = 0; rank < turn->sizes.tensor; rank++) {
-        tki_view block = tki_view_at(turn->blocks, 0, rank * tki_block_size(matrix));
-        block.stride = width;
+        tki_view share = tki_view_at(turn->shares, 0, rank * tki_share_size(matrix));
+        share.stride = width;
         const tki_view place = tki_view_at(turn->whole, 0, rank * width);
         if (joins) {
-            tki_copy_rows(turn->tk, place, block, matrix->rows, width);
+            tki_copy_rows(turn->tk, place, share, matrix->rows, width);
         } else {
-            tki_copy_rows(turn->tk, block, place, matrix->rows, width);
+            tki_copy_rows(turn->tk, share, place, matrix->rows, width);
         }
     }
 }
 
-static void tki_broadcast_segments(const tki_owners_turn *turn) {
+static void tki_broadcast_fragments(const tki_owners_turn *turn) {
     if (turn->sizes.copy == 1) return;
     for (const tki_param_matrix *m = turn->matrices; m < turn->matrices + turn->count; m++) {
         tk_exchange broadcast =
-            tki_exchange_of(TK_BROADCAST, m->segment.data, m->segment.data, m->in_slice.count, turn->type);
+            tki_exchange_of(TK_BROADCAST, m->fragment.data, m->fragment.data, m->in_slice.count, turn->type);
         broadcast.peer = m->owner.copy;
         tki_post(turn->copy, broadcast);
     }
@@ -230,14 +234,14 @@ static void tki_broadcast_segments(const tki_owners_turn *turn) {
 }
 
 void tki_send_to_owners(const tki_owners_turn *turn) {
-    tki_exchange_segments(turn, true);
-    tki_exchange_blocks(turn, true);
-    tki_arrange_blocks(turn, true);
+    tki_exchange_fragments(turn, true);
+    tki_exchange_shares(turn, true);
+    tki_arrange_shares(turn, true);
 }
 
 void tki_send_from_owners(const tki_owners_turn *turn) {
-    tki_arrange_blocks(turn, false);
-    tki_exchange_blocks(turn, false);
-    tki_exchange_segments(turn, false);
-    tki_broadcast_segments(turn);
+    tki_arrange_shares(turn, false);
+    tki_exchange_shares(turn, false);
+    tki_exchange_fragments(turn, false);
+    tki_broadcast_fragments(turn);
 }

@@ -281,10 +281,11 @@ static void tki_visit_files(const tk_checkpoint *checkpoint, tki_slice_request r
                 tki_fail_as(env, TK_ERROR_CONTENT, "%s: its files do not hold all of %s", checkpoint->folder,
                             param->info.name);
             } else {
-                tki_fail_as(env, TK_ERROR_MISMATCH,
-                            "%s: has no optimizer state for %s, which was frozen or had another rule; load the "
-                            "weights alone",
-                            checkpoint->folder, param->info.name);
+                tki_fail_as(
+                    env, TK_ERROR_MISMATCH,
+                    "%s: has no optimizer state for %s, which was frozen or had another rule or optimizer; load the "
+                    "weights alone",
+                    checkpoint->folder, param->info.name);
             }
         }
     }

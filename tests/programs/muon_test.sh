@@ -47,3 +47,30 @@ test_muon_fine_tunes_at_the_rate_of_any_fine_tune() {
     train --adam_lr 0.1
     has err "no effect without --optimizer muon"
 }
+
+test_muons_rate_falls_to_zero_whatever_the_warm_up() {
+    with_muon --max_steps 10
+    rates=$(field lr)
+    near "$(pick "$rates" 1 5 8 10)" "0.03 0.03 0.015 0.005" 1e-6
+    with_muon --max_steps 10 --lr_decay_style wsd_linear
+    same "$(field lr)" "$rates"
+    with_muon --max_steps 10 --warmup_steps 2
+    same "$(pick "$(field lr)" 5 8 10)" "$(pick "$rates" 5 8 10)"
+    with_muon --max_steps 10 --warmup 0.8
+    near "$(pick "$(field lr)" 10)" 0.015 1e-6
+    with_muon --lr 3e-4
+    has err "very low for Muon"
+}
+
+test_muon_needs_less_memory_than_adam() {
+    size_of --model_type nanochat
+    adam=$(field optimizer_bytes out)
+    size_of --model_type nanochat --optimizer muon
+    holds "$(field optimizer_bytes out) < 0.6 * $adam"
+}
+
+test_a_new_run_says_that_it_adds_to_old_metrics() {
+    train --metrics_file kept
+    train --metrics_file kept
+    has err "kept has the metrics of an earlier run"
+}

@@ -14,8 +14,7 @@ typedef struct muon_run {
 static void run_muon(tk_context *tk, muon_run *run) {
     tk_model *model = tk_gpt(tk, run->gpt);
     tk_params *params = tk_params_of(model);
-    tk_optimizer *optimizer = tk_adam(params, (tk_adam_desc){0.9, 0.95, 1e-2, 0.5, false});
-    tk_set_muon(optimizer, NULL, tk_muon_defaults());
+    tk_optimizer *optimizer = tk_muon(params, tk_muon_defaults(), (tk_adam_desc){0.9, 0.95, 1e-2, 0.5, false});
     const tiny_values start = tiny_weights(params);
     tiny_rows rows;
     for (int step = 0; step < 2; step++) {

@@ -64,7 +64,7 @@ static void check_singular_values(int64_t rows, tk_muon_desc muon, double factor
             momentum[k] = muon.momentum * momentum[k] + clipping * g[k];
             direction[k] = muon.nesterov ? clipping * g[k] + muon.momentum * momentum[k] : momentum[k];
         }
-        orthogonalize_values(direction, muon.rounds);
+        orthogonalize_values(direction, muon.ns_steps);
         const double shrink = 1 - rate * muon.weight_decay;
         start *= shrink;
         for (int k = 0; k < SHORT; k++) moved[k] = shrink * moved[k] - rate * factor_of_shape * direction[k];
@@ -97,9 +97,7 @@ TEST(muon_only_decays_a_matrix_with_no_gradient_and_skips_an_overflow) {
 }
 
 static tk_optimizer *muon_for(tk_model *model) {
-    tk_optimizer *optimizer = tk_adam(tk_params_of(model), tk_adamw_defaults());
-    tk_set_muon(optimizer, NULL, tk_muon_defaults());
-    return optimizer;
+    return tk_muon(tk_params_of(model), tk_muon_defaults(), tk_adamw_defaults());
 }
 
 static void take_muon_steps(tk_model *model, tk_optimizer *optimizer, int steps) {
@@ -114,8 +112,8 @@ TEST(by_default_muon_takes_the_blocks_matrices_and_one_state_for_each) {
     tk_context *tk = tiny_open(TK_F32);
     tk_params *params = tk_params_of(tk_gpt(tk, tiny_family(TK_QWEN3_MOE, 2)));
     tk_freeze(params, "block.0.out.weight");
-    tk_optimizer *optimizer = tk_adam(params, tk_adamw_defaults());
-    tk_set_muon(optimizer, NULL, tk_muon_defaults());
+    const tk_optimizer *optimizer = tk_muon(params, tk_muon_defaults(), tk_adamw_defaults());
+    CHECK(tk_memory_of(tk, TK_MEMORY_OPTIMIZER).peak == tk_memory_of(tk, TK_MEMORY_OPTIMIZER).now);
     for (int64_t i = 0; i < params->count; i++) {
         const char *name = params->list[i].info.name;
         const bool is_muons = tki_matches("*.qkv.weight|block.1.out.weight|*.up.weight|*.down.weight", name);
@@ -158,20 +156,20 @@ TEST(what_muon_cannot_take_is_refused) {
     CHECK_ERROR(tk, "block.0.qkv.bias is not a matrix");
     tk_set_muon(optimizer, "tokens.weight", muon);
     CHECK_ERROR(tk, "tokens.weight is an embedding or a head");
-    tk_set_muon(optimizer, NULL, (tk_muon_desc){0});
+    tk_set_muon(optimizer, "*.up.weight", (tk_muon_desc){0});
     CHECK_ERROR(tk, "tk_muon_defaults()");
     muon.momentum = 1;
-    tk_set_muon(optimizer, NULL, muon);
+    tk_set_muon(optimizer, "*.up.weight", muon);
     CHECK_ERROR(tk, "momentum must be at least 0 and below 1");
     take_muon_steps(model, optimizer, 1);
-    tk_set_muon(optimizer, NULL, tk_muon_defaults());
+    tk_set_muon(optimizer, "*.up.weight", tk_muon_defaults());
     CHECK_ERROR(tk, "tk_set_muon", "would lose its state");
 
     const tiny_buffers buffers = tiny_wrap(tk, TK_F32, 12);
     optimizer = tk_adam(buffers.params, tk_adamw_defaults());
     tk_set_muon(optimizer, "matrix", tk_muon_defaults());
     CHECK_ERROR(tk, "matrix is a segment that does not give its whole_count and its rows");
-    tk_set_muon(optimizer, NULL, tk_muon_defaults());
+    CHECK(!tk_muon(buffers.params, tk_muon_defaults(), tk_adamw_defaults()));
     CHECK_ERROR(tk, "no block has a linear layer");
     tk_close(tk);
     tiny_unwrap(&buffers);
