@@ -97,13 +97,14 @@ static void use_inputs_and_outputs(tk_context *tk) {
 
 static tk_model *train_with_muon(tk_context *tk) {
     tk_model *model = tk_gpt(tk, small_gpt(TK_NANOCHAT));
-    tk_optimizer *optimizer = tk_adam(tk_params_of(model), tk_adamw_defaults());
+    tk_muon_desc muon = tk_muon_defaults();
+    muon.ns_steps = 4;
+    muon.scaling = TK_MUON_MATCH_ADAMW;
+    tk_optimizer *optimizer = tk_muon(tk_params_of(model), muon, tk_adamw_defaults());
+    tk_set_muon(optimizer, "*.up.weight", tk_muon_defaults());
     tk_set_betas(optimizer, "*", 0.8, 0.95);
     tk_set_epsilon(optimizer, "*", 1e-10);
     tk_multiply_lr_scale(optimizer, "tokens.weight", 2);
-    tk_muon_desc muon = tk_muon_defaults();
-    muon.scaling = TK_MUON_MATCH_ADAMW;
-    tk_set_muon(optimizer, NULL, muon);
     train(model, optimizer, 4);
     expect(tk, loss_of(model) < log(VOCAB) - 0.5, "Muon lowers the loss");
 
