@@ -34,7 +34,7 @@ SOURCES := $(wildcard src/*/*.c)
 TRAINER := $(patsubst %.c,$(BUILD)/objects/%.o,$(wildcard apps/train/*.c apps/chat/*.c apps/formats/*.c apps/cli/*.c) \
 	$(addprefix examples/research/,sparse_attention.c gmlp.c onebit_adam.c))
 TOKENIZE := $(patsubst %.c,$(BUILD)/objects/%.o,$(wildcard apps/tokenize/*.c apps/formats/*.c) apps/train/paths.c \
-	$(addprefix apps/cli/,arena.c flags.c json.c trainkit.c))
+	$(addprefix apps/cli/,arena.c flags.c help.c json.c trainkit.c))
 UNIT_HARNESS := $(SOURCES) $(filter-out %_test.c,$(wildcard tests/unit/*.c tests/ops/*.c tests/ranks/*.c))
 UNIT := $(patsubst %.c,$(BUILD)/objects/%.o,$(UNIT_HARNESS) $(wildcard $(SUITES:%=tests/unit/%_test.c) $(SUITES:%=tests/ranks/%_test.c)))
 EXAMPLES := $(patsubst examples/%.c,$(BUILD)/%,$(wildcard examples/*.c))
@@ -133,7 +133,7 @@ $(BUILD)/tokenize: $(call with_mpi,$(TOKENIZE))
 $(BUILD)/generate $(BUILD)/export: $(BUILD)/%: apps/%.c $(call with_mpi,$(BUILD)/objects/apps/cli/trainkit.o)
 	$(COMPILE) $(INCLUDES) $^ -o $@ $(MPI_LIBRARIES) $(APP_LIBRARIES) $(LIBRARIES)
 
-$(BUILD)/generate $(BUILD)/export: $(patsubst %,$(BUILD)/objects/apps/cli/%.o,arena base_model flags json stored_model text)
+$(BUILD)/generate $(BUILD)/export: $(patsubst %,$(BUILD)/objects/apps/cli/%.o,arena base_model flags help json stored_model text)
 $(BUILD)/generate: $(BUILD)/objects/apps/cli/gpu.o $(filter $(BUILD)/objects/apps/chat/%,$(TRAINER))
 
 $(TRAINER) $(TOKENIZE) $(call with_mpi,$(TRAINER)): $(C_HEADER)

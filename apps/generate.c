@@ -20,12 +20,13 @@ static double temperature, top_p, repetition_penalty;
 static bool stop_at_end, replace_tokenizer, chats;
 static int device, precision;
 
-#define TEXT(name, value, shape, help) \
-    { FLAG_TEXT, name, &(value), NULL, help, 0, 0, shape, NULL, 0 }
-#define NUMBER(kind, name, standard, least, most, help) \
-    { kind, #name, &(name), standard, help, least, most, NULL, NULL, 0 }
-#define CHOICE(name, choices, help) \
-    { FLAG_CHOICE, #name, &(name), "auto", help, 0, 0, choices, NULL, 0 }
+#define ROW(kind_, name_, value_, ...) \
+    { .kind = (kind_), .name = (name_), .value = &(value_), __VA_ARGS__ }
+#define TEXT(name, value, shape, help_) ROW(FLAG_TEXT, name, value, .choices = (shape), .help = (help_))
+#define NUMBER(kind, name, standard_, least_, most_, help_) \
+    ROW(kind, #name, name, .standard = (standard_), .least = (least_), .most = (most_), .help = (help_))
+#define CHOICE(name, choices_, help_) \
+    ROW(FLAG_CHOICE, #name, name, .standard = "auto", .choices = (choices_), .help = (help_))
 
 static flag flags[] = {
     TEXT("model_dir", model_dir, "DIR|NAME",
@@ -35,10 +36,9 @@ static flag flags[] = {
     TEXT("tokenizer", tokenizer_path, "PATH", "a tokenizer.json or its folder [the model's, or one token a byte]"),
     NUMBER(FLAG_SWITCH, replace_tokenizer, "0", 0, 0, "accept a --tokenizer whose ids are not the weights'"),
     TEXT("prompt", prompt, "TEXT", "what to continue [the model's begin token, or a line break]"),
-    {FLAG_SWITCH, "chat", &chats, "0",
-     "answer each line of standard input, or only --prompt; the sampling is then\n"
-     "by default the model's own, of up to 1024 tokens",
-     0, 0, NULL, NULL, 0},
+    ROW(FLAG_SWITCH, "chat", chats, .standard = "0",
+        .help = "answer each line of standard input, or only --prompt. The defaults of sampling then come from the "
+                "model's generation_config.json"),
     TEXT("system_prompt", system_prompt, "TEXT", "the system message of that conversation"),
     TEXT("chat_template", template_path, "FILE|NAME", CHAT_TEMPLATE_HELP),
     TEXT("chat_template_kwargs", template_kwargs, "JSON", CHAT_TEMPLATE_KWARGS_HELP),

@@ -24,13 +24,14 @@ static double lr, beta1, clip;
 static bool shuffle, recompute;
 static int device, precision;
 
-#define TEXT(name, shape, help) \
-    { FLAG_TEXT, #name, &(name), NULL, help, 0, 0, shape, NULL, 0 }
-#define NUMBER(kind, name, standard, least, most, help) \
-    { kind, #name, &(name), standard, help, least, most, NULL, NULL, 0 }
+#define ROW(kind_, name_, ...) \
+    { .kind = (kind_), .name = #name_, .value = &(name_), __VA_ARGS__ }
+#define TEXT(name, shape, help_) ROW(FLAG_TEXT, name, .choices = (shape), .help = (help_))
+#define NUMBER(kind, name, standard_, least_, most_, help_) \
+    ROW(kind, name, .standard = (standard_), .least = (least_), .most = (most_), .help = (help_))
 #define COUNT(name, standard, least, help) NUMBER(FLAG_COUNT, name, standard, least, INT32_MAX, help)
-#define CHOICE(name, standard, choices, help) \
-    { FLAG_CHOICE, #name, &(name), standard, help, 0, 0, choices, NULL, 0 }
+#define CHOICE(name, standard_, choices_, help_) \
+    ROW(FLAG_CHOICE, name, .standard = (standard_), .choices = (choices_), .help = (help_))
 
 static flag flags[] = {
     TEXT(idea, "NAME", "the experiment to run; leave it out for a list of them"),

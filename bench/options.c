@@ -12,23 +12,24 @@ static const char *kernel;
 static int device, precision, activation;
 static int64_t gpu, threads, gap, offset;
 
-#define HEADING(title) \
-    { FLAG_HEADING, title, NULL, NULL, NULL, 0, 0, NULL, NULL, 0 }
-#define SWITCH(name, value, standard, help) \
-    { FLAG_SWITCH, name, &(value), standard, help, 0, 0, NULL, NULL, 0 }
-#define COUNT(name, value, standard, least, most, help) \
-    { FLAG_COUNT, name, &(value), standard, help, least, most, NULL, NULL, 0 }
-#define WORD(kind, name, value, standard, choices, help) \
-    { kind, name, &(value), standard, help, 0, 0, choices, NULL, 0 }
+#define HEADING(title, note) \
+    { .kind = FLAG_HEADING, .name = (title), .help = (note) }
+#define ROW(kind_, name_, value_, standard_, ...) \
+    { .kind = (kind_), .name = (name_), .value = &(value_), .standard = (standard_), __VA_ARGS__ }
+#define SWITCH(name, value, standard, help_) ROW(FLAG_SWITCH, name, value, standard, .help = (help_))
+#define COUNT(name, value, standard, least_, most_, help_) \
+    ROW(FLAG_COUNT, name, value, standard, .least = (least_), .most = (most_), .help = (help_))
+#define WORD(kind, name, value, standard, choices_, help_) \
+    ROW(kind, name, value, standard, .choices = (choices_), .help = (help_))
 #define SIZE(name, most, help) COUNT(#name, parsed.given.name, NULL, 1, most, help)
 
 /* A choice lists its words in the order of its enum. */
 static flag flags[] = {
-    HEADING("Kernels"),
+    HEADING("Kernels", NULL),
     WORD(FLAG_TEXT, "kernel", kernel, "all", "NAME", "the kernel to time, or all"),
     SWITCH("list", parsed.list, "0", "name the kernels, with their sizes and variants"),
 
-    HEADING("Sizes; the defaults are GPT-2 124M's, at 32 x 1024 tokens on a GPU and 1 x 1024 on the CPU"),
+    HEADING("Sizes", "The defaults are those of GPT-2 124M, with 32 x 1024 tokens on a GPU and 1 x 1024 on the CPU."),
     SIZE(m, INT32_MAX, "rows of the output"),
     SIZE(n, INT32_MAX, "columns of the output; for cross_entropy, the vocabulary"),
     SIZE(k, INT32_MAX, "the depth of a product, or the rows of an embedding table"),
@@ -39,7 +40,7 @@ static flag flags[] = {
     SIZE(head_size, TKI_MAX_HEAD_SIZE, "channels in a head"),
     SIZE(window, INT32_MAX, "the latest keys that a query sees, its own among them [all]"),
 
-    HEADING("Options; a kernel takes up those that apply to it"),
+    HEADING("Options, for the kernels that have them", NULL),
     WORD(FLAG_CHOICE, "activation", activation, "none", "none|gelu|relu|relu2|silu|gelu_exact|gelu_sigmoid",
          "the activation that is applied to the result"),
     SWITCH("bias", parsed.op.bias, "0", "add a bias to the result, or give a norm one"),
@@ -50,7 +51,7 @@ static flag flags[] = {
     COUNT("gap", gap, "0", 0, 1 << 20, "unused elements after each row"),
     COUNT("offset", offset, "0", 0, 1 << 20, "unused elements in front of each operand, to spoil its alignment"),
 
-    HEADING("Device and precision"),
+    HEADING("Device and precision", NULL),
     WORD(FLAG_CHOICE, "device", device, "auto", "auto|cpu|cuda", "auto is a GPU if there is one"),
     COUNT("gpu", gpu, "0", 0, INT32_MAX, "which GPU"),
     COUNT("threads", threads, NULL, 1, INT32_MAX, "CPU threads [the cores that may be used]"),
@@ -60,7 +61,7 @@ static flag flags[] = {
          "auto is bf16 on a GPU or with AMX, else fp32"),
     SWITCH("tf32", parsed.context.tf32, "0", "let a GPU round the operands of fp32 products to 10 bits"),
 
-    HEADING("Timing"),
+    HEADING("Timing", NULL),
     COUNT("warmups", parsed.warmups, "1", 1, INT32_MAX, "untimed runs on each set of operands"),
     COUNT("repeats", parsed.repeats, "15", 1, 255, "timings to take the median of, each of 2 ms or more"),
     COUNT("copies", parsed.copies, NULL, 1, 1024, "sets of operands to go round [enough to defeat the caches]"),
@@ -101,9 +102,9 @@ op_shape shape_of(const options *o, const op_row *row) {
                  {"cross_entropy_part", tokens / 8, VOCAB, 0},
                  {"measure", VOCAB, WIDTH, 0},
                  {"adam", VOCAB, WIDTH, 0},
-{"momentum", HIDDEN, WIDTH, 0},
-{"normalize", HIDDEN, WIDTH, 0},
-{"descend", HIDDEN, WIDTH, 0}};
+                 {"momentum", HIDDEN, WIDTH, 0},
+                 {"normalize", HIDDEN, WIDTH, 0},
+                 {"descend", HIDDEN, WIDTH, 0}};
     int i = TKI_COUNT(usual) - 1; /* the search ends at the first entry */
     while (i > 0 && strcmp(usual[i].name, row->name) != 0) i--;
     return (op_shape){.m = given_or(given.m, usual[i].m),

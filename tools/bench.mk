@@ -1,5 +1,5 @@
 # The kernel benchmark, the CUDA examples and the checks of whole CUDA programs. The Makefile includes this after cuda.mk.
-BENCH := $(patsubst %,$(BUILD)/objects/%.o,bench/main bench/device apps/cli/flags apps/cli/gpu)
+BENCH := $(patsubst %,$(BUILD)/objects/%.o,bench/main bench/device apps/cli/flags apps/cli/gpu apps/cli/help)
 CPU_BENCH := $(patsubst bench/cpu/%.c,$(BUILD)/bench_%,$(wildcard bench/cpu/*.c))
 CUDA_EXAMPLES := $(patsubst examples/%.cu,$(BUILD)/%,$(wildcard examples/cuda/*.cu))
 LIBRARY_OBJECT := $(BUILD)/objects/apps/cli/trainkit.o

@@ -6,7 +6,7 @@ CURL := $(shell echo 'int main(void) { return !curl_url() || !EVP_MD_CTX_new(); 
 	2>/dev/null && echo -lcurl -lcrypto)
 endif
 
-# A program that calls model_folder links these, the objects of arena, flags and json, and $(CURL).
+# A program that calls model_folder links these, the objects of arena, flags, help and json, and $(CURL).
 HUB_OBJECTS := $(patsubst %.c,$(BUILD)/objects/%.o,$(wildcard apps/cli/hub*.c))
 $(HUB_OBJECTS): COMPILE += $(if $(CURL),-DTRAINKIT_CURL)
 
@@ -16,7 +16,7 @@ test test-programs test-reference: $(BUILD)/hub_driver $(BUILD)/hub_server
 HUB_DRIVER := $(patsubst %,$(BUILD)/objects/tests/programs/%.o,hub_driver hub_faults)
 HUB_WRAPPED := clock_gettime flock fsync nanosleep symlink write
 
-$(BUILD)/hub_driver: $(HUB_DRIVER) $(HUB_OBJECTS) $(patsubst %,$(BUILD)/objects/apps/cli/%.o,arena flags json) \
+$(BUILD)/hub_driver: $(HUB_DRIVER) $(HUB_OBJECTS) $(patsubst %,$(BUILD)/objects/apps/cli/%.o,arena flags help json) \
 		$(call with_mpi,$(BUILD)/objects/apps/cli/trainkit.o)
 	$(COMPILE) $^ -o $@ $(HUB_WRAPPED:%=-Wl,--wrap=%) $(MPI_LIBRARIES) $(CURL) $(LIBRARIES)
 

@@ -11,7 +11,7 @@ FUZZ_READERS := $(wildcard src/format/*.c src/text/*.c src/data/*.c src/store/*.
 	$(patsubst %,apps/train/%.c,arrow arrow_file arrow_flatbuffer arrow_reader arrow_rows arrow_values neox_keys) \
 	$(patsubst %,apps/train/%.c,attention_config data entries hostfile layers layout model neox options \
 		sparsity) \
-	$(patsubst %,apps/train/%.c,destination inherit paths settings start) apps/cli/flags.c \
+	$(patsubst %,apps/train/%.c,destination inherit paths settings start) apps/cli/flags.c apps/cli/help.c \
 	$(wildcard apps/chat/*.c) apps/cli/json.c apps/formats/json_array.c apps/formats/csv_header.c
 # The fuzzer has its own version of what is left out.
 FUZZ_SOURCES := $(filter-out src/base/checksum.c apps/cli/gpu.c apps/cli/trainkit.c apps/train/main.c, \

@@ -1,6 +1,6 @@
 # The examples of examples/research, as one program. The Makefile includes this after bench.mk.
 RESEARCH := $(patsubst %.c,$(BUILD)/objects/%.o,apps/research.c $(wildcard examples/research/*.c))
-RESEARCH_BASE := $(filter-out %/custom_op.o,$(RESEARCH)) $(patsubst %,$(BUILD)/objects/apps/cli/%.o,flags gpu text)
+RESEARCH_BASE := $(filter-out %/custom_op.o,$(RESEARCH)) $(patsubst %,$(BUILD)/objects/apps/cli/%.o,flags gpu help text)
 
 all test test-programs test-reference: $(BUILD)/research
 cuda-examples: $(BUILD)/research_cuda

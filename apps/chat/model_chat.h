@@ -2,7 +2,8 @@
 #pragma once
 #include "apps/cli/json.h"
 
-#define CHAT_TEMPLATE_HELP "a Jinja file, a model that has a template, chatml or plain [the model's]"
+#define CHAT_TEMPLATE_HELP \
+    "the chat template: a Jinja file, a model to take it from, or the built-in chatml or plain [the model's own]"
 #define CHAT_TEMPLATE_KWARGS_HELP "variables for the template, such as '{\"enable_thinking\": false}'"
 #define NO_CHAT_TEMPLATE \
     "the model has no chat template: give it one with --chat_template, such as --chat_template plain"

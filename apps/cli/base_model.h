@@ -11,6 +11,8 @@
 
 /* What a program adds to an error with the code TK_ERROR_BASE. */
 #define BASE_HINT "give the folder or the name of the original model as --base_model"
+/* The help of --base_model. */
+#define BASE_MODEL_HELP "the model that an adapter or a LoRA checkpoint was trained on [the one that it records]"
 
 /* All zero if there is none. The texts last as long as the program. */
 typedef struct base_model {

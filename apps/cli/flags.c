@@ -1,10 +1,11 @@
-/* Parses a command line by a table of flags, and prints the help from the same table.
+/* Parses a command line by a table of flags. help.c prints the help from the same table.
  *
  * A flag remembers where its value came from. The command line is read first, and every later source, such as a
  * configuration file or a checkpoint, only "offers" values to the flags that have none yet. */
 #define _POSIX_C_SOURCE 200809L
 #include "flags.h"
 
+#include "help.h"
 #include "printable.h"
 #include "trainkit.h"
 
@@ -18,7 +19,7 @@
 #include <string.h>
 #include <strings.h>
 
-enum { LONGEST_NAME = 64, LONGEST_NUMBER = 400, HELP_WIDTH = 120, HELP_COLUMN = 36 };
+enum { LONGEST_NAME = 64, LONGEST_NUMBER = 400 };
 
 /* A message may quote the user's text, so it is made safe for a terminal. */
 static void print_message(const char *prefix, const char *format, va_list arguments) {
@@ -231,53 +232,25 @@ static const char *nearest_name(flag_table table, const char *typed) {
     return nearest;
 }
 
-flag *find_flag(flag_table table, const char *name) {
+/* Copies a name as the table spells it: up to any =, and with _ for -. */
+static void copy_name(char name[LONGEST_NAME + 1], const char *typed) {
+    snprintf(name, LONGEST_NAME + 1, "%.*s", (int)strcspn(typed, "="), typed);
+    for (char *c = name; *c; c++)
+        if (*c == '-') *c = '_';
+}
+
+flag *flag_named(flag_table table, const char *typed) {
+    char name[LONGEST_NAME + 1];
+    copy_name(name, typed);
     for (flag *f = table.flags; f < table.flags + table.count; f++)
         if (f->kind != FLAG_HEADING && strcmp(f->name, name) == 0) return f;
-    usage_error("unknown flag --%s; did you mean --%s? --help lists them all", name, nearest_name(table, name));
+    return NULL;
 }
 
-/* What stands for the flag's value in the help. */
-static const char *placeholder_of(const flag *f) {
-    if (f->choices) return f->choices;
-    switch (f->kind) {
-    case FLAG_SWITCH: return "0|1";
-    case FLAG_COUNT: return "N";
-    case FLAG_REAL: return "X";
-    default: return "...";
-    }
-}
-
-static void print_flag_help(const flag *f) {
-    const char *placeholder = placeholder_of(f);
-    int column = printf("  --%s", f->name);
-    const bool fits_line = column + (int)strlen(placeholder) < HELP_WIDTH;
-    column += printf("%s%s", fits_line ? " " : "\n      ", placeholder);
-    if (column >= HELP_COLUMN) {
-        printf("\n");
-        column = 0;
-    }
-    printf("%*s", HELP_COLUMN - column, "");
-    if (f->kind == FLAG_ALIAS) printf("the same as --");
-    if (f->kind == FLAG_NOTICE) printf("no effect: ");
-    for (const char *c = f->help; *c; c++) {
-        putchar(*c);
-        if (*c == '\n') printf("%*s", HELP_COLUMN, "");
-    }
-    if (f->standard) printf(" [%s]", f->standard);
-    printf("\n");
-}
-
-static void print_help(flag_table table) {
-    printf("%s", table.usage);
-    for (const flag *f = table.flags; f < table.flags + table.count; f++) {
-        if (f->kind == FLAG_HEADING) {
-            printf("\n%s\n", f->name);
-        } else {
-            print_flag_help(f);
-        }
-    }
-    printf("\n  --help, --version\n");
+flag *find_flag(flag_table table, const char *name) {
+    flag *f = flag_named(table, name);
+    if (f) return f;
+    usage_error("unknown flag --%s; did you mean --%s? --help all lists every flag", name, nearest_name(table, name));
 }
 
 /* A shell keeps the CR of a script's CRLF in the line's last word, and a backslash before it continues no line. */
@@ -287,12 +260,11 @@ static void refuse_carriage_returns(int argc, char **argv) {
             usage_error("\"%s\" ends in a carriage return; save the script with LF line ends, not CRLF", argv[i]);
 }
 
-static void answer_help_or_version(flag_table table, const char *word) {
-    if (strcmp(word, "--help") == 0 || strcmp(word, "-h") == 0) {
-        print_help(table);
-        exit(0);
-    }
-    if (strcmp(word, "--version") == 0) exit(puts("trainkit " TK_VERSION) < 0 ? 1 : 0);
+/* Ends a program that had only to print something. */
+static _Noreturn void exit_after_printing(void) {
+    if (fflush(stdout) == 0 && !ferror(stdout)) exit(0);
+    print_error("cannot write to standard output");
+    exit(1);
 }
 
 /* Sets the flag that `words` starts with, and returns how many of the `count` words it took. */
@@ -300,9 +272,7 @@ static int parse_flag(flag_table table, char **words, int count) {
     if (strncmp(words[0], "--", 2) != 0)
         usage_error("expected a flag, but got \"%s\"; a list has commas and no spaces; see --help", words[0]);
     char name[LONGEST_NAME + 1];
-    snprintf(name, sizeof name, "%.*s", (int)strcspn(words[0] + 2, "="), words[0] + 2);
-    for (char *c = name; *c; c++)
-        if (*c == '-') *c = '_';
+    copy_name(name, words[0] + 2);
     flag *f = find_flag(table, name);
     if (f->kind == FLAG_ALIAS) {
         f->origin = "";
@@ -334,10 +304,18 @@ static int parse_flag(flag_table table, char **words, int count) {
 
 void parse_flags(flag_table table, int argc, char **argv) {
     refuse_carriage_returns(argc, argv);
+    const char *subject = help_request(table, argc, argv);
+    if (subject) {
+        print_help(table, subject);
+        exit_after_printing();
+    }
     for (const flag *f = table.flags; f < table.flags + table.count; f++)
         if (f->standard) set_flag(f, f->standard);
     for (int i = 1; i < argc;) {
-        answer_help_or_version(table, argv[i]);
+        if (strcmp(argv[i], "--version") == 0) {
+            puts("trainkit " TK_VERSION);
+            exit_after_printing();
+        }
         i += parse_flag(table, argv + i, argc - i);
     }
 }

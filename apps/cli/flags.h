@@ -5,7 +5,7 @@
 #include <stdint.h>
 
 typedef enum flag_kind {
-    FLAG_HEADING, /* starts a group in --help */
+    FLAG_HEADING, /* starts a group in --help: `name` is its title, and `help` an optional note on all its flags */
     FLAG_SWITCH,  /* bool: 0 or 1 */
     FLAG_COUNT,   /* int64_t */
     FLAG_REAL,    /* double */
@@ -16,16 +16,20 @@ typedef enum flag_kind {
     FLAG_NOTICE   /* accepted, with `help` as a notice */
 } flag_kind;
 
+/* The attribute of the flags that a plain --help shows. If no flag has it, that shows them all. */
+enum { COMMON_FLAG = 1 << 30 };
+
 typedef struct flag {
     flag_kind kind;
     const char *name;
     void *value;
     const char *standard; /* the default, as it would be typed; NULL for none */
-    const char *help;
-    double least, most;  /* of a number */
-    const char *choices; /* "a|b|c"; for a text, the word that stands for it in --help */
-    const char *origin;  /* NULL until it is given; then "" for the command line, or what offered it */
-    unsigned attributes; /* bits whose meaning is the program's own */
+    const char *help;     /* one paragraph; it may end with the defaults that `standard` cannot give, in brackets */
+    double least, most;   /* of a number */
+    const char *choices;  /* "a|b|c"; for a text, the word that stands for it in --help */
+    const char *origin;   /* NULL until it is given; then "" for the command line, or what offered it */
+    unsigned attributes;  /* COMMON_FLAG, and lower bits whose meaning is the program's own */
+    const char *topic;    /* of a heading, and optional: the word with which --help shows this group alone */
 } flag;
 
 typedef struct path_list {
@@ -41,12 +45,14 @@ typedef struct number_list {
 typedef struct flag_table {
     flag *flags;
     int count;
-    const char *usage;
+    const char *usage; /* whole lines that say what the program does, and give examples */
     const char *lists; /* optional "a|b": flags that other programs give several values, of which the first counts */
 } flag_table;
 
-/* Sets every value. Prints the help and exits on --help. */
+/* Sets every value. On --help or --version it prints that instead, and exits. */
 void parse_flags(flag_table table, int argc, char **argv);
+/* The flag of that name, with - and _ alike, or NULL. */
+flag *flag_named(flag_table table, const char *typed);
 /* The flag of that name. A name that the table lacks is a usage error. */
 flag *find_flag(flag_table table, const char *name);
 /* Gives a flag a value, unless it has been given one. An error names `origin`. Both texts have to last. */

@@ -9,7 +9,7 @@ extern const char *given_base_model;
 #define BASE_MODEL_FLAG                                                                             \
     {                                                                                               \
         .kind = FLAG_TEXT, .name = "base_model", .value = &given_base_model, .choices = "DIR|NAME", \
-        .help = "the model under an adapter or a checkpoint of LoRA [the one that it names]"        \
+        .help = BASE_MODEL_HELP                                                                     \
     }
 
 typedef struct stored_model {

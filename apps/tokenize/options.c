@@ -18,7 +18,7 @@ static options chosen;
 
 static flag flags[] = {
     ROW(FLAG_TEXT, input, .choices = "PATH",
-        .help = "the text's file, or - for standard input; with --train, also folders,\npatterns and JSONL, as in the "
+        .help = "the text's file, or - for standard input; with --train, also folders, patterns and JSONL, as in the "
                 "trainer's --training_dir"),
     ROW(FLAG_TEXT, output, .choices = "FILE",
         .help = "the token shard to write, in llm.c's format; with --train, the tokenizer"),
@@ -26,7 +26,7 @@ static flag flags[] = {
     ROW(FLAG_COUNT, threads, .most = MOST_THREADS, .help = "the result does not depend on them [one for each core]"),
     {.kind = FLAG_HEADING, .name = "Encoding"},
     ROW(FLAG_TEXT, tokenizer, .choices = "PATH",
-        .help = "a tokenizer.json, a vocab.json beside its merges.txt, or their folder\n[one token a byte]"),
+        .help = "a tokenizer.json, a vocab.json beside its merges.txt, or their folder [one token a byte]"),
     {.kind = FLAG_HEADING, .name = "Training"},
     ROW(FLAG_SWITCH, train, .standard = "0", .help = "learns a byte-level BPE tokenizer from the input"),
     ROW(FLAG_COUNT, vocab_size, .standard = "8192", .least = BYTE_TOKENS + 1, .most = MOST_TOKENS,

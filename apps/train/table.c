@@ -48,7 +48,7 @@ static flag flags[] = {
     HEADING("Model"),
     CHOICE(model_type, MODEL, "gpt2", NULL /* see parse_options */, "the family, which sets what has no default here"),
     TEXT(hf_pretrained_model_name_or_dir, KEPT | SHAPES_MODEL | IS_PATH, "DIR|NAME",
-         "a Hugging Face model or a PEFT adapter to start from, as a folder or a name\n"
+         "a Hugging Face model or a PEFT adapter to start from, as a folder or a name "
          "on the Hub; it sets the shape and the dropouts"),
     ALIAS(model_id, hf_pretrained_model_name_or_dir),
     COUNT(num_layers, MODEL, "4", 1, BIG, "transformer blocks"),
@@ -80,7 +80,7 @@ static flag flags[] = {
     REAL(final_logit_softcapping, MODEL, NULL, 0, 1e30, "the logits become this x tanh(logits / this); 0 is no cap"),
     COUNT(vocab_size, MODEL, NULL, 1, INT32_MAX, "token ids [the tokenizer's]"),
     COUNT(max_context_width, MODEL, "64", 1, INT32_MAX,
-          "the most positions in a sample; by default rows get more if they need it,\n"
+          "the most positions in a sample; by default rows get more if they need it, "
           "and a pretrained model gets 1024 of a stream"),
     REAL(resid_pdrop, MODEL, "0", 0, 1, "dropout on each block's two outputs"),
     REAL(embd_pdrop, MODEL, "0", 0, 1, "dropout on the embeddings"),
@@ -113,7 +113,7 @@ static flag flags[] = {
 
     HEADING("Sparse attention and gMLP"),
     TEXT(attention_config, MODEL, "KIND,...,N|all",
-         "each layer's kind, such as global,local,all; also gmlp, amlp, sparse_fixed,\n"
+         "each layer's kind, such as global,local,all; also gmlp, amlp, sparse_fixed, "
          "sparse_variable, bigbird and bslongformer"),
     COUNT(sparsity_block, MODEL, "16", 1, INT32_MAX, "positions in a block; the flags below count in blocks"),
     COUNT(num_local_blocks, MODEL, NULL, 1, INT32_MAX,
@@ -150,11 +150,11 @@ static flag flags[] = {
     REAL(lora_alpha, MODEL, NULL, FLT_MIN, FLT_MAX, "adapters are scaled by this divided by the rank [the rank]"),
     REAL(lora_dropout, MODEL, "0", 0, 1, "dropout on the adapters' inputs"),
     TEXT(lora_layers, MODEL, "PATTERN,...",
-         "the linears that get an adapter, such as q_proj,v_proj or '*.qkv,*.out'\n"
+         "the linears that get an adapter, such as q_proj,v_proj or '*.qkv,*.out' "
          "[all in the blocks]"),
     TEXT(lora_trained, MODEL, "PATTERN,...", "other parameters to train, such as '*norm*,*.bias'"),
     SWITCH(lora_shared_a, MODEL, NULL,
-           "give q, k and v one adapter, and likewise gate and up [1 where transformers\n"
+           "give q, k and v one adapter, and likewise gate and up [1 where transformers "
            "fuses them too, as in gpt2; on a resume, as the checkpoint has it]"),
     TEXT(base_model, ONCE | IS_PATH, "DIR|NAME",
          "the model under an adapter or a checkpoint of LoRA [the one that it names]"),
@@ -187,7 +187,7 @@ static flag flags[] = {
     SWITCH(use_synthetic_data, SETUP | DECIDES_RESULT, "0", "train on random ids"),
     SWITCH(shuffle, RECIPE, "1", "a new order in each epoch; 0 is the files' order"),
     COUNT(train_batch_size, ONCE, "12", 1, INT32_MAX,
-          "samples in a micro-batch of one data-parallel rank; by default a batch that\n"
+          "samples in a micro-batch of one data-parallel rank; by default a batch that "
           "does not fit the memory is cut into smaller ones"),
     ALIAS(per_device_train_batch_size, train_batch_size),
     COUNT(gradient_accumulation_steps, ONCE, "1", 1, INT32_MAX, "micro-batches in a step"),
@@ -205,7 +205,7 @@ static flag flags[] = {
 
     HEADING("Conversations"),
     SWITCH(chat, RECIPE, NULL,
-           "1 puts plain prompts and completions through the chat template too, and 0\n"
+           "1 puts plain prompts and completions through the chat template too, and 0 "
            "uses no template [rows of messages and of instructions go through it]"),
     TEXT(chat_template, ONCE | IS_PATH, "FILE|NAME", CHAT_TEMPLATE_HELP),
     ALIAS(chat_template_path, chat_template),
@@ -238,7 +238,7 @@ static flag flags[] = {
 
     HEADING("Optimizer"),
     CHOICE(optimizer, RECIPE, "adam", "adam|onebit_adam|muon",
-           "muon takes the blocks' matrices, leaves the rest to Adam, and has defaults of\n"
+           "muon takes the blocks' matrices, leaves the rest to Adam, and has defaults of "
            "its own; 1-bit Adam's ranks exchange signs in place of gradients"),
     REAL(adam_lr, RECIPE, NULL, FLT_MIN, FLT_MAX, "with Muon, the peak rate of what Adam trains [follows --lr]"),
     REAL(embedding_lr, RECIPE, NULL, FLT_MIN, FLT_MAX,
@@ -350,7 +350,7 @@ static flag flags[] = {
 
     HEADING("Checkpoints"),
     TEXT(checkpoint_dir, ONCE | IS_PATH | IS_OUTPUT, "DIR",
-         "the checkpoints' folder; one is also saved however the run ends\n"
+         "the checkpoints' folder; one is also saved however the run ends "
          "[checkpoints in --model_dir, which go once the model is saved]"),
     COUNT(checkpoint_freq, KEPT, "1000", 1, BIG, "steps between checkpoints"),
     REAL(checkpoint_minutes, KEPT, "30", 0, 1e9, "the most minutes between checkpoints; 0 is no limit"),
@@ -360,7 +360,7 @@ static flag flags[] = {
            "all give one format; the async ones write in the background"),
     SWITCH(whole_checkpoints, KEPT, "0", "with LoRA, keep the frozen weights too, so that no base model is needed"),
     TEXT(resume_from_checkpoint, ONCE | IS_PATH, "DIR|auto",
-         "a checkpoint or their folder, which supplies the flags that are left out;\n"
+         "a checkpoint or their folder, which supplies the flags that are left out; "
          "auto is the run's own latest, if it has any"),
     SWITCH(new_data, ONCE, "0", "resume although the data has changed"),
     SWITCH(new_seed, ONCE, "0", "resume with another --seed, which repeats some samples and skips others"),
@@ -391,12 +391,12 @@ static flag flags[] = {
          "questions in HellaSwag's format, whose accuracy each validation reports"),
     TEXT(multiple_choice_scores, OUTPUT, "FILE", "append one JSON object for each of those in each validation"),
     SWITCH(load_best_model_at_end, RECIPE, "0",
-           "keep the checkpoint with the lowest held-out loss, and make it the result;\n"
+           "keep the checkpoint with the lowest held-out loss, and make it the result; "
            "validation then comes ten times in a run by default"),
     COUNT(early_stopping_patience, RECIPE, "0", 0, BIG,
           "also stop after so many validations with no lower loss; 0 never"),
     SWITCH(save_final_model, SETUP, NULL,
-           "write a Hugging Face folder at the end [1, but 0 for synthetic data or with\n"
+           "write a Hugging Face folder at the end [1, but 0 for synthetic data or with "
            "--checkpoint_dir or --adapter_dir, unless --model_dir is given]"),
     ALIAS(save_final_full_model, save_final_model),
     TEXT(model_dir, OUTPUT, "DIR", "the final model's folder [model in --checkpoint_dir, or a new trainkit-run-N]"),

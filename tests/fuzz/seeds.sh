@@ -128,10 +128,12 @@ done <<-'END'
 	--use_synthetic_data 1 --rampup_batch_size 2,2,10 --global_batch_size 8 --train_batch_size 2 --limit_val_batches 0.5
 	--dry_run 1 --attention_config local,sparse_variable,2 --local_window_blocks 1,2 --model_type llama_v2 --moe 1
 	--dataset_path d --lr_scheduler_type cosine --checkpoint_dir a b --extra_save_iters 1,2 --sharding_strategy hybrid_shard
+	--sample_prompt -h --help=model-id
 END
 
 # The flags of the trainer's table, and the words that the other readers know.
 sed -n 's/^ *[A-Z]*(\([a-z0-9_]*\),.*/" --\1 1 "/p' "$root/apps/train/table.c" >../.flags
+printf '" %s "\n' --help -h all >>../.flags
 words() { (cd "$root" && cat "$@") | tr '"' '\n' | grep -E '^[a-zA-Z][a-zA-Z0-9_.]{1,50}$' | sort -u; }
 words apps/train/neox.c | sed 's/.*/"\\x0A&: 2\\x0A"/' >../.config
 words src/text/tokenizer_files.c src/text/tokenizer_steps.c src/text/pre_tokenizer_json.c | sed 's/.*/"\\"&\\""/' >../.tokenizer

@@ -1,11 +1,12 @@
 # What a release promises: the names in tests/api/promised.txt, and the program beside it.
 
-# Each flag of a program, and each word of a choice.
+# Each flag of a program, and each word of a choice. A long list of choices goes on in the next line, after a bar.
 flags_of() {
-    "$build/$1" --help | awk -v program="$1" '/^  --/ && !/--version/ {
-        print program, $1
-        for (i = split($2, words, "|"); i > 0 && $2 ~ /^[a-z0-9].*\|/; i--) print program, $1, words[i]
-    }'
+    "$build/$1" --help all | awk '{ if (goes_on) sub(/^ */, ""); goes_on = /\|$/; printf "%s%s", $0, goes_on ? "" : "\n" }' |
+        awk -v program="$1" '/^  --/ {
+            print program, $1
+            for (i = split($2, words, "|"); i > 0 && $2 ~ /^[a-z0-9].*\|/; i--) print program, $1, words[i]
+        }'
 }
 
 test_the_public_names_are_the_promised_ones() {

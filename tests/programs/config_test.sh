@@ -325,7 +325,7 @@ test_the_fsdp_scripts_flags_train_validate_each_epoch_and_save() {
 flags_in() { sed -n '/^## SageMaker/,$p' "$root/docs/configs.md" | grep '^| [A-Z].* | .* | ' | cut -d '|' -f "$1" | grep -o '[a-z0-9_]*`' | tr -d '`'; }
 
 test_the_table_of_sagemakers_flags_is_true() {
-    run 0 "$build/train" --help
+    run 0 "$build/train" --help all
     holds "$(flags_in 3 | wc -l) > 80 && $(flags_in 4 | wc -l) > 30"
     kinds=$(awk '/^  --/ { printf "\n" } { printf "%s ", $0 }' out | awk '{ print $1, /no effect:/ ? "notice" : "works" }')
     for name in $(flags_in 3); do same "$(echo "$kinds" | grep -e "^--$name ")" "--$name works"; done

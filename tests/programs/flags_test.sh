@@ -71,10 +71,10 @@ test_a_dry_run_plans_for_a_gpu_that_is_not_here() {
 }
 
 test_help_lists_flags_by_group_with_defaults() {
-    run 0 "$build/train" --lr 1 --help
+    run 0 "$build/train" --lr 1 --help all
     has out "Learning rate" "--precision auto|fp32|bf16|fp16" "--training_dir PATH"
     same "$(sed -n 's/^  --num_layers N .*\[/[/p' out) $(cat err)" "[4] "
-    same "$(awk 'length > 120 || /null/' out)" ""
+    same "$(awk 'length > 100 || /null/' out)" ""
 }
 
 batch_of() {
