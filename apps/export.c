@@ -19,33 +19,35 @@ static bool overwrite, replace_tokenizer;
     { .kind = (kind_), .name = (name_), .value = &(value_), __VA_ARGS__ }
 
 static flag flags[] = {
-    ROW(FLAG_TEXT, "checkpoint", checkpoint, .choices = "DIR", .help = "a checkpoint, or their folder for the latest"),
+    ROW(FLAG_TEXT, "checkpoint", checkpoint, .choices = "DIR",
+        .help = "the checkpoint to export, or a folder of them to take the latest from"),
     ROW(FLAG_TEXT, "model_id", model_id, .choices = "DIR|NAME",
-        .help = "instead, an adapter to merge, or a model to add tokens to"),
+        .help = "in place of --checkpoint: an adapter to merge into its model, or a model to add tokens to"),
     BASE_MODEL_FLAG,
     ROW(FLAG_TEXT, "add_tokens", add_tokens, .choices = "TEXT,...",
-        .help = "new special tokens, whose rows start as the mean of the others"),
+        .help = "special tokens to add; their embeddings start as the mean of the others"),
     ROW(FLAG_TEXT, "model_dir", model_dir, .choices = "DIR",
-        .help = "the folder to write, with any adapters merged in"),
-    ROW(FLAG_TEXT, "adapter_dir", adapter_dir, .choices = "DIR", .help = "a folder to write the adapters to, for PEFT"),
+        .help = "the Hugging Face folder to write, with any adapters merged in"),
+    ROW(FLAG_TEXT, "adapter_dir", adapter_dir, .choices = "DIR",
+        .help = "a folder to write the LoRA adapters to, in PEFT's format"),
     ROW(FLAG_SWITCH, "overwrite", overwrite, .standard = "0",
-        .help = "replace another model or adapter in those folders"),
+        .help = "replace another model or adapter in --model_dir or --adapter_dir"),
     ROW(FLAG_TEXT, "tokenizer", tokenizer_path, .choices = "PATH",
-        .help = "a tokenizer.json or its folder, to copy [the checkpoint's]"),
+        .help = "a tokenizer.json or its folder, to copy into the result [the checkpoint's or the model's]"),
     ROW(FLAG_SWITCH, "replace_tokenizer", replace_tokenizer, .standard = "0",
-        .help = "accept a --tokenizer whose ids are not the weights'"),
+        .help = "allow a --tokenizer other than the one that the weights were trained with"),
     ROW(FLAG_CHOICE, "save_dtype", save_dtype, .standard = "fp32", .choices = "fp32|bf16|fp16",
-        .help = "the type of the weights"),
+        .help = "the type in which the weights are saved"),
     ROW(FLAG_REAL, "max_shard_size_gb", max_shard_size_gb, .standard = "5", .most = 1e6,
         .help = "the most gigabytes of weights in one file"),
 };
 
 static const char usage[] =
     "Turns a checkpoint or an adapter into a Hugging Face folder, or adds tokens. For example:\n"
-    "  export --checkpoint checkpoints/step-1000 --model_dir my-gpt\n"
-    "  export --checkpoint checkpoints --adapter_dir my-adapter\n"
-    "  export --model_id my-adapter --model_dir merged\n"
-    "  export --model_id gpt2 --add_tokens '<|user|>,<|end|>' --model_dir gpt2-for-chat\n";
+    "  build/export --checkpoint checkpoints/step-1000 --model_dir my-gpt\n"
+    "  build/export --checkpoint checkpoints --adapter_dir my-adapter\n"
+    "  build/export --model_id my-adapter --model_dir merged\n"
+    "  build/export --model_id gpt2 --add_tokens '<|user|>,<|end|>' --model_dir gpt2-for-chat\n";
 
 /* A checkpoint's manifest holds the checksum of each of its files, so its text stands for the checkpoint's content. */
 static const char *manifest_text(tk_context *tk, const char *folder) {
@@ -196,8 +198,8 @@ int main(int argc, char **argv) {
         usage_error("to add tokens, give --model_id DIR, --add_tokens and --model_dir DIR, and no --checkpoint, "
                     "--tokenizer, --adapter_dir or --base_model");
     if (!checkpoint == !model_id || (!model_dir && !adapter_dir))
-        usage_error(
-            "give --checkpoint DIR or an adapter's --model_id, and --model_dir DIR or --adapter_dir DIR; see --help");
+        usage_error("give --checkpoint DIR or an adapter's --model_id, and --model_dir DIR or --adapter_dir DIR; "
+                    "--help has examples");
     tk_context *tk = tk_open((tk_context_desc){.ranks.count = 1});
     if (add_tokens) {
         copy_with_new_tokens(tk);

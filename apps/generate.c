@@ -30,34 +30,40 @@ static int device, precision;
 
 static flag flags[] = {
     TEXT("model_dir", model_dir, "DIR|NAME",
-         "a model or an adapter, as a folder or a name on the Hub, or as --checkpoint"),
-    TEXT("checkpoint", checkpoint, "DIR", "a checkpoint, or their folder for the latest"),
+         "the model: a Hugging Face folder, a name on the Hub, a PEFT adapter or a checkpoint"),
+    TEXT("checkpoint", checkpoint, "DIR",
+         "in place of --model_dir: a checkpoint, or a folder of them to take the latest from"),
     BASE_MODEL_FLAG,
     TEXT("tokenizer", tokenizer_path, "PATH", "a tokenizer.json or its folder [the model's, or one token a byte]"),
-    NUMBER(FLAG_SWITCH, replace_tokenizer, "0", 0, 0, "accept a --tokenizer whose ids are not the weights'"),
-    TEXT("prompt", prompt, "TEXT", "what to continue [the model's begin token, or a line break]"),
+    NUMBER(FLAG_SWITCH, replace_tokenizer, "0", 0, 0,
+           "allow a --tokenizer other than the one that the weights were trained with"),
+    TEXT("prompt", prompt, "TEXT", "the text to continue [the model's begin token, or a line break]"),
     ROW(FLAG_SWITCH, "chat", chats, .standard = "0",
-        .help = "answer each line of standard input, or only --prompt. The defaults of sampling then come from the "
-                "model's generation_config.json"),
-    TEXT("system_prompt", system_prompt, "TEXT", "the system message of that conversation"),
+        .help = "hold a conversation: answer each line of standard input, or only --prompt"),
+    TEXT("system_prompt", system_prompt, "TEXT", "with --chat 1, the system message"),
     TEXT("chat_template", template_path, "FILE|NAME", CHAT_TEMPLATE_HELP),
     TEXT("chat_template_kwargs", template_kwargs, "JSON", CHAT_TEMPLATE_KWARGS_HELP),
-    NUMBER(FLAG_COUNT, max_new_tokens, "100", 0, 1e8, "the most tokens to add"),
-    NUMBER(FLAG_REAL, temperature, "0.8", 0, FLT_MAX, "the temperature of the sampling; 0 is greedy"),
-    NUMBER(FLAG_COUNT, top_k, "0", 0, INT32_MAX, "sample among only this many of the likeliest; 0 is all"),
-    NUMBER(FLAG_REAL, top_p, "1", FLT_MIN, 1, "sample among only the fewest that have this share of the probability"),
-    NUMBER(FLAG_REAL, repetition_penalty, "1", FLT_MIN, FLT_MAX, "a divisor of the logits of tokens that the text has"),
+    NUMBER(FLAG_COUNT, max_new_tokens, "100", 0, 1e8, "the most tokens to generate [1024 with --chat 1]"),
+    NUMBER(
+        FLAG_REAL, temperature, "0.8", 0, FLT_MAX,
+        "the temperature of the sampling; 0 is greedy [with --chat 1, the model's, or 0 if it asks for no sampling]"),
+    NUMBER(FLAG_COUNT, top_k, "0", 0, INT32_MAX,
+           "sample only among this many of the likeliest tokens; 0 is all [with --chat 1, the model's, or 50]"),
+    NUMBER(FLAG_REAL, top_p, "1", FLT_MIN, 1,
+           "sample only among the likeliest tokens that together have this probability [with --chat 1, the model's]"),
+    NUMBER(FLAG_REAL, repetition_penalty, "1", FLT_MIN, FLT_MAX,
+           "above 1, tokens that are already in the text become less likely [with --chat 1, the model's]"),
     NUMBER(FLAG_SWITCH, stop_at_end, "1", 0, 0, "stop at an end token of the model or the tokenizer"),
     NUMBER(FLAG_COUNT, seed, "12345", 0, 1e19, "the seed of the sampling"),
     CHOICE(device, "auto|cpu|cuda", "auto is a GPU if there is one"),
-    NUMBER(FLAG_COUNT, gpu, "0", 0, INT32_MAX, "the number of the GPU to use"),
-    NUMBER(FLAG_COUNT, threads, NULL, 1, INT32_MAX, "CPU threads [the cores that may be used]"),
-    CHOICE(precision, "auto|fp32|bf16|fp16", "auto is bf16 on a GPU, else fp32"),
+    NUMBER(FLAG_COUNT, gpu, "0", 0, INT32_MAX, "the index of the GPU"),
+    NUMBER(FLAG_COUNT, threads, NULL, 1, INT32_MAX, "CPU threads [one for each core]"),
+    CHOICE(precision, "auto|fp32|bf16|fp16", "auto is bf16 on a GPU, and fp32 on a CPU"),
 };
 
 static const char usage[] = "Prints a model's continuation of a text, or its answers in a conversation. For example:\n"
-                            "  generate --model_dir my-gpt --prompt 'Once upon a time' --max_new_tokens 50\n"
-                            "  generate --model_dir tuned --chat 1\n";
+                            "  build/generate --model_dir my-gpt --prompt 'Once upon a time' --max_new_tokens 50\n"
+                            "  build/generate --model_dir tuned --chat 1\n";
 
 static const flag_table table = {flags, sizeof flags / sizeof *flags, usage, NULL};
 
@@ -168,7 +174,7 @@ int main(int argc, char **argv) {
         usage_error("--system_prompt, --chat_template and --chat_template_kwargs need --chat 1");
     if (chats && !stop_at_end) usage_error("--stop_at_end 0 and --chat 1 contradict each other");
     if (!model_dir && !checkpoint)
-        usage_error("there is no model: give --model_dir DIR or --checkpoint DIR; see --help");
+        usage_error("there is no model: give --model_dir DIR or --checkpoint DIR; --help has examples");
     if (model_dir && checkpoint) usage_error("--model_dir and --checkpoint both name the model: give only one");
     const gpu_request request = {.required = device == CUDA, .gpu = (int)gpu, .ranks = 1};
     const tk_backend *backend = device == CPU ? NULL : choose_gpu(request);

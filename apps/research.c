@@ -34,36 +34,36 @@ static int device, precision;
     ROW(FLAG_CHOICE, name, .standard = (standard_), .choices = (choices_), .help = (help_))
 
 static flag flags[] = {
-    TEXT(idea, "NAME", "the experiment to run; leave it out for a list of them"),
+    TEXT(idea, "NAME", "the experiment to run; leave it out to list them"),
     TEXT(text, "FILE", "the text to train on"),
-    COUNT(steps, "1000", 1, "steps in the whole schedule"),
-    COUNT(stop_after, NULL, 0, "the step at which to stop early"),
-    TEXT(checkpoint_dir, "DIR", "resume from there, and save there at the end"),
-    COUNT(layers, "4", 1, "layers in the model"),
-    COUNT(width, "128", 1, "channels in the residual stream"),
+    COUNT(steps, "1000", 1, "steps to train, which the learning rate's schedule spans"),
+    COUNT(stop_after, NULL, 0, "stop early after this step, without changing the schedule"),
+    TEXT(checkpoint_dir, "DIR", "resume from this folder if it has a checkpoint, and save one there at the end"),
+    COUNT(layers, "4", 1, "transformer blocks"),
+    COUNT(width, "128", 1, "the hidden size"),
     COUNT(heads, "4", 1, "attention heads in a layer"),
     COUNT(context, "64", 1, "tokens in a sample"),
     COUNT(batch, "12", 1, "samples in a step, over all ranks"),
-    COUNT(micro_batch, "0", 0, "samples that a rank takes at once; 0 is all of its share"),
+    COUNT(micro_batch, "0", 0, "samples that a rank processes at once; 0 is its whole share of the batch"),
     NUMBER(FLAG_REAL, lr, "2e-3", 0, 1, "the peak learning rate, after a warm-up of 5% and before a cosine decay"),
     NUMBER(FLAG_REAL, beta1, "0.9", 0, 1, "the decay of Adam's first moment"),
-    NUMBER(FLAG_REAL, clip, "1", 0, 1e30, "the limit of the gradient norm; 0 is none"),
+    NUMBER(FLAG_REAL, clip, "1", 0, 1e30, "clip the gradients to this norm; 0 does not clip"),
     COUNT(seed, "1", 0, "the seed of the initial weights and of the order of samples"),
     NUMBER(FLAG_SWITCH, shuffle, "1", 0, 0, "shuffle the samples"),
-    COUNT(logging_freq, "100", 1, "steps between lines of the log"),
+    COUNT(logging_freq, "100", 1, "steps between lines of progress"),
     CHOICE(device, "cpu", "cpu|cuda", "where to run"),
     CHOICE(precision, "fp32", "fp32|bf16|fp16", "the type of weights and activations"),
-    COUNT(threads, "0", 0, "CPU threads for each rank; 0 shares out the cores"),
-    COUNT(nproc, "0", 0, "ranks in this process; 0 asks the launcher"),
-    COUNT(tensor, "1", 1, "the tensor-parallel degree"),
-    COUNT(pipeline, "1", 1, "the pipeline's stages"),
+    COUNT(threads, "0", 0, "CPU threads for each rank; 0 divides the cores among the ranks"),
+    COUNT(nproc, "0", 0, "ranks to start in this process; 0 is one, or those that a launcher such as mpirun started"),
+    COUNT(tensor, "1", 1, "ranks that split each layer's weights (tensor parallelism)"),
+    COUNT(pipeline, "1", 1, "pipeline stages, which split the layers among them"),
     NUMBER(FLAG_COUNT, zero_stage, "0", 0, 3,
-           "what the data-parallel ranks shard: 1 the optimizer, 2 also gradients, 3 also weights"),
-    NUMBER(FLAG_SWITCH, recompute, "0", 0, 0, "run each block again in the backward pass"),
+           "what the data-parallel ranks shard: 1 the optimizer's state, 2 also the gradients, and 3 also the weights"),
+    NUMBER(FLAG_SWITCH, recompute, "0", 0, 0, "save memory by recomputing activations in the backward pass"),
 };
 
 static const char usage[] = "Trains one of the ideas in examples/research on a text. For example:\n"
-                            "  research --idea qk_norm --text input.txt\n";
+                            "  build/research --idea qk_norm --text input.txt\n";
 
 /* The loader's next batch. If the experiment rewrites samples, it is a copy in `room`, which holds two batches of ids.
  */

@@ -27,50 +27,54 @@ static int64_t gpu, threads, gap, offset;
 static flag flags[] = {
     HEADING("Kernels", NULL),
     WORD(FLAG_TEXT, "kernel", kernel, "all", "NAME", "the kernel to time, or all"),
-    SWITCH("list", parsed.list, "0", "name the kernels, with their sizes and variants"),
+    SWITCH("list", parsed.list, "0", "list the kernels, with their sizes and variants"),
 
     HEADING("Sizes", "The defaults are those of GPT-2 124M, with 32 x 1024 tokens on a GPU and 1 x 1024 on the CPU."),
     SIZE(m, INT32_MAX, "rows of the output"),
     SIZE(n, INT32_MAX, "columns of the output; for cross_entropy, the vocabulary"),
-    SIZE(k, INT32_MAX, "the depth of a product, or the rows of an embedding table"),
-    SIZE(samples, INT32_MAX, "samples that attention takes at once"),
-    SIZE(length, 1 << 30, "positions in a sample"),
+    SIZE(k, INT32_MAX, "the inner dimension of a product, or the rows of an embedding table"),
+    SIZE(samples, INT32_MAX, "samples in attention's batch"),
+    SIZE(length, 1 << 30, "tokens in a sample"),
     SIZE(heads, 1 << 16, "query heads"),
     SIZE(kv_heads, 1 << 16, "key and value heads [--heads]"),
-    SIZE(head_size, TKI_MAX_HEAD_SIZE, "channels in a head"),
-    SIZE(window, INT32_MAX, "the latest keys that a query sees, its own among them [all]"),
+    SIZE(head_size, TKI_MAX_HEAD_SIZE, "the size of an attention head"),
+    SIZE(window, INT32_MAX, "the sliding window of attention, in tokens [none]"),
 
     HEADING("Options, for the kernels that have them", NULL),
     WORD(FLAG_CHOICE, "activation", activation, "none", "none|gelu|relu|relu2|silu|gelu_exact|gelu_sigmoid",
          "the activation that is applied to the result"),
     SWITCH("bias", parsed.op.bias, "0", "add a bias to the result, or give a norm one"),
     SWITCH("residual", parsed.op.residual, "0", "add a residual to the result"),
-    SWITCH("dropout", parsed.op.dropout, "0", "drop a quarter of the result"),
-    SWITCH("accumulate", parsed.op.accumulate, "0", "add to the outputs; a product then has no other epilogue"),
-    SWITCH("variant", parsed.op.variant, "0", "the kernel's other mode; see --list 1"),
+    SWITCH("dropout", parsed.op.dropout, "0", "apply a dropout of 0.25 to the result"),
+    SWITCH("accumulate", parsed.op.accumulate, "0",
+           "add to the outputs; a product then ignores --bias, --activation and the like"),
+    SWITCH("variant", parsed.op.variant, "0", "time the kernel's second mode, which --list 1 names"),
     COUNT("gap", gap, "0", 0, 1 << 20, "unused elements after each row"),
-    COUNT("offset", offset, "0", 0, 1 << 20, "unused elements in front of each operand, to spoil its alignment"),
+    COUNT("offset", offset, "0", 0, 1 << 20, "unused elements in front of each operand, to misalign it"),
 
     HEADING("Device and precision", NULL),
     WORD(FLAG_CHOICE, "device", device, "auto", "auto|cpu|cuda", "auto is a GPU if there is one"),
-    COUNT("gpu", gpu, "0", 0, INT32_MAX, "which GPU"),
-    COUNT("threads", threads, NULL, 1, INT32_MAX, "CPU threads [the cores that may be used]"),
+    COUNT("gpu", gpu, "0", 0, INT32_MAX, "the index of the GPU"),
+    COUNT("threads", threads, NULL, 1, INT32_MAX, "CPU threads [one for each core]"),
     WORD(FLAG_TEXT, "isa", parsed.context.isa, NULL, "NAME",
-         "amx, avx512_bf16, avx512, avx2, bfmmla, neon or portable [the best one here]"),
+         "the CPU's instruction set: amx, avx512_bf16, avx512, avx2, bfmmla, neon or portable [the best that this CPU "
+         "has]"),
     WORD(FLAG_CHOICE, "precision", precision, "auto", "auto|fp32|bf16|fp16",
-         "auto is bf16 on a GPU or with AMX, else fp32"),
-    SWITCH("tf32", parsed.context.tf32, "0", "let a GPU round the operands of fp32 products to 10 bits"),
+         "auto is bf16 on a GPU or a CPU with AMX, and otherwise fp32"),
+    SWITCH("tf32", parsed.context.tf32, "0", "let a GPU use TF32 for fp32 matrix products"),
 
     HEADING("Timing", NULL),
     COUNT("warmups", parsed.warmups, "1", 1, INT32_MAX, "untimed runs on each set of operands"),
     COUNT("repeats", parsed.repeats, "15", 1, 255, "timings to take the median of, each of 2 ms or more"),
-    COUNT("copies", parsed.copies, NULL, 1, 1024, "sets of operands to go round [enough to defeat the caches]"),
-    SWITCH("ceilings", parsed.ceilings, "1", "measure the peaks of memory and arithmetic, and give shares of those"),
+    COUNT("copies", parsed.copies, NULL, 1, 1024, "sets of operands to use in turn [enough to overflow the caches]"),
+    SWITCH("ceilings", parsed.ceilings, "1", "measure the peak bandwidth and FLOP/s, and show shares of them"),
     SWITCH("json", parsed.json, "0", "print one JSON object for each kernel"),
 };
 
-static const flag_table table = {flags, TKI_COUNT(flags),
-                                 "Times trainkit's kernels:  bench [--kernel NAME] [--FLAG VALUE]...\n", NULL};
+static const char usage[] = "Times trainkit's kernels: all of them, or the one that --kernel names. For example:\n"
+                            "  build/bench --kernel matmul --m 1024 --n 3072 --k 768 --bias 1 --activation gelu\n";
+
+static const flag_table table = {.flags = flags, .count = TKI_COUNT(flags), .usage = usage};
 
 static int64_t given_or(int64_t given, int64_t standard) { return given ? given : standard; }
 

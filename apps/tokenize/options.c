@@ -18,32 +18,33 @@ static options chosen;
 
 static flag flags[] = {
     ROW(FLAG_TEXT, input, .choices = "PATH",
-        .help = "the text's file, or - for standard input; with --train, also folders, patterns and JSONL, as in the "
-                "trainer's --training_dir"),
+        .help = "the text's file, or - for standard input. With --train it may also be a folder, a glob or JSONL, like "
+                "the trainer's --training_dir"),
     ROW(FLAG_TEXT, output, .choices = "FILE",
-        .help = "the token shard to write, in llm.c's format; with --train, the tokenizer"),
-    ROW(FLAG_SWITCH, overwrite, .standard = "0", .help = "lets the output replace a file that holds something else"),
-    ROW(FLAG_COUNT, threads, .most = MOST_THREADS, .help = "the result does not depend on them [one for each core]"),
-    {.kind = FLAG_HEADING, .name = "Encoding"},
+        .help = "the file of token ids to write, in llm.c's format; with --train, the tokenizer to write"),
+    ROW(FLAG_SWITCH, overwrite, .standard = "0", .help = "replace --output even if it holds something else"),
+    ROW(FLAG_COUNT, threads, .most = MOST_THREADS,
+        .help = "CPU threads, which do not change the result [one for each core]"),
+    {.kind = FLAG_HEADING, .name = "Encoding a text"},
     ROW(FLAG_TEXT, tokenizer, .choices = "PATH",
         .help = "a tokenizer.json, a vocab.json beside its merges.txt, or their folder [one token a byte]"),
-    {.kind = FLAG_HEADING, .name = "Training"},
-    ROW(FLAG_SWITCH, train, .standard = "0", .help = "learns a byte-level BPE tokenizer from the input"),
+    {.kind = FLAG_HEADING, .name = "Training a tokenizer"},
+    ROW(FLAG_SWITCH, train, .standard = "0", .help = "train a byte-level BPE tokenizer on the input"),
     ROW(FLAG_COUNT, vocab_size, .standard = "8192", .least = BYTE_TOKENS + 1, .most = MOST_TOKENS,
-        .attributes = FOR_TRAINING, .help = "its tokens, with the 256 bytes and the special tokens"),
+        .attributes = FOR_TRAINING, .help = "tokens in the vocabulary, counting the 256 bytes and the special tokens"),
     ROW(FLAG_TEXT, special_tokens, .choices = "TEXT,...", .attributes = FOR_TRAINING,
-        .help = "its special tokens beside the end token, " END_TOKEN),
+        .help = "special tokens to add beside " END_TOKEN ", which is always there"),
     ROW(FLAG_TEXT, text_column, .choices = "NAME", .attributes = FOR_TRAINING,
-        .help = "the column of documents in JSONL or a table [told from the columns]"),
+        .help = "the column that holds the text, in JSONL or a table [detected]"),
     ROW(FLAG_CHOICE, dataset_type, .standard = "auto", .choices = "auto|text|gpt_jsonl", .attributes = FOR_TRAINING,
-        .help = "the input's format; auto tells it from the content"),
+        .help = "the input's format; auto detects it"),
 };
 
 static const char usage[] =
     "Turns a text into token ids, with no special tokens added, or trains a tokenizer. For example:\n"
-    "  tokenize --tokenizer gpt2/ --input book.txt                    prints a JSON array\n"
-    "  tokenize --tokenizer gpt2/ --input book.txt --output book.bin  writes a token shard\n"
-    "  tokenize --train --input books/ --vocab_size 4096 --output tokenizer.json\n\n";
+    "  build/tokenize --tokenizer gpt2/ --input book.txt                    # prints a JSON array\n"
+    "  build/tokenize --tokenizer gpt2/ --input book.txt --output book.bin  # writes a file to train on\n"
+    "  build/tokenize --train --input books/ --vocab_size 4096 --output tokenizer.json\n";
 
 /* A tokenizer.json spells each byte as one character, many of them outside ASCII. A special token that could be read as
  * such a spelling would take the place of an ordinary token, or be decoded as other bytes. */
@@ -113,7 +114,7 @@ static void refuse_flags_of_training(flag_table table) {
 options parse_options(int argc, char **argv) {
     const flag_table table = {.flags = flags, .count = sizeof flags / sizeof *flags, .usage = usage};
     parse_flags(table, argc, argv);
-    if (!chosen.input) usage_error("--input is needed; see --help");
+    if (!chosen.input) usage_error("--input is needed; --help has examples");
     if (chosen.train) {
         derive_training();
     } else {
