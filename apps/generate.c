@@ -44,9 +44,8 @@ static flag flags[] = {
     TEXT("chat_template", template_path, "FILE|NAME", CHAT_TEMPLATE_HELP),
     TEXT("chat_template_kwargs", template_kwargs, "JSON", CHAT_TEMPLATE_KWARGS_HELP),
     NUMBER(FLAG_COUNT, max_new_tokens, "100", 0, 1e8, "the most tokens to generate [1024 with --chat 1]"),
-    NUMBER(
-        FLAG_REAL, temperature, "0.8", 0, FLT_MAX,
-        "the temperature of the sampling; 0 is greedy [with --chat 1, the model's, or 0 if it asks for no sampling]"),
+    NUMBER(FLAG_REAL, temperature, "0.8", 0, FLT_MAX,
+           "the sampling temperature; 0 is greedy [with --chat 1, the model's, or 0 if it does not sample]"),
     NUMBER(FLAG_COUNT, top_k, "0", 0, INT32_MAX,
            "sample only among this many of the likeliest tokens; 0 is all [with --chat 1, the model's, or 50]"),
     NUMBER(FLAG_REAL, top_p, "1", FLT_MIN, 1,

@@ -11,7 +11,7 @@
 #include <stdio.h>
 #include <string.h>
 
-enum { LINE_WIDTH = 100, TEXT_COLUMN = 30, CHOICES_COLUMN = 6 };
+enum { LINE_WIDTH = 100, TEXT_COLUMN = 30, CHOICES_COLUMN = 6, LEAST_GAP = 2 };
 
 /* ---- The command line ---- */
 
@@ -103,7 +103,7 @@ static const char *description_of(const flag *f) {
 static void print_flag_as(const char *name, const flag *f) {
     int column = printf("  --%s ", name);
     column = print_choices(placeholder_of(f), column);
-    if (column < TEXT_COLUMN) {
+    if (column + LEAST_GAP <= TEXT_COLUMN) {
         printf("%*s", TEXT_COLUMN - column, "");
     } else {
         start_line(TEXT_COLUMN);

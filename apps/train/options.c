@@ -81,7 +81,8 @@ static void refuse_contradictions(const options *o) {
 
     const bool only_evaluates = o->max_steps == 0 && (o->test_dir || o->multiple_choice_file || o->sample_tokens);
     if (!o->training_dir && !o->use_synthetic_data && !o->dry_run && !only_evaluates)
-        usage_error("there is no data: give --training_dir PATH or --use_synthetic_data 1; see --help");
+        usage_error("there is no data: give --training_dir PATH or --use_synthetic_data 1; see --help for examples, "
+                    "and --help data");
     if (flag_typed(o->table, &o->warmup) && GIVEN(warmup_steps))
         usage_error("--warmup and --warmup_steps contradict each other");
     if (GIVEN(lr_decay_iters) && flag_typed(o->table, &o->lr_decay_fraction))
@@ -90,7 +91,7 @@ static void refuse_contradictions(const options *o) {
         usage_error("a dropout must be below 1");
     if (o->beta1 == 1 || o->beta2 == 1) usage_error("--beta1 and --beta2 must be below 1");
     const char *problem = tk_schedule_problem(schedule_of(o, 1));
-    if (problem) usage_error("%s; see --lr, --min_lr, --lr_decay_style and --lr_compat", problem);
+    if (problem) usage_error("%s; see --lr, --min_lr, --lr_decay_style and --lr_compat in --help schedule", problem);
 }
 
 static bool is_wsd(tk_decay_style style) {

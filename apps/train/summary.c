@@ -78,7 +78,7 @@ static void print_course(report *r, const tk_gpt_desc *gpt, int64_t samples, run
 void print_summary(report *r, learner l, const tk_gpt_desc *gpt, const feeds *data, run_course course) {
     const options *o = r->o;
     if (o->print_config) {
-        printf("the configuration, beside the defaults of --help, is\n");
+        printf("the configuration, beside the defaults that --help all shows, is\n");
         print_flags(stdout, o);
     }
     print_layout(o, l.tk);

@@ -1,4 +1,7 @@
-/* The trainer's flags: for each its name, attributes, default, range and help. --help prints them in this order. */
+/* The trainer's flags: for each its name, attributes, default, range and help. --help prints them in this order.
+ *
+ * A plain --help shows the examples at the end of this file and the rows with COMMON_FLAG, and has to fit in 60 lines.
+ */
 #include "table.h"
 
 #include "model.h"
@@ -21,12 +24,21 @@ static options parsed;
 #define FILES(name, attributes, help_) ROW(FLAG_FILES, name, attributes, .choices = "FILE...", .help = (help_))
 #define CHOICE(name, attributes, standard_, choices_, help_) \
     ROW(FLAG_CHOICE, name, attributes, .standard = (standard_), .choices = (choices_), .help = (help_))
-#define HEADING(title) \
-    { .kind = FLAG_HEADING, .name = (title) }
+#define HEADING(topic_, title, note) \
+    { .kind = FLAG_HEADING, .topic = (topic_), .name = (title), .help = (note) }
 #define ALIAS(name_, of) \
     { .kind = FLAG_ALIAS, .name = #name_, .help = #of }
+#define COMMON_ALIAS(name_, of) \
+    { .kind = FLAG_ALIAS, .name = #name_, .help = #of, .attributes = COMMON_FLAG }
 #define NOTICE(name_, why) \
     { .kind = FLAG_NOTICE, .name = #name_, .help = (why) }
+
+/* The notes that several headings have. */
+#define MODEL_NOTE "A pretrained model has its own values. For a new one, --model_type sets those that show no default."
+#define DIGITS_NOTE "DIGITS has a 0 or a 1 for each layer, and repeats."
+#define PATTERN_NOTE "A PATTERN matches whole names such as block.0.up.weight, with * for any text."
+#define MUON_NOTE \
+    "The defaults \"with Muon\" are for a new model with --optimizer muon, unless --muon_lr_scaling is changed."
 
 /* The usual sets of the attributes that table.h explains. */
 enum {
@@ -41,19 +53,19 @@ enum {
 
 /* A choice lists its words in the order of its enum. */
 static flag flags[] = {
-    HEADING("Configuration"),
+    HEADING("config", "Configuration files", NULL),
     FILES(config, ONCE | IS_PATH, "YAML or JSON files in GPT-NeoX's format; flags override them"),
     SWITCH(print_config, ONCE, NULL,
            "before the first step, print every flag that is not at its default [0; 1 with --config]"),
 
-    HEADING("Model"),
-    CHOICE(model_type, MODEL, "gpt2", NULL /* see parse_options */, "the family of a new model"),
+    HEADING("model", "The model", MODEL_NOTE " " DIGITS_NOTE),
+    CHOICE(model_type, MODEL | COMMON_FLAG, "gpt2", NULL /* see parse_options */, "the family of a new model"),
     TEXT(hf_pretrained_model_name_or_dir, KEPT | SHAPES_MODEL | IS_PATH, "DIR|NAME",
          "a Hugging Face model or adapter to start from: a folder or a Hub name"),
-    ALIAS(model_id, hf_pretrained_model_name_or_dir),
-    COUNT(num_layers, MODEL, "4", 1, BIG, "transformer blocks of a new model"),
-    COUNT(hidden_width, MODEL, "128", 1, BIG, "the hidden size of a new model"),
-    COUNT(num_heads, MODEL, "4", 1, BIG, "attention heads of a new model"),
+    COMMON_ALIAS(model_id, hf_pretrained_model_name_or_dir),
+    COUNT(num_layers, MODEL | COMMON_FLAG, "4", 1, BIG, "transformer blocks of a new model"),
+    COUNT(hidden_width, MODEL | COMMON_FLAG, "128", 1, BIG, "the hidden size of a new model"),
+    COUNT(num_heads, MODEL | COMMON_FLAG, "4", 1, BIG, "attention heads of a new model"),
     COUNT(intermediate_size, MODEL, NULL, 1, BIG, "the hidden size of the MLP"),
     ALIAS(llama_intermediate_size, intermediate_size),
     COUNT(num_key_value_heads, MODEL, NULL, 1, BIG,
@@ -85,9 +97,14 @@ static flag flags[] = {
     REAL(logits_scaling, MODEL, NULL, 1e-30, 1e30, "divide the logits by this"),
     REAL(final_logit_softcapping, MODEL, NULL, 0, 1e30, "cap the logits smoothly, as X tanh(logits / X); 0 is no cap"),
     COUNT(vocab_size, MODEL, NULL, 1, INT32_MAX, "the size of the vocabulary [the tokenizer's]"),
-    COUNT(max_context_width, MODEL, "64", 1, INT32_MAX,
+    COUNT(make_vocab_size_divisible_by, MODEL, "128", 1, INT32_MAX,
+          "pad the vocabulary in memory to a multiple of this, which changes no result"),
+    COUNT(max_context_width, MODEL | COMMON_FLAG, "64", 1, INT32_MAX,
           "the most tokens in a sample [1024 for a pretrained model, if its context allows; conversations and other "
           "rows get what they need, up to the model's context, or 2048 if it is new]"),
+
+    HEADING("init", "Dropout and initial weights",
+            "A pretrained model has its own dropouts, which flags can change, and no need of initial weights."),
     REAL(resid_pdrop, MODEL, "0", 0, 1, "dropout on the outputs of attention and the MLP"),
     REAL(embd_pdrop, MODEL, "0", 0, 1, "dropout on the embeddings"),
     REAL(attn_pdrop, MODEL, "0", 0, 1, "dropout on the attention weights"),
@@ -99,12 +116,10 @@ static flag flags[] = {
     CHOICE(init_method, MODEL, NULL, INIT_WORDS,
            "how the initial weights are drawn [normal; small_init for gpt_neox; nanochat for nanochat]"),
     CHOICE(output_layer_init_method, MODEL, NULL, INIT_WORDS,
-           "the same for the last linear layer of attention and of the MLP [scaled_normal; wang_init for gpt_neox; "
+           "how the initial weights of the blocks' output layers are drawn [scaled_normal; wang_init for gpt_neox; "
            "zero for nanochat]"),
-    COUNT(make_vocab_size_divisible_by, MODEL, "128", 1, INT32_MAX,
-          "pad the vocabulary in memory to a multiple of this, which changes no result"),
 
-    HEADING("Rotary positions"),
+    HEADING("rope", "Rotary position embeddings", MODEL_NOTE " " DIGITS_NOTE),
     REAL(rotary_pct, MODEL, NULL, FLT_MIN, 1, "the share of a head's channels that RoPE rotates"),
     REAL(rotary_emb_base, MODEL, NULL, 1, FLT_MAX, "the base of RoPE's frequencies, also called theta"),
     SWITCH(rotary_interleaved, MODEL, NULL,
@@ -115,7 +130,8 @@ static flag flags[] = {
     CHOICE(rope_scaling_type, MODEL, NULL, "default|llama3|linear|yarn",
            "how to stretch RoPE to a longer context: linear lowers all frequencies, llama3 and yarn only the low ones, "
            "and default none"),
-    REAL(rope_scaling_factor, MODEL, NULL, 1, FLT_MAX, "the factor by which those frequencies are lowered [8]"),
+    REAL(rope_scaling_factor, MODEL, NULL, 1, FLT_MAX,
+         "the factor by which --rope_scaling_type lowers the frequencies [8]"),
     REAL(rope_scaling_low_freq_factor, MODEL, NULL, FLT_MIN, FLT_MAX,
          "a frequency with fewer cycles than this in the original context is lowered by the whole factor [1]"),
     REAL(rope_scaling_high_freq_factor, MODEL, NULL, FLT_MIN, FLT_MAX,
@@ -124,16 +140,16 @@ static flag flags[] = {
           "the original context, which the model was first trained with [8192; for yarn, a trained model's own]"),
     NOTICE(patch_neox_rope, "RoPE's angles are always exact"),
 
-    HEADING("Sparse attention and gMLP"),
+    HEADING("sparse", "Sparse attention and gMLP", NULL),
     TEXT(attention_config, MODEL, "KIND,...,N|all",
          "the kinds of layer, and how often that list repeats, as in global,local,all. The other kinds are "
          "sparse_fixed, sparse_variable, bigbird, bslongformer, gmlp and amlp"),
     COUNT(sparsity_block, MODEL, "16", 1, INT32_MAX, "positions in a block of a sparse pattern"),
     COUNT(num_local_blocks, MODEL, NULL, 1, INT32_MAX,
-          "blocks in a group of sparse_fixed; local sees half as many earlier blocks [4]"),
+          "blocks in a group of sparse_fixed, or in local's window, of which a block sees the earlier half [4]"),
     COUNT(num_sliding_window_blocks, MODEL, NULL, 1, INT32_MAX,
-          "bigbird and bslongformer see half as many earlier blocks; so does local, unless --num_local_blocks is given "
-          "[3; 4 for local]"),
+          "the window of bigbird and bslongformer, of which a block sees the earlier half; also local's, without "
+          "--num_local_blocks [3; 4 for local]"),
     COUNT(num_global_blocks, MODEL, "1", 0, INT32_MAX,
           "blocks that every later block sees: the first ones in bigbird, and the last of each group in sparse_fixed"),
     COUNT(num_random_blocks, MODEL, NULL, 0, INT32_MAX,
@@ -147,7 +163,7 @@ static flag flags[] = {
          "turn each of --global_block_indices into a range that ends before this block"),
     COUNT(gmlp_attn_dim, MODEL, "64", 1, INT32_MAX, "the size of amlp's single attention head"),
 
-    HEADING("Mixture of experts"),
+    HEADING("experts", "Mixture of experts", "A pretrained model has its own values. " DIGITS_NOTE),
     SWITCH(moe, MODEL, "0", "replace each MLP with a mixture of experts; mixtral and qwen3_moe always have them"),
     COUNT(num_local_experts, MODEL, "8", 1, 1024, "experts in each layer [128 for qwen3_moe]"),
     COUNT(num_experts_per_tok, MODEL, "2", 1, 1024, "experts that each token is routed to [8 for qwen3_moe]"),
@@ -163,8 +179,9 @@ static flag flags[] = {
          "the weight of the load-balancing loss, with --moe_load_balancing aux_loss"),
     REAL(moe_z_loss_coeff, MODEL, "0", 0, 1e30, "the weight of the router's z-loss, which keeps its logits small"),
 
-    HEADING("LoRA"),
-    COUNT(lora_rank, MODEL, "0", 0, 1 << 16, "freeze the model and train LoRA adapters of this rank; 0 is off"),
+    HEADING("lora", "LoRA", "An adapter that is given as --model_id has its own values. " PATTERN_NOTE),
+    COUNT(lora_rank, MODEL | COMMON_FLAG, "0", 0, 1 << 16,
+          "freeze the model and train LoRA adapters of this rank; 0 is off"),
     REAL(lora_alpha, MODEL, NULL, FLT_MIN, FLT_MAX, "an adapter's output is multiplied by alpha / rank [the rank]"),
     REAL(lora_dropout, MODEL, "0", 0, 1, "dropout on the adapters' inputs"),
     TEXT(lora_layers, MODEL, "PATTERN,...",
@@ -176,23 +193,28 @@ static flag flags[] = {
            "layer, as in gpt2; otherwise 0]"),
     TEXT(base_model, ONCE | IS_PATH, "DIR|NAME", BASE_MODEL_HELP),
 
-    HEADING("Data"),
-    TEXT(training_dir, SETUP | IS_PATH, "PATH,...", "the data: a file, a folder or a glob; several are blended"),
+    HEADING("data", "Data",
+            "The data may be text, JSON, JSONL, CSV, Parquet, Arrow or files of token ids. Quote a glob, as in "
+            "'shards/*train*'."),
+    TEXT(training_dir, SETUP | IS_PATH | COMMON_FLAG, "PATH,...",
+         "the data: a file, a folder or a glob; several are blended"),
     ALIAS(train_data_paths, training_dir),
     ALIAS(data_path, training_dir),
     TEXT(dataset_path, SETUP | IS_PATH, "DIR",
          "a folder saved by the datasets library, with splits for training and validation"),
     TEXT(train_data_weights, RECIPE, "X,...",
          "each training path's share of the samples [by size; equal with --train_data_paths]"),
-    TEXT(test_dir, SETUP | IS_PATH, "PATH,...", "held-out data for validation"),
+    TEXT(test_dir, SETUP | IS_PATH | COMMON_FLAG, "PATH,...",
+         "held-out data for validation, given like --training_dir"),
     ALIAS(valid_data_paths, test_dir),
-    TEXT(split, RECIPE, "X,X[,X]", "shares of the data to train on, validate on and leave out, as in 98,2"),
+    TEXT(split, RECIPE | COMMON_FLAG, "X,X[,X]",
+         "shares of the data to train on, validate on and leave out, as in 98,2"),
     CHOICE(dataset_type, SETUP, "auto", "auto|text|gpt_jsonl|megatron|llmc|nanogpt|uint32|hf",
            "the data's format; auto detects it"),
     CHOICE(data_type, RECIPE, "gpt", "gpt|bert",
            "the training task; only gpt runs here, and bert is build/research --idea masked_lm"),
     TEXT(text_column, RECIPE, "NAME", "the column that holds the text, in JSONL or a table [detected]"),
-    TEXT(tokenizer, KEPT | SHAPES_MODEL | IS_PATH, "PATH",
+    TEXT(tokenizer, KEPT | SHAPES_MODEL | IS_PATH | COMMON_FLAG, "PATH",
          "a tokenizer.json or its folder [the model's, or one token a byte]"),
     SWITCH(replace_tokenizer, ONCE, "0", "allow a --tokenizer other than the one that the weights were trained with"),
     TEXT(end_token, RECIPE, "TEXT", "the token that is added after each document and completion [the tokenizer's]"),
@@ -205,25 +227,31 @@ static flag flags[] = {
     NOTICE(fast_validation, "--validation_batches shortens validation"),
     SWITCH(use_synthetic_data, SETUP | DECIDES_RESULT, "0", "train on random tokens, to test or time a setup"),
     SWITCH(shuffle, RECIPE, "1", "shuffle the samples in each epoch; 0 keeps the files' order"),
+
+    HEADING("batches", "Batches and the run's length",
+            "The global batch is --train_batch_size x --gradient_accumulation_steps x the data-parallel ranks. Any two "
+            "of these three flags give the third."),
     COUNT(train_batch_size, ONCE, "12", 1, INT32_MAX,
           "samples in each data-parallel rank's micro-batch [if that does not fit in memory, it is split and the "
           "gradients are accumulated]"),
     ALIAS(per_device_train_batch_size, train_batch_size),
     COUNT(gradient_accumulation_steps, ONCE, "1", 1, INT32_MAX, "micro-batches in each optimizer step"),
-    COUNT(global_batch_size, DECIDES_RESULT, NULL, 1, INT32_MAX,
+    COUNT(global_batch_size, DECIDES_RESULT | COMMON_FLAG, NULL, 1, INT32_MAX,
           "samples in each step, over all ranks [12 for each data-parallel rank]"),
     TEXT(rampup_batch_size, RECIPE, "START,STEP,SAMPLES",
          "raise the global batch from START, STEP at a time, during the first SAMPLES samples"),
-    COUNT(max_steps, KEPT, "1000", 0, BIG, "steps to train; 0 only evaluates [see --epochs if pretrained]"),
+    COUNT(max_steps, KEPT | COMMON_FLAG, "1000", 0, BIG,
+          "steps to train; with 0 the model is only evaluated [a pretrained model trains for --epochs instead]"),
     ALIAS(max_training_steps, max_steps),
     ALIAS(max_train_steps, max_steps),
-    REAL(epochs, KEPT, NULL, 0, 1e9, "passes over the data, if no --max_steps [3 for a pretrained model]"),
+    REAL(epochs, KEPT | COMMON_FLAG, NULL, 0, 1e9,
+         "passes over the data, unless --max_steps is given [3 for a pretrained model]"),
     ALIAS(num_train_epochs, epochs),
     TEXT(limit_train_batches, KEPT, "N|X.X",
          "shorten each epoch to this many steps or, if the number has a point, to this share of them"),
     COUNT(seed, RECIPE, "12345", 0, 1e19, "the seed of the weights, the dropout and the order of samples"),
 
-    HEADING("Conversations"),
+    HEADING("chat", "Conversations", NULL),
     SWITCH(chat, RECIPE, NULL,
            "1 applies the chat template to plain prompts and completions too, and 0 never applies it [only to "
            "messages, instructions, and questions with answers]"),
@@ -235,11 +263,13 @@ static flag flags[] = {
     TEXT(prompt_column, RECIPE, "NAME", "the column of questions [instruction, prompt, question, query or input]"),
     TEXT(completion_column, RECIPE, "NAME", "the column of answers [output, completion, response or answer]"),
 
-    HEADING("Learning rate"),
-    REAL(lr, RECIPE, "1e-3", 0, FLT_MAX,
+    HEADING("schedule", "The learning rate and its schedule",
+            MUON_NOTE " Giving --lr_decay_style replaces all of Muon's schedule."),
+    REAL(lr, RECIPE | COMMON_FLAG, "1e-3", 0, FLT_MAX,
          "the peak learning rate [0.03 with Muon; for a pretrained model 2e-5, or 2e-4 with LoRA]"),
     ALIAS(learning_rate, lr),
-    REAL(min_lr, RECIPE, "0", 0, FLT_MAX, "the learning rate at the end of the decay"),
+    REAL(min_lr, RECIPE, "0", 0, FLT_MAX,
+         "the learning rate at the end of the decay [1e-7 with --lr_scheduler_type polynomial]"),
     CHOICE(lr_decay_style, RECIPE, "cosine",
            "constant|linear|cosine|exponential|plateau|polynomial|inverse_sqrt|wsd|wsd_linear|wsd_sqrt",
            "the shape of the decay. plateau and the wsd (warmup-stable-decay) styles first stay at the peak; see "
@@ -256,13 +286,14 @@ static flag flags[] = {
          "schedule]"),
     REAL(lr_power, RECIPE, "1", FLT_MIN, FLT_MAX, "the exponent of the polynomial decay"),
     CHOICE(lr_compat, RECIPE, "neox", "neox|nemo|sagemaker|transformers|deepspeed",
-           "reproduce this trainer's exact formulas for the schedule [transformers with --lr_scheduler_type]"),
+           "the training library whose exact formulas the schedule follows [transformers with --lr_scheduler_type]"),
     CHOICE(lr_scheduler_type, ONCE, NULL,
            "linear|cosine|polynomial|constant|constant_with_warmup|inverse_sqrt|warmup_stable_decay",
            "a schedule by transformers' name; it sets --lr_decay_style and --lr_compat"),
 
-    HEADING("Optimizer"),
-    CHOICE(optimizer, RECIPE, "adam", "adam|onebit_adam|muon", "adam is AdamW; muon is Muon for the blocks' matrices"),
+    HEADING("optimizer", "The optimizer", MUON_NOTE " " PATTERN_NOTE),
+    CHOICE(optimizer, RECIPE | COMMON_FLAG, "adam", "adam|onebit_adam|muon",
+           "adam is AdamW; muon trains the blocks' matrices with Muon, and the rest with Adam"),
     REAL(adam_lr, RECIPE, NULL, FLT_MIN, FLT_MAX,
          "with Muon, the peak rate of the parameters that Adam trains [lr / 3 x sqrt(128 / hidden_width); lr with "
          "match_rms_adamw]"),
@@ -286,15 +317,15 @@ static flag flags[] = {
     REAL(adam_epsilon, RECIPE, "1e-8", FLT_MIN, FLT_MAX,
          "the small number added to Adam's denominator [1e-10 with Muon]"),
     REAL(grad_clip, RECIPE, "1", -FLT_MAX, INFINITY, "clip the gradients to this norm; 0 does not clip"),
-    REAL(grad_norm_type, RECIPE, "2", FLT_MIN, INFINITY, "the p of that p-norm of the gradients, or inf"),
+    REAL(grad_norm_type, RECIPE, "2", FLT_MIN, INFINITY, "the p of the p-norm that --grad_clip limits, or inf"),
     TEXT(freeze, RECIPE, "PATTERN,...", "parameters not to train, such as 'tokens.*,block.0.*'"),
     TEXT(lr_scales, RECIPE, "PATTERN=X,...",
          "multiply these parameters' learning rates, as in 'tokens.*=0.1,*.bias=2'"),
     TEXT(weight_decays, RECIPE, "PATTERN=X,...",
          "give these parameters their own weight decay, as in 'tokens.*=0,positions.*=0'"),
 
-    HEADING("Device and precision"),
-    CHOICE(device, ONCE | OWN_TO_RANK, "auto", "auto|cpu|cuda", "auto is a GPU if there is one"),
+    HEADING("device", "The device", NULL),
+    CHOICE(device, ONCE | OWN_TO_RANK | COMMON_FLAG, "auto", "auto|cpu|cuda", "auto is a GPU if there is one"),
     COUNT(gpu, ONCE | OWN_TO_RANK, "0", 0, INT32_MAX,
           "the index of the GPU; further ranks on a machine take the next ones"),
     COUNT(threads, ONCE | OWN_TO_RANK, NULL, 1, INT32_MAX,
@@ -302,6 +333,8 @@ static flag flags[] = {
     TEXT(isa, ONCE | OWN_TO_RANK, "NAME",
          "the CPU's instruction set: amx, avx512_bf16, avx512, avx2, bfmmla, neon or portable [the best that this CPU "
          "has]"),
+
+    HEADING("precision", "Precision", NULL),
     CHOICE(precision, RECIPE, "auto", "auto|fp32|bf16|fp16|fp8",
            "auto is bf16 on a GPU, and fp32 on a CPU. A CPU with AMX gets bf16 too, for a new model or LoRA"),
     SWITCH(tf32, RECIPE, "0", "let a GPU use TF32 for fp32 matrix products, which is faster and less exact"),
@@ -323,8 +356,11 @@ static flag flags[] = {
     NOTICE(attention_in_fp32, "the softmax is always in fp32"),
     NOTICE(query_key_layer_scaling, "attention scores are always in fp32, and cannot overflow fp16"),
 
-    HEADING("Parallelism"),
-    COUNT(nproc, SETUP | OWN_TO_RANK, "1", 1, 1 << 20, "ranks to start, a GPU each or sharing the CPU's cores"),
+    HEADING("parallelism", "Parallelism",
+            "Under mpirun, srun or torchrun the launcher starts the ranks, and --nproc is not needed. "
+            "The ranks that the tensor, context and pipeline degrees leave over are data-parallel."),
+    COUNT(nproc, SETUP | OWN_TO_RANK | COMMON_FLAG, "1", 1, 1 << 20,
+          "ranks (parallel workers) to start on this machine; each takes a GPU or a share of the cores"),
     COUNT(tensor_parallel_degree, LAYOUT, "1", 1, 1 << 20, "ranks that split each layer's weights"),
     COUNT(context_parallel_degree, LAYOUT, "1", 1, 1 << 20, "ranks that split each sample's tokens"),
     CHOICE(cp_comm_type, LAYOUT, "p2p", "p2p|all_gather",
@@ -364,7 +400,7 @@ static flag flags[] = {
     NOTICE(distributed_backend, "the device and the launcher decide between NCCL, MPI and threads"),
     NOTICE(same_seed, "the weights and the order of samples never depend on the rank"),
 
-    HEADING("Pipeline"),
+    HEADING("pipeline", "Pipeline parallelism", NULL),
     COUNT(pipeline_parallel_degree, LAYOUT, "1", 1, 64, "pipeline stages, which split the layers among them"),
     COUNT(virtual_pipeline_degree, LAYOUT, "1", 1, 1024,
           "separate chunks of layers on each stage; more chunks mean less idle time and more exchanges"),
@@ -377,7 +413,7 @@ static flag flags[] = {
     COUNT(active_microbatches, LAYOUT, NULL, 1, INT32_MAX,
           "the most micro-batches whose activations a stage keeps for the backward pass [the number of stages]"),
 
-    HEADING("Memory"),
+    HEADING("memory", "Memory and dry runs", NULL),
     SWITCH(activation_checkpointing, SETUP, "0",
            "save memory by recomputing activations in the backward pass [1 with a --recompute flag, or if the default "
            "batch fits in no other way]"),
@@ -389,19 +425,21 @@ static flag flags[] = {
     SWITCH(offload_activations, SETUP, "0", "keep the activations that the backward pass needs in host memory"),
     COUNT(activation_loading_horizon, SETUP, "1", 1, INT32_MAX, "fetch offloaded activations this many blocks ahead"),
     SWITCH(offload_optimizer, SETUP, "0", "keep the master weights and Adam's moments in host memory"),
-    SWITCH(cpu_offload, SETUP, "0", "the same as --offload_optimizer 1, and keep the weights there too"),
+    SWITCH(cpu_offload, SETUP, "0", "keep the weights in host memory, as well as the optimizer's state"),
     SWITCH(enable_memory_profiling, ONCE, "0",
            "report the memory of weights, gradients, optimizer and activations, and the bytes that ranks exchange"),
     REAL(memory_limit_gib, SETUP | OWN_TO_RANK, NULL, 0, 1e9,
          "the memory that each rank may use; 0 is no limit. With --dry_run 1, list the parallel layouts that fit in it "
          "[the free memory]"),
-    SWITCH(dry_run, ONCE, "0", "print the run's memory and FLOPs as JSON, and do not train"),
+    SWITCH(dry_run, ONCE | COMMON_FLAG, "0", "print the run's memory and FLOPs as JSON, and do not train"),
 
-    HEADING("Checkpoints"),
-    TEXT(checkpoint_dir, ONCE | IS_PATH | IS_OUTPUT, "DIR",
+    HEADING("checkpoints", "Checkpoints and resuming",
+            "A run also saves a checkpoint when it ends or is interrupted. On a resume, flags that are left out keep "
+            "the checkpoint's values in place of their defaults."),
+    TEXT(checkpoint_dir, ONCE | IS_PATH | IS_OUTPUT | COMMON_FLAG, "DIR",
          "keep checkpoints here [in --model_dir, until the model is saved]"),
     COUNT(checkpoint_freq, KEPT, "1000", 1, BIG,
-          "steps between checkpoints [without --checkpoint_dir, only --checkpoint_minutes applies]"),
+          "steps between checkpoints [a run with no --checkpoint_dir saves by --checkpoint_minutes alone]"),
     REAL(checkpoint_minutes, KEPT, "30", 0, 1e9, "the most minutes between checkpoints; 0 is no limit"),
     TEXT(extra_save_iters, KEPT, "N,...",
          "further steps to save checkpoints at, which are never deleted; 0 is before the first step"),
@@ -409,15 +447,18 @@ static flag flags[] = {
     CHOICE(checkpoint_type, KEPT, "sharded", "sharded|local|use_pg_with_util|async_sharded|async_local",
            "the async types write in the background; all types write the same format"),
     SWITCH(whole_checkpoints, KEPT, "0", "with LoRA, keep the frozen weights too, so that no base model is needed"),
-    TEXT(resume_from_checkpoint, ONCE | IS_PATH, "DIR|auto",
-         "resume with its flags; auto is this run's latest checkpoint, if any"),
+    TEXT(resume_from_checkpoint, ONCE | IS_PATH | COMMON_FLAG, "DIR|auto",
+         "resume from a checkpoint, or from the latest in a folder, with its flags; auto takes this run's own latest, "
+         "if there is one"),
     SWITCH(new_data, ONCE, "0", "resume although the data has changed"),
     SWITCH(new_seed, ONCE, "0", "resume with another --seed, which repeats some samples and skips others"),
-    SWITCH(finetune, ONCE, "0", "with --resume_from_checkpoint, take only the weights, and start a new run at step 1"),
+    SWITCH(finetune, ONCE, "0",
+           "with --resume_from_checkpoint, take only the weights, and start a new run with the defaults of a "
+           "pretrained model"),
     SWITCH(load_partial, ONCE, "0", "resume from --checkpoint_dir; it is an error if that has no checkpoint"),
     SWITCH(load_full, ONCE, "0", "start from the Hugging Face model in --model_dir"),
 
-    HEADING("Seeing the run"),
+    HEADING("logging", "Logs and metrics", NULL),
     COUNT(logging_freq, SETUP, "50", 1, BIG, "steps between lines of progress"),
     COUNT(logging_freq_for_avg, SETUP, NULL, 1, BIG,
           "steps between lines that show averages over those steps [only at the end]"),
@@ -433,8 +474,10 @@ static flag flags[] = {
          "with --ci 1, fail a run that trains on this many samples a second or fewer"),
     REAL(loss, ONCE, NULL, 0, FLT_MAX, "with --ci 1, fail a run whose last loss is this or more"),
 
-    HEADING("Validation and output"),
-    COUNT(validation_freq, SETUP, NULL, 1, BIG, "steps between validations [none in between]"),
+    HEADING("validation", "Validation",
+            "A run validates on --test_dir or --split after its last step, and a fine-tune before its first too. With "
+            "--max_steps 0 it only validates."),
+    COUNT(validation_freq, SETUP | COMMON_FLAG, NULL, 1, BIG, "steps between validations [none in between]"),
     COUNT(validation_batches, SETUP, "0", 0, BIG, "the most batches in a validation; 0 is all of the held-out data"),
     COUNT(val_batch_size, SETUP, NULL, 1, INT32_MAX,
           "samples in each data-parallel rank's batch of validation [train_batch_size]"),
@@ -450,27 +493,33 @@ static flag flags[] = {
            "--validation_freq is given [1 with --early_stopping_patience]"),
     COUNT(early_stopping_patience, RECIPE, "0", 0, BIG,
           "stop after this many validations in a row with no lower loss; 0 never stops"),
+
+    HEADING("output", "The final model",
+            "With --checkpoint_dir and --save_final_model 1, the default --model_dir is model in that folder."),
     SWITCH(save_final_model, SETUP, NULL,
            "write the model as a Hugging Face folder at the end [1; but without --model_dir, 0 with --checkpoint_dir, "
            "--adapter_dir or synthetic data]"),
     ALIAS(save_final_full_model, save_final_model),
-    TEXT(model_dir, OUTPUT, "DIR",
+    TEXT(model_dir, OUTPUT | COMMON_FLAG, "DIR",
          "the folder for the final model [a new trainkit-run-N; none with --checkpoint_dir or --adapter_dir]"),
     TEXT(adapter_dir, OUTPUT, "DIR", "a folder for the final LoRA adapters alone, in PEFT's format"),
     SWITCH(overwrite, ONCE, "0", "replace a model, an adapter or an unfinished run in --model_dir or --adapter_dir"),
     CHOICE(save_dtype, KEPT, "fp32", "fp32|bf16|fp16", "the type of the final model's or adapter's weights"),
     REAL(max_shard_size_gb, KEPT, "5", 0, 1e6, "the most gigabytes of weights in one file of the final model"),
-    COUNT(sample_tokens, SETUP, "0", 0, 1e8, "tokens of text to generate at the end [64 with --sample_freq]"),
+
+    HEADING("samples", "Generated samples", NULL),
+    COUNT(sample_tokens, SETUP | COMMON_FLAG, "0", 0, 1e8,
+          "tokens of text to generate at the end [64 with --sample_freq]"),
     COUNT(sample_freq, SETUP, NULL, 1, BIG, "steps between generated samples [only at the end]"),
     TEXT(sample_prompt, SETUP, "TEXT",
          "the text that a sample continues, or that a chat model answers [a line break; \"Hello!\" for a chat model]"),
     REAL(sample_temperature, SETUP, "0.8", 0, FLT_MAX, "the temperature of the sample; 0 is greedy"),
 
-    HEADING("Debugging"),
+    HEADING("debugging", "Debugging", PATTERN_NOTE),
     TEXT(watch, ONCE, "PATTERN,...", "print statistics of these parameters or activations, and their gradients"),
     SWITCH(check_finite, ONCE, "0", "stop at the first op that produces an infinity or a NaN, and name it"),
 
-    HEADING("Flags of transformers and TRL"),
+    HEADING("transformers", "Flags of transformers and TRL", NULL),
     ALIAS(model_name_or_path, hf_pretrained_model_name_or_dir),
     ALIAS(tokenizer_name, tokenizer),
     ALIAS(output_dir, model_dir),
@@ -517,7 +566,7 @@ static flag flags[] = {
     NOTICE(dataloader_num_workers, "a thread of each rank always reads one batch ahead"),
     NOTICE(trust_remote_code, "no code of a model is ever run"),
 
-    HEADING("Other flags of SageMaker's scripts"),
+    HEADING("sagemaker", "Other flags of SageMaker's scripts", NULL),
     SWITCH(do_train, ONCE, "1", "0 is the same as --max_steps 0, which only validates"),
     SWITCH(do_eval, ONCE, "1", "0 is the same as --limit_val_batches 0, which never validates"),
     NOTICE(delayed_param, "no rank ever builds more than its part of the model"),
@@ -549,10 +598,21 @@ static flag flags[] = {
     NOTICE(world_size, "the launcher tells each process its rank"),
 };
 
-static const char usage[] = "Trains a GPT. For example:\n"
-                            "  train --training_dir input.txt --max_steps 2000 --sample_tokens 300\n"
-                            "Flags are --name value or --name=value, with - and _ alike. Defaults are in brackets.\n"
-                            "A PATTERN matches whole names such as block.0.up.weight, with * for any text.\n";
+static const char usage[] =
+    "Trains, fine-tunes or evaluates a GPT. For example:\n"
+    "  # Pretrain a new model on a text. Ctrl-C saves its work.\n"
+    "  build/train --training_dir input.txt --model_type nanochat --optimizer muon \\\n"
+    "      --checkpoint_dir saves --model_dir my-gpt --sample_tokens 200\n"
+    "  # Resume that run.\n"
+    "  build/train --resume_from_checkpoint saves\n"
+    "  # Only evaluate a model.\n"
+    "  build/train --model_id my-gpt --test_dir held_out.txt --max_steps 0\n"
+    "  # Fine-tune a chat model with LoRA.\n"
+    "  build/train --model_id HuggingFaceTB/SmolLM2-135M-Instruct --training_dir chats.jsonl \\\n"
+    "      --lora_rank 16 --model_dir tuned\n"
+    "  # Train on two ranks, or see what a larger model would need on eight GPUs.\n"
+    "  build/train --training_dir input.txt --nproc 2\n"
+    "  build/train --dry_run 1 --device cuda --nproc 8 --num_layers 24 --hidden_width 2048 --num_heads 16\n";
 
 options *parse_options(int argc, char **argv) {
     parsed.table = (flag_table){flags, sizeof flags / sizeof *flags, usage,
