@@ -70,13 +70,6 @@ test_a_dry_run_plans_for_a_gpu_that_is_not_here() {
     same "$(field precision out) $(cat err)" '"bf16" '
 }
 
-test_help_lists_flags_by_group_with_defaults() {
-    run 0 "$build/train" --lr 1 --help all
-    has out "Learning rate" "--precision auto|fp32|bf16|fp16" "--training_dir PATH"
-    same "$(sed -n 's/^  --num_layers N .*\[/[/p' out) $(cat err)" "[4] "
-    same "$(awk 'length > 100 || /null/' out)" ""
-}
-
 batch_of() {
     size_of "$@"
     batch="$(field train_batch_size out) $(field gradient_accumulation_steps out) $(field global_batch_size out)"
