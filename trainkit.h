@@ -13,7 +13,7 @@ BUILDING
     matrix unit, such as AMX.
 
     TRAINKIT_STATIC   makes every function static, so that a program can hold several copies.
-    TRAINKIT_NO_IO    leaves out files: tokenizers, the loader, checkpoints, and Hugging Face folders.
+    TRAINKIT_NO_IO    leaves out files: tokenizers, the loader, checkpoints, Hugging Face folders and adapters.
     TRAINKIT_MPI      lets ranks communicate over MPI. Build with mpicc.
     TRAINKIT_ZLIB     lets the loader read gzip. Link with -lz.
     TRAINKIT_NO_MATRIX_UNITS
@@ -22,6 +22,8 @@ BUILDING
                       rounds in its own way.
     TRAINKIT_FILE     this file's name, in quotes. The file includes itself once for each instruction set, so define
                       this if you rename it and your compiler lacks __FILE_NAME__ (gcc before 12).
+
+    For a GPU, add trainkit_cuda.cuh. For another language, add -shared -fPIC to get a library, and see tk_version.
 
 TRAINING
 
@@ -45,6 +47,13 @@ TRAINING
     The same program runs on many ranks: start it with a launcher, or through tk_run_ranks, and see tk_layout.
     To stop and resume later, on any layout, see tk_save and tk_resume.
 
+    To fine-tune a Hugging Face model    tk_hf_config, tk_hf_load, tk_hf_save
+    To train only adapters               tk_lora, tk_peft_save, tk_peft_load
+    To use another optimizer             tk_muon, tk_set_rule
+    To weight targets or add inputs      tk_batch, tk_input, tk_output
+    To train on another loss             tk_gpt_desc.head, tk_head_log_probs, tk_loss, tk_sample_loss, tk_call_frozen
+    To evaluate and to sample            tk_evaluate, tk_log_probs, tk_generate, tk_generate_batch
+
 RULES THAT HOLD EVERYWHERE
 
     Errors      The first error sticks to the context. After it, calls do nothing and return NULL, zeros or NaN, which
@@ -53,12 +62,16 @@ RULES THAT HOLD EVERYWHERE
     Ownership   The context owns all that is made from it, and tk_close frees it all. Strings and option structs are
                 read during the call only, unless it says otherwise.
     Options     Option structs are passed by value and may grow at their end. Leave zero what you do not set, or start
-                from the function that returns their defaults, where there is one.
+                from the function that returns their defaults, where there is one. C++ needs designators in the
+                order of the fields, and TK_ZERO in place of {0}.
     Threads     A context, with all that is made from it, is for one thread at a time. Contexts share no memory.
     Numbers     Initial weights, dropout masks and the order of samples depend on the seed, on names and on
                 coordinates, never on the order of calls. One build on one instruction set gives the same bits with
                 any number of threads, and any layout of ranks gives one process's numbers up to rounding.
+    Precision   Weights and activations have the context's precision. A *wide* tensor stays in fp32: see tk_widen.
     Names       Those that start with tk_ or TK_ are the API. tki_, TKI_, tkv_ and TKV are private.
+                A call that ends in _of tells about its argument, _at lists things by index until a NULL name, and
+                _free releases an object before tk_close would.
 
 CONTENTS
 
@@ -113,8 +126,8 @@ SOFTWARE.
 
 /* A program that builds with one release builds and works with every later one, and so do its stored files. Only a
  * wrong result or an unsafe default may change, and CHANGELOG.md then gives the upgrade step. */
-#define TK_VERSION "1.0.0"
-#define TK_VERSION_NUMBER 10000 /* 10000 * major + 100 * minor + patch */
+#define TK_VERSION "2.0.0"
+#define TK_VERSION_NUMBER 20000 /* 10000 * major + 100 * minor + patch */
 
 /* The linkage of every public function. */
 #if defined(TRAINKIT_STATIC)
@@ -139,6 +152,11 @@ SOFTWARE.
 #define TK_ZERO {0}
 #endif
 /* clang-format on */
+
+/* The TK_VERSION that the implementation was compiled with. The text is never freed. Option structs grow from one
+ * release to the next, so a program that loads a shared library should go on only if this equals the version that its
+ * own declarations came from. */
+TK_API const char *tk_version(void);
 
 /* Element types. TK_I32 holds token ids. The two FP8 types exist only inside matrix products: see tk_set_fp8. */
 typedef enum tk_type { TK_F32, TK_BF16, TK_F16, TK_I32, TK_E4M3, TK_E5M2 } tk_type;
@@ -378,8 +396,8 @@ TK_API tk_work tk_work_of(const tk_context *tk);
 /* The bytes to leave free for NCCL, which allocates a communicator's buffers only once exchanges need them. This is an
  * allowance of 768 MiB for each different group of several ranks, and 0 if the ranks do not exchange over NCCL. On
  * tk_shapes_only it is what the layout would need over NCCL. */
-TK_API int64_t tk_nccl_reserve(const tk_context *tk);
-/* The bytes that the device has left beyond tk_nccl_reserve, or 0 if it cannot tell. If it can, they are at least 1. */
+TK_API int64_t tk_nccl_reserve_of(const tk_context *tk);
+/* The bytes that the device has left beyond that reserve, or 0 if it cannot tell. If it can, they are at least 1. */
 TK_API int64_t tk_memory_available(tk_context *tk);
 
 /* The precision in which this machine's CPU trains fastest: TK_BF16 with AMX, and otherwise TK_F32. `isa_name` is a
@@ -489,6 +507,7 @@ typedef struct tk_scope {
     uint64_t id;
 } tk_scope;
 
+/* Begins a scope. After an error its id is 0. */
 TK_API tk_scope tk_scope_begin(tk_context *tk);
 /* Ends every handle that was made since the scope began, as tk_drop does, so a tape keeps what it needs. Returns a new
  * handle to `kept`, which may be no tensor. After an error it still frees them all, and returns no tensor. */
@@ -680,6 +699,7 @@ TK_API tk_tensor tk_all_to_all(tk_context *tk, tk_tensor x, tk_group group);
  * kernel, unless b has only those two axes: then one call does it all. */
 TK_API tk_tensor tk_matmul(tk_context *tk, tk_tensor a, tk_tensor b);
 
+/* The sum over a sample's positions, their mean, or the value at its last one. */
 typedef enum tk_sample_reduction { TK_SAMPLE_SUM, TK_SAMPLE_MEAN, TK_SAMPLE_LAST } tk_sample_reduction;
 
 /* Reduces x[sample, position, width] over each sample's own positions, never its padding, to a wide [samples, width].
@@ -1001,6 +1021,7 @@ TK_API tk_tensor tk_param(tk_context *tk, const char *name, tk_param_desc desc);
  * those are minus the targets' log-probabilities. */
 TK_API tk_tensor tk_call_frozen(tk_context *tk, tk_model *model, tk_inputs inputs);
 
+/* The tensor that tk_input makes of one of the batch's inputs. */
 typedef enum tk_input_kind {
     TK_INPUT_VALUES, /* a wide [sample, position, width]; padding is 0 in a model that mixes positions */
     TK_INPUT_IDS,    /* ids [sample, position], with 0 for padding */
@@ -1049,6 +1070,7 @@ typedef enum tk_rope_scaling {
     TK_ROPE_LONGROPE
 } tk_rope_scaling;
 
+/* The most pairs of rotated channels that a head can have under LongRoPE. */
 #define TK_MAX_ROPE_FACTORS 64
 
 /* Pair i of a head's r rotated channels is rotated by position x base^(-2 i / r). */
@@ -1184,7 +1206,7 @@ typedef struct tk_layer {
     bool qk_norm, no_out_bias;
     tk_norm_placement norm_placement;
     double residual_scale;
-    bool no_gains;
+    bool no_gain;
 } tk_layer;
 
 /* Each is [sample, position, heads, head_size], or has those two as one axis. */
@@ -1231,12 +1253,13 @@ TK_API tk_tensor tk_head_log_probs(tk_context *tk, const char *name, tk_tensor x
 TK_API void tk_add_head(tk_context *tk, const char *name, tk_tensor x, tk_tensor targets, double weight,
                         tk_head_desc desc);
 
-#define TK_MAX_LAYER_MARKS 255
+/* The most digits in a set's pattern. */
+#define TK_MAX_LAYER_PATTERN 255
 
 /* A pattern with a 1 for each layer that is in the set, and a 0 for each that is not. It repeats as often as the model
  * needs, so "0001" is every fourth layer. An empty one is no layer. */
 typedef struct tk_layer_set {
-    char marks[TK_MAX_LAYER_MARKS + 1];
+    char pattern[TK_MAX_LAYER_PATTERN + 1];
 } tk_layer_set;
 
 /* Whether the layer of that number, from 0, is in the set. */
@@ -1324,7 +1347,7 @@ typedef struct tk_gpt_desc {
 
     tk_layer_fn block; /* default: tk_gpt_block */
     const void *user;  /* for a block of yours, as layer->user, and for a head; it has to outlive the model */
-    tk_head_fn head;   /* optional */
+    tk_head_fn head;   /* default: the standard head */
 
     /* These two are as in tk_model_desc. */
     int64_t group;
@@ -1342,14 +1365,14 @@ typedef struct tk_gpt_desc {
     int64_t expert_hidden;         /* the channels inside an expert; default: hidden */
 
     /* Multipliers, for each of which 0 means none. */
-    bool root_width_embedding; /* The embedding is multiplied by sqrt(width), rounded to the context's precision. */
+    bool embedding_sqrt_width; /* The embedding is multiplied by sqrt(width), rounded to the context's precision. */
     double embedding_scale;
     double attention_scale; /* in place of 1 / sqrt(head_size) */
     double residual_scale;  /* on the results of attention and of the MLP */
     double logit_divisor;   /* It is applied to the last norm's result, so a head of yours gets that divided too. */
     double logit_cap;       /* as in tk_head_desc */
 
-    bool no_gains;       /* No norm has parameters. QK-norm then comes after RoPE, as in nanochat. */
+    bool no_gain;        /* No norm has parameters. QK-norm then comes after RoPE, as in nanochat. */
     bool embedding_norm; /* a norm in front of the first block */
 } tk_gpt_desc;
 
@@ -1363,11 +1386,11 @@ typedef struct tk_family_info {
 } tk_family_info;
 
 /* Lists the families, from index 0 on. Past the last one, the name is NULL. */
-TK_API tk_family_info tk_family_at(int index);
+TK_API tk_family_info tk_family_at(int64_t index);
 
 /* Builds the model. Its layers are named tokens, positions (if they are learned), block.N.{norm1, qkv, out, norm2},
- * block.N.{up, down} or block.N.experts, norm, and head (if it is not tied). Options add block.N.{q_norm, k_norm}, and
- * block.N.{out_norm, down_norm} for the norms of results. */
+ * block.N.{up, down} or block.N.experts, norm, and head (if it is not tied). Options add block.N.{q_norm, k_norm},
+ * block.N.{out_norm, down_norm} for the norms of results, and embedding_norm. Returns NULL on failure. */
 TK_API tk_model *tk_gpt(tk_context *tk, tk_gpt_desc desc);
 /* The standard layer, which a block of yours may call. */
 TK_API tk_tensor tk_gpt_block(tk_context *tk, tk_tensor x, const tk_layer *layer);
@@ -1584,6 +1607,7 @@ typedef struct tk_batch {
     bool document_mask;
     int32_t end_token;
 
+    /* Optional: the arrays that the model reads by tk_input, and those that it fills by tk_output. */
     const tk_batch_input *inputs;
     int64_t input_count;
     const tk_batch_output *outputs;
@@ -1669,7 +1693,7 @@ typedef struct tk_kv_cache tk_kv_cache;
 
 /* An empty cache, which grows with the text. Returns NULL on failure. */
 TK_API tk_kv_cache *tk_kv_cache_new(tk_model *model);
-/* Optional, unless the model is to be freed: tk_close frees it too. */
+/* Frees a cache before tk_close would. Its model cannot be freed until then. It accepts NULL. */
 TK_API void tk_kv_cache_free(tk_kv_cache *cache);
 
 typedef struct tk_generate_desc {
@@ -1846,15 +1870,16 @@ TK_API int64_t tk_token_bytes(tk_tokenizer *tokenizer, int32_t id);
 /* Optional: tk_close frees a tokenizer too. */
 TK_API void tk_tokenizer_free(tk_tokenizer *tokenizer);
 
-typedef struct tk_decoded {
+/* What one call of a decoder's `read` has done. */
+typedef struct tk_file_chunk {
     int64_t bytes;      /* that were written; 0 at the file's end */
     double share;       /* of the file that has been read so far, from 0 to 1 */
     const char *error;  /* if set, why the file cannot be read; it has to last until the file is closed */
     tk_error_kind code; /* of that error; default TK_ERROR_CONTENT */
-} tk_decoded;
+} tk_file_chunk;
 
 /* Turns the files of another format into text or JSONL, which the loader then reads as if the file held that. */
-typedef struct tk_decoder {
+typedef struct tk_file_decoder {
     const char *name; /* of the format, for messages */
     /* The format is a table, which becomes one line of JSON for each row. Otherwise it is a compression, and the loader
      * tells text from JSONL as usual. */
@@ -1864,10 +1889,10 @@ typedef struct tk_decoder {
     /* Returns a handle for the other two, or NULL if memory runs out. Other errors are for `read` to report. */
     void *(*open)(void *user, const char *path);
     /* Writes the next bytes: at least 1 unless the file has ended, and at most `room`. */
-    tk_decoded (*read)(void *file, char *to, int64_t room);
+    tk_file_chunk (*read)(void *file, char *to, int64_t room);
     void (*close)(void *file);
     void *user;
-} tk_decoder;
+} tk_file_decoder;
 
 /* Data is either rows, each of which is a sample, or a stream of tokens. A stream's files are joined and cut into
  * samples of window + 1 tokens, which start `window` apart. A shorter tail is left out. Text and JSONL may be
@@ -1979,7 +2004,7 @@ typedef struct tk_loader_desc {
     int64_t group;
     /* Optional: further formats of files. Each file goes to the first decoder that takes it. In a folder, tables are
      * left out beside shards, and beside more JSONL than they are. */
-    const tk_decoder *decoders;
+    const tk_file_decoder *decoders;
     int64_t decoder_count;
 } tk_loader_desc;
 
@@ -1996,9 +2021,9 @@ typedef struct tk_loader_info {
     const char *left_out;    /* the path of one of those, the largest of its folder; it lasts as long as the loader */
     bool has_text;           /* whether any samples depend on the tokenizer */
     int32_t end_token;       /* the id that follows each document and completion; -1 if none is added or masked at */
-    /* A hash of the data's content. It does not depend on paths, dates, the tokenizer
-     * or the other options. It covers every byte of data that is converted. Other data is covered in full up to 512
-     * MiB, and by evenly spaced pieces beyond that. */
+    /* A hash of the data's content. It does not depend on paths, dates, the tokenizer or the other options. It covers
+     * every byte of data that is converted. Other data is covered in full up to 512 MiB, and by evenly spaced pieces
+     * beyond that. */
     uint64_t fingerprint;
     int64_t longest;          /* the positions of the longest sample; only an upper bound if there are very many rows */
     int64_t tokens;           /* tokens in an epoch, after truncation; -1 if there are too many rows to count them */
@@ -2047,13 +2072,15 @@ TK_API tk_loader_info tk_read_texts(tk_context *tk, tk_loader_desc desc, tk_text
 /* ======== 13. Hugging Face folders ================================================================================ */
 
 #ifndef TRAINKIT_NO_IO
+/* The small files that go with a model's weights, such as config.json and the tokenizer's, held in memory. Give them to
+ * tk_save, tk_hf_save or tk_peft_save, which store copies. */
 typedef struct tk_companions tk_companions;
 
-/* Reads the files that go with a model's weights. `base` is the Hugging Face folder that the model came from, which
- * gives config.json and generation_config.json. `tokenizer` is a path as for tk_tokenizer_load, which gives the
- * tokenizer's files and its chat template. Either may be NULL. One folder may be both, and then it need not hold a
- * tokenizer. Returns NULL on failure. */
-TK_API tk_companions *tk_companions_read(tk_context *tk, const char *base, const char *tokenizer);
+/* Reads a model's companions from the disk. `base` is the Hugging Face folder that the model came from, which gives
+ * config.json and generation_config.json. `tokenizer` is a path as for tk_tokenizer_load, which gives the tokenizer's
+ * files and its chat template. Either may be NULL. One folder may be both, and then it need not hold a tokenizer.
+ * Returns NULL on failure. */
+TK_API tk_companions *tk_companions_load(tk_context *tk, const char *base, const char *tokenizer);
 /* Gives the tokenizer this chat template, which is Jinja source, in place of any that it has. */
 TK_API void tk_companions_set_chat_template(tk_companions *companions, const char *source);
 /* Optional: tk_close frees them too. It accepts NULL. */
@@ -2083,8 +2110,8 @@ typedef struct tk_hf_name {
     const char *theirs[3];
     int64_t rows[3]; /* of each of those; default: equal shares */
     bool transposed; /* The folder has its matrices as [in, out]. */
-    float
-        gain_offset; /* A norm's gain is this plus what the folder has; default: the family's, which is 1 for Gemma. */
+    /* A norm's gain is this plus what the folder has. The default is the family's, which is 1 for Gemma. */
+    double gain_offset;
 } tk_hf_name;
 
 typedef struct tk_hf_names {
@@ -2119,7 +2146,8 @@ TK_API void tk_hf_load_adding_tokens(tk_model *model, const char *folder, tk_ran
  * that holds a PEFT adapter and no model is identified in the same way, by the adapter's two files. */
 TK_API uint64_t tk_hf_fingerprint(tk_context *tk, const char *folder);
 
-typedef struct tk_hf_folder tk_hf_folder;
+/* A lock on the folder that an export will go into, with the right to replace some of its files. */
+typedef struct tk_hf_claim tk_hf_claim;
 
 typedef struct tk_hf_claim_desc {
     const char *owner; /* names the run: an export may replace what an export of the same owner wrote */
@@ -2131,21 +2159,21 @@ typedef struct tk_hf_claim_desc {
  * the folder, and TK_ERROR_EXISTS if it has a file of a model, such as config.json, weights or a tokenizer, that no
  * export of this owner wrote or that was edited since. Any other files may be there, checkpoints too. Returns NULL on
  * failure. */
-TK_API tk_hf_folder *tk_hf_claim(tk_context *tk, const char *folder, tk_hf_claim_desc desc);
+TK_API tk_hf_claim *tk_hf_claim_open(tk_context *tk, const char *folder, tk_hf_claim_desc desc);
 /* The label of the export in the folder, if that is this owner's and is whole; otherwise NULL. It is the same on all
  * ranks, and lasts until the next export. */
-TK_API const char *tk_hf_claimed_label(const tk_hf_folder *claim);
+TK_API const char *tk_hf_label_of(const tk_hf_claim *claim);
 /* Gives the folder up before tk_close would. With no export, nothing of the claim is left. It accepts NULL. */
-TK_API void tk_hf_folder_free(tk_hf_folder *claim);
+TK_API void tk_hf_claim_free(tk_hf_claim *claim);
 
 typedef struct tk_hf_desc {
     tk_type type;                 /* of the stored weights, which are rounded from the masters */
     int64_t shard_bytes;          /* the most in one file, unless a single tensor has more; default 5e9 */
-    const char *tokenizer, *base; /* optional: without `companions`, these are read as by tk_companions_read */
+    const char *tokenizer, *base; /* optional: without `companions`, these are read as by tk_companions_load */
     /* Optional: the tokenizer's files and the base model's configs. The export keeps all of them that still apply. */
     const tk_companions *companions;
-    tk_hf_folder *claim; /* optional: the claim on the folder, from tk_hf_claim */
-    const char *label;   /* optional: says which model this is, for tk_hf_claimed_label */
+    tk_hf_claim *claim; /* optional: the claim on the folder */
+    const char *label;  /* optional: says which model this is, for tk_hf_label_of */
     /* Optional: the text of the token that followed the documents, as in tk_loader_desc. If it is one of the
      * tokenizer's added tokens, it becomes the eos_token and the first of the model's end tokens. Without it, the
      * tokenizer keeps the eos_token that its files name, or else gets the first of the model's. */
@@ -4644,6 +4672,14 @@ static inline bool tki_fail_to_wait(const tki_channel *channel) {
 #define TRAINKIT_FILE "trainkit.h"
 #endif
 
+/* ======== base/version ============================================================================================ */
+
+/* The release that the implementation was compiled from. */
+
+/* See version.h. This is not part of api.h, since the CUDA header shares that module and would define it again. */
+
+const char *tk_version(void) { return TK_VERSION; }
+
 /* ======== base/names ============================================================================================== */
 
 /* A set of names, numbered in the order of their arrival, and glob patterns over names. */
@@ -6087,7 +6123,7 @@ bool tki_is_table(const char *path, const char *bytes, int64_t size) {
 /* How a file holds its text. All zero is a plain file, and at most one of the two is set. */
 typedef struct tki_packing {
     bool gzip;
-    const tk_decoder *decoder;
+    const tk_file_decoder *decoder;
 } tki_packing;
 
 static inline bool tki_is_packed(tki_packing packing) { return packing.gzip || packing.decoder; }
@@ -6097,7 +6133,7 @@ typedef struct tki_input {
     const tki_file *file;
     tki_file visit; /* the same file, open */
     int64_t taken;  /* the bytes of the file that have been read */
-    const tk_decoder *decoder;
+    const tk_file_decoder *decoder;
     void *stream;     /* zlib's or the decoder's; NULL for a plain file */
     char *compressed; /* the piece of the file that zlib is working on */
     bool finished;    /* nothing comes after `end` */
@@ -6192,7 +6228,7 @@ static void tki_start_inflating(tki_env *env, tki_input *input) {
 }
 #endif
 
-static void tki_start_decoding(tki_env *env, tki_input *input, const tk_decoder *decoder) {
+static void tki_start_decoding(tki_env *env, tki_input *input, const tk_file_decoder *decoder) {
     input->decoder = decoder;
     input->stream = decoder->open(decoder->user, input->file->path);
     if (!input->stream) tki_fail_as(env, TK_ERROR_MEMORY, "out of memory: could not open %s", input->file->path);
@@ -6202,7 +6238,7 @@ static void tki_start_decoding(tki_env *env, tki_input *input, const tk_decoder 
 static int64_t tki_decode_into(tki_env *env, tki_input *input, char *to, int64_t room) {
     int64_t size = 0;
     while (size < room && !input->finished) {
-        const tk_decoded piece = input->decoder->read(input->stream, to + size, room - size);
+        const tk_file_chunk piece = input->decoder->read(input->stream, to + size, room - size);
         if (piece.error) {
             tki_fail_as(env, piece.code ? piece.code : TK_ERROR_CONTENT, "%s: %s", input->file->path, piece.error);
             return 0;
@@ -8042,6 +8078,14 @@ enum {
 #define TKI_HAS_ENGINES (__GNUC__ >= 11)
 #endif
 
+/* AVX-512, for a target attribute. These versions of clang have a separate feature for its full width, which they turn
+ * off if they are given a complete list of a lesser processor's features, as zig cc does. */
+#if defined(__clang__) && !defined(__apple_build_version__) && __clang_major__ >= 18 && __clang_major__ <= 20
+#define TKI_AVX512 "avx512f,evex512"
+#else
+#define TKI_AVX512 "avx512f"
+#endif
+
 /* Pairs lie among floats in scratch memory, so this type only measures addresses, and is never dereferenced. */
 typedef uint32_t tki_bf16_pair;
 
@@ -8210,7 +8254,7 @@ TKI_API const tki_engine *tki_avx512_bf16_engine(void);
 #if defined(__x86_64__) && TKI_HAS_ENGINES
 #include <immintrin.h>
 
-#define TKI_DOT_TARGET __attribute__((target("avx512f,avx512bf16")))
+#define TKI_DOT_TARGET __attribute__((target(TKI_AVX512 ",avx512bf16")))
 
 enum { TKI_DOT_ROWS = 8, TKI_DOT_LANES = 16 };
 
@@ -11860,7 +11904,7 @@ tk_work tk_work_of(const tk_context *tk) {
 /* NCCL's buffers take about 10 MiB for each connection, and a ring or a tree has a few on each of up to 32 channels. */
 enum { TKI_COMMUNICATOR_BYTES = 768 << 20 };
 
-int64_t tk_nccl_reserve(const tk_context *tk) {
+int64_t tk_nccl_reserve_of(const tk_context *tk) {
     if (!tk) return 0;
     const tk_backend *backend = tk->own_device.backend;
     const bool dry_run = backend == tk_shapes_only();
@@ -11877,7 +11921,7 @@ int64_t tk_memory_available(tk_context *tk) {
     if (!tk_ok(tk)) return 0;
     const int64_t free_bytes = tk->device->backend->available(tk->device);
     if (free_bytes == 0) return 0;
-    return tki_max(free_bytes - tk_nccl_reserve(tk), 1);
+    return tki_max(free_bytes - tk_nccl_reserve_of(tk), 1);
 }
 
 /* ---- Objects ---- */
@@ -25848,7 +25892,7 @@ const char *tki_record_problem(tk_data_record record, tk_data_record first) {
 
 bool tki_check_decoders(tki_env *env, const char *call, const tk_loader_desc *desc) {
     for (int64_t i = 0; i < desc->decoder_count; i++) {
-        const tk_decoder *d = desc->decoders ? &desc->decoders[i] : NULL;
+        const tk_file_decoder *d = desc->decoders ? &desc->decoders[i] : NULL;
         if (!d || !d->name || !d->takes || !d->open || !d->read || !d->close)
             return tki_fail(env, "%s: decoder %lld lacks its name or one of its functions", call, (long long)i);
     }
@@ -25879,7 +25923,7 @@ typedef struct tki_part {
 } tki_part;
 
 /* The decoder that makes rows of the part's file, or NULL if the file is not such a table. */
-static inline const tk_decoder *tki_table_decoder(const tki_part *part) {
+static inline const tk_file_decoder *tki_table_decoder(const tki_part *part) {
     return part->packing.decoder && part->packing.decoder->gives_rows ? part->packing.decoder : NULL;
 }
 
@@ -26435,7 +26479,7 @@ static tki_packing tki_packing_of(const tki_gathering *gathering, const tki_file
     const bool may_be_packed = named != TK_DATA_TEXT || tki_matches("*.gz|*.zst|*.zstd", file->path);
     tki_packing packing = TK_ZERO;
     for (int64_t i = 0; may_be_packed && i < gathering->desc->decoder_count && !packing.decoder; i++) {
-        const tk_decoder *decoder = &gathering->desc->decoders[i];
+        const tk_file_decoder *decoder = &gathering->desc->decoders[i];
         if (decoder->gives_rows && named == TK_DATA_TEXT) continue;
         if (decoder->takes(decoder->user, file->path, file->bytes, file->size)) packing.decoder = decoder;
     }
@@ -34587,7 +34631,7 @@ void tk_add_head(tk_context *tk, const char *name, tk_tensor x, tk_tensor target
 
 /* Whether it is a string of only 0 and 1. */
 TKI_API bool tki_is_layer_set(const tk_layer_set *set);
-/* The last layer of each run of `period`, which is 1 to TK_MAX_LAYER_MARKS. */
+/* The last layer of each run of `period`, which is 1 to TK_MAX_LAYER_PATTERN. */
 TKI_API tk_layer_set tki_every_nth_layer(int64_t period);
 /* Makes the shortest pattern that has just those of the first `layers` for which `members` is true. Returns false if
  * that would be too long. */
@@ -34596,26 +34640,26 @@ TKI_API bool tki_layer_set_of(const bool *members, int64_t layers, tk_layer_set 
 
 #include <string.h>
 
-static int64_t tki_mark_count(const tk_layer_set *set) {
+static int64_t tki_layer_pattern_length(const tk_layer_set *set) {
     int64_t count = 0;
-    while (count < TK_MAX_LAYER_MARKS && set->marks[count]) count++;
+    while (count < TK_MAX_LAYER_PATTERN && set->pattern[count]) count++;
     return count;
 }
 
 bool tk_has_layer(const tk_layer_set *set, int64_t layer) {
-    if (!set || layer < 0 || !set->marks[0]) return false;
-    return set->marks[layer % tki_mark_count(set)] == '1';
+    if (!set || layer < 0 || !set->pattern[0]) return false;
+    return set->pattern[layer % tki_layer_pattern_length(set)] == '1';
 }
 
 bool tki_is_layer_set(const tk_layer_set *set) {
-    const int64_t count = tki_mark_count(set);
-    return set->marks[count] == '\0' && (int64_t)strspn(set->marks, "01") == count;
+    const int64_t count = tki_layer_pattern_length(set);
+    return set->pattern[count] == '\0' && (int64_t)strspn(set->pattern, "01") == count;
 }
 
 tk_layer_set tki_every_nth_layer(int64_t period) {
     tk_layer_set set = TK_ZERO;
-    memset(set.marks, '0', (size_t)period);
-    set.marks[period - 1] = '1';
+    memset(set.pattern, '0', (size_t)period);
+    set.pattern[period - 1] = '1';
     return set;
 }
 
@@ -34627,10 +34671,10 @@ static bool tki_repeats_after(const bool *members, int64_t layers, int64_t perio
 
 bool tki_layer_set_of(const bool *members, int64_t layers, tk_layer_set *set) {
     memset(set, 0, sizeof *set);
-    for (int64_t period = 1; period <= tki_min(layers, TK_MAX_LAYER_MARKS); period++) {
+    for (int64_t period = 1; period <= tki_min(layers, TK_MAX_LAYER_PATTERN); period++) {
         if (!tki_repeats_after(members, layers, period)) continue;
         if (period == 1 && !members[0]) return true;
-        for (int64_t i = 0; i < period; i++) set->marks[i] = members[i] ? '1' : '0';
+        for (int64_t i = 0; i < period; i++) set->pattern[i] = members[i] ? '1' : '0';
         return true;
     }
     return false;
@@ -34756,7 +34800,7 @@ static const tki_gpt_option tki_gpt_options[] = {
     TKI_OPTION_OF_VERSION_2(dense_layers, LAYERS, TKI_FIXED, NULL, NULL),
     TKI_OPTION_OF_VERSION_2(unrotated_layers, LAYERS, TKI_FIXED, NULL, NULL),
     TKI_OPTION_OF_VERSION_2(expert_hidden, SIZE, TKI_FIXED, "moe_intermediate_size", NULL),
-    TKI_OPTION_OF_VERSION_2(root_width_embedding, BOOL, TKI_FIXED, NULL, NULL),
+    TKI_OPTION_OF_VERSION_2(embedding_sqrt_width, BOOL, TKI_FIXED, NULL, NULL),
     TKI_OPTION_OF_VERSION_2(embedding_scale, POSITIVE, TKI_FIXED, "embedding_multiplier", NULL),
     TKI_OPTION_OF_VERSION_2(attention_scale, POSITIVE, TKI_FIXED, "attention_multiplier", NULL),
     TKI_OPTION_OF_VERSION_2(residual_scale, POSITIVE, TKI_FIXED, "residual_multiplier", NULL),
@@ -34769,7 +34813,7 @@ static const tki_gpt_option tki_gpt_options[] = {
     TKI_OPTION_OF_VERSION_2(rope.short_factors, FACTORS, TKI_MAY_CHANGE, NULL, NULL),
     TKI_OPTION_OF_VERSION_2(rope.long_factors, FACTORS, TKI_MAY_CHANGE, NULL, NULL),
     TKI_OPTION_OF_VERSION_2(lora.separate_a, BOOL, TKI_FIXED, NULL, NULL),
-    TKI_OPTION_OF_VERSION_2(no_gains, BOOL, TKI_FIXED, NULL, NULL),
+    TKI_OPTION_OF_VERSION_2(no_gain, BOOL, TKI_FIXED, NULL, NULL),
     TKI_OPTION_OF_VERSION_2(embedding_norm, BOOL, TKI_FIXED, NULL, NULL),
     TKI_OPTION_OF_VERSION_2(rope.reversed, BOOL, TKI_FIXED, NULL, NULL),
 };
@@ -34879,7 +34923,7 @@ typedef struct tki_family {
 } tki_family;
 
 /* Walks the table. Returns false past the last row. */
-TKI_API bool tki_family_row(int index, tki_family *family);
+TKI_API bool tki_family_row(int64_t index, tki_family *family);
 TKI_API bool tki_is_family(tk_family id);
 /* The row of that family, or the first row if there is no such family. */
 TKI_API tki_family tki_family_of(tk_family id);
@@ -35309,7 +35353,7 @@ static tki_family tki_gemma3_family(void) {
     family.preset.norm_epsilon = 1e-6;
     family.preset.norm_placement = TK_NORM_AROUND;
     family.preset.qk_norm = true;
-    family.preset.root_width_embedding = true;
+    family.preset.embedding_sqrt_width = true;
     family.preset.tied = true;
     family.hidden_numerator = 4;
     family.hidden_denominator = 1;
@@ -35462,7 +35506,7 @@ static tki_family tki_nanochat_family(void) {
     family.preset.activation = TK_RELU2;
     family.preset.gated = false;
     family.preset.norm_epsilon = 1e-6;
-    family.preset.no_gains = true;
+    family.preset.no_gain = true;
     family.preset.embedding_norm = true;
     family.preset.qk_norm = true;
     family.preset.logit_cap = 15;
@@ -35496,7 +35540,7 @@ static const tki_family_fn tki_families[] = {
 
 /* ---- Looking things up ---- */
 
-bool tki_family_row(int index, tki_family *family) {
+bool tki_family_row(int64_t index, tki_family *family) {
     if (index < 0 || index >= TKI_COUNT(tki_families)) return false;
     *family = tki_families[index]();
     return true;
@@ -35511,7 +35555,7 @@ tki_family tki_family_of(tk_family id) {
 
 bool tki_is_family(tk_family id) { return tki_family_of(id).id == id; }
 
-tk_family_info tk_family_at(int index) {
+tk_family_info tk_family_at(int64_t index) {
     tk_family_info info = TK_ZERO;
     tki_family family;
     if (!tki_family_row(index, &family)) return info;
@@ -35566,7 +35610,7 @@ enum { TKI_MAX_WIDTH = TKI_MAX_NORM_WIDTH };
 /* ---- One layer ---- */
 
 static tk_tensor tki_gpt_norm(tk_context *tk, const char *name, tk_tensor x, const tk_layer *layer) {
-    const tk_norm_desc desc = {layer->rms, layer->no_gains};
+    const tk_norm_desc desc = {layer->rms, layer->no_gain};
     return tk_norm(tk, name, x, desc);
 }
 
@@ -35645,12 +35689,12 @@ static tk_qkv tki_gpt_qk_norm(tk_context *tk, tk_qkv qkv, const tk_layer *layer)
 static tk_tensor tki_gpt_attention(tk_context *tk, tk_tensor x, const tk_layer *layer) {
     tk_qkv qkv = tk_qkv_project(tk, "qkv", x, layer);
     /* A gain has to come before RoPE, which mixes channels. Without one, the norm comes after it, as in nanochat. */
-    if (layer->qk_norm && !layer->no_gains) qkv = tki_gpt_qk_norm(tk, qkv, layer);
+    if (layer->qk_norm && !layer->no_gain) qkv = tki_gpt_qk_norm(tk, qkv, layer);
     if (layer->rotary) {
         qkv.q = tk_rope(tk, qkv.q, layer);
         qkv.k = tk_rope(tk, qkv.k, layer);
     }
-    if (layer->qk_norm && layer->no_gains) qkv = tki_gpt_qk_norm(tk, qkv, layer);
+    if (layer->qk_norm && layer->no_gain) qkv = tki_gpt_qk_norm(tk, qkv, layer);
     return tk_attention(tk, "attn", qkv, layer);
 }
 
@@ -35672,7 +35716,7 @@ tk_tensor tk_gpt_block(tk_context *tk, tk_tensor x, const tk_layer *layer) {
     if (tki_fuses_residual(layer) && !layer->parallel_residual) { /* The second norm reads this linear's result. */
         out.norm = "norm2";
         out.rms = layer->rms;
-        out.no_gain = layer->no_gains;
+        out.no_gain = layer->no_gain;
         out.normed = &mlp_input;
     }
     tk_tensor attended = tk_linear(tk, "out", heads, out);
@@ -35749,7 +35793,7 @@ tk_layer tki_gpt_layer_of(const tk_gpt_desc *gpt, int64_t index) {
     layer.norm_placement = gpt->norm_placement;
     layer.residual_scale = gpt->residual_scale;
     layer.rms = gpt->rms;
-    layer.no_gains = gpt->no_gains;
+    layer.no_gain = gpt->no_gain;
     layer.parallel_residual = gpt->parallel_residual;
     layer.no_bias = gpt->no_bias;
     layer.no_out_bias = gpt->no_out_bias;
@@ -35799,7 +35843,7 @@ static tk_tensor tki_replace(tk_context *tk, tk_tensor x, tk_tensor next) {
 /* transformers rounds Gemma's sqrt(width) to the type of its weights, as Gemma did in training. */
 static double tki_embedding_multiplier(const tk_context *tk, const tk_gpt_desc *gpt) {
     const double multiplier = gpt->embedding_scale > 0 ? gpt->embedding_scale : 1;
-    if (!gpt->root_width_embedding) return multiplier;
+    if (!gpt->embedding_sqrt_width) return multiplier;
     float root = (float)sqrt((double)gpt->width);
     float narrowed;
     tki_narrow(&narrowed, tk->precision, &root, 1);
@@ -35809,7 +35853,7 @@ static double tki_embedding_multiplier(const tk_context *tk, const tk_gpt_desc *
 
 static tk_tensor tki_gpt_forward(tk_context *tk, tk_inputs inputs, const void *args) {
     const tk_gpt_desc *gpt = (const tk_gpt_desc *)args;
-    const tk_norm_desc norm = {gpt->rms, gpt->no_gains};
+    const tk_norm_desc norm = {gpt->rms, gpt->no_gain};
     tk_embedding_desc tokens = TK_ZERO;
     tokens.width = gpt->width;
     tokens.init = tki_embedding_init(gpt);
@@ -35863,7 +35907,7 @@ static bool tki_check_gpt_variations(tki_env *env, const tk_gpt_desc *gpt) {
         return tki_fail(env, "no placement of norms is numbered %d", gpt->norm_placement);
     if (!tki_is_layer_set(&gpt->full_layers) || !tki_is_layer_set(&gpt->unrotated_layers) ||
         !tki_is_layer_set(&gpt->dense_layers))
-        return tki_fail(env, "a set of layers is a string of up to %d zeros and ones", TK_MAX_LAYER_MARKS);
+        return tki_fail(env, "a set of layers is a string of up to %d zeros and ones", TK_MAX_LAYER_PATTERN);
     const double largest = 1e30; /* well within a float's range, as its inverse is */
     const double multipliers[] = {gpt->embedding_scale, gpt->attention_scale, gpt->residual_scale, gpt->logit_divisor,
                                   gpt->window_rope_base};
@@ -38327,7 +38371,7 @@ void tki_hf_add_byte_tokenizer(tki_env *env, tk_companions *files) {
 
 /* Finding a model's companions in the base model's folder and beside its tokenizer. */
 
-/* The two halves of tk_companions_read, for a struct that no context owns. */
+/* The two halves of tk_companions_load, for a struct that no context owns. */
 TKI_API void tki_companions_read_base(tki_env *env, tk_companions *companions, const char *base);
 /* `base` may be NULL. */
 TKI_API void tki_companions_read_tokenizer(tki_env *env, tk_companions *companions, const char *tokenizer,
@@ -38474,7 +38518,7 @@ static void tki_companions_destroy(tki_object *object) {
     tki_companions_close(&object->tk->env, (tk_companions *)object);
 }
 
-tk_companions *tk_companions_read(tk_context *tk, const char *base, const char *tokenizer) {
+tk_companions *tk_companions_load(tk_context *tk, const char *base, const char *tokenizer) {
     tk_companions *companions =
         (tk_companions *)tki_object_new(tk, sizeof *companions, tki_companions_destroy, "a model's files");
     if (!tk || !companions) return NULL;
@@ -39290,7 +39334,7 @@ typedef struct tki_layer_flags {
 static void tki_hf_make_layer_set(tki_json config, const char *key, const tki_layer_flags *flags, tk_layer_set *set) {
     if (!tki_layer_set_of(flags->of, flags->count, set))
         tki_json_fail_as(config, TK_ERROR_UNSUPPORTED, "%s does not repeat within %d layers, which is not supported",
-                         key, TK_MAX_LAYER_MARKS);
+                         key, TK_MAX_LAYER_PATTERN);
 }
 
 /* The first item of a list that has to have one for each layer. */
@@ -39741,7 +39785,7 @@ static const char *tki_hf_layer_difference(const tk_layer *ours, const tk_layer 
 }
 
 static const char *tki_hf_multiplier_difference(const tk_gpt_desc *ours, const tk_gpt_desc *theirs) {
-    if (ours->root_width_embedding != theirs->root_width_embedding || ours->embedding_scale != theirs->embedding_scale)
+    if (ours->embedding_sqrt_width != theirs->embedding_sqrt_width || ours->embedding_scale != theirs->embedding_scale)
         return "its multiplier of the embedding";
     if (ours->attention_scale != theirs->attention_scale) return "its scale of attention";
     if (ours->residual_scale != theirs->residual_scale) return "a multiplier of the residual branches";
@@ -39758,7 +39802,7 @@ static const char *tki_hf_difference(const tki_hf_family *family, const tk_gpt_d
     if (ours->head_size != theirs->head_size) return "its head size";
     if (ours->width % ours->heads != 0 && !family->any_head_count) return "its head size";
     if (ours->rms != theirs->rms) return "its kind of norm";
-    if (ours->no_gains != theirs->no_gains) return ours->no_gains ? "norms without gains" : "norms with gains";
+    if (ours->no_gain != theirs->no_gain) return ours->no_gain ? "norms without gains" : "norms with gains";
     if (ours->embedding_norm != theirs->embedding_norm) return "its choice of a norm on the embedding";
     if (ours->qk_norm != theirs->qk_norm) return ours->qk_norm ? "QK-norm" : "attention without QK-norm";
     if (ours->norm_placement != theirs->norm_placement) return "its placement of norms";
@@ -40146,7 +40190,8 @@ static tki_hf_param tki_hf_param_of(const tk_model *model, const tki_hf_layout *
     const tk_gpt_desc *gpt = tki_gpt_desc_of(model);
     if (!tki_hf_find_own_name(model->hf_names, &param) && gpt) tki_hf_find_family_name(gpt, layout, &param);
     const bool has_own_offset = param.own && param.own->gain_offset != 0;
-    if (param.info.role == TK_ROLE_GAIN) param.offset = has_own_offset ? param.own->gain_offset : layout->gain_offset;
+    if (param.info.role == TK_ROLE_GAIN)
+        param.offset = has_own_offset ? (float)param.own->gain_offset : layout->gain_offset;
     return param;
 }
 
@@ -40704,7 +40749,7 @@ typedef enum tki_hf_rights {
     TKI_HF_ANYTHING
 } tki_hf_rights;
 
-struct tk_hf_folder {
+struct tk_hf_claim {
     tki_object object;
     char *path;
     char *stage; /* the hidden folder inside it in which an export's files are made */
@@ -40715,12 +40760,12 @@ struct tk_hf_folder {
 };
 
 /* The claim of a tk_hf_save that was given none. It has no owner, and may replace a model. */
-TKI_API tk_hf_folder *tki_hf_claim_briefly(tk_context *tk, const char *folder);
+TKI_API tk_hf_claim *tki_hf_claim_briefly(tk_context *tk, const char *folder);
 /* Gives rank 0 an empty stage. */
-TKI_API bool tki_hf_open_stage(tk_hf_folder *claim);
+TKI_API bool tki_hf_open_stage(tk_hf_claim *claim);
 /* Moves the staged files, which `staged` lists, into the folder. If they cannot go there, they stay in a folder of
  * their own that the error names. The folder's tokenizer stays if `keep_tokenizer` is set. */
-TKI_API void tki_hf_move_in(tk_hf_folder *claim, tki_hf_record *staged, bool keep_tokenizer);
+TKI_API void tki_hf_move_in(tk_hf_claim *claim, tki_hf_record *staged, bool keep_tokenizer);
 /* Claims a folder, and moves an export into it; see hf_claim.h. */
 
 #include <stdio.h>
@@ -40767,7 +40812,7 @@ typedef struct tki_hf_contents {
     bool *own;
 } tki_hf_contents;
 
-static void tki_hf_contents_read(tki_env *env, const tk_hf_folder *claim, tki_hf_contents *contents) {
+static void tki_hf_contents_read(tki_env *env, const tk_hf_claim *claim, tki_hf_contents *contents) {
     tki_hf_record_read(env, &contents->record, claim->path);
     if (!*claim->owner.text || strcmp(contents->record.owner.text, claim->owner.text) != 0)
         tki_hf_record_close(env, &contents->record);
@@ -40820,7 +40865,7 @@ static bool tki_hf_is_models_config(tki_env *env, const char *path, const tki_li
 }
 
 /* Sets an error unless the claim has the right to replace each of the files, and the system would let it. */
-static bool tki_hf_check_contents(tki_env *env, const tk_hf_folder *claim, const tki_hf_contents *contents) {
+static bool tki_hf_check_contents(tki_env *env, const tk_hf_claim *claim, const tki_hf_contents *contents) {
     for (int64_t i = 0; i < contents->files.count && !env->failed; i++) {
         const char *name = contents->files.names[i];
         const tki_hf_path path = tki_hf_path_in(claim->path, name);
@@ -40842,14 +40887,14 @@ static bool tki_hf_check_contents(tki_env *env, const tk_hf_folder *claim, const
 
 /* ---- Claiming ---- */
 
-static bool tki_hf_lock(tk_hf_folder *claim) {
+static bool tki_hf_lock(tk_hf_claim *claim) {
     tki_env *env = &claim->object.tk->env;
     if (tki_lock_folder(env, &claim->lock, claim->path, TKI_HF_LOCK)) return true;
     return tki_fail_as(env, TK_ERROR_BUSY, "%s: another run is going to save its model there", claim->path);
 }
 
 /* Does on a small scale what an export does: it writes a file in a hidden folder, and moves it out. */
-static void tki_hf_try_writing(tki_env *env, const tk_hf_folder *claim) {
+static void tki_hf_try_writing(tki_env *env, const tk_hf_claim *claim) {
     static const char content[4096] = "";
     const tki_hf_path folder = tki_hf_path_in(claim->path, ".trainkit-trial");
     const tki_hf_path written = tki_hf_path_in(folder.text, "file");
@@ -40861,8 +40906,8 @@ static void tki_hf_try_writing(tki_env *env, const tk_hf_folder *claim) {
     tki_remove_folder(folder.text);
 }
 
-/* Rank 0's part of tk_hf_claim. */
-static void tki_hf_inspect(tk_hf_folder *claim) {
+/* Rank 0's part of tk_hf_claim_open. */
+static void tki_hf_inspect(tk_hf_claim *claim) {
     tki_env *env = &claim->object.tk->env;
     tki_hf_contents contents = TK_ZERO;
     tki_hf_contents_read(env, claim, &contents);
@@ -40873,7 +40918,7 @@ static void tki_hf_inspect(tk_hf_folder *claim) {
 }
 
 /* Gives every rank the label that rank 0 found. */
-static void tki_hf_share_label(tk_hf_folder *claim) {
+static void tki_hf_share_label(tk_hf_claim *claim) {
     tk_context *tk = claim->object.tk;
     const int64_t own_size = claim->label ? (int64_t)strlen(claim->label) + 1 : 0;
     const int64_t *sizes = (const int64_t *)tki_gather_over(tk, TK_GROUP_WORLD, &own_size, sizeof own_size);
@@ -40886,8 +40931,8 @@ static void tki_hf_share_label(tk_hf_folder *claim) {
     tki_free(&tk->env, own);
 }
 
-static void tki_hf_folder_destroy(tki_object *object) {
-    tk_hf_folder *claim = (tk_hf_folder *)object;
+static void tki_hf_claim_destroy(tki_object *object) {
+    tk_hf_claim *claim = (tk_hf_claim *)object;
     tki_env *env = &object->tk->env;
     tki_unlock_folder(env, &claim->lock);
     tki_free(env, claim->label);
@@ -40895,8 +40940,8 @@ static void tki_hf_folder_destroy(tki_object *object) {
     tki_free(env, claim->path);
 }
 
-tk_hf_folder *tki_hf_claim_briefly(tk_context *tk, const char *folder) {
-    tk_hf_folder *claim = (tk_hf_folder *)tki_object_new(tk, sizeof *claim, tki_hf_folder_destroy, "a folder's claim");
+tk_hf_claim *tki_hf_claim_briefly(tk_context *tk, const char *folder) {
+    tk_hf_claim *claim = (tk_hf_claim *)tki_object_new(tk, sizeof *claim, tki_hf_claim_destroy, "a folder's claim");
     if (!claim) return NULL;
     if (strlen(folder) > TKI_HF_LONGEST_FOLDER)
         tki_fail_as(&tk->env, TK_ERROR_FILE, "the path of the model's folder is longer than %d bytes",
@@ -40908,26 +40953,26 @@ tk_hf_folder *tki_hf_claim_briefly(tk_context *tk, const char *folder) {
     return claim;
 }
 
-tk_hf_folder *tk_hf_claim(tk_context *tk, const char *folder, tk_hf_claim_desc desc) {
+tk_hf_claim *tk_hf_claim_open(tk_context *tk, const char *folder, tk_hf_claim_desc desc) {
     if (!tk_ok(tk)) return NULL;
     if (!folder || !*folder || !desc.owner || !*desc.owner) {
-        tki_fail(&tk->env, "tk_hf_claim: needs a folder and an owner");
+        tki_fail(&tk->env, "tk_hf_claim_open: needs a folder and an owner");
         return NULL;
     }
-    tk_hf_folder *claim = tki_hf_claim_briefly(tk, folder);
+    tk_hf_claim *claim = tki_hf_claim_briefly(tk, folder);
     if (!claim) return NULL;
     claim->owner = tki_digest_of_bytes(desc.owner, (int64_t)strlen(desc.owner));
     claim->rights = desc.overwrite ? TKI_HF_ANYTHING : TKI_HF_OWN_FILES;
     if (tk_ok(tk) && tk->mesh.world.rank == 0) tki_hf_inspect(claim);
     tki_hf_share_label(claim);
     if (tk_ok(tk)) return claim;
-    tk_hf_folder_free(claim);
+    tk_hf_claim_free(claim);
     return NULL;
 }
 
-const char *tk_hf_claimed_label(const tk_hf_folder *claim) { return claim ? claim->label : NULL; }
+const char *tk_hf_label_of(const tk_hf_claim *claim) { return claim ? claim->label : NULL; }
 
-void tk_hf_folder_free(tk_hf_folder *claim) { tki_object_free((tki_object *)claim); }
+void tk_hf_claim_free(tk_hf_claim *claim) { tki_object_free((tki_object *)claim); }
 
 /* ---- Moving an export in ---- */
 
@@ -40942,13 +40987,13 @@ static tki_hf_path tki_hf_unused_path(const char *folder, const char *name, cons
 }
 
 /* Gives the stage a visible name that no export touches. */
-static bool tki_hf_keep_stage(tki_env *env, const tk_hf_folder *claim, tki_hf_path *kept) {
+static bool tki_hf_keep_stage(tki_env *env, const tk_hf_claim *claim, tki_hf_path *kept) {
     *kept = tki_hf_unused_path(claim->path, "rescued-model", "");
     return tki_rename(env, claim->stage, kept->text);
 }
 
 /* An earlier export may have left its stage behind. One that holds a whole model is kept, and any other is removed. */
-bool tki_hf_open_stage(tk_hf_folder *claim) {
+bool tki_hf_open_stage(tk_hf_claim *claim) {
     tki_env *env = &claim->object.tk->env;
     if (env->failed || !tki_hf_lock(claim)) return false;
     tki_hf_record left = TK_ZERO;
@@ -40968,7 +41013,7 @@ static bool tki_hf_move_file(tki_env *env, const char *name, const char *from_fo
 }
 
 /* Records both the outgoing and the incoming files as the owner's, so that it may finish a move that was cut short. */
-static void tki_hf_announce_move(tki_env *env, const tk_hf_folder *claim, const tki_hf_record *outgoing,
+static void tki_hf_announce_move(tki_env *env, const tk_hf_claim *claim, const tki_hf_record *outgoing,
                                  const tki_hf_record *staged) {
     tki_hf_record both = TK_ZERO;
     both.owner = claim->owner;
@@ -40980,7 +41025,7 @@ static void tki_hf_announce_move(tki_env *env, const tk_hf_folder *claim, const 
 
 /* Clears away the files of the earlier model that the new one does not replace, since a reader would mix the two.
  * The config goes first, so that the folder is no model or adapter at all until the move has ended. */
-static void tki_hf_displace(tki_env *env, const tk_hf_folder *claim, const tki_hf_contents *contents,
+static void tki_hf_displace(tki_env *env, const tk_hf_claim *claim, const tki_hf_contents *contents,
                             const tki_hf_record *staged, bool keep_tokenizer) {
     const tki_hf_path config = tki_hf_path_in(claim->path, "config.json");
     const tki_hf_path adapter_config = tki_hf_path_in(claim->path, "adapter_config.json");
@@ -41001,7 +41046,7 @@ static void tki_hf_displace(tki_env *env, const tk_hf_folder *claim, const tki_h
 
 /* Moves the files in the record's order, in which the config is the last. After a failure it moves them back, so that
  * the stage holds the whole model again. */
-static void tki_hf_move_staged(tki_env *env, const tk_hf_folder *claim, const tki_hf_record *staged) {
+static void tki_hf_move_staged(tki_env *env, const tk_hf_claim *claim, const tki_hf_record *staged) {
     int64_t moved = 0;
     while (moved < staged->count && tki_hf_move_file(env, staged->entries[moved].name, claim->stage, claim->path))
         moved++;
@@ -41012,7 +41057,7 @@ static void tki_hf_move_staged(tki_env *env, const tk_hf_folder *claim, const tk
 }
 
 /* Fails with the error of the move, and says where the model is instead. */
-static void tki_hf_rescue(tk_hf_folder *claim, const tki_env *move) {
+static void tki_hf_rescue(tk_hf_claim *claim, const tki_env *move) {
     tki_env *env = &claim->object.tk->env;
     tki_env rescue;
     tki_env_init(&rescue, env->allocator);
@@ -41021,7 +41066,7 @@ static void tki_hf_rescue(tk_hf_folder *claim, const tki_env *move) {
     tki_fail_as(env, move->code, "%s; the new model is in %s instead", move->message, place);
 }
 
-void tki_hf_move_in(tk_hf_folder *claim, tki_hf_record *staged, bool keep_tokenizer) {
+void tki_hf_move_in(tk_hf_claim *claim, tki_hf_record *staged, bool keep_tokenizer) {
     tki_env *env = &claim->object.tk->env;
     tki_env move; /* its error becomes the context's only once the model is safe */
     tki_env_init(&move, env->allocator);
@@ -41075,7 +41120,7 @@ typedef struct tki_hf_export {
     tk_model *model;
     tk_hf_desc desc;
     const tki_hf_adapter *adapter; /* NULL if the whole model is written */
-    tk_hf_folder *claim;
+    tk_hf_claim *claim;
     bool writes; /* the other ranks only help to join the tensors */
     float *buffer;
     tki_text index; /* its entries */
@@ -41414,7 +41459,7 @@ void tki_hf_export_folder(tk_model *model, const char *folder, tk_hf_desc desc, 
     job.claim = desc.claim ? desc.claim : tki_hf_claim_briefly(tk, folder);
     if (!job.claim) return;
     tki_hf_write_folder(&job);
-    if (!desc.claim) tk_hf_folder_free(job.claim);
+    if (!desc.claim) tk_hf_claim_free(job.claim);
     tki_agree(&tk->mesh, 0, "saving"); /* no rank goes on before the folder is whole */
     if (desc.claim && tk_ok(tk)) desc.claim->label = tki_copy_string(env, desc.label ? desc.label : "");
     tki_free(env, job.buffer);
@@ -42800,7 +42845,7 @@ static void tki_write_field(tki_env *env, tki_text *text, const tki_manifest_key
     case TKI_FIELD_BOOL:
     case TKI_FIELD_NEGATED: tki_text_add(env, text, *(const bool *)value ? "true" : "false"); break;
     case TKI_FIELD_TEXT: tki_write_text_field(env, text, *(const char *const *)value); break;
-    case TKI_FIELD_LAYERS: tki_text_string(env, text, ((const tk_layer_set *)value)->marks); break;
+    case TKI_FIELD_LAYERS: tki_text_string(env, text, ((const tk_layer_set *)value)->pattern); break;
     case TKI_FIELD_FACTORS: tki_write_rope_factors(env, text, (const float *)value); break;
     case TKI_FIELD_ENUM:
     case TKI_FIELD_ACTIVATION:
@@ -42809,10 +42854,10 @@ static void tki_write_field(tki_env *env, tki_text *text, const tki_manifest_key
 }
 
 static void tki_read_layer_set(tki_json json, tk_layer_set *set) {
-    char *marks = tki_json_string(json);
-    if (marks && strlen(marks) > TK_MAX_LAYER_MARKS) tki_json_fail(json, "this pattern of layers is too long");
-    if (marks) snprintf(set->marks, sizeof set->marks, "%s", marks);
-    tki_free(json.env, marks);
+    char *pattern = tki_json_string(json);
+    if (pattern && strlen(pattern) > TK_MAX_LAYER_PATTERN) tki_json_fail(json, "this pattern of layers is too long");
+    if (pattern) snprintf(set->pattern, sizeof set->pattern, "%s", pattern);
+    tki_free(json.env, pattern);
 }
 
 /* Whether two runs have the same value for a key. */
@@ -44975,7 +45020,7 @@ void tk_saver_free(tk_saver *saver) { tki_object_free((tki_object *)saver); }
 #ifdef TKI_SIMULATED_AVX512
 #define TKV_TARGET
 #else
-#define TKV_TARGET __attribute__((target("avx512f,fma,prfchw")))
+#define TKV_TARGET __attribute__((target(TKI_AVX512 ",fma,prfchw")))
 #endif
 #define TKV_LANES 16
 #define TKV_TILE_ROWS 6

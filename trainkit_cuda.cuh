@@ -23,7 +23,7 @@ USING
 
     Open the context with this backend. The rest of a program stays as it is.
 
-        tk_context *tk = tk_open((tk_context_desc){.backend = tk_cuda(), .precision = TK_BF16});
+        tk_context *tk = tk_open((tk_context_desc){.precision = TK_BF16, .backend = tk_cuda()});
 
     Calls queue their work on one stream and return. Only those that give back numbers wait for the GPU. Calls make the
     context's GPU the current device of the calling thread. The pointers in a tk_segment, and tk_tensor_desc.memory, are
