@@ -47,7 +47,7 @@ test_the_c_samples_build_and_run() {
             link_program "$root/tests/manual/frame.c" -I. -Wno-unused
         fi
         run 0 ./program
-        case $sample in *README*) holds "$(tail -n 1 out | cut -d ' ' -f 2) < $(head -n 1 out | cut -d ' ' -f 2) - 0.5" ;; esac
+        case $sample in *README* | *research.md-11.c) holds "$(tail -n 1 out | cut -d ' ' -f 2) < $(head -n 1 out | cut -d ' ' -f 2) - 0.5" ;; esac
     done
 }
 

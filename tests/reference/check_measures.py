@@ -53,7 +53,7 @@ def tokens_of(tokenizer, context, ending):
 
 @torch.no_grad()
 def log_likelihood(model, given, scored):
-    """Where the model's context is too short, this follows the rule in docs/trainer.md."""
+    """Where the model's context is too short, this follows the rule in docs/evaluation.md."""
     context = model.config.max_position_embeddings
     at_once = len(scored) if len(scored) <= context else math.ceil(context / 2)
     total = 0

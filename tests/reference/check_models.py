@@ -98,14 +98,14 @@ class Checks:
         end = transformers.AutoConfig.from_pretrained(saved).eos_token_id
         self.check(same and theirs.eos_token_id == end, f"{family} carries a tokenizer of {style}'s style")
 
-    def run_readme_sample(self):
+    def run_manual_sample(self):
         flags = {"num_layers": 1, "hidden_width": 32, "max_context_width": 32, "max_steps": 0, "use_synthetic_data": 1}
         tokenizer = "tests/fixtures/tokenizers/neox.json"
         self.run("train", tokenizer=tokenizer, save_final_model=1, model_dir=self.scratch / "tuned", **flags)
-        sample = Path("README.md").read_text().split("```python\n")[1].split("```")[0]
+        sample = Path("docs/models.md").read_text().split("```python\n")[1].split("```")[0]
         with contextlib.chdir(self.scratch), contextlib.redirect_stdout(io.StringIO()) as printed:
             exec(sample)
-        self.check(printed.getvalue().startswith("Once upon a time"), "the README's Python sample")
+        self.check(printed.getvalue().startswith("Once upon a time"), "the manual's Python sample")
 
 
 def main():
@@ -120,7 +120,7 @@ def main():
         (c.scratch / "test.txt").write_text(text[-2000:])
         for style, family in [("llama2", "gpt2"), ("neox", "gpt2"), ("llama3", "gpt_neox"), ("neox", "mistral")]:
             c.carry_tokenizer(style, family)
-        c.run_readme_sample()
+        c.run_manual_sample()
         for name, (steps, needed) in MODELS.items():
             try:
                 paths = [hf_hub_download(name, file) for file in FILES]

@@ -1,7 +1,7 @@
 """Reads what a run leaves with other people's tools:  python tests/reference/check_runs.py BUILD [FOLDER]
 
-TensorBoard reads the events. `safetensors` and `xxhash` read a checkpoint as docs/checkpoints.md describes it. FOLDER
-may hold real files: neox-configs/, hf-configs/, tokenizers/neox-20B-tokenizer.json and tinyshakespeare.txt.
+TensorBoard reads the events. `safetensors` and `xxhash` read a checkpoint as docs/checkpoint-format.md describes it.
+FOLDER may hold real files: neox-configs/, hf-configs/, tokenizers/neox-20B-tokenizer.json and tinyshakespeare.txt.
 """
 
 import json

@@ -1,4 +1,4 @@
-/* The readers' limits, and their growth below them. docs/limits.md has the tables. */
+/* The readers' limits, and their growth below them. docs/limits.md lists the limits. */
 #define _POSIX_C_SOURCE 200809L
 #include "data.h"
 #include "data/jsonl.h"
