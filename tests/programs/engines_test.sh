@@ -57,6 +57,11 @@ test_the_same_command_goes_on_where_auto_would_choose_otherwise() {
 }
 
 test_the_cpu_has_an_mfu_without_a_flag() {
-    train
-    has out "  MFU "
+    # shellcheck disable=SC2034 # tiny reads it
+    peak=
+    for flags in "" "--precision bf16" "--precision fp16" "--isa portable" "--nproc 2 --threads 2"; do
+        # shellcheck disable=SC2086 # a list of flags
+        train $flags
+        has out "  MFU "
+    done
 }

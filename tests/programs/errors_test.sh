@@ -100,7 +100,8 @@ test_each_allocation_of_the_trainer_may_fail() {
     model=$root/tests/fixtures/gpt2_untied
     set -- --model_id "$model" --training_dir "$model/rows.jsonl" --split 3,2 --train_batch_size 2 --max_steps 2 \
         --device cpu --threads 1 --checkpoint_dir saves --resume_from_checkpoint auto --metrics_file metrics \
-        --tensorboard_dir board --save_final_model 1 --model_dir saved --lr_scales '*.bias=2' --warmup 0 --lr_decay_iters 2
+        --tensorboard_dir board --save_final_model 1 --model_dir saved --lr_scales '*.bias=2' --warmup 0 --lr_decay_iters 2 \
+        --peak_tflops 1
     run 0 "$build/train" "$@" --max_steps 1
     mv saves first && cp -R first saves
     run 0 "$build/train" "$@"

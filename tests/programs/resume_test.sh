@@ -80,7 +80,7 @@ test_format_version_1_opens_and_goes_on() {
 started() {
     : >log
     "$build/train" --num_layers 1 --hidden_width 16 --num_heads 2 --max_context_width 16 --train_batch_size 2 --device cpu \
-        --threads 1 --training_dir "$work/text" --resid_pdrop 0.1 --lr_decay_iters 1000 --logging_freq 1 \
+        --threads 1 --training_dir "$work/text" --resid_pdrop 0.1 --lr_decay_iters 1000 --logging_freq 1 --peak_tflops 1 \
         --checkpoint_dir saves --resume_from_checkpoint auto --max_steps 1000000 "$@" >log 2>>notices &
     until grep -q '^step ' log; do
         kill -0 $! 2>/dev/null || grep -q '^step ' log || fail "it did not start" "$(cat notices)"

@@ -103,10 +103,13 @@ text() {
 }
 
 # The trainer on a tiny model, with a fresh metrics file. Later flags override these.
+# It is told a peak, since measuring the processor's takes several times as long as the rest of such a run.
+peak=1
 tiny() {
     rm -f metrics
     ${launcher:-} "$build/${trainer:-train}" --num_layers 2 --hidden_width 32 --num_heads 2 --max_context_width 16 --train_batch_size 4 \
-        --max_steps 4 --device cpu --threads 1 --training_dir "$work/text" --metrics_file metrics ${fp32:+--precision fp32} "$@"
+        --max_steps 4 --device cpu --threads 1 --training_dir "$work/text" --metrics_file metrics ${peak:+--peak_tflops $peak} \
+        ${fp32:+--precision fp32} "$@"
 }
 
 # For a test that counts bytes, or compares to fp32's rounding: the default precision depends on the processor.
