@@ -66,13 +66,21 @@ test_post_training_checks_its_flags_and_its_output_first() {
     same "$(cat out)" ""
 }
 
+# command_of SOURCE: the arguments of cc in its first comment.
+command_of() { sed -n 's/^ \*  *cc //p' "$1"; }
+
+# Generating the library's code is what takes time. So each command is checked as it is up to that point, and is then
+# run with a compiled library in place of its macro. One is also run whole.
 test_each_builds_by_the_command_in_its_first_comment() {
     ln -s "$root/trainkit.h" "$root/examples" .
+    compile library.o library.c
+    ln -s "$objects/library.o" .
     for source in examples/*.c; do
-        arguments=$(sed -n 's/^ \*  *cc //p' "$source")
-        run 0 sh -c "${CC:-cc} $arguments -O0"
+        run 0 sh -c "${CC:-cc} $(command_of "$source") -fsyntax-only"
+        run 0 sh -c "${CC:-cc} $(command_of "$source" | sed 's/ -DTRAINKIT_IMPLEMENTATION / library.o /') -O0"
     done
     run 2 ./minimal # training is slow at -O0
     has err usage
+    run 0 sh -c "${CC:-cc} $(command_of examples/optimizer_only.c) -O0"
     run 0 ./optimizer_only
 }
