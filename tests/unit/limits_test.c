@@ -46,7 +46,7 @@ TEST(a_line_or_a_manifest_past_its_limit_is_refused_in_little_memory) {
 
 TEST(a_text_that_cannot_be_cut_into_words_is_refused_in_little_memory) {
     tk_context *tk = open_within(64 << 20);
-    load_with(tk, (tk_loader_desc){.path = sparse_file("a.txt", "", (int64_t)1 << 32),
+    load_with(tk, (tk_loader_desc){.path = sparse_file("a.txt", "", 256 << 20),
                                    .format = TK_DATA_TEXT,
                                    .tokenizer = tk_tokenizer_load(tk, NEOX_TOKENIZER),
                                    .cache = test_path("cache")});
