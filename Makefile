@@ -19,6 +19,15 @@ SHAPES ?=
 REAL_DATA ?=
 # A BLAS for the CPU's fp32 products, such as -lopenblas.
 CBLAS ?=
+# How many commands `make`, `make run`, `make test` and `make install` run at once, if no -j is given.
+JOBS ?= $(shell nproc 2>/dev/null || getconf _NPROCESSORS_ONLN 2>/dev/null || echo 1)
+
+# Several goals, as in `make clean all`, keep their order. A make that another has started shares that one's jobs.
+ifeq ($(MAKELEVEL),0)
+ifeq ($(filter-out all run test install,$(firstword $(MAKECMDGOALS)))$(word 2,$(MAKECMDGOALS)),)
+MAKEFLAGS += -j$(JOBS)
+endif
+endif
 
 COMPILE = $(CC) -std=c11 $(WARNINGS) $(CPPFLAGS) $(if $(CBLAS),-DTRAINKIT_CBLAS) $(CFLAGS) -pthread
 LIBRARIES = $(LDFLAGS) $(CBLAS) -lm -ldl -pthread
@@ -52,9 +61,10 @@ run: $(BUILD)/train
 	$(BUILD)/train --training_dir "$(DATA)" --model_type nanochat --optimizer muon \
 		--num_layers 2 --hidden_width 64 --num_heads 2 --max_steps 1500 --logging_freq 100 --sample_tokens 400
 
-test: $(BUILD)/unit_tests $(BUILD)/train $(APPS) $(EXAMPLES)
-	@{ $(UNIT_TESTS); echo "suite ended with $$?"; $(PROGRAM_TESTS); echo "suite ended with $$?"; \
-		$(CUDA_SUITE); echo "suite ended with $$?"; } | awk -f tools/total.awk
+# The programs' tests run beside the others, whose output waits in the pipe until they have ended.
+test: $(BUILD)/train $(BUILD)/unit_tests $(APPS) $(EXAMPLES)
+	@{ $(UNIT_TESTS); echo "suite ended with $$?"; $(CUDA_SUITE); echo "suite ended with $$?"; } | \
+		{ $(PROGRAM_TESTS) </dev/null; echo "suite ended with $$?"; cat; } | awk -f tools/total.awk
 
 test-unit: $(BUILD)/unit_tests
 	@$(UNIT_TESTS) $(ONLY)
