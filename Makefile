@@ -19,6 +19,8 @@ SHAPES ?=
 REAL_DATA ?=
 # A BLAS for the CPU's fp32 products, such as -lopenblas.
 CBLAS ?=
+# If it is set, the programs get the library from the unit tests' objects, and the joined header is not compiled again.
+FROM_MODULES ?=
 # How many commands `make`, `make run`, `make test` and `make install` run at once, if no -j is given.
 JOBS ?= $(shell nproc 2>/dev/null || getconf _NPROCESSORS_ONLN 2>/dev/null || echo 1)
 
@@ -147,6 +149,12 @@ $(BUILD)/generate $(BUILD)/export: $(patsubst %,$(BUILD)/objects/apps/cli/%.o,ar
 $(BUILD)/generate: $(BUILD)/objects/apps/cli/gpu.o $(filter $(BUILD)/objects/apps/chat/%,$(TRAINER))
 
 $(TRAINER) $(TOKENIZE) $(call with_mpi,$(TRAINER)): $(C_HEADER)
+
+ifneq ($(FROM_MODULES),)
+$(call with_mpi,$(BUILD)/objects/apps/cli/trainkit.o): $(call with_mpi,$(SOURCES:%.c=$(BUILD)/objects/%.o))
+	@mkdir -p $(@D)
+	$(CC) -r -nostdlib $(filter %.o,$^) -o $@
+endif
 
 $(BUILD)/objects/%.o: %.c
 	@mkdir -p $(@D)
