@@ -1,6 +1,9 @@
 """Compares a whole run of the trainer with the same run in transformers and torch.optim.
 
     python tests/reference/check_parity.py FAMILY PRECISION COMMAND...
+    python tests/reference/check_parity.py - <LINES
+
+Each of the LINES has the arguments of one check. They share one import of PyTorch, which takes longer than most checks.
 
 COMMAND starts the trainer, with any launcher, device and layout: `mpirun -n 2 build/train --zero_stage 3`, for example.
 transformers makes a small random model of the family. Both sides train it on the same rows of token ids, the reference
@@ -12,6 +15,7 @@ are, so a run in fp32 is compared twice: with it as it is, to bf16's rounding, a
 
 import argparse
 import json
+import shlex
 import subprocess
 import sys
 import tempfile
@@ -172,6 +176,7 @@ def references(command, precision, folder, ids, labels):
 
 
 def train_ours(command, precision, scratch):
+    """Returns None if the trainer fails."""
     flags = {
         "model_id": scratch / "start",
         "training_dir": scratch / "rows.jsonl",
@@ -199,7 +204,8 @@ def train_ours(command, precision, scratch):
     words = [f"--{name}={value}" for name, value in flags.items()]
     done = subprocess.run([*command, *words], capture_output=True, text=True, timeout=900)
     if done.returncode:
-        sys.exit(f"{' '.join(command)} ended with {done.returncode}:\n{done.stderr}")
+        print(f"  FAILED: the trainer ended with {done.returncode}:\n{done.stderr}")
+        return None
     lines = [json.loads(line) for line in flags["metrics_file"].read_text().splitlines()]
     steps = [line for line in lines if "loss" in line]
     losses = [step["loss"] or torch.nan for step in steps]
@@ -236,30 +242,47 @@ def compare(start, ours, theirs, precision):
     return results
 
 
-def main():
+def check(family, precision, command):
+    """Returns whether each comparison holds."""
+    print(family, precision, *command, flush=True)
+    torch.manual_seed(0)
+    with tempfile.TemporaryDirectory() as name:
+        scratch = Path(name)
+        write_model(family, scratch / "start")
+        ids, labels = write_rows(scratch / "rows.jsonl")
+        ours = train_ours(command, precision, scratch)
+        if ours is None:
+            return [False]
+        start = weights_of(load(scratch / "start"))
+        results = []
+        for theirs, rounding in references(command, precision, scratch / "start", ids, labels):
+            results += compare(start, ours, theirs, rounding)
+    return results
+
+
+def parse(arguments):
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("family", choices=FAMILIES)
     parser.add_argument("precision", choices=UNIT_ROUNDOFF)
     parser.add_argument("command", nargs=argparse.REMAINDER)
-    given = parser.parse_args()
+    given = parser.parse_args(arguments)
     if not given.command:
         parser.error("the trainer's command is missing")
+    return given
+
+
+def main():
+    if sys.argv[1:] == ["-"]:
+        checks = [parse(shlex.split(line)) for line in sys.stdin]
+    else:
+        checks = [parse(sys.argv[1:])]
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    torch.manual_seed(0)
-
-    with tempfile.TemporaryDirectory() as name:
-        scratch = Path(name)
-        write_model(given.family, scratch / "start")
-        ids, labels = write_rows(scratch / "rows.jsonl")
-        ours = train_ours(given.command, given.precision, scratch)
-        start = weights_of(load(scratch / "start"))
-        print(given.family, given.precision, *given.command)
-        results = []
-        for theirs, precision in references(given.command, given.precision, scratch / "start", ids, labels):
-            results += compare(start, ours, theirs, precision)
+    results = []
+    for given in checks:
+        results += check(given.family, given.precision, given.command)
     print(f"{sum(results)} passed, {results.count(False)} failed, 0 skipped")
-    return 0 if all(results) else 1
+    return 0 if results and all(results) else 1
 
 
 if __name__ == "__main__":
