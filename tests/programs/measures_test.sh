@@ -112,10 +112,16 @@ test_multiple_choice_follows_what_a_model_learns_and_needs_no_other_data() {
     has out "multiple choice at step 80  acc 0.7500  acc_norm 0.7500  on 4 questions"
     tail -n 4 scores >last && mv last scores
     same "$(field choice scores) / $(field label scores) / $(listed tokens)" "1 0 2 0 / 1 0 2 1 / 5 6 5 5 5 4 6 6 5 4 4"
+}
 
-    # A compressed file would go through the cache if it were data.
+# They would go through the cache if they were data.
+test_compressed_questions_need_no_cache() {
+    write_questions
+    gzip <questions.jsonl >questions.gz || skip "needs gzip"
+    if ! tiny --training_dir questions.gz >out 2>err && grep -q TRAINKIT_ZLIB err; then skip "needs zlib's headers"; fi
+    ask --max_steps 80 --lr 1e-2 --model_dir model
     mkdir elsewhere && cd elsewhere || exit
-    gzip <../questions.jsonl >questions.gz
+    mv ../questions.gz .
     run 0 env XDG_CACHE_HOME="$PWD/cache" "$build/train" --max_steps 0 --model_id ../model \
         --multiple_choice_file questions.gz --device cpu
     has out "multiple choice at step 0  acc 0.7500  acc_norm 0.7500"
