@@ -254,11 +254,13 @@ static void prepare_quantize(op_case *c) {
     c->run = run_quantize;
 }
 
-/* With either ReLU as the activation, it has no gain. */
+/* With either ReLU as the activation, a norm has no gain. */
+static bool has_gain(const op_case *c) { return c->options.activation != TK_RELU && c->options.activation != TK_RELU2; }
+
 static tki_norm_args norm_of(op_case *c, tki_view x, bool has_y) {
     const int64_t m = c->shape.m, n = c->shape.n;
     tki_norm_args args = {.rows = m, .columns = n, .centered = !c->options.variant, .epsilon = 1e-2F, .x = x};
-    if (c->options.activation != TK_RELU && c->options.activation != TK_RELU2) args.gain = input(c, "gain", 1, n);
+    if (has_gain(c)) args.gain = input(c, "gain", 1, n);
     if (c->options.bias) args.bias = input(c, "norm_bias", 1, n);
     if (has_y) args.y = output(c, "y", m, n);
     args.stats = floats(c, "stats", OP_OUTPUT, 2 * m, NULL);
@@ -314,7 +316,7 @@ static void prepare_norm_backward(op_case *c) {
     run_forward(c);
     args->dy = input(c, "dy", m, n);
     args->dx = sum(c, "dx", c->options.type, m, n);
-    if (args->gain.data) args->dgain = sum(c, "dgain", TK_F32, 1, n);
+    if (has_gain(c)) args->dgain = sum(c, "dgain", TK_F32, 1, n);
     if (c->options.bias) args->dbias = sum(c, "dbias", TK_F32, 1, n);
     if (c->options.residual) args->dx_sums = sum(c, "dx_sums", TK_F32, 1, n);
     args->workspace = floats(c, "workspace", OP_SCRATCH, tki_most_pieces(m) * tki_norm_sums(args) * n, NULL);
