@@ -31,7 +31,8 @@ test_a_text_and_its_shard_give_the_same_losses() {
 }
 
 test_gzip_is_cached_in_the_users_folder() {
-    gzip <"$arrow/train.jsonl" >rows.json.gz || skip "needs gzip"
+    command -v gzip >/dev/null || skip "needs gzip"
+    gzip <"$arrow/train.jsonl" >rows.json.gz
     export XDG_CACHE_HOME="$PWD/home"
     results --training_dir "$arrow/train.jsonl"
     [ ! -e home ] || fail "a small file was cached"

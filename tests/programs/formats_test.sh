@@ -22,8 +22,10 @@ needs_duckdb() {
 }
 
 needs_compressors() {
-    gzip <"$work/text" >text.gz || skip "needs gzip"
-    zstd -q <"$work/text" >text.zst || skip "needs zstd"
+    command -v gzip >/dev/null || skip "needs gzip"
+    gzip <"$work/text" >text.gz
+    command -v zstd >/dev/null || skip "needs zstd"
+    zstd -q <"$work/text" >text.zst
     tiny --training_dir text.gz,text.zst >out 2>err || ! grep -q "was left out" err || skip "needs the headers of zlib and libzstd"
 }
 

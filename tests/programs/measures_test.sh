@@ -117,7 +117,8 @@ test_multiple_choice_follows_what_a_model_learns_and_needs_no_other_data() {
 # They would go through the cache if they were data.
 test_compressed_questions_need_no_cache() {
     write_questions
-    gzip <questions.jsonl >questions.gz || skip "needs gzip"
+    command -v gzip >/dev/null || skip "needs gzip"
+    gzip <questions.jsonl >questions.gz
     if ! tiny --training_dir questions.gz >out 2>err && grep -q TRAINKIT_ZLIB err; then skip "needs zlib's headers"; fi
     ask --max_steps 80 --lr 1e-2 --model_dir model
     mkdir elsewhere && cd elsewhere || exit

@@ -94,7 +94,8 @@ test_training_reads_what_the_trainer_reads() {
     sed s/text/body/ rows | learns_the_same - --text_column body
     printf '%s\n' '[{"prompt": "one t", "completion": "wo\r\nthree"}]' >array.json
     learns_the_same array.json
-    gzip <rows >rows.gz || skip "needs gzip"
+    command -v gzip >/dev/null || skip "needs gzip"
+    gzip <rows >rows.gz
     "$build/tokenize" --train --input rows.gz --output trial >out 2>err || ! grep -q TRAINKIT_ZLIB err || skip "needs zlib's headers"
     learns_the_same rows.gz
     same "$(find . -name '.tokenize*')" ""
