@@ -570,7 +570,7 @@ static void prepare_gate(op_case *c) {
     if (c->options.variant) {
         args->dy = input(c, "dy", m, n);
         args->dz = sum(c, "dz", c->options.type, m, n);
-        if (args->factor.data) args->dfactor = sum(c, "dfactor", c->options.type, m, n);
+        if (!c->options.residual) args->dfactor = sum(c, "dfactor", c->options.type, m, n);
     } else {
         args->y = output(c, "y", m, n);
     }
