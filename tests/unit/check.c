@@ -11,6 +11,11 @@
 #include <string.h>
 #include <sys/stat.h>
 
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/asan_interface.h>
+#include <stdatomic.h>
+#endif
+
 enum { MOST_PRINTED = 10 };
 
 static test_case *first_test, **last_test = &first_test;
@@ -76,16 +81,63 @@ const char *test_file(const char *name, const void *bytes, size_t size) {
 
 const char *test_text(const char *name, const char *text) { return test_file(name, text, strlen(text)); }
 
+#ifdef __SANITIZE_ADDRESS__
+/* The address sanitizer maps every large block afresh, and a sweep opens thousands of contexts, each with megabytes of
+ * scratch memory. So a few such blocks are kept, and are poisoned while nobody has them. */
+enum { LEAST_KEPT_BYTES = 4 << 20, MOST_KEPT_BYTES = 16 << 20, KEPT_BLOCKS = 16 };
+enum { EMPTY, TAKEN, SPARE };
+static struct kept_block {
+    _Atomic int state;
+    _Atomic size_t bytes;
+    void *_Atomic memory;
+} kept[KEPT_BLOCKS];
+
+static bool take(struct kept_block *block, int state) {
+    return atomic_compare_exchange_strong(&block->state, &state, TAKEN);
+}
+
+void *test_malloc(size_t bytes) {
+    if (bytes < LEAST_KEPT_BYTES || bytes > MOST_KEPT_BYTES) return malloc(bytes);
+    for (struct kept_block *block = kept; block < kept + KEPT_BLOCKS; block++) {
+        if (block->bytes == bytes && take(block, SPARE)) {
+            ASAN_UNPOISON_MEMORY_REGION(block->memory, bytes);
+            return block->memory;
+        }
+        if (take(block, EMPTY)) {
+            block->memory = malloc(bytes);
+            if (!block->memory) abort();
+            block->bytes = bytes;
+            return block->memory;
+        }
+    }
+    return malloc(bytes);
+}
+
+void test_free(void *memory) {
+    for (struct kept_block *block = kept; memory && block < kept + KEPT_BLOCKS; block++) {
+        if (block->memory != memory) continue;
+        if (block->state != TAKEN) abort(); /* It is freed twice. */
+        ASAN_POISON_MEMORY_REGION(memory, block->bytes);
+        block->state = SPARE;
+        return;
+    }
+    free(memory);
+}
+#else
+void *test_malloc(size_t bytes) { return malloc(bytes); }
+void test_free(void *memory) { free(memory); }
+#endif
+
 static void *counted_allocate(void *user, size_t bytes) {
     test_heap *heap = user;
-    void *memory = ++heap->calls == heap->fail_at ? NULL : malloc(bytes);
+    void *memory = ++heap->calls == heap->fail_at ? NULL : test_malloc(bytes);
     heap->live += memory != NULL;
     return memory;
 }
 
 static void counted_release(void *user, void *memory) {
     ((test_heap *)user)->live--;
-    free(memory);
+    test_free(memory);
 }
 
 tk_allocator test_allocator(test_heap *heap) { return (tk_allocator){counted_allocate, counted_release, heap}; }

@@ -43,6 +43,10 @@ const char *test_path(const char *name);
 const char *test_file(const char *name, const void *bytes, size_t size);
 const char *test_text(const char *name, const char *text);
 
+/* malloc and free for a test's own allocator, which are quicker under the address sanitizer. */
+void *test_malloc(size_t bytes);
+void test_free(void *memory);
+
 /* Counts live allocations, and refuses the one numbered `fail_at`, counting from 1. */
 typedef struct test_heap {
     int64_t calls, live, fail_at;

@@ -217,14 +217,14 @@ typedef struct shared_heap {
 
 static void *shared_allocate(void *user, size_t bytes) {
     shared_heap *heap = user;
-    void *memory = ++heap->calls == heap->fail_at ? NULL : malloc(bytes);
+    void *memory = ++heap->calls == heap->fail_at ? NULL : test_malloc(bytes);
     heap->live += memory != NULL;
     return memory;
 }
 
 static void shared_release(void *user, void *memory) {
     ((shared_heap *)user)->live--;
-    free(memory);
+    test_free(memory);
 }
 
 static void train_a_little(tk_context *tk, void *user) {
