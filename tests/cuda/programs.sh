@@ -27,11 +27,13 @@ expect() {
 }
 
 # Vendoring. Each route builds tests/cuda/vendored.c in a folder that holds only it and the two headers.
-# The device code stops at PTX, since `make cuda` shows that it assembles.
+# The device code stops at PTX, since `make cuda` shows that it assembles. It never runs, so an nvcc that can is told
+# not to optimise it.
+quickly=$("${NVCC:-nvcc}" --help | grep -q -e --Ofast-compile && echo --Ofast-compile=max)
 
 vendor() { mkdir "$1" && cd "$1" && cp "$root/trainkit.h" "$root/trainkit_cuda.cuh" "$root/tests/cuda/vendored.c" .; }
 nvcc_ptx() {
-    "${NVCC:-nvcc}" -arch=compute_80 -Werror all-warnings "$@" -o program -lcublasLt \
+    "${NVCC:-nvcc}" -arch=compute_80 ${quickly:+"$quickly"} -Werror all-warnings "$@" -o program -lcublasLt \
         -Xlinker -rpath,"${CUDA_HOME:-/usr/local/cuda}/lib64"
 }
 
