@@ -10,10 +10,11 @@ PARTS ?=
 SHAKESPEARE ?=
 GPU_CHECK = $(TOOLKIT) PYTHON="$(PYTHON)" PARTS="$(PARTS)" SHAKESPEARE="$(SHAKESPEARE)" bash tools/gpu-check.sh
 
-.PHONY: benchmarks cuda-examples emulated-examples test-cuda-programs check-sass gpu-check gpu-rehearsal
+.PHONY: benchmarks cpu-benchmarks cuda-examples emulated-examples test-cuda-programs check-sass gpu-check gpu-rehearsal
 
 all test test-programs: $(BUILD)/bench
-benchmarks: $(BUILD)/bench $(CPU_BENCH)
+benchmarks: $(BUILD)/bench cpu-benchmarks
+cpu-benchmarks: $(CPU_BENCH)
 emulated: $(BUILD)/bench_emulated
 
 cuda-examples: $(CUDA_EXAMPLES)
