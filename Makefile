@@ -90,9 +90,11 @@ test-reference: $(BUILD)/train $(APPS) $(EXAMPLES) $(RECORDED) $(BUILD)/generate
 		for part in trained_tokenizers patterns hub templates adapters; do \
 			$(PYTHON) -B tests/reference/check_$$part.py $(BUILD); echo "suite ended with $$?"; \
 		done; \
-		for part in datasets models families runs fp8 research post_training sequences chat; do \
+		for part in datasets runs chat; do \
 			$(PYTHON) -B tests/reference/check_$$part.py $(BUILD) $(REAL_DATA); echo "suite ended with $$?"; \
 		done; \
+		$(PYTHON) -B tests/reference/together.py models,families,fp8,research,post_training,sequences \
+			$(BUILD) $(REAL_DATA) || echo "suite ended with $$?"; \
 		for version in "" 4; do \
 			$(PYTHON) -B tests/reference/check_exports.py $(BUILD) $$version; echo "suite ended with $$?"; \
 		done; } | awk -f tools/total.awk

@@ -272,10 +272,10 @@ def parse(arguments):
 
 
 def main():
-    if sys.argv[1:] == ["-"]:
-        checks = [parse(shlex.split(line)) for line in sys.stdin]
-    else:
-        checks = [parse(sys.argv[1:])]
+    lines = [sys.argv[1:]]
+    if lines == [["-"]]:
+        lines = [shlex.split(line) for line in sys.stdin]
+    checks = [parse(arguments) for arguments in lines]
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     results = []
