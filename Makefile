@@ -21,8 +21,7 @@ REAL_DATA ?=
 CBLAS ?=
 # If it is set, the programs get the library from the unit tests' objects, and the joined header is not compiled again.
 FROM_MODULES ?=
-# How many commands `make`, `make run`, `make test` and `make install` run at once. Before GNU make 4.3, set
-# this and not -j.
+# How many commands `make`, `make run`, `make test` and `make install` run at once. GNU make 4.2 needs -j for it.
 CORES := $(shell nproc 2>/dev/null || getconf _NPROCESSORS_ONLN 2>/dev/null || echo 1)
 
 # Several goals, as in `make clean all`, keep their order. A make that another has started shares that one's jobs.
