@@ -25,7 +25,7 @@ static uint64_t tokenizer_of(tk_context *tk, const char *folder) {
 }
 
 static void train(tk_context *tk, const options *o) {
-    tk_hf_folder *claim = claim_output(tk, o);
+    tk_hf_claim *claim = claim_output(tk, o);
     if (tokenizer_of(tk, o->model) != tokenizer_of(tk, o->teacher))
         tk_fail(tk, "the student and the teacher have different tokenizers");
     tk_model *teacher = load_frozen(tk, o->teacher);
@@ -43,7 +43,7 @@ static void train(tk_context *tk, const options *o) {
         update(adamw, o, o->steps);
         if (tk_ok(tk) && is_first_rank(tk)) printf("step %d loss %.4f\n", step, loss);
     }
-    tk_hf_save(student, o->output, (tk_hf_desc){.base = o->model, .tokenizer = o->model, .claim = claim});
+    tk_hf_save(student, o->output, (tk_hf_desc){.tokenizer = o->model, .base = o->model, .claim = claim});
 }
 
 int main(int argc, char **argv) {
@@ -51,8 +51,8 @@ int main(int argc, char **argv) {
                               .teacher = REQUIRED,
                               .data = REQUIRED,
                               .output = REQUIRED,
-                              .steps = 100,
                               .lr = 5e-5,
+                              .steps = 100,
                               .batch = 8,
                               .micro_batch = 4,
                               .length = 256};

@@ -81,7 +81,8 @@ static void refuse_contradictions(const options *o) {
 
     const bool only_evaluates = o->max_steps == 0 && (o->test_dir || o->multiple_choice_file || o->sample_tokens);
     if (!o->training_dir && !o->use_synthetic_data && !o->dry_run && !only_evaluates)
-        usage_error("there is no data: give --training_dir PATH or --use_synthetic_data 1; see --help");
+        usage_error("there is no data: give --training_dir PATH or --use_synthetic_data 1; see --help for examples, "
+                    "and --help data");
     if (flag_typed(o->table, &o->warmup) && GIVEN(warmup_steps))
         usage_error("--warmup and --warmup_steps contradict each other");
     if (GIVEN(lr_decay_iters) && flag_typed(o->table, &o->lr_decay_fraction))
@@ -90,7 +91,7 @@ static void refuse_contradictions(const options *o) {
         usage_error("a dropout must be below 1");
     if (o->beta1 == 1 || o->beta2 == 1) usage_error("--beta1 and --beta2 must be below 1");
     const char *problem = tk_schedule_problem(schedule_of(o, 1));
-    if (problem) usage_error("%s; see --lr, --min_lr, --lr_decay_style and --lr_compat", problem);
+    if (problem) usage_error("%s; see --lr, --min_lr, --lr_decay_style and --lr_compat in --help schedule", problem);
 }
 
 static bool is_wsd(tk_decay_style style) {
@@ -158,6 +159,8 @@ options *read_options(int argc, char **argv) {
     return o;
 }
 
+double least_state_bytes(const options *o) { return o->optimizer == OPTIMIZER_MUON ? 4 : 8; }
+
 tk_context_desc context_of(const options *o) {
     static const tk_type types[] = {[PRECISION_FP32] = TK_F32, [PRECISION_BF16] = TK_BF16, [PRECISION_FP16] = TK_F16};
     return (tk_context_desc){.seed = (uint64_t)o->seed,
@@ -202,6 +205,7 @@ tk_schedule schedule_of(const options *o, int64_t steps) {
     const int64_t share_of_run = (int64_t)fmax(1, floor((double)steps * o->lr_decay_fraction));
     const int64_t end = o->lr_decay_iters ? o->lr_decay_iters : share_of_run;
     const double warmup = GIVEN(warmup_steps) ? (double)o->warmup_steps : o->warmup * (double)end;
+    const double hold = GIVEN(plateau) ? o->plateau * (double)end : default_plateau(o, (double)end, warmup);
     /* transformers turns a share into whole steps by rounding up */
     return (tk_schedule){.style = (tk_decay_style)o->lr_decay_style,
                          .peak = o->lr,
@@ -209,6 +213,6 @@ tk_schedule schedule_of(const options *o, int64_t steps) {
                          .warmup = o->lr_compat == TK_LR_TRANSFORMERS ? ceil(warmup) : warmup,
                          .steps = end,
                          .formulas = (tk_formulas)o->lr_compat,
-                         .hold = o->plateau * (double)end,
+                         .hold = hold,
                          .power = o->lr_power};
 }

@@ -78,7 +78,7 @@ static void print_course(report *r, const tk_gpt_desc *gpt, int64_t samples, run
 void print_summary(report *r, learner l, const tk_gpt_desc *gpt, const feeds *data, run_course course) {
     const options *o = r->o;
     if (o->print_config) {
-        printf("the configuration, beside the defaults of --help, is\n");
+        printf("the configuration, beside the defaults that --help all shows, is\n");
         print_flags(stdout, o);
     }
     print_layout(o, l.tk);
@@ -121,7 +121,7 @@ void print_places(report *r, const checkpoints *saves, const destination *result
     } else if (!o->adapter_dir) {
         report_line(r, "result: nothing is saved");
     }
-    if (o->export_problem && o->model_dir) notice("the result is a checkpoint, since %s", o->export_problem);
+    if (o->export_problem && o->model_dir) notice("the result is a checkpoint: %s", o->export_problem);
 }
 
 /* Ids that the tokenizer cannot spell are shown as numbers. */

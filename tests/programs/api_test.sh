@@ -1,11 +1,12 @@
 # What a release promises: the names in tests/api/promised.txt, and the program beside it.
 
-# Each flag of a program, and each word of a choice.
+# Each flag of a program, and each word of a choice. A long list of choices goes on in the next line, after a bar.
 flags_of() {
-    "$build/$1" --help | awk -v program="$1" '/^  --/ && !/--version/ {
-        print program, $1
-        for (i = split($2, words, "|"); i > 0 && $2 ~ /^[a-z0-9].*\|/; i--) print program, $1, words[i]
-    }'
+    "$build/$1" --help all | awk '{ if (goes_on) sub(/^ */, ""); goes_on = /\|$/; printf "%s%s", $0, goes_on ? "" : "\n" }' |
+        awk -v program="$1" '/^  --/ {
+            print program, $1
+            for (i = split($2, words, "|"); i > 0 && $2 ~ /^[a-z0-9].*\|/; i--) print program, $1, words[i]
+        }'
 }
 
 test_the_public_names_are_the_promised_ones() {
@@ -32,6 +33,14 @@ test_each_program_tells_the_version() {
 test_a_program_of_the_first_release_builds_and_works() {
     link_program "$root/tests/api/release_1.c" -std=c11 -Wextra -pedantic
     cp "$work/text" input.txt
+    run 0 ./program
+    same "$(cat out err)" "all as promised"
+}
+
+test_a_program_of_the_second_release_builds_and_works() {
+    link_program "$root/tests/api/release_2.c" -std=c11 -Wextra -pedantic
+    cp "$work/text" input.txt
+    cp -R "$root/tests/fixtures/checkpoint-segments" segments
     run 0 ./program
     same "$(cat out err)" "all as promised"
 }
