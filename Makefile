@@ -19,6 +19,17 @@ SHAPES ?=
 REAL_DATA ?=
 # A BLAS for the CPU's fp32 products, such as -lopenblas.
 CBLAS ?=
+# If it is set, the programs get the library from the unit tests' objects, and the joined header is not compiled again.
+FROM_MODULES ?=
+# How many commands `make`, `make run`, `make test` and `make install` run at once. GNU make 4.2 needs -j for it.
+CORES := $(shell nproc 2>/dev/null || getconf _NPROCESSORS_ONLN 2>/dev/null || echo 1)
+
+# Several goals, as in `make clean all`, keep their order. A make that another has started shares that one's jobs.
+ifeq ($(MAKELEVEL),0)
+ifeq ($(filter-out all run test install,$(firstword $(MAKECMDGOALS)))$(word 2,$(MAKECMDGOALS)),)
+MAKEFLAGS += -j$(CORES)
+endif
+endif
 
 COMPILE = $(CC) -std=c11 $(WARNINGS) $(CPPFLAGS) $(if $(CBLAS),-DTRAINKIT_CBLAS) $(CFLAGS) -pthread
 LIBRARIES = $(LDFLAGS) $(CBLAS) -lm -ldl -pthread
@@ -52,9 +63,10 @@ run: $(BUILD)/train
 	$(BUILD)/train --training_dir "$(DATA)" --model_type nanochat --optimizer muon \
 		--num_layers 2 --hidden_width 64 --num_heads 2 --max_steps 1500 --logging_freq 100 --sample_tokens 400
 
-test: $(BUILD)/unit_tests $(BUILD)/train $(APPS) $(EXAMPLES)
-	@{ $(UNIT_TESTS); echo "suite ended with $$?"; $(PROGRAM_TESTS); echo "suite ended with $$?"; \
-		$(CUDA_SUITE); echo "suite ended with $$?"; } | awk -f tools/total.awk
+# The programs' tests run beside the others, whose output waits in the pipe until they have ended.
+test: $(BUILD)/train $(BUILD)/unit_tests $(APPS) $(EXAMPLES)
+	@{ $(UNIT_TESTS); echo "suite ended with $$?"; $(CUDA_SUITE); echo "suite ended with $$?"; } | \
+		{ $(PROGRAM_TESTS) </dev/null; echo "suite ended with $$?"; cat; } | awk -f tools/total.awk
 
 test-unit: $(BUILD)/unit_tests
 	@$(UNIT_TESTS) $(ONLY)
@@ -78,9 +90,11 @@ test-reference: $(BUILD)/train $(APPS) $(EXAMPLES) $(RECORDED) $(BUILD)/generate
 		for part in trained_tokenizers patterns hub templates adapters; do \
 			$(PYTHON) -B tests/reference/check_$$part.py $(BUILD); echo "suite ended with $$?"; \
 		done; \
-		for part in datasets models families runs fp8 research post_training sequences chat; do \
+		for part in datasets runs chat; do \
 			$(PYTHON) -B tests/reference/check_$$part.py $(BUILD) $(REAL_DATA); echo "suite ended with $$?"; \
 		done; \
+		$(PYTHON) -B tests/reference/together.py models,families,fp8,research,post_training,sequences \
+			$(BUILD) $(REAL_DATA) || echo "suite ended with $$?"; \
 		for version in "" 4; do \
 			$(PYTHON) -B tests/reference/check_exports.py $(BUILD) $$version; echo "suite ended with $$?"; \
 		done; } | awk -f tools/total.awk
@@ -137,6 +151,12 @@ $(BUILD)/generate $(BUILD)/export: $(patsubst %,$(BUILD)/objects/apps/cli/%.o,ar
 $(BUILD)/generate: $(BUILD)/objects/apps/cli/gpu.o $(filter $(BUILD)/objects/apps/chat/%,$(TRAINER))
 
 $(TRAINER) $(TOKENIZE) $(call with_mpi,$(TRAINER)): $(C_HEADER)
+
+ifneq ($(FROM_MODULES),)
+$(call with_mpi,$(BUILD)/objects/apps/cli/trainkit.o): $(call with_mpi,$(SOURCES:%.c=$(BUILD)/objects/%.o))
+	@mkdir -p $(@D)
+	$(CC) -r -nostdlib $(filter %.o,$^) -o $@
+endif
 
 $(BUILD)/objects/%.o: %.c
 	@mkdir -p $(@D)
