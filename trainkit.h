@@ -5196,8 +5196,9 @@ static uint64_t tki_xxh_round(uint64_t lane, uint64_t word) {
     return tki_xxh_rotate(lane + word * TKI_PRIME_2, 31) * TKI_PRIME_1;
 }
 
-/* Reads a little-endian word of 4 or 8 bytes, at any alignment. */
-static uint64_t tki_xxh_word(const unsigned char *at, size_t bytes) {
+/* Reads a little-endian word of 4 or 8 bytes, at any alignment. Unless it is inlined, each word costs a call of
+ * memcpy. */
+static inline uint64_t tki_xxh_word(const unsigned char *at, size_t bytes) {
     uint64_t word = 0;
     memcpy(&word, at, bytes);
     return word;

@@ -83,7 +83,7 @@ metrics open_metrics(const options *o, tk_context *tk, int64_t first) {
     metrics m = {.o = o, .tk = tk};
     if (!tk_ok(tk) || tk_world_of(tk).rank > 0) return m;
     if (o->metrics_file) m.lines = open_to_append(&m, o->metrics_file);
-    if (m.lines && first == 0 && o->max_steps > 0 && has_content(m.lines))
+    if (m.lines && first == 1 && o->max_steps > 0 && has_content(m.lines))
         notice("%s has the metrics of an earlier run, and this run's will follow them", o->metrics_file);
     if (o->multiple_choice_scores && asks_questions(o)) m.scores = open_to_append(&m, o->multiple_choice_scores);
     if (o->tensorboard_dir) {

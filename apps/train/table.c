@@ -282,8 +282,8 @@ static flag flags[] = {
     COUNT(warmup_steps, RECIPE, NULL, 0, BIG, "the length of the warm-up in steps, in place of --warmup"),
     ALIAS(num_warmup_steps, warmup_steps),
     REAL(plateau, RECIPE, "0", 0, 1,
-         "the time at the peak in the plateau and wsd styles, as a share of --lr_decay_iters [0.4 with Muon's "
-         "schedule]"),
+         "the time at the peak in the plateau and wsd styles, as a share of --lr_decay_iters [with Muon, until "
+         "40% of the run is over]"),
     REAL(lr_power, RECIPE, "1", FLT_MIN, FLT_MAX, "the exponent of the polynomial decay"),
     CHOICE(lr_compat, RECIPE, "neox", "neox|nemo|sagemaker|transformers|deepspeed",
            "the training library whose exact formulas the schedule follows [transformers with --lr_scheduler_type]"),

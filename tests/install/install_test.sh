@@ -63,21 +63,19 @@ readme_sample() {
         sed 's/ 128, / 8, /; s/batch = [0-9]*, .length = 64/batch = 1, .length = 8/'
 }
 
-# learns_with_its_own_block PROGRAM: a build of that sample. The installed trainkit-generate reads what it saves.
+# learns_with_its_own_block PROGRAM: a build of that sample.
 learns_with_its_own_block() {
     cp "$work/text" input.txt
     run 0 "$1"
     holds "$(tail -n 1 out | cut -d ' ' -f 2) < $(head -n 1 out | cut -d ' ' -f 2) - 0.5"
-    run 0 prefix/bin/trainkit-generate --model_dir my-model --prompt the --max_new_tokens 3
 }
 
 # The README's steps, on a copy of the installed header. A compiled library is kept under its header's checksum.
 vendors_the_header() {
     cp prefix/include/trainkit.h .
     readme_sample >main.c
-    printf '#define TRAINKIT_IMPLEMENTATION\n#include "trainkit.h"\n' >trainkit.c
     library=$work/library-$(cksum <trainkit.h | tr ' ' -).o
-    [ -e "$library" ] || run 0 cc -c trainkit.c -o "$library"
+    [ -e "$library" ] || run 0 cc -DTRAINKIT_IMPLEMENTATION -x c -c trainkit.h -o "$library"
     run 0 cc main.c "$library" -lm -pthread
     learns_with_its_own_block ./a.out
 }

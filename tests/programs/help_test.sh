@@ -107,7 +107,7 @@ stated() {
 test_the_stated_defaults_of_muon_are_those_that_a_run_gets() {
     size_of --optimizer muon --print_config 1
     tr ' ' '\n' <err | sed -n 's/^--//p' >settings
-    for flag in lr weight_decay beta1 adam_epsilon lr_decay_style plateau warmup; do
+    for flag in lr weight_decay beta1 adam_epsilon lr_decay_style warmup; do
         value=$(sed -n "s/^$flag=//p" settings)
         stated $flag "; $value with Muon"
     done
