@@ -41,7 +41,7 @@ TRAINING
     if (!tk_ok(tk)) fprintf(stderr, "%s\n", tk_error(tk));
     return tk_close(tk);
 
-    To change the block, set gpt.block to a function of yours; tk_gpt_block shows how short one is. To change more,
+    To change the block, set gpt.block to a function of yours; the README has one of six lines. To change more,
     give any forward function to tk_model_new. For the optimizer alone, on your own buffers, see tk_params_wrap.
 
     The same program runs on many ranks: start it with a launcher, or through tk_run_ranks, and see tk_layout.
@@ -39796,7 +39796,8 @@ static const char *tki_hf_multiplier_difference(const tk_gpt_desc *ours, const t
 
 static const char *tki_hf_difference(const tki_hf_family *family, const tk_gpt_desc *ours, const tk_gpt_desc *theirs) {
     const bool rotary = ours->positions == TK_POSITIONS_ROTARY;
-    if (ours->block != theirs->block) return "a block of its own";
+    if (ours->block != theirs->block)
+        return "a block of its own (save a checkpoint, or call tk_hf_set_names if it computes the same)";
     if (ours->positions != theirs->positions || (rotary && ours->rope.interleaved)) return "its kind of positions";
     if (rotary && ours->rope.reversed != theirs->rope.reversed) return "its direction of RoPE";
     if (ours->kv_heads != theirs->kv_heads) return "grouped heads of keys and values";

@@ -30,7 +30,7 @@ MUON = {
     "num_heads": 2,
     "num_key_value_heads": 1,
     "intermediate_size": 160,
-    "max_steps": 420,
+    "max_steps": 460,
 }
 
 

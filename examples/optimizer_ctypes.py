@@ -3,11 +3,13 @@
     cc -O2 -shared -fPIC -DTRAINKIT_IMPLEMENTATION -x c trainkit.h -o libtrainkit.so -lm -pthread
     python3 examples/optimizer_ctypes.py ./libtrainkit.so
 
-The buffers here are ctypes arrays. The address of a contiguous float32 array of NumPy or PyTorch does as well.
+The buffers here are ctypes arrays. You can also pass the address of a contiguous float32 array on the CPU:
+`array.ctypes.data` in NumPy, or `tensor.data_ptr()` in PyTorch.
 """
 
 import ctypes as ct
 import math
+import os
 import sys
 
 # Structs grow from one release to the next. Those below are this release's, on a 64-bit system.
@@ -17,6 +19,7 @@ TK_ROLE_BIAS = 1
 
 
 # A field called `rest` stands for options that stay zero, which is their default.
+# Its length pads the struct to the size that it has in trainkit.h.
 class tk_context_desc(ct.Structure):
     _fields_ = (
         ("seed", ct.c_uint64),
@@ -63,7 +66,7 @@ class tk_step_result(ct.Structure):
 
 def load(path: str) -> ct.CDLL:
     """Opens the library and declares the functions that are used here. Every handle is a c_void_p."""
-    lib = ct.CDLL(path)
+    lib = ct.CDLL(os.path.abspath(path))
 
     def declare(name: str, result: type, *arguments: type) -> None:
         function = getattr(lib, name)
@@ -89,7 +92,7 @@ FEATURES = 3
 POINTS = 32
 STEPS = 600
 
-# The parameters, each with its gradient. tk_step updates the first and zeroes the second.
+# The weights w and the bias b, with their gradients. tk_step updates the parameters and zeroes the gradients.
 w, dw = (ct.c_float * FEATURES)(), (ct.c_float * FEATURES)()
 b, db = ct.c_float(), ct.c_float()
 

@@ -88,7 +88,8 @@ static const char *placeholder_of(const flag *f) {
     }
 }
 
-/* The flag's text with its default. "the rate [0.03 with Muon]" and 1e-3 give "the rate [1e-3; 0.03 with Muon]". */
+/* Returns the flag's description with its default put in. For the default 1e-3, "the rate [0.03 with Muon]" becomes
+ * "the rate [1e-3; 0.03 with Muon]". */
 static const char *description_of(const flag *f) {
     if (f->kind == FLAG_ALIAS) return formatted("the same as --%s", f->help);
     if (f->kind == FLAG_NOTICE) return formatted("no effect: %s", f->help);
@@ -152,7 +153,7 @@ static bool has_common_flags(flag_table table) {
     return false;
 }
 
-/* An alias is common where it is the handier name, so it is shown with the text of its flag. */
+/* A common alias, such as --model_id, is listed under its own name, with the description of the flag it stands for. */
 static void print_short_help(flag_table table) {
     printf("%s\n", table.usage);
     printf("Common flags, as --name value or --name=value. Defaults are in brackets.\n");

@@ -247,8 +247,8 @@ static void note_idle_steps(const trainer *t) {
     const bool has_default_length =
         is_fine_tuning(t->o) && !flag_given(t->o->table, &t->o->max_steps) && !flag_typed(t->o->table, &t->o->epochs);
     if (t->step == 0 && t->steps > 0 && t->steps < FEW_STEPS && has_default_length)
-        notice("%lld steps will change the model very little: for so little data, raise --epochs or --lr, or lower "
-               "--train_batch_size",
+        notice("%lld steps will change the model very little: for so little data, try --train_batch_size 2 "
+               "--epochs 10, or raise --lr",
                (long long)t->steps);
     if (t->step > t->steps && t->steps)
         notice("the checkpoint is past the run's last step already; raise --max_steps to go on");

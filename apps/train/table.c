@@ -229,8 +229,8 @@ static flag flags[] = {
     SWITCH(shuffle, RECIPE, "1", "shuffle the samples in each epoch; 0 keeps the files' order"),
 
     HEADING("batches", "Batches and the run's length",
-            "The global batch is --train_batch_size x --gradient_accumulation_steps x the data-parallel ranks. Any two "
-            "of these three flags give the third."),
+            "--global_batch_size is --train_batch_size x --gradient_accumulation_steps x the data-parallel ranks. Give "
+            "any two of the three flags."),
     COUNT(train_batch_size, ONCE, "12", 1, INT32_MAX,
           "samples in each data-parallel rank's micro-batch [if that does not fit in memory, it is split and the "
           "gradients are accumulated]"),

@@ -300,7 +300,8 @@ static const char *tki_hf_multiplier_difference(const tk_gpt_desc *ours, const t
 
 static const char *tki_hf_difference(const tki_hf_family *family, const tk_gpt_desc *ours, const tk_gpt_desc *theirs) {
     const bool rotary = ours->positions == TK_POSITIONS_ROTARY;
-    if (ours->block != theirs->block) return "a block of its own";
+    if (ours->block != theirs->block)
+        return "a block of its own (save a checkpoint, or call tk_hf_set_names if it computes the same)";
     if (ours->positions != theirs->positions || (rotary && ours->rope.interleaved)) return "its kind of positions";
     if (rotary && ours->rope.reversed != theirs->rope.reversed) return "its direction of RoPE";
     if (ours->kv_heads != theirs->kv_heads) return "grouped heads of keys and values";

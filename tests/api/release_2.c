@@ -8,7 +8,7 @@
 #include <string.h>
 
 #if TK_VERSION_NUMBER < 20000
-#error "this needs trainkit 2.0.0"
+#error "this needs trainkit 2.0.0 or later"
 #endif
 
 enum { LENGTH = 8, SAMPLES = 2, WIDTH = 16, VOCAB = 256 };
@@ -18,13 +18,17 @@ static const int32_t targets[SAMPLES][LENGTH] = {{2, 3, 4, 5, 6, 7, 8, 9}, {8, 7
 static const int64_t lengths[SAMPLES] = {8, 4};
 
 static void expect(tk_context *tk, bool holds, const char *what) {
-    if (!holds) tk_fail(tk, what);
+    char message[256];
+    snprintf(message, sizeof message, "expected: %s", what);
+    if (!holds) tk_fail(tk, message);
 }
 
 static bool near(double got, double want) { return fabs(got - want) < 1e-4; }
 
 /* Whether the error is of that kind. If so, it is cleared. */
-static bool failed_with(tk_context *tk, tk_error_kind code) { return tk_error_code(tk) == code && tk_clear_error(tk); }
+static bool clear_expected_error(tk_context *tk, tk_error_kind code) {
+    return tk_error_code(tk) == code && tk_clear_error(tk);
+}
 
 static tk_batch small_batch(void) {
     return (tk_batch){
@@ -32,7 +36,7 @@ static tk_batch small_batch(void) {
 }
 
 static tk_gpt_desc small_gpt(tk_family family) {
-    tk_gpt_desc gpt = tk_gpt_preset(family, 2, WIDTH, 2, VOCAB);
+    tk_gpt_desc gpt = tk_gpt_preset(family, /* layers */ 2, WIDTH, /* heads */ 2, VOCAB);
     gpt.context = LENGTH;
     gpt.kv_heads = 2;
     gpt.head_size = 8;
@@ -55,10 +59,10 @@ static void train(tk_model *model, tk_optimizer *optimizer, int steps) {
 
 static void use_error_codes(tk_context *tk) {
     tk_hf_config(tk, "absent");
-    expect(tk, failed_with(tk, TK_ERROR_FILE), "a missing file has its code");
+    expect(tk, clear_expected_error(tk, TK_ERROR_FILE), "a missing file has its code");
     if (!tk_ok(tk)) return;
     tk_fail_as(tk, TK_ERROR_BUSY, "busy");
-    expect(tk, failed_with(tk, TK_ERROR_BUSY), "a program chooses its error's code");
+    expect(tk, clear_expected_error(tk, TK_ERROR_BUSY), "a program chooses its error's code");
 }
 
 static void use_general_ops(tk_context *tk) {
@@ -166,7 +170,7 @@ static void export_a_base(tk_context *tk) {
     expect(tk, label && strcmp(label, "untrained") == 0, "an export keeps its label");
     tk_hf_claim_free(claim);
     tk_hf_claim_open(tk, "base", (tk_hf_claim_desc){.owner = "second"});
-    expect(tk, failed_with(tk, TK_ERROR_EXISTS), "another owner cannot replace an export");
+    expect(tk, clear_expected_error(tk, TK_ERROR_EXISTS), "another owner cannot replace an export");
 }
 
 static void train_adapters(tk_context *tk) {
@@ -202,7 +206,11 @@ typedef struct constant_file {
 } constant_file;
 
 static bool takes_any_file(void *user, const char *path, const char *bytes, int64_t size) {
-    return user && path && bytes && size > 0;
+    (void)user;
+    (void)path;
+    (void)bytes;
+    (void)size;
+    return true;
 }
 
 static void *open_constant_file(void *user, const char *path) {

@@ -47,7 +47,8 @@ test_the_c_samples_build_and_run() {
             link_program "$root/tests/manual/frame.c" -I. -Wno-unused
         fi
         run 0 ./program
-        case $sample in *README* | *research.md-11.c) holds "$(tail -n 1 out | cut -d ' ' -f 2) < $(head -n 1 out | cut -d ' ' -f 2) - 0.5" ;; esac
+        grep -q 'gpt.block = block' "$sample" || continue # The two programs with a changed block print their losses.
+        holds "$(tail -n 1 out | cut -d ' ' -f 2) < $(head -n 1 out | cut -d ' ' -f 2) - 0.5"
     done
 }
 
