@@ -47,8 +47,9 @@ test_the_c_samples_build_and_run() {
             link_program "$root/tests/manual/frame.c" -I. -Wno-unused
         fi
         run 0 ./program
-        grep -q 'gpt.block = block' "$sample" || continue # The two programs with a changed block print their losses.
-        holds "$(tail -n 1 out | cut -d ' ' -f 2) < $(head -n 1 out | cut -d ' ' -f 2) - 0.5"
+        if grep -q 'gpt.block = block' "$sample" && grep -q '%d %.3f' "$sample"; then # It prints each step's loss.
+            holds "$(tail -n 1 out | cut -d ' ' -f 2) < $(head -n 1 out | cut -d ' ' -f 2) - 0.5"
+        fi
     done
 }
 
