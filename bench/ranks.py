@@ -35,7 +35,7 @@ def main() -> None:
     launch = [mpirun, "--use-hwthread-cpus", "--bind-to", "none", "-n"]
     runs = [(name, ranks) for name in sides for ranks in (1, args.ranks)]
     programs = [[*launch, str(ranks), *sides[name]] for name, ranks in runs]
-    flags = {**args.shape._asdict(), "threads": 1, "max_steps": UNTIMED_STEPS + args.steps}
+    flags = {**args.shape.flags(), "threads": 1, "max_steps": UNTIMED_STEPS + args.steps}
     results = dict(zip(runs, compare(programs, flags, args.rounds), strict=True))
     tokens = args.shape.train_batch_size * args.shape.max_context_width
     print_row(["", "1 rank, tokens/s", f"{args.ranks} ranks, tokens/s", "scaling"])
