@@ -32411,7 +32411,7 @@ bool tki_check_muon(tk_context *tk, tk_muon_desc desc) {
 
 tk_rule tki_muon_rule(const tk_muon_desc *desc) {
     tk_rule rule = TK_ZERO;
-    rule.name = "muon";
+    rule.name = "tk_muon"; /* A checkpoint knows state by this name, and a rule of the user may be called muon. */
     rule.args = desc;
     rule.args_size = sizeof *desc;
     rule.states = 1;

@@ -1,5 +1,6 @@
 /* Muon on one rank. tests/reference/check_parity.py compares whole runs with torch.optim.Muon. */
 #include "models.h"
+#include "store/saver.h"
 
 #include <math.h>
 
@@ -146,6 +147,30 @@ static void train_with_muon(tk_context *tk) {
 }
 
 TEST(muon_survives_each_failed_allocation) { test_each_allocation((tk_context_desc){.threads = 1}, train_with_muon); }
+
+static void change_nothing(tk_context *tk, tk_update *update, const void *args) {
+    (void)tk;
+    (void)update;
+    (void)args;
+}
+
+/* examples/research/muon.c has such a rule. Its state is a sum of the gradients, where ours is their average. */
+TEST(muon_does_not_take_the_state_of_a_users_rule_called_muon) {
+    tk_context *tk = tiny_open(TK_F32);
+    tk_model *model = tk_gpt(tk, tiny_gpt(1));
+    tk_run run = {.model = model, .optimizer = tk_adam(tk_params_of(model), tk_adamw_defaults())};
+    tk_set_rule(run.optimizer, "*.up.weight", (tk_rule){.name = "muon", .update = change_nothing, .states = 1});
+    const char *folder = test_path("users_muon");
+    tk_save(tk_saver_open(tk, (tk_saver_desc){.folder = folder}), run);
+    tk_optimizer_free(run.optimizer);
+
+    run.optimizer = tk_adam(tk_params_of(model), tk_adamw_defaults());
+    tk_set_muon(run.optimizer, "*.up.weight", tk_muon_defaults());
+    CHECK_OK(tk);
+    tk_resume(tk_checkpoint_open(tk, folder), run);
+    CHECK_ERROR(tk, "has no optimizer state for block.0.up.weight");
+    tk_close(tk);
+}
 
 TEST(what_muon_cannot_take_is_refused) {
     tk_context *tk = tiny_open(TK_F32);
