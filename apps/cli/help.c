@@ -31,8 +31,10 @@ const char *help_request(flag_table table, int argc, char **argv) {
         const bool is_long_form = strcmp(argv[i], "--help") == 0;
         const bool is_short_form = strcmp(argv[i], "-h") == 0 && !is_followed_by_text(table, argv[i - 1]);
         if (!is_long_form && !is_short_form) continue;
-        const bool has_subject = i + 1 < argc && argv[i + 1][0] != '-';
-        return has_subject ? argv[i + 1] : "";
+        if (i + 1 == argc) return "";
+        const char *next = argv[i + 1];
+        const bool is_lone_flag = i + 2 == argc && strncmp(next, "--", 2) == 0 && flag_named(table, next + 2);
+        return next[0] != '-' || is_lone_flag ? next : "";
     }
     return NULL;
 }

@@ -75,7 +75,7 @@ test_a_text_may_be_the_short_form_of_help() {
 }
 
 test_help_shows_one_flag_unless_a_topic_has_its_name() {
-    for words in '--help num_layers' '-h num-layers' --help=--num_layers; do
+    for words in '--help num_layers' '-h num-layers' --help=--num_layers '--help --num_layers'; do
         # shellcheck disable=SC2086
         train_help $words
         same "$(entries)" num_layers
