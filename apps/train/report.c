@@ -252,8 +252,9 @@ static const char *hint_for(const options *o, tk_error_kind code) {
     case TK_ERROR_MISMATCH:
         if (o->lora_rank && o->start.path && !o->start.info.gpt.lora.rank)
             return "to adapt a checkpoint, start from the folder that build/export makes of it";
-        return o->start.path && !o->finetune ? "--finetune 1 with a new --checkpoint_dir takes its weights alone"
-                                             : NULL;
+        if (!o->start.path || o->finetune) return NULL;
+        return "go on with the checkpoint's own flags; for a model of the same shape, --finetune 1 with a new "
+               "--checkpoint_dir takes its weights alone";
     default: return NULL;
     }
 }
