@@ -127,11 +127,19 @@ static void offer_fine_tuning_defaults(options *o) {
     if (!GIVEN(max_steps) && !o->use_synthetic_data) offer_flag(o->table, "epochs", "3", origin);
 }
 
+/* Both words name one optimizer, so a run that began with one goes on with the other. */
+static void read_adamw_as_adam(options *o) {
+    if (o->optimizer != OPTIMIZER_ADAMW) return;
+    if (!o->use_adamw) usage_error("--optimizer adamw and --use_adamw 0 contradict each other");
+    o->optimizer = OPTIMIZER_ADAM;
+}
+
 options *read_options(int argc, char **argv) {
     options *o = parse_options(argc, argv);
     apply_sagemaker_flags(o);
     if (o->config.count) apply_neox_config(o);
     if (!GIVEN(print_config)) o->print_config = o->config.count;
+    read_adamw_as_adam(o);
     apply_sagemaker_channels(o);
     o->named_base = o->hf_pretrained_model_name_or_dir;
     find_start(o);

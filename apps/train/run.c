@@ -454,7 +454,10 @@ static void end_finished(trainer *t, tk_score score, double seconds) {
     keep_result(t);
     release_signals();
     tk_unwatch(t->l.model);
-    if (o->sample_tokens) print_sample(o, t->l, &t->feeds, &t->gpt, !t->r.silent);
+    if (o->sample_tokens) {
+        report_line(&t->r, "sample:");
+        print_sample(o, t->l, &t->feeds, &t->gpt, !t->r.silent);
+    }
     report_memory(&t->r, "at the end");
     report_ci(&t->r, seconds, !o->load_full && !goes_on(&t->saves));
 }

@@ -292,8 +292,8 @@ static flag flags[] = {
            "a schedule by transformers' name; it sets --lr_decay_style and --lr_compat"),
 
     HEADING("optimizer", "The optimizer", MUON_NOTE " " PATTERN_NOTE),
-    CHOICE(optimizer, RECIPE | COMMON_FLAG, "adam", "adam|onebit_adam|muon",
-           "adam is AdamW; muon trains the blocks' matrices with Muon, and the rest with Adam"),
+    CHOICE(optimizer, RECIPE | COMMON_FLAG, "adam", "adam|onebit_adam|muon|adamw",
+           "adam and adamw are AdamW; muon trains the blocks' matrices with Muon, and the rest with Adam"),
     REAL(adam_lr, RECIPE, NULL, FLT_MIN, FLT_MAX,
          "with Muon, the peak rate of the parameters that Adam trains [lr / 3 x sqrt(128 / hidden_width); lr with "
          "match_rms_adamw]"),

@@ -8,12 +8,21 @@ outcome() {
 
 train_and_save() { train --model_dir model --overwrite 1 "$@"; }
 
+test_adamw_is_another_word_for_the_default_optimizer() {
+    train --lr_decay_iters 4
+    expected=$(pick "$(field loss)" 3 4)
+    train --lr_decay_iters 4 --checkpoint_dir saves --max_steps 2
+    train --lr_decay_iters 4 --checkpoint_dir saves --resume_from_checkpoint auto --optimizer adamw
+    same "$(field loss)" "$expected"
+    refused 2 "contradict" --optimizer adamw --use_adamw 0
+}
+
 test_a_model_learns_its_text() {
     train --max_steps 120 --lr 1e-2 --logging_freq 100 --sample_tokens 9 --sample_temperature 0 \
         --sample_prompt "the quick "
     near "$(pick "$(field loss)" 1)" 5.545 0.02 # ln 256
     holds "$(pick "$(field loss)" 0) < 1"
-    has out "34176 parameters in " "the quick brown fox" "tokens/s" "0:00:00 left"
+    has out "34176 parameters in " "sample:" "the quick brown fox" "tokens/s" "0:00:00 left"
     same "$(awk '$1 == "step" { printf "%s ", $2 }' out)" "1/120 100/120 120/120 "
     same "$(tr -d '\n -~' <out)" "" # no terminal codes in a file
 }
