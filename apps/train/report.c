@@ -253,8 +253,8 @@ static const char *hint_for(const options *o, tk_error_kind code) {
         if (o->lora_rank && o->start.path && !o->start.info.gpt.lora.rank)
             return "to adapt a checkpoint, start from the folder that build/export makes of it";
         if (!o->start.path || o->finetune) return NULL;
-        return "go on with the checkpoint's own flags; for a model of the same shape, --finetune 1 with a new "
-               "--checkpoint_dir takes its weights alone";
+        return "if you changed a flag, change it back; to load only the weights, into a model of the same shape, give "
+               "--finetune 1 and a new --checkpoint_dir";
     default: return NULL;
     }
 }

@@ -104,6 +104,12 @@ test_finetune_takes_the_weights_alone() {
     same "$(field step) $(field loss)" "$expected"
 }
 
+test_a_checkpoint_of_another_shape_is_refused_with_a_way_on() {
+    train --checkpoint_dir saves
+    refused 1 "the checkpoint's model has" --resume_from_checkpoint saves --num_layers 3
+    has err "if you changed a flag, change it back" "--finetune 1"
+}
+
 test_export_gives_the_folder_that_the_run_would_have_saved() {
     for flags in "--precision bf16" "--model_type mixtral --nproc 4 --tensor_parallel_degree 2 --zero_stage 3" \
         "--model_type gpt_neox --precision fp16 --tokenizer $root/tests/fixtures/tokenizers/neox.json"; do
