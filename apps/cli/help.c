@@ -33,8 +33,10 @@ const char *help_request(flag_table table, int argc, char **argv) {
         if (!is_long_form && !is_short_form) continue;
         if (i + 1 == argc) return "";
         const char *next = argv[i + 1];
-        const bool is_lone_flag = i + 2 == argc && strncmp(next, "--", 2) == 0 && flag_named(table, next + 2);
-        return next[0] != '-' || is_lone_flag ? next : "";
+        if (next[0] != '-') return next;
+        /* A flag with more words after it is part of a command, and not the subject of the request. */
+        const bool ends_with_flag = i + 2 == argc && strncmp(next, "--", 2) == 0 && flag_named(table, next + 2);
+        return ends_with_flag ? next : "";
     }
     return NULL;
 }
